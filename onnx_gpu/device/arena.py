@@ -1,0 +1,232 @@
+"""A caching allocator that reuses memory only after the device has finished with it."""
+
+from __future__ import annotations
+
+import bisect
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from onnx_gpu.errors import InvalidArgument, OutOfMemory
+
+if TYPE_CHECKING:
+    from onnx_gpu.device.stream import Event, Work
+
+ALIGNMENT = 256  # what cuBLASLt assumes unless told otherwise
+_CHUNK_GRANULE = 2 << 20  # the driver's page size: it would round a smaller request up anyway
+
+
+def align(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment
+
+
+@dataclass(frozen=True)
+class ArenaStats:
+    """`reserved_bytes` is what the arena holds from the driver; the part not in use is cached."""
+
+    in_use_bytes: int
+    reserved_bytes: int
+    peak_in_use_bytes: int
+    allocations: int
+    driver_allocations: int
+    limit_bytes: int | None
+
+
+@dataclass
+class Budget:
+    """One user's share of an arena."""
+
+    limit_bytes: int
+    in_use_bytes: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class _Span:
+    """A stretch of one driver allocation, linked to its neighbours so that free ones can merge."""
+
+    address: int
+    nbytes: int
+    before: _Span | None = None
+    after: _Span | None = None
+    is_free: bool = True
+    budget: Budget | None = None
+
+
+class Block:
+    """Memory that queued work may still be using. An arena takes its blocks back when they are collected."""
+
+    __slots__ = ("_lease", "address", "last_uses", "last_write", "nbytes", "owner")
+
+    def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
+        self.address = address
+        self.nbytes = nbytes
+        self.owner = owner
+        self.last_uses: dict[int, Event] = {}  # by stream
+        self.last_write: Work | None = None
+        self._lease: tuple[Arena, _Span] | None = None
+
+    def mark_used(self, work: Work) -> None:
+        self.last_uses[work.stream_ptr] = work.event
+
+    def mark_written(self, work: Work) -> None:
+        self.mark_used(work)
+        self.last_write = work
+
+    def __del__(self) -> None:
+        # Only a queue is touched: this can run under the arena's lock, or during a capture.
+        if self._lease:
+            arena, span = self._lease
+            arena._retired.append((span, tuple(self.last_uses.values())))
+
+
+class Arena:
+    """Best-fit allocation from chunks that are kept until `shrink`. `stats`, `limit` and `shrink` are public."""
+
+    def __init__(self, name: str, reserve: Callable[[int], int], unreserve: Callable[[int], None]) -> None:
+        self._name = name
+        self._reserve = reserve
+        self._unreserve = unreserve
+        self._lock = threading.RLock()
+        self._free: list[_Span] = []  # sorted by `_fit_order`
+        self._retired: deque[tuple[_Span, tuple[Event, ...]]] = deque()
+        self._limit: int | None = None
+        self._in_use = self._reserved = self._peak = self._allocations = self._driver_allocations = 0
+
+    @property
+    def limit(self) -> int | None:
+        """The most bytes the arena may hold from the driver, or None. Lowering it frees only what is cached."""
+        return self._limit
+
+    @limit.setter
+    def limit(self, nbytes: int | None) -> None:
+        if nbytes is not None and (not isinstance(nbytes, int) or nbytes < 0):
+            raise InvalidArgument(f"an arena's limit must be a number of bytes or None, not {nbytes!r}")
+        self._limit = nbytes
+        if nbytes is not None and self._reserved > nbytes:
+            self.shrink()
+
+    def stats(self) -> ArenaStats:
+        with self._lock:
+            self._reclaim(wait=False)
+            return ArenaStats(
+                self._in_use, self._reserved, self._peak, self._allocations, self._driver_allocations, self._limit
+            )
+
+    def shrink(self) -> int:
+        """Give every wholly unused chunk back to the driver, and return the number of bytes."""
+        with self._lock:
+            self._reclaim(wait=True)
+            unused = [span for span in self._free if span.before is None and span.after is None]
+            for span in unused:
+                self._take_from_free_list(span)
+                self._reserved -= span.nbytes
+                self._unreserve(span.address)
+            return sum(span.nbytes for span in unused)
+
+    def _allocate(self, nbytes: int, budget: Budget | None = None) -> Block:
+        wanted = align(max(nbytes, 1))
+        with self._lock:
+            self._reclaim(wait=False)
+            if budget:
+                self._check_budget(budget, wanted)
+            span = self._best_fit(wanted) or self._grow(wanted)
+            self._take_from_free_list(span)
+            self._split(span, wanted)
+            span.is_free, span.budget = False, budget
+            if budget:
+                budget.in_use_bytes += wanted
+            self._in_use += wanted
+            self._peak = max(self._peak, self._in_use)
+            self._allocations += 1
+            block = Block(span.address, nbytes)
+            block._lease = self, span
+            return block
+
+    def _check_budget(self, budget: Budget, wanted: int) -> None:
+        if budget.in_use_bytes + wanted > budget.limit_bytes:
+            self._reclaim(wait=True)
+        if budget.in_use_bytes + wanted > budget.limit_bytes:
+            raise OutOfMemory(
+                f"out of {self._name}: {wanted:,} more bytes are wanted, the session holds "
+                f"{budget.in_use_bytes:,}, and its gpu_mem_limit allows {budget.limit_bytes:,}"
+            )
+
+    def _best_fit(self, nbytes: int) -> _Span | None:
+        position = bisect.bisect_left(self._free, (nbytes, 0), key=_fit_order)
+        return self._free[position] if position < len(self._free) else None
+
+    def _grow(self, wanted: int) -> _Span:
+        span = self._reserve_chunk(align(wanted, _CHUNK_GRANULE))
+        if span is None:
+            self.shrink()
+            span = self._best_fit(wanted) or self._reserve_chunk(wanted)
+        if span is None:
+            allowed = "the driver has no more" if self._limit is None else f"its limit is {self._limit:,}"
+            raise OutOfMemory(
+                f"out of {self._name}: {wanted:,} more bytes are wanted, the arena holds {self._reserved:,} "
+                f"({self._in_use:,} in use), and {allowed}"
+            )
+        return span
+
+    def _reserve_chunk(self, nbytes: int) -> _Span | None:
+        if self._limit is not None and self._reserved + nbytes > self._limit:
+            return None
+        try:
+            span = _Span(self._reserve(nbytes), nbytes)
+        except OutOfMemory:
+            return None
+        self._reserved += nbytes
+        self._driver_allocations += 1
+        bisect.insort(self._free, span, key=_fit_order)
+        return span
+
+    def _split(self, span: _Span, nbytes: int) -> None:
+        if span.nbytes == nbytes:
+            return
+        rest = _Span(span.address + nbytes, span.nbytes - nbytes, span, span.after)
+        if span.after:
+            span.after.before = rest
+        span.nbytes, span.after = nbytes, rest
+        bisect.insort(self._free, rest, key=_fit_order)
+
+    def _reclaim(self, wait: bool) -> None:
+        for _ in range(len(self._retired)):
+            span, events = self._retired.popleft()
+            if wait:
+                for event in events:
+                    event._wait()
+            if all(event.done for event in events):
+                self._release(span)
+            else:
+                self._retired.append((span, events))
+
+    def _release(self, span: _Span) -> None:
+        """The device has finished with `span`: from here on, its bytes can be handed out again."""
+        self._in_use -= span.nbytes
+        if span.budget:
+            span.budget.in_use_bytes -= span.nbytes
+        span.is_free, span.budget = True, None
+        if span.after and span.after.is_free:
+            self._take_from_free_list(span.after)
+            _merge(span, span.after)
+        if span.before and span.before.is_free:
+            self._take_from_free_list(span.before)
+            span = _merge(span.before, span)
+        bisect.insort(self._free, span, key=_fit_order)
+
+    def _take_from_free_list(self, span: _Span) -> None:
+        del self._free[bisect.bisect_left(self._free, _fit_order(span), key=_fit_order)]
+
+
+def _fit_order(span: _Span) -> tuple[int, int]:
+    return span.nbytes, span.address
+
+
+def _merge(first: _Span, second: _Span) -> _Span:
+    first.nbytes += second.nbytes
+    first.after = second.after
+    if second.after:
+        second.after.before = first
+    return first

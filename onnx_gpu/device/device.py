@@ -1,0 +1,139 @@
+"""GPUs: whether one can be used, what it is, and the memory that belongs to it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from onnx_gpu.device import driver
+from onnx_gpu.device.arena import Arena, Block, Budget
+from onnx_gpu.device.libraries import load_library
+from onnx_gpu.errors import EPFail, InvalidArgument, OnnxGpuError
+
+OLDEST_ARCHITECTURE = 75
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    architecture: int  # 90 for compute capability 9.0
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    memory_bytes: int
+
+
+class Device:
+    """One GPU. Get it from `get_device`, so that the process has one arena for it."""
+
+    def __init__(self, device_id: int) -> None:
+        self.id = device_id
+        found = driver.read_properties(device_id)
+        self.properties = DeviceProperties(
+            name=found["name"].decode(),
+            architecture=10 * found["major"] + found["minor"],
+            multiprocessors=found["multiProcessorCount"],
+            threads_per_multiprocessor=found["maxThreadsPerMultiProcessor"],
+            memory_bytes=found["totalGlobalMem"],
+        )
+        self.arena = Arena(f"memory on GPU {device_id}", self._reserve, self._unreserve)
+        self.pinned_arena = Arena("pinned host memory", self._reserve_pinned, driver.free_pinned_memory)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this the thread's device, and afterwards restore the one that other CUDA code had chosen."""
+        previous = driver.select_device(self.id)
+        try:
+            yield
+        finally:
+            if previous != self.id:
+                driver.select_device(previous)
+
+    def allocate(self, nbytes: int, budget: Budget | None = None) -> Block:
+        return self.arena._allocate(nbytes, budget)
+
+    def allocate_pinned(self, nbytes: int) -> Block:
+        return self.pinned_arena._allocate(nbytes)
+
+    def _reserve(self, nbytes: int) -> int:
+        with self.current():
+            return driver.allocate_device_memory(nbytes)
+
+    def _unreserve(self, address: int) -> None:
+        with self.current():
+            driver.free_device_memory(address)
+
+    def _reserve_pinned(self, nbytes: int) -> int:
+        with self.current():
+            return driver.allocate_pinned_memory(nbytes)
+
+
+_devices: dict[int, Device] = {}
+_devices_lock = threading.Lock()
+
+
+def get_device(device_id: int = 0) -> Device:
+    """Raises EPFail with the cause where CUDA cannot be used, and InvalidArgument for a GPU that is not there."""
+    if device := _devices.get(device_id):
+        return device
+    with _devices_lock:
+        if device_id not in _devices:
+            _devices[device_id] = _open_device(device_id)
+        return _devices[device_id]
+
+
+def get_arena(device_id: int = 0) -> Arena:
+    """The arena behind every session and `DeviceTensor` on one GPU."""
+    return get_device(device_id).arena
+
+
+def why_cuda_is_unusable() -> str | None:
+    try:
+        count = _count_usable_devices()
+        for device_id in range(count):
+            if device_id in _devices or _why_too_old(Device(device_id)) is None:
+                return None
+        return _why_too_old(Device(0))
+    except OnnxGpuError as error:
+        return error.reason
+
+
+def _open_device(device_id: int) -> Device:
+    count = _count_usable_devices()
+    if not isinstance(device_id, int) or not 0 <= device_id < count:
+        raise InvalidArgument(f"there is no GPU {device_id!r}: the visible ones are numbered 0 to {count - 1}")
+    device = Device(device_id)
+    if reason := _why_too_old(device):
+        raise EPFail(reason)
+    return device
+
+
+def _count_usable_devices() -> int:
+    try:
+        runtime_version = driver.runtime_version()
+    except ImportError as error:
+        problem = "is not installed" if error.name == "cupy" else f"could not be imported ({str(error).strip()})"
+        raise EPFail(f"CuPy {problem}; install onnx-gpu with its cuda12 or cuda13 extra") from error
+    driver_version = driver.read_driver_version()
+    if driver_version == 0:
+        raise EPFail("no NVIDIA driver was found")
+    if driver_version // 1000 < runtime_version // 1000:
+        raise EPFail(
+            f"the NVIDIA driver is too old: it supports CUDA {driver_version // 1000}.{driver_version % 1000 // 10}, "
+            f"and the installed CuPy needs CUDA {runtime_version // 1000}"
+        )
+    count = driver.count_devices()
+    if count == 0:
+        raise EPFail("the NVIDIA driver reports no GPU")
+    load_library("nvrtc")
+    return count
+
+
+def _why_too_old(device: Device) -> str | None:
+    if device.properties.architecture >= OLDEST_ARCHITECTURE:
+        return None
+    return (
+        f"{device.properties.name} has compute capability {device.properties.architecture / 10}, "
+        f"and {OLDEST_ARCHITECTURE / 10} is the oldest supported"
+    )

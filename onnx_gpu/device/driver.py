@@ -1,0 +1,204 @@
+"""The CUDA calls that need a driver, on plain integers, with CuPy's exceptions turned into ours.
+
+CuPy is imported on first use: that takes over a second, and the CPU provider must work without it.
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from onnx_gpu.errors import EPFail, OutOfMemory
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+_STATUS_OUT_OF_MEMORY = 2
+_STATUS_NOT_READY = 600
+
+
+@functools.cache
+def _cupy() -> Any:
+    import cupy
+
+    return cupy
+
+
+@functools.cache
+def _runtime() -> Any:
+    return _cupy().cuda.runtime
+
+
+def _translated(call: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    @functools.wraps(call)
+    def translating(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        try:
+            return call(*args, **kwargs)
+        except RuntimeError as error:  # the base of CuPy's runtime and driver errors
+            kind = OutOfMemory if getattr(error, "status", None) == _STATUS_OUT_OF_MEMORY else EPFail
+            raise kind(f"CUDA could not {call.__name__.replace('_', ' ')}: {error}") from error
+
+    return translating
+
+
+def runtime_version() -> int:
+    """The CUDA version CuPy was built for, as 1000 * major + 10 * minor. Raises ImportError without CuPy."""
+    return int(_runtime().runtimeGetVersion())
+
+
+@_translated
+def read_driver_version() -> int:
+    """The newest CUDA version the driver supports, or 0 where there is no driver."""
+    return int(_runtime().driverGetVersion())
+
+
+@_translated
+def count_devices() -> int:
+    return int(_runtime().getDeviceCount())
+
+
+@_translated
+def read_properties(device_id: int) -> dict[str, Any]:
+    return dict(_runtime().getDeviceProperties(device_id))
+
+
+@_translated
+def select_device(device_id: int) -> int:
+    """Make a device current in this thread, and return the one that was."""
+    previous = int(_runtime().getDevice())
+    # Even when it is the same device: this is what binds its context to a new thread, for driver-level calls.
+    _runtime().setDevice(device_id)
+    return previous
+
+
+@_translated
+def allocate_device_memory(nbytes: int) -> int:
+    return int(_runtime().malloc(nbytes))
+
+
+@_translated
+def free_device_memory(address: int) -> None:
+    _runtime().free(address)
+
+
+@_translated
+def allocate_pinned_memory(nbytes: int) -> int:
+    return int(_runtime().hostAlloc(nbytes, _runtime().hostAllocPortable))
+
+
+@_translated
+def free_pinned_memory(address: int) -> None:
+    _runtime().freeHost(address)
+
+
+@_translated
+def copy_to_device(target: int, source: int, nbytes: int, stream: int) -> None:
+    _runtime().memcpyAsync(target, source, nbytes, _runtime().memcpyHostToDevice, stream)
+
+
+@_translated
+def copy_to_host(target: int, source: int, nbytes: int, stream: int) -> None:
+    _runtime().memcpyAsync(target, source, nbytes, _runtime().memcpyDeviceToHost, stream)
+
+
+@_translated
+def copy_within_device(target: int, source: int, nbytes: int, stream: int) -> None:
+    _runtime().memcpyAsync(target, source, nbytes, _runtime().memcpyDeviceToDevice, stream)
+
+
+@_translated
+def create_stream() -> int:
+    return int(_runtime().streamCreateWithFlags(_runtime().streamNonBlocking))
+
+
+@_translated
+def destroy_stream(stream: int) -> None:
+    _runtime().streamDestroy(stream)
+
+
+@_translated
+def wait_for_stream(stream: int) -> None:
+    _runtime().streamSynchronize(stream)
+
+
+@_translated
+def order_stream_after(stream: int, event: int) -> None:
+    _runtime().streamWaitEvent(stream, event)
+
+
+@_translated
+def create_event(timing: bool) -> int:
+    return int(_runtime().eventCreateWithFlags(_runtime().eventDefault if timing else _runtime().eventDisableTiming))
+
+
+@_translated
+def destroy_event(event: int) -> None:
+    _runtime().eventDestroy(event)
+
+
+@_translated
+def record_event(event: int, stream: int) -> None:
+    _runtime().eventRecord(event, stream)
+
+
+@_translated
+def wait_for_event(event: int) -> None:
+    _runtime().eventSynchronize(event)
+
+
+@_translated
+def query_event(event: int) -> bool:
+    status = _runtime().eventQuery(event)  # unlike its neighbours, this returns the status and never raises
+    if status not in (0, _STATUS_NOT_READY):
+        raise _runtime().CUDARuntimeError(status)
+    return bool(status == 0)
+
+
+@_translated
+def time_events(start: int, end: int) -> float:
+    """Milliseconds between two finished events."""
+    return float(_runtime().eventElapsedTime(start, end))
+
+
+@_translated
+def capture_graph(stream: int, issue_work: Callable[[], None]) -> int:
+    """Record what `issue_work` queues on `stream`, without running it, and return an executable graph."""
+    # Relaxed mode, because other threads and the garbage collector make CUDA calls of their own meanwhile.
+    _runtime().streamBeginCapture(stream, _runtime().streamCaptureModeRelaxed)
+    graph = 0
+    try:
+        try:
+            issue_work()
+        finally:
+            graph = _runtime().streamEndCapture(stream)
+        return int(_runtime().graphInstantiate(graph))
+    finally:
+        if graph:
+            _runtime().graphDestroy(graph)
+
+
+@_translated
+def launch_graph(graph: int, stream: int) -> None:
+    _runtime().graphLaunch(graph, stream)
+
+
+@_translated
+def destroy_graph(graph: int) -> None:
+    """Safe while the graph is still running: the driver frees it afterwards."""
+    _runtime().graphExecDestroy(graph)
+
+
+@_translated
+def load_kernel(cubin: Path | bytes, name: str) -> Any:
+    """Load a kernel on the current device. Only a file can become a RawKernel; bytes give a function that acts alike."""
+    if isinstance(cubin, Path):
+        return _cupy().RawModule(path=str(cubin)).get_function(name)
+    module = _cupy().cuda.Module()
+    module.load(cubin)
+    return module.get_function(name)
+
+
+@_translated
+def launch_kernel(kernel: Any, blocks: int, threads: int, arguments: tuple[Any, ...], stream: Any) -> None:
+    """`arguments` are numpy scalars of the parameters' exact types, and `stream` is anything with a `ptr`."""
+    kernel((blocks,), (threads,), arguments, shared_mem=0, stream=stream)

@@ -1,0 +1,44 @@
+"""Compiles CUDA C++ with NVRTC. Needs no driver, and releases the GIL while it works."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnx_gpu.device.libraries import load_library
+from onnx_gpu.errors import EPFail
+
+
+def _binding() -> Any:
+    load_library("nvrtc")
+    from cupy.cuda import nvrtc
+
+    return nvrtc
+
+
+def version() -> tuple[int, int]:
+    major, minor = _binding().getVersion()
+    return major, minor
+
+
+def supported_architectures() -> tuple[int, ...]:
+    return tuple(_binding().getSupportedArchs())
+
+
+def compile_cubin(source: str, options: Sequence[str]) -> bytes:
+    # CuPy takes the cubin for a C string, and drops its last byte.
+    return _compile(source, options, _binding().getCUBIN) + b"\0"
+
+
+def compile_ptx(source: str, options: Sequence[str]) -> str:
+    return _compile(source, options, _binding().getPTX).decode()
+
+
+def _compile(source: str, options: Sequence[str], read_result: Callable[[int], bytes]) -> bytes:
+    nvrtc = _binding()
+    program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, tuple(options))
+        return read_result(program)
+    except nvrtc.NVRTCError as error:
+        raise EPFail(f"NVRTC could not compile a kernel: {error}\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)

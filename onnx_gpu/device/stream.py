@@ -1,0 +1,178 @@
+"""Streams, events, and the faults that queued work reports once it has run."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from onnx_gpu.device import driver
+from onnx_gpu.device.device import get_device
+from onnx_gpu.errors import InvalidArgument, OnnxGpuError
+
+
+def destroy_with(owner: object, destroy: Callable[[int], None], handle: int) -> None:
+    """Destroy a CUDA handle when its owner is collected. At exit that is left to the driver, which may be gone."""
+
+    def destroy_quietly() -> None:
+        with contextlib.suppress(OnnxGpuError):  # a broken context is reported by the next real call
+            destroy(handle)
+
+    weakref.finalize(owner, destroy_quietly).atexit = False
+
+
+class Event:
+    """A point in a stream. Make one with `Stream.record`."""
+
+    def __init__(self, stream: Stream, *, timing: bool = False) -> None:
+        self._stream = stream
+        self._timing = timing
+        self._done = False
+        with stream._device.current():
+            self._ptr = driver.create_event(timing)
+            destroy_with(self, driver.destroy_event, self._ptr)
+            driver.record_event(self._ptr, stream.ptr)
+
+    @property
+    def ptr(self) -> int:
+        """The `cudaEvent_t`."""
+        return self._ptr
+
+    @property
+    def done(self) -> bool:
+        """Whether the stream has passed this point. Never waits."""
+        self._done = self._done or driver.query_event(self._ptr)
+        return self._done
+
+    def synchronize(self) -> None:
+        """Wait until the stream has passed this point, and raise any error of the runs before it."""
+        self._wait()
+        self._stream._unchecked.raise_finished_faults()
+
+    def elapsed_ms(self, end: Event) -> float:
+        """Wait for `end`, and return the device's time from this event to it."""
+        if not (self._timing and end._timing):
+            raise InvalidArgument("elapsed_ms needs two events made by record(timing=True)")
+        self._wait()
+        end._wait()
+        return driver.time_events(self._ptr, end._ptr)
+
+    def _wait(self) -> None:
+        if not self._done:
+            driver.wait_for_event(self._ptr)
+            self._done = True
+
+
+class Stream:
+    """An ordered queue of work on one GPU. It does not synchronise with CUDA's default stream."""
+
+    def __init__(self, device_id: int = 0) -> None:
+        with get_device(device_id).current():
+            self._adopt(driver.create_stream(), device_id)
+        destroy_with(self, driver.destroy_stream, self._ptr)
+
+    @classmethod
+    def from_pointer(cls, ptr: int, device_id: int = 0) -> Stream:
+        """Wrap another library's `cudaStream_t`, which must outlive the wrapper."""
+        stream = cls.__new__(cls)
+        stream._adopt(ptr, device_id)
+        return stream
+
+    def _adopt(self, ptr: int, device_id: int) -> None:
+        self._ptr = ptr
+        self._device = get_device(device_id)
+        self._unchecked = WorkQueue()
+
+    @property
+    def ptr(self) -> int:
+        """The `cudaStream_t`."""
+        return self._ptr
+
+    @property
+    def device_id(self) -> int:
+        return self._device.id
+
+    def record(self, *, timing: bool = False) -> Event:
+        """Mark the end of the work queued so far."""
+        return Event(self, timing=timing)
+
+    def wait(self, event: Event) -> None:
+        """Make later work on this stream wait for `event`. The host does not wait."""
+        with self._device.current():
+            driver.order_stream_after(self._ptr, event.ptr)
+
+    def synchronize(self) -> None:
+        """Wait for the work queued so far, and raise any error that it met."""
+        with self._device.current():
+            driver.wait_for_stream(self._ptr)
+        self._unchecked.raise_finished_faults()
+
+    def __repr__(self) -> str:
+        return f"Stream(device_id={self.device_id}, ptr={self._ptr:#x})"
+
+
+class Work:
+    """All that has been queued on a stream up to now.
+
+    `read_fault` is called once the work has run, and `keep_alive` is referenced until then.
+    """
+
+    def __init__(
+        self, stream: Stream, read_fault: Callable[[], OnnxGpuError | None] | None = None, keep_alive: object = None
+    ) -> None:
+        self.event = stream.record()
+        self.stream_ptr = stream.ptr
+        self.reported = False
+        self._read_fault = read_fault
+        self._keep_alive = keep_alive
+        self._fault: OnnxGpuError | None = None
+        if read_fault or keep_alive:
+            stream._unchecked.add(self)
+
+    def order_before(self, stream: Stream) -> None:
+        if stream.ptr != self.stream_ptr and not self.event._done:
+            stream.wait(self.event)
+
+    def finish(self) -> OnnxGpuError | None:
+        """Wait for the work, and return its fault."""
+        self.event._wait()
+        if read_fault := self._read_fault:
+            self._fault = read_fault()
+        self._read_fault = self._keep_alive = None
+        return self._fault
+
+    def wait(self) -> None:
+        """Wait for the work, and raise its fault. Every call raises it, so that no reader takes the results for good."""
+        if fault := self.finish():
+            self.reported = True
+            raise type(fault)(fault.reason)
+
+
+class WorkQueue:
+    """Work whose fault, if it has one, nobody has been told of."""
+
+    def __init__(self) -> None:
+        self._pending: deque[Work] = deque()
+        self._faulty: deque[Work] = deque()
+        self._lock = threading.Lock()
+
+    def add(self, work: Work) -> None:
+        with self._lock:
+            self._collect_finished()
+            self._pending.append(work)
+
+    def raise_finished_faults(self) -> None:
+        with self._lock:
+            self._collect_finished()
+            while self._faulty:
+                work = self._faulty.popleft()
+                if not work.reported:
+                    work.wait()
+
+    def _collect_finished(self) -> None:
+        while self._pending and self._pending[0].event.done:
+            work = self._pending.popleft()
+            if work.finish() and not work.reported:
+                self._faulty.append(work)

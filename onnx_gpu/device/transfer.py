@@ -1,0 +1,55 @@
+"""Copies between numpy arrays and device memory, through pinned blocks."""
+
+import ctypes
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_gpu.device import driver
+from onnx_gpu.device.arena import Block
+from onnx_gpu.device.device import get_device
+from onnx_gpu.device.stream import Stream, Work
+
+# Large arrays go piece by piece, so that pinned memory stays small and the host's copy overlaps the device's.
+_PIECE_BYTES = 16 << 20
+_PIECES_IN_FLIGHT = 4
+
+
+def host_bytes(block: Block) -> NDArray[np.uint8]:
+    """A pinned block as an array, which must not outlive it."""
+    return np.frombuffer((ctypes.c_char * block.nbytes).from_address(block.address), np.uint8)
+
+
+def upload(address: int, array: NDArray[Any], stream: Stream) -> Work:
+    """Queue a copy of `array`, in row-major order. The caller may change the array as soon as this returns."""
+    device = get_device(stream.device_id)
+    source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    in_flight: deque[Work] = deque()
+    with device.current():
+        for start in range(0, source.size, _PIECE_BYTES):
+            if len(in_flight) == _PIECES_IN_FLIGHT:
+                in_flight.popleft().finish()
+            piece = source[start : start + _PIECE_BYTES]
+            pinned = device.allocate_pinned(piece.size)
+            host_bytes(pinned)[:] = piece
+            driver.copy_to_device(address + start, pinned.address, piece.size, stream.ptr)
+            in_flight.append(Work(stream))
+            pinned.mark_used(in_flight[-1])
+    return in_flight[-1] if in_flight else Work(stream)
+
+
+def download(array: NDArray[Any], address: int, stream: Stream) -> None:
+    """Fill a contiguous array, after the work queued on `stream`."""
+    device = get_device(stream.device_id)
+    target = array.reshape(-1).view(np.uint8)
+    pinned = device.allocate_pinned(min(target.size, _PIECE_BYTES))
+    with device.current():
+        for start in range(0, target.size, _PIECE_BYTES):
+            piece = target[start : start + _PIECE_BYTES]
+            driver.copy_to_host(pinned.address, address + start, piece.size, stream.ptr)
+            work = Work(stream)
+            pinned.mark_used(work)
+            work.finish()
+            piece[:] = host_bytes(pinned)[: piece.size]

@@ -1,0 +1,1 @@
+"""Execution providers. Import them as `onnx_gpu.providers`; the session finds them by name."""

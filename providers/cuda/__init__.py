@@ -1,0 +1,1 @@
+"""The CUDA provider. `docs/architecture.md` follows a model through it."""

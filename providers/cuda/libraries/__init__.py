@@ -1,0 +1,1 @@
+"""ctypes bindings to cuBLASLt and cuDNN. They know problems and addresses, and no operator."""

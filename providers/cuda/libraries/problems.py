@@ -1,0 +1,74 @@
+"""What a library is asked to compute, with every size known. Problems are the keys of the plan caches."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+Activation = Literal["relu", "gelu_tanh"]
+
+
+class LibraryRefusal(Exception):
+    """A library is missing, failed its known-answer check, or has no plan for a problem. The text says which."""
+
+
+@dataclass(frozen=True)
+class MatrixLayout:
+    """Where a matrix's elements lie, counted in elements.
+
+    Element (batch, row, column) is at `batch * batch_stride + row * leading + column`, or with row and column
+    exchanged if `transposed`. A `batch_stride` of 0 gives every batch the same matrix.
+    """
+
+    leading: int
+    transposed: bool = False
+    batch_stride: int = 0
+    alignment: int = 256  # in bytes, of the first element's address
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    """out[batch, m, n] = activation(alpha * a[batch, m, k] @ b[batch, k, n] + beta * c[batch, m, n] + bias[n]).
+
+    No size is 0. `out` and `c` are never transposed. The bias is contiguous and aligned to 256 bytes.
+    """
+
+    dtype: np.dtype[Any]  # float16, bfloat16, float32 or float64, for every operand
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: MatrixLayout
+    b: MatrixLayout
+    out: MatrixLayout
+    c: MatrixLayout | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+    bias: bool = False
+    activation: Activation | None = None
+    allow_tf32: bool = False
+
+
+@dataclass(frozen=True)
+class ConvProblem:
+    """y = relu(conv(x, w) + residual + bias), with two or three spatial axes; or, if `transposed`, y = conv^T(x, w).
+
+    Shapes are in ONNX's order (N, C, spatial), as is the weights' for Conv and ConvTranspose. In memory every tensor
+    is dense with its axis 1 last, and aligned to 16 bytes. No size is 0, no padding is negative, and a transposed
+    convolution has no residual, bias or ReLU.
+    """
+
+    dtype: np.dtype[Any]  # float16, bfloat16 or float32, for every operand
+    x_shape: tuple[int, ...]
+    w_shape: tuple[int, ...]
+    y_shape: tuple[int, ...]
+    pads_before: tuple[int, ...]
+    pads_after: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int = 1
+    transposed: bool = False
+    residual: bool = False
+    bias: bool = False
+    relu: bool = False
+    allow_tf32: bool = False
