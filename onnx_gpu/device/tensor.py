@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from onnx_gpu.device import transfer
+from onnx_gpu.device import driver, transfer
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.device import get_device
-from onnx_gpu.device.stream import Stream
+from onnx_gpu.device.stream import Stream, Work
 from onnx_gpu.errors import InvalidArgument
 
 
@@ -111,19 +111,36 @@ class DeviceTensor:
         _check_alignment(self.ptr + byte_offset, dtype)
         return self._over(self._block, shape, dtype, self._device_id, self._offset + byte_offset)
 
-    def numpy(self) -> NDArray[Any]:
-        """Wait for the work that writes this tensor, raise any error it met, and return a copy."""
+    def numpy(self, *, stream: Stream | None = None) -> NDArray[Any]:
+        """Wait for the run that writes this tensor, and for `stream`; raise any error it met; and return a copy."""
         if self._block.last_write:
             self._block.last_write.wait()
         array = np.empty(self._shape, self._dtype)
-        transfer.download(array, self.ptr, _copy_stream(self._device_id))
+        transfer.download(array, self.ptr, stream or _copy_stream(self._device_id))
         return array
+
+    def copy(self, *, stream: Stream | None = None) -> DeviceTensor:
+        """A copy on the same GPU. With a stream, the host does not wait."""
+        queue = stream or _copy_stream(self._device_id)
+        target = self.empty(self._shape, self._dtype, self._device_id)
+        source_write = self._block.last_write
+        if source_write:
+            source_write.order_before(queue)
+        if self.nbytes:
+            with get_device(self._device_id).current():
+                driver.copy_within_device(target.ptr, self.ptr, self.nbytes, queue.ptr)
+        work = Work(queue, source_write.finish if source_write else None, keep_alive=self)
+        self._block.mark_used(work)
+        target._block.mark_written(work)
+        if stream is None:
+            work.wait()
+        return target
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a DeviceTensor is never copied to the host implicitly; call its numpy()")
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a DeviceTensor cannot be pickled or copied; call its numpy()")
+        raise TypeError("a DeviceTensor cannot be pickled; call its numpy() or copy()")
 
     def __repr__(self) -> str:
         return f"DeviceTensor(shape={self._shape}, dtype={self._dtype}, device_id={self._device_id})"

@@ -19,7 +19,7 @@ _PIECES_IN_FLIGHT = 4
 
 def host_bytes(block: Block) -> NDArray[np.uint8]:
     """A pinned block as an array, which must not outlive it."""
-    return np.frombuffer((ctypes.c_char * block.nbytes).from_address(block.address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_char * block.nbytes).from_address(block.address)), np.uint8)
 
 
 def upload(address: int, array: NDArray[Any], stream: Stream) -> Work:

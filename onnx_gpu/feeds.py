@@ -1,0 +1,125 @@
+"""Checks a run's inputs against what the model declares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.errors import InvalidArgument, MissingInput
+from onnx_gpu.graph.types import STRING, ValueType, dtype_name
+from onnx_gpu.model.signature import NodeArg
+
+
+class FeedChecker:
+    def __init__(self, required: Sequence[NodeArg], overridable: Sequence[NodeArg], device_id: int | None) -> None:
+        self._inputs = list(required)
+        self._known = {argument.name: argument for argument in (*required, *overridable)}
+        self._optional = {each.name: None for each in required if each._type and each._type.kind == "optional"}
+        self._required = {argument.name for argument in required} - self._optional.keys()
+        self._device_id = device_id
+
+    def check(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The feed with each value in the form that providers take, and None for an optional input left out."""
+        if not isinstance(feed, Mapping):
+            raise TypeError(f"the feed must map input names to values, not be a {type(feed).__name__}")
+        if not (self._required <= feed.keys() <= self._known.keys()):
+            raise self._wrong_names(feed)
+        return self._optional | {name: self._convert(self._known[name], value) for name, value in feed.items()}
+
+    def _wrong_names(self, feed: Mapping[str, Any]) -> InvalidArgument:
+        if missing := [each for each in self._inputs if each.name in self._required and each.name not in feed]:
+            wanted = ", ".join(f"{each.name!r} ({_describe(each)})" for each in missing)
+            return MissingInput(f"the feed lacks {wanted}; it has {list(feed)}")
+        unknown = ", ".join(repr(name) for name in feed if name not in self._known)
+        return InvalidArgument(f"the model has no input {unknown}; its inputs are {[e.name for e in self._inputs]}")
+
+    def _convert(self, argument: NodeArg, value: Any) -> Any:
+        assert argument._type is not None
+        converted = self._convert_to(argument._type, argument, value)
+        if argument._shape is not None:
+            _check_shape(argument, argument._shape, converted.shape)
+        return converted
+
+    def _convert_to(self, wanted: ValueType, argument: NodeArg, value: Any) -> Any:
+        if wanted.element is None:
+            return self._convert_tensor(wanted.leaf_dtype, argument, value)
+        if wanted.kind == "optional":
+            return None if value is None else self._convert_to(wanted.element, argument, value)
+        if wanted.kind == "seq" and isinstance(value, list | tuple):
+            return [self._convert_to(wanted.element, argument, item) for item in value]
+        if wanted.kind == "map" and isinstance(value, Mapping):
+            return dict(value)
+        raise _mismatch(argument, f"is a {type(value).__name__}")
+
+    def _convert_tensor(self, dtype: np.dtype[Any], argument: NodeArg, value: Any) -> NDArray[Any] | DeviceTensor:
+        tensor: NDArray[Any] | DeviceTensor
+        if isinstance(value, DeviceTensor):
+            if self._device_id not in (None, value.device_id):
+                raise InvalidArgument(
+                    f"input {argument.name!r} is on GPU {value.device_id}, but the session is on GPU {self._device_id}"
+                )
+            tensor = value
+        elif isinstance(value, np.ndarray | np.generic):
+            tensor = _native(np.asarray(value))
+        elif isinstance(value, list | tuple | int | float | str):
+            tensor = _from_python(argument, value, dtype)
+        else:
+            raise _mismatch(argument, "is None" if value is None else f"is a {type(value).__name__}")
+        if tensor.dtype != dtype:
+            raise _mismatch(argument, f"has element type {_element_name(tensor.dtype)}")
+        return tensor
+
+
+def _native(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind in "OSUT":
+        texts = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item) for item in array.flat]
+        return np.array(texts, STRING).reshape(array.shape)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _from_python(argument: NodeArg, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Python's numbers have no width, so they take the input's, unless an integer type would change them."""
+    try:
+        found = np.array(value)
+        if dtype == STRING:
+            return _native(np.array(value, STRING))
+        if found.dtype.kind in "OSU":
+            raise ValueError("they are not all numbers")
+        with np.errstate(invalid="ignore"):
+            converted = found.astype(dtype)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise _mismatch(argument, f"has values that form no tensor ({error})") from error
+    if dtype.kind in "biu" and not np.array_equal(converted, found):
+        raise _mismatch(argument, f"has values that {dtype} cannot hold")
+    return converted
+
+
+def _check_shape(argument: NodeArg, declared: tuple[int | str | None, ...], shape: tuple[int, ...]) -> None:
+    if len(shape) != len(declared):
+        if declared == () and shape == (1,):  # onnxruntime takes this for a scalar
+            return
+        raise _mismatch(argument, f"has rank {len(shape)} (shape {list(shape)})", f"rank {len(declared)}: ")
+    for axis, wanted in enumerate(declared):
+        if isinstance(wanted, int) and shape[axis] != wanted:
+            raise _mismatch(argument, f"has size {shape[axis]} on axis {axis} (shape {list(shape)})", f"{wanted}: ")
+
+
+def _mismatch(argument: NodeArg, came: str, wanted: str = "") -> InvalidArgument:
+    return InvalidArgument(f"input {argument.name!r} {came}, but the model wants {wanted}{_describe(argument)}")
+
+
+def _describe(argument: NodeArg) -> str:
+    assert argument._type is not None
+    described = argument.type
+    if argument._type.kind == "tensor" and argument._type.leaf_dtype != STRING:
+        described += f", numpy's {argument._type.leaf_dtype},"
+    return described.rstrip(",") if argument._shape is None else f"{described} of shape {argument.shape}"
+
+
+def _element_name(dtype: np.dtype[Any]) -> str:
+    try:
+        return "string" if dtype == STRING else f"{dtype} (tensor({dtype_name(dtype)}))"
+    except (KeyError, ValueError):
+        return str(dtype)

@@ -1,0 +1,1 @@
+"""The graph between loading and compiling: types, passes and the partitioner."""

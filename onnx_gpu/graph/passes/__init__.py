@@ -1,0 +1,31 @@
+"""Graph passes that help every provider. Each returns whether it changed anything."""
+
+import functools
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_gpu.graph.passes.fold_constants import fold_constants
+from onnx_gpu.graph.passes.fold_into_convolution import fold_into_convolution
+from onnx_gpu.graph.passes.merge_duplicates import merge_duplicates
+from onnx_gpu.graph.passes.remove_identities import remove_identities
+from onnx_gpu.graph.passes.remove_unused import remove_unused
+from onnx_gpu.graph.structure import all_graphs
+from onnx_gpu.provider import Provider
+
+_MAX_ROUNDS = 10
+
+
+def optimize(graph: ir.Graph, host: Provider) -> None:
+    """Repeat the passes until none finds anything. `host` computes the constants."""
+    passes: list[Callable[[ir.Graph], bool]] = [
+        remove_unused,  # first, since the others count a value's readers
+        remove_identities,
+        functools.partial(fold_constants, host=host),
+        merge_duplicates,
+        fold_into_convolution,
+    ]
+    for _ in range(_MAX_ROUNDS):
+        changes = [run_pass(nested) for nested in all_graphs(graph) for run_pass in passes]
+        if not any(changes):
+            return

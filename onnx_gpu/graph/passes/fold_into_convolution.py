@@ -1,0 +1,90 @@
+"""Folds a per-channel scale or shift that follows a convolution into its weights and bias."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_gpu.graph.structure import constant_of, is_operator, new_constant, reader_count, remove_node, replace_value
+from onnx_gpu.operators.old_opsets import newest_form
+
+_Vector = NDArray[np.float64]
+
+
+def fold_into_convolution(graph: ir.Graph) -> bool:
+    changed = False
+    for node in graph:
+        while is_operator(node, "Conv", "ConvTranspose") and _fold_reader(node):
+            changed = True
+    return changed
+
+
+def _fold_reader(convolution: ir.Node) -> bool:
+    (result,) = convolution.outputs
+    if reader_count(result) != 1 or result.is_graph_output():
+        return False
+    reader = next(iter(result.uses())).node
+    weights_value, bias_value = (*convolution.inputs, None)[1:3]
+    weights, bias = constant_of(weights_value), constant_of(bias_value)
+    if reader.graph is not convolution.graph or weights is None or (bias is None and bias_value is not None):
+        return False
+    groups = convolution.attributes.get_int("group", 1)
+    if weights.ndim < 3 or groups < 1 or len(weights) % groups or weights.size == 0:
+        return False
+    transposed = convolution.op_type == "ConvTranspose"
+    channels = weights.shape[1] * groups if transposed else len(weights)
+    affine = _per_channel_affine(reader, result, channels, weights.ndim)
+    if affine is None or (bias is not None and bias.shape != (channels,)):
+        return False
+    scale, shift = affine
+    with np.errstate(all="ignore"):
+        new_weights = _scale_weights(weights, scale, groups, transposed)
+        new_bias = (shift if bias is None else bias.astype(np.float64) * scale + shift).astype(weights.dtype)
+        if not (np.isfinite(new_weights).all() and np.isfinite(new_bias).all()):
+            return False  # the products overflow a 16-bit type, where the convolution's own result may not
+    convolution.resize_inputs(3)
+    convolution.replace_input_with(1, new_constant(f"{convolution.name}/weights", new_weights))
+    convolution.replace_input_with(2, new_constant(f"{convolution.name}/bias", new_bias))
+    replace_value(reader.outputs[0], result)
+    remove_node(reader)
+    return True
+
+
+def _per_channel_affine(reader: ir.Node, source: ir.Value, channels: int, rank: int) -> tuple[_Vector, _Vector] | None:
+    """The scale and shift, if `reader` computes `source * scale + shift` with one of each for every channel."""
+    if is_operator(reader, "BatchNormalization"):
+        return _batch_normalization_affine(reader, channels)
+    if not is_operator(reader, "Add", "Mul") or reader.attributes:
+        return None
+    operand = constant_of(reader.inputs[1] if reader.inputs[0] is source else reader.inputs[0])
+    if operand is None or operand.ndim > rank:
+        return None
+    shape = (1,) * (rank - operand.ndim) + operand.shape
+    if operand.size != 1 and not operand.size == shape[1] == channels:
+        return None
+    values = np.broadcast_to(operand.astype(np.float64).reshape(-1), channels)
+    return (np.ones(channels), values) if reader.op_type == "Add" else (values, np.zeros(channels))
+
+
+def _batch_normalization_affine(node: ir.Node, channels: int) -> tuple[_Vector, _Vector] | None:
+    attributes = newest_form(node).attributes
+    given = map(constant_of, node.inputs[1:])
+    vectors = [each.astype(np.float64) for each in given if each is not None and each.shape == (channels,)]
+    if attributes["training_mode"] or len(vectors) != 4 or any(map(reader_count, node.outputs[1:])):
+        return None
+    gain, shift, mean, variance = vectors
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + attributes["epsilon"])
+        return scale, shift - mean * scale
+
+
+def _scale_weights(weights: NDArray[Any], scale: _Vector, groups: int, transposed: bool) -> NDArray[Any]:
+    if np.all(scale == 1):
+        return weights
+    if transposed:  # [groups, inputs of a group, outputs of a group, taps]
+        grouped = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
+        scaled = grouped.astype(np.float64) * scale.reshape(groups, 1, -1, 1)
+    else:
+        scaled = weights.reshape(len(weights), -1).astype(np.float64) * scale[:, None]
+    return scaled.reshape(weights.shape).astype(weights.dtype)

@@ -1,0 +1,95 @@
+"""Questions about an onnx-ir graph, and the edits that passes share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_gpu.graph.types import set_type, tensor_type
+
+
+def describe(node: ir.Node) -> str:
+    """The node as messages name it."""
+    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return f"node {node.name!r} ({operator})"
+
+
+def is_operator(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph and those nested in it, outer ones first. A graph may be edited before the next is asked for."""
+    pending = [graph]
+    while pending:
+        current = pending.pop()
+        yield current
+        pending += [inner for node in current for inner in subgraphs(node)]
+
+
+def captured_values(graph: ir.Graph) -> list[ir.Value]:
+    """The values of enclosing graphs that this one reads, constants included."""
+    own = {*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)}
+    read = [*(value for node in graph for value in values_read(node)), *graph.outputs]
+    return [value for value in dict.fromkeys(read) if value not in own]
+
+
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and what its subgraphs capture."""
+    inputs = [value for value in node.inputs if value is not None]
+    return inputs + [value for graph in subgraphs(node) for value in captured_values(graph)]
+
+
+def present_outputs(node: ir.Node) -> list[ir.Value]:
+    """An optional output that the node omits has an empty name."""
+    return [value for value in node.outputs if value.name]
+
+
+def reader_count(value: ir.Value) -> int:
+    return len(value.uses()) + value.is_graph_output()
+
+
+def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
+    """The read-only array of a value that is the same in every run."""
+    return None if value is None else value.meta.get("constant")
+
+
+def make_constant(value: ir.Value, array: NDArray[Any]) -> None:
+    """Turn a value that has no producer into a constant. It belongs to no graph, so every graph may read it."""
+    array = array.view()
+    array.flags.writeable = False
+    value.meta["constant"] = array
+    set_type(value, tensor_type(array.dtype))
+
+
+def new_constant(name: str | None, array: NDArray[Any] | np.generic) -> ir.Value:
+    value = ir.Value(name=name)
+    make_constant(value, np.asarray(array))
+    return value
+
+
+def replace_value(old: ir.Value, new: ir.Value) -> bool:
+    """Make everything read `new` in place of `old`. Returns False, and changes nothing, where that cannot be done."""
+    if old.is_graph_output():
+        if (constant := constant_of(new)) is not None:
+            new = new_constant(old.name, constant)  # becoming an output would tie the shared value to this graph
+        elif new.graph is not old.graph:
+            return False  # a subgraph must produce its outputs itself
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    return True
+
+
+def remove_node(node: ir.Node) -> None:
+    """Remove a node that nothing reads, and forget the uses by it and by its subgraphs."""
+    inner_nodes = [inner for graph in subgraphs(node) for nested in all_graphs(graph) for inner in nested]
+    for reader in [node, *inner_nodes]:
+        for position in range(len(reader.inputs)):
+            reader.replace_input_with(position, None)
+    if node.graph is not None:
+        node.graph.remove(node)

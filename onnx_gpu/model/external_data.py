@@ -1,0 +1,64 @@
+"""Tensors stored beside the model. Each file is mapped once, however many tensors it holds."""
+
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_gpu.errors import Fail
+
+
+class ExternalData:
+    def __init__(self, model_path: Path | None, data_folder: str | None) -> None:
+        self._folder = model_path.parent if model_path else Path(data_folder).absolute() if data_folder else None
+        self._allowed = [self._folder.resolve()] if self._folder else []
+        if model_path:  # in a download cache, the model and its data are links into one folder of blobs
+            self._allowed.append(model_path.resolve().parent)
+        self._mappings: dict[Path, mmap.mmap] = {}
+
+    def read(self, tensor: ir.ExternalTensor) -> NDArray[Any]:
+        shape, start = tensor.shape.numpy(), tensor.offset or 0
+        if tensor.size == 0:
+            return np.empty(shape, tensor.dtype.numpy())
+        mapping = self._map(self._locate(tensor), tensor)
+        too_short = tensor.length is not None and tensor.length < tensor.nbytes
+        if start < 0 or too_short or start + tensor.nbytes > len(mapping):
+            raise _failure(tensor, f"is too short for its {tensor.nbytes:,} bytes at offset {start:,}")
+        if tensor.dtype.bitwidth < 8:
+            packed = mapping[start : start + tensor.nbytes]
+            return onnx.numpy_helper.to_array(onnx.TensorProto(data_type=tensor.dtype, dims=shape, raw_data=packed))
+        array = np.frombuffer(mapping, tensor.dtype.numpy(), tensor.size, start).reshape(shape)
+        return array if array.flags.aligned else array.copy()
+
+    def _locate(self, tensor: ir.ExternalTensor) -> Path:
+        if self._folder is None:
+            raise _failure(
+                tensor,
+                "cannot be found, since the model came without a path; load it from its file, or name the folder in "
+                "the config entry session.model_external_initializers_file_folder_path",
+            )
+        location = Path(os.path.normpath(tensor.location))
+        path = (self._folder / location).resolve()
+        if location.is_absolute() or ".." in location.parts or not any(map(path.is_relative_to, self._allowed)):
+            raise _failure(tensor, "is outside the model's folder")
+        if not path.is_file():
+            raise _failure(tensor, f"is missing from {str(self._folder)!r}")
+        return path
+
+    def _map(self, path: Path, tensor: ir.ExternalTensor) -> mmap.mmap:
+        if path not in self._mappings:
+            try:
+                with path.open("rb") as file:
+                    self._mappings[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except (OSError, ValueError) as error:
+                raise _failure(tensor, f"cannot be read: {error}") from error
+        return self._mappings[path]
+
+
+def _failure(tensor: ir.ExternalTensor, problem: str) -> Fail:
+    return Fail(f"the external data of tensor {tensor.name!r}, {str(tensor.location)!r}, {problem}")

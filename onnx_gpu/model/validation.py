@@ -1,0 +1,60 @@
+"""Checks on a model's versions and wiring."""
+
+from collections.abc import Iterable, Mapping
+
+import onnx
+import onnx_ir as ir
+
+from onnx_gpu.errors import Fail, InvalidGraph
+from onnx_gpu.graph.structure import all_graphs, captured_values, describe
+from onnx_gpu.operators.schemas import newest_opsets
+
+# The newest that the operators here were written against. A later onnx package knows later schemas, whose meaning
+# may have changed.
+_NEWEST_OPSET = 29
+_NEWEST_IR_VERSION = 14
+
+
+def imported_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {"" if each.domain == "ai.onnx" else each.domain: each.version for each in imports}
+
+
+def check_versions(model: onnx.ModelProto) -> None:
+    newest_ir = min(onnx.IR_VERSION, _NEWEST_IR_VERSION)
+    if model.ir_version > newest_ir:
+        raise Fail(f"the model has IR version {model.ir_version}, and the newest supported is {newest_ir}")
+    if not model.opset_import:
+        raise InvalidGraph("the model imports no opset")
+    _check_opset("", imported_opsets(model.opset_import).get("", 0))
+
+
+def _check_opset(domain: str, opset: int) -> None:
+    newest = newest_opsets().get(domain, opset)
+    newest = min(newest, _NEWEST_OPSET) if domain == "" else newest
+    if opset > newest:
+        raise Fail(f"the model uses opset {opset} of {domain or 'ai.onnx'}, and the newest supported is {newest}")
+
+
+def stamp_opsets(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
+    """Give each node a name, and its own opset: functions are inlined among nodes that may have another."""
+    for nested in all_graphs(graph):
+        for position, node in enumerate(nested):
+            node.name = node.name or f"{node.op_type}_{position}"
+            if node.domain not in opsets:
+                raise InvalidGraph(f"{describe(node)} is of domain {node.domain!r}, which the model does not import")
+            _check_opset(node.domain, opsets[node.domain])
+            node.version = opsets[node.domain]
+
+
+def sort_and_check_definitions(graph: ir.Graph) -> None:
+    """Put the nodes in an order that they can run in, or say why there is none."""
+    for value in captured_values(graph):
+        readers = [describe(use.node) for use in value.uses()]
+        raise InvalidGraph(f"{value.name!r} is never defined, but is read by {readers[0] if readers else 'the caller'}")
+    for value in graph.outputs:
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise InvalidGraph(f"output {value.name!r} is never defined")
+    try:
+        graph.sort()
+    except ValueError as error:
+        raise InvalidGraph("the model's nodes form a cycle") from error

@@ -1,0 +1,1 @@
+"""What providers share about operators: schemas, attribute decoding and geometry. Never arithmetic."""

@@ -1,0 +1,77 @@
+"""The output size and the scale of each axis that Resize changes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from onnx_gpu.operators.shapes import checked_shape, normalize_axes
+from onnx_gpu.operators.sizes import Size
+
+# A scale with a larger denominator is taken for the float32 nearest to some decimal, not for an exact fraction.
+_EXACT_DENOMINATOR = 64
+
+
+@dataclass(frozen=True, eq=False)
+class ResizedAxis:
+    """`scale` is None where the output size was given: it is then `output / size`. `roi` is (start, end)."""
+
+    axis: int
+    size: Size
+    output: Size
+    scale: float | None
+    roi: tuple[float, float] = (0.0, 1.0)
+
+
+def resized_axes(
+    shape: Sequence[Size],
+    roi: Sequence[float] | None,
+    scales: Sequence[float] | None,
+    sizes: Sequence[Size] | None,
+    axes: Sequence[int] | None,
+    keep_aspect_ratio_policy: str,
+    crops: bool,
+) -> list[ResizedAxis]:
+    """`crops` is whether the mode is tf_crop_and_resize, the only one that reads `roi`."""
+    axes = normalize_axes(axes, len(shape)) if axes else range(len(shape))
+    if bool(scales) == bool(sizes):
+        raise ValueError("exactly one of scales and sizes must be given")
+    if len(scales or sizes or ()) != len(axes):
+        raise ValueError(f"scales or sizes must have {len(axes)} values")
+    if crops and roi and len(roi) != 2 * len(axes):
+        raise ValueError(f"roi must have {2 * len(axes)} values")
+    rois = [(roi[at], roi[at + len(axes)]) if crops and roi else (0.0, 1.0) for at in range(len(axes))]
+    inputs = [shape[axis] for axis in axes]
+    targets: list[tuple[Size, float | None]]
+    if scales:
+        if not all(0 < scale < math.inf for scale in scales):
+            raise ValueError(f"scales must be positive, not {list(scales)}")
+        targets = [(_scaled(size, scale), scale) for size, scale in zip(inputs, scales, strict=True)]
+    else:
+        targets = _targets_for_sizes(inputs, checked_shape(sizes or ()), keep_aspect_ratio_policy)
+    resized = [
+        ResizedAxis(axis, size, *target, region)
+        for axis, size, target, region in zip(axes, inputs, targets, rois, strict=True)
+    ]
+    if any(each.size == 0 and each.output != 0 for each in resized):
+        raise ValueError("cannot resize an empty axis to one with elements")
+    return [each for each in resized if each.output != each.size or each.scale not in (None, 1) or each.roi != (0, 1)]
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    exact = Fraction(scale)
+    if exact.denominator <= _EXACT_DENOMINATOR:
+        return size * exact.numerator // exact.denominator
+    return int(np.float32(int(size)) * np.float32(scale))  # in float32, so that 10 * 0.7 is 7, as in onnxruntime
+
+
+def _targets_for_sizes(inputs: Sequence[Size], sizes: Sequence[Size], policy: str) -> list[tuple[Size, float | None]]:
+    if policy == "stretch":
+        return [(size, None) for size in sizes]
+    if policy not in ("not_larger", "not_smaller"):
+        raise ValueError(f"keep_aspect_ratio_policy cannot be {policy!r}")
+    ratios = [int(wanted) / int(size) for wanted, size in zip(sizes, inputs, strict=True)]
+    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    return [(int(scale * int(size) + 0.5), scale) for size in inputs]

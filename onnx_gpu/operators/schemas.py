@@ -1,0 +1,47 @@
+"""Operator schemas: which version of an operator a node means, and what that version promises."""
+
+import functools
+
+import onnx
+import onnx_ir as ir
+from onnx.defs import OpSchema
+
+from onnx_gpu.graph.structure import all_graphs, is_operator, subgraphs
+
+_RANDOM_OPERATORS = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
+
+
+@functools.cache
+def find_schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def schema_of(node: ir.Node) -> OpSchema | None:
+    """The loader has set `node.version` to the opset that the node's model or function imports."""
+    return find_schema(node.domain, node.op_type, node.version or 0)
+
+
+@functools.cache
+def newest_opsets() -> dict[str, int]:
+    """By domain, for the domains whose schemas are known."""
+    return {domain: newest for domain, (_, newest) in onnx.defs.C.schema_version_map().items()}
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether two runs of the node on the same inputs may differ. Such a node is never folded or merged."""
+    inner_nodes = [inner for graph in subgraphs(node) for nested in all_graphs(graph) for inner in nested]
+    return any(is_operator(each, *_RANDOM_OPERATORS) or _may_drop_out(each) for each in [node, *inner_nodes])
+
+
+def _may_drop_out(node: ir.Node) -> bool:
+    return is_operator(node, "Dropout") and len(node.inputs) > 2 and node.inputs[2] is not None

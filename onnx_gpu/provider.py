@@ -1,0 +1,94 @@
+"""What a session needs from an execution provider, and the look-up of providers by name."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import onnx_ir as ir
+
+from onnx_gpu.device.stream import Stream
+from onnx_gpu.graph.structure import captured_values, constant_of
+
+CUDA = "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
+
+_CLASSES = {
+    CUDA: ("onnx_gpu.providers.cuda.provider", "CudaProvider"),
+    CPU: ("onnx_gpu.providers.cpu.provider", "CpuProvider"),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Nodes that one provider runs together, in an order that they can run in.
+
+    Any value that they read is one of `inputs`, a constant (`constant_of`), or the output of an earlier node.
+    """
+
+    nodes: tuple[ir.Node, ...]
+    inputs: tuple[ir.Value, ...]
+    outputs: tuple[ir.Value, ...]
+
+    @classmethod
+    def of_subgraph(cls, graph: ir.Graph) -> "Part":
+        """Its inputs are the graph's own, then the values it captures. An output may be an input or a constant."""
+        captured = [value for value in captured_values(graph) if constant_of(value) is None]
+        return cls(tuple(graph), (*graph.inputs, *captured), tuple(graph.outputs))
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """Without a `stream`, a run has finished when it returns. With one, it may only have been queued there."""
+
+    stream: Stream | None = None
+
+
+class CompiledPart(Protocol):
+    def run(self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext) -> list[Any]:
+        """Run the part. Several threads may do so at once.
+
+        A tensor is an array, a sequence a list, a map a dict, and an empty optional None. A provider with a device
+        also takes `DeviceTensor`s, and gives one for each output that `on_device` marks. Inputs are never changed, but
+        an output may share memory with one, with a constant, or with another output.
+        """
+
+    def explain(self) -> dict[str, Any]:
+        """Plain data about the part and its latest run."""
+
+
+class Provider(Protocol):
+    name: str
+    device_id: int | None  # None if it computes on the host
+    options: Mapping[str, str]
+
+    def __init__(self, options: Mapping[str, Any], threads: int) -> None:
+        """`threads` is the session's `intra_op_num_threads`; 0 leaves the choice to the provider."""
+
+    @staticmethod
+    def why_unavailable() -> str | None:
+        """Why the provider cannot work on this machine, or None if it can."""
+
+    def implements(self, node: ir.Node) -> bool:
+        """Whether it has the node's operator at all. Asked before any type is known."""
+
+    def supports(self, node: ir.Node) -> str | None:
+        """None if it can run the node for every valid shape, or else the reason."""
+
+    def compile(self, part: Part) -> CompiledPart: ...
+
+
+def provider_names() -> list[str]:
+    """Every provider there is, the preferred one first."""
+    return list(_CLASSES)
+
+
+def provider_class(name: str) -> type[Provider]:
+    module, attribute = _CLASSES[name]
+    found: type[Provider] = getattr(importlib.import_module(module), attribute)
+    return found
+
+
+def get_available_providers() -> list[str]:
+    """The providers that work on this machine, the preferred one first."""
+    return [name for name in _CLASSES if provider_class(name).why_unavailable() is None]

@@ -1,0 +1,1 @@
+"""The CPU provider: numpy operators, a file for each family."""
