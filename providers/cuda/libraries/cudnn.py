@@ -1,0 +1,92 @@
+"""Convolutions by cuDNN's backend API."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onnx_gpu.device.device import Device
+from onnx_gpu.device.stream import Stream
+from onnx_gpu.providers.cuda.libraries import cudnn_api, known_answers
+from onnx_gpu.providers.cuda.libraries.cudnn_api import Attribute, Descriptor, Kind
+from onnx_gpu.providers.cuda.libraries.cudnn_engines import build_execution_plan, choose_engine
+from onnx_gpu.providers.cuda.libraries.cudnn_graph import DATA_TYPES, Operand, build_graph
+from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
+from onnx_gpu.providers.cuda.libraries.planner import AMPERE, Planner
+from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, LibraryRefusal
+
+
+class ConvPlan:
+    """The engine chosen for a problem. Threads and layers share it."""
+
+    def __init__(self, problem: ConvProblem, handles: LibraryHandles) -> None:
+        if problem.dtype.name not in DATA_TYPES:
+            raise LibraryRefusal(f"it does not convolve {problem.dtype}")
+        self._problem = problem
+        self._config, workspace_bytes = choose_engine(problem, build_graph(problem, handles.cudnn()), handles)
+        self.workspace_bytes: int = workspace_bytes
+        # Executing one cuDNN plan from two threads is unsafe, whatever their handles. So each run state gets its own,
+        # which costs little once the engine is chosen.
+        self._execution_plans: weakref.WeakKeyDictionary[LibraryHandles, Descriptor] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def prepare(
+        self, handles: LibraryHandles, *, x: int, w: int, y: int, residual: int = 0, bias: int = 0, workspace: int = 0
+    ) -> Callable[[Stream], None]:
+        """A function that queues the convolution, for use while the device is current.
+
+        Keep it for as long as any graph that captured it: it owns cuDNN's plan.
+        """
+        addresses = {Operand.X: x, Operand.W: w, Operand.Y: y}
+        if self._problem.residual:
+            addresses[Operand.RESIDUAL] = residual
+        if self._problem.bias:
+            addresses[Operand.BIAS] = bias
+        execution_plan = self._execution_plan(handles)
+        pack = Descriptor(
+            Kind.VARIANT_PACK,
+            {
+                Attribute.VARIANT_PACK_UNIQUE_IDS: list(addresses),
+                Attribute.VARIANT_PACK_DATA_POINTERS: list(addresses.values()),
+                Attribute.VARIANT_PACK_WORKSPACE: workspace if self.workspace_bytes else 0,
+            },
+        )
+
+        def issue(stream: Stream) -> None:
+            handle = handles.cudnn()
+            cudnn_api.call("cudnnSetStream", handle, stream.ptr)
+            cudnn_api.call("cudnnBackendExecute", handle, execution_plan.ptr, pack.ptr)
+
+        return issue
+
+    def _execution_plan(self, handles: LibraryHandles) -> Descriptor:
+        with self._lock:
+            if handles not in self._execution_plans:
+                with handles.device.current():
+                    self._execution_plans[handles] = build_execution_plan(self._config, handles.cudnn())
+            return self._execution_plans[handles]
+
+
+def plan_conv(problem: ConvProblem, device: Device) -> ConvPlan:
+    """Raises LibraryRefusal if cuDNN is missing, failed its known-answer check, or has no engine."""
+    return _planner.plan(problem, device)
+
+
+def can_fuse(dtype: np.dtype[Any], architecture: int, *, residual: bool, bias: bool, relu: bool) -> bool:
+    """Whether cuDNN has precompiled engines for a forward convolution with these steps after it.
+
+    All its fused engines add a bias. To fuse a residual or a ReLU where the model has none, pass one of zeros.
+    """
+    if dtype.name not in DATA_TYPES or (dtype.name == "bfloat16" and architecture < AMPERE):
+        return False
+    return bias or not (residual or relu)
+
+
+def _check_known_answer(handles: LibraryHandles) -> None:
+    case = known_answers.conv_case()
+    case.check(ConvPlan(case.problem, handles), handles)
+
+
+_planner = Planner("cuDNN", ConvPlan, _check_known_answer)

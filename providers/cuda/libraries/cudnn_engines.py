@@ -1,0 +1,150 @@
+"""Choosing the engine for a cuDNN operation graph, by heuristics alone."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from onnx_gpu.device.device import Device
+from onnx_gpu.providers.cuda.libraries.cudnn_api import (
+    Attribute,
+    BehaviorNote,
+    Descriptor,
+    HeuristicMode,
+    Kind,
+    NumericalNote,
+)
+from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
+from onnx_gpu.providers.cuda.libraries.native import StatusError
+from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, LibraryRefusal
+
+_MOST_NOTES = 32
+_MOST_KNOBS = 16
+_REMEMBERED_CHOICES = 4096
+_BASE_WORKSPACE_BYTES = 32 << 20
+
+
+class Engine(NamedTuple):
+    """An engine configuration that is known to give an execution plan."""
+
+    config: Descriptor
+    workspace_bytes: int
+
+
+class _Choice(NamedTuple):
+    """An engine configuration as plain numbers, which can be tried on another graph."""
+
+    global_index: int
+    knobs: tuple[tuple[int, int], ...]
+
+
+# By `_neighbourhood`, oldest first. The planner's lock guards it.
+_choices: dict[tuple[object, ...], _Choice] = {}
+
+
+def choose_engine(problem: ConvProblem, graph: Descriptor, handles: LibraryHandles) -> Engine:
+    neighbourhood, handle = _neighbourhood(problem, handles.device), handles.cudnn()
+    if (choice := _choices.get(neighbourhood)) and (engine := _try_choice(choice, problem, graph, handle)):
+        return engine
+    offered = 0
+    for config in _ranked_configs(graph):
+        offered += 1
+        if engine := _try_config(config, problem, handle):
+            _remember(neighbourhood, config)
+            return engine
+    if offered:
+        raise LibraryRefusal(
+            f"none of its {offered} engine configurations is precompiled, deterministic, precise enough "
+            f"and content with {_workspace_limit(problem):,} bytes of workspace"
+        )
+    raise LibraryRefusal("its heuristics offer no engine")
+
+
+def build_execution_plan(config: Descriptor, handle: int) -> Descriptor:
+    return Descriptor(
+        Kind.EXECUTION_PLAN, {Attribute.EXECUTION_PLAN_HANDLE: handle, Attribute.EXECUTION_PLAN_ENGINE_CONFIG: config}
+    )
+
+
+def _ranked_configs(graph: Descriptor) -> Iterator[Descriptor]:
+    for mode in HeuristicMode.A, HeuristicMode.FALLBACK:
+        ranking = Descriptor(
+            Kind.ENGINEHEUR, {Attribute.ENGINEHEUR_OPERATION_GRAPH: graph, Attribute.ENGINEHEUR_MODE: mode}
+        )
+        yield from ranking.read_descriptors(Attribute.ENGINEHEUR_RESULTS, Kind.ENGINECFG)
+
+
+def _try_config(config: Descriptor, problem: ConvProblem, handle: int) -> Engine | None:
+    try:
+        if not _is_acceptable(_engine_of(config), problem):
+            return None
+        (workspace_bytes,) = build_execution_plan(config, handle).read(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
+    except StatusError:  # the heuristics also rank engines that turn out not to support the graph
+        return None
+    return Engine(config, workspace_bytes) if workspace_bytes <= _workspace_limit(problem) else None
+
+
+def _is_acceptable(engine: Descriptor, problem: ConvProblem) -> bool:
+    if BehaviorNote.RUNTIME_COMPILATION in engine.read(Attribute.ENGINE_BEHAVIOR_NOTE, _MOST_NOTES):
+        return False
+    # TF32 engines carry only the tensor-core note. Down-converting goes to 16 bits, so it is never allowed.
+    unwanted = {
+        NumericalNote.NONDETERMINISTIC,
+        NumericalNote.DOWN_CONVERT_INPUTS,
+        NumericalNote.REDUCED_PRECISION_REDUCTION,
+    }
+    if problem.dtype.name == "float32" and not problem.allow_tf32:
+        unwanted.add(NumericalNote.TENSOR_CORE)
+    return unwanted.isdisjoint(engine.read(Attribute.ENGINE_NUMERICAL_NOTE, _MOST_NOTES))
+
+
+def _workspace_limit(problem: ConvProblem) -> int:
+    """Room for padded or transposed copies of the operands, but not for the gigabytes that FFT engines can ask for."""
+    elements = sum(map(math.prod, (problem.x_shape, problem.w_shape, problem.y_shape)))
+    return _BASE_WORKSPACE_BYTES + 2 * elements * problem.dtype.itemsize
+
+
+def _engine_of(config: Descriptor) -> Descriptor:
+    return config.read_descriptors(Attribute.ENGINECFG_ENGINE, Kind.ENGINE, 1)[0]
+
+
+def _neighbourhood(problem: ConvProblem, device: Device) -> tuple[object, ...]:
+    """Equal for one layer on one device, at batch and image sizes within a factor of two of each other.
+
+    Further apart, the best tile size changes.
+    """
+    magnitude = (math.prod(problem.y_shape) - 1).bit_length()
+    return device, magnitude, dataclasses.replace(problem, x_shape=(), y_shape=())
+
+
+def _remember(neighbourhood: tuple[object, ...], config: Descriptor) -> None:
+    try:
+        (global_index,) = _engine_of(config).read(Attribute.ENGINE_GLOBAL_INDEX)
+        knobs = tuple(
+            (knob.read(Attribute.KNOB_CHOICE_KNOB_TYPE)[0], knob.read(Attribute.KNOB_CHOICE_KNOB_VALUE)[0])
+            for knob in config.read_descriptors(Attribute.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MOST_KNOBS)
+        )
+    except StatusError:  # only a shortcut is lost
+        return
+    _choices[neighbourhood] = _Choice(global_index, knobs)
+    if len(_choices) > _REMEMBERED_CHOICES:
+        del _choices[next(iter(_choices))]
+
+
+def _try_choice(choice: _Choice, problem: ConvProblem, graph: Descriptor, handle: int) -> Engine | None:
+    try:
+        engine = Descriptor(
+            Kind.ENGINE, {Attribute.ENGINE_OPERATION_GRAPH: graph, Attribute.ENGINE_GLOBAL_INDEX: choice.global_index}
+        )
+        knobs = [
+            Descriptor(
+                Kind.KNOB_CHOICE, {Attribute.KNOB_CHOICE_KNOB_TYPE: knob, Attribute.KNOB_CHOICE_KNOB_VALUE: value}
+            )
+            for knob, value in choice.knobs
+        ]
+        config = Descriptor(
+            Kind.ENGINECFG, {Attribute.ENGINECFG_ENGINE: engine, Attribute.ENGINECFG_KNOB_CHOICES: knobs}
+        )
+    except StatusError:
+        return None
+    return _try_config(config, problem, handle)

@@ -1,0 +1,166 @@
+"""A convolution problem as a cuDNN operation graph."""
+
+import math
+from enum import IntEnum
+
+from onnx_gpu.providers.cuda.libraries.cudnn_api import (
+    Attribute,
+    ConvolutionMode,
+    DataType,
+    Descriptor,
+    Kind,
+    NanPropagation,
+    PointwiseMode,
+)
+from onnx_gpu.providers.cuda.libraries.problems import ConvProblem
+
+DATA_TYPES = {"float32": DataType.FLOAT, "float16": DataType.HALF, "bfloat16": DataType.BFLOAT16}
+_ALIGNMENT_BYTES = 16
+
+
+class Operand(IntEnum):
+    """The unique ids by which a variant pack gives tensors their addresses."""
+
+    X = 1
+    W = 2
+    Y = 3
+    RESIDUAL = 4
+    BIAS = 5
+
+
+_FIRST_INTERMEDIATE_ID = max(Operand) + 1
+
+
+def build_graph(problem: ConvProblem, handle: int) -> Descriptor:
+    operations = [_backward_data(problem)] if problem.transposed else _forward_with_epilogue(problem)
+    return Descriptor(
+        Kind.OPERATIONGRAPH, {Attribute.OPERATIONGRAPH_HANDLE: handle, Attribute.OPERATIONGRAPH_OPS: operations}
+    )
+
+
+def _forward_with_epilogue(problem: ConvProblem) -> list[Descriptor]:
+    # The precompiled engines know the steps in this order only.
+    addends = []
+    if problem.residual:
+        addends.append(_operand(problem, Operand.RESIDUAL, problem.y_shape))
+    if problem.bias:
+        per_channel = tuple(size if axis == 1 else 1 for axis, size in enumerate(problem.y_shape))
+        addends.append(_operand(problem, Operand.BIAS, per_channel))
+
+    # Operation i writes results[i]. All but the last stay in registers, unrounded.
+    results = [
+        _tensor(_FIRST_INTERMEDIATE_ID + step, problem.y_shape, DataType.FLOAT, virtual=True)
+        for step in range(len(addends) + problem.relu)
+    ]
+    results.append(_operand(problem, Operand.Y, problem.y_shape))
+
+    operations = [_forward(problem, results[0])]
+    operations += [_add(results[step], addend, results[step + 1]) for step, addend in enumerate(addends)]
+    if problem.relu:
+        operations.append(_relu(results[-2], results[-1]))
+    return operations
+
+
+def _forward(problem: ConvProblem, result: Descriptor) -> Descriptor:
+    return Descriptor(
+        Kind.OPERATION_CONVOLUTION_FORWARD,
+        {
+            Attribute.OPERATION_CONVOLUTION_FORWARD_CONV_DESC: _window(problem),
+            Attribute.OPERATION_CONVOLUTION_FORWARD_X: _operand(problem, Operand.X, problem.x_shape),
+            Attribute.OPERATION_CONVOLUTION_FORWARD_W: _operand(problem, Operand.W, problem.w_shape),
+            Attribute.OPERATION_CONVOLUTION_FORWARD_Y: result,
+            Attribute.OPERATION_CONVOLUTION_FORWARD_ALPHA: 1.0,
+            Attribute.OPERATION_CONVOLUTION_FORWARD_BETA: 0.0,
+        },
+    )
+
+
+def _backward_data(problem: ConvProblem) -> Descriptor:
+    """A transposed convolution is the input gradient of the convolution from y to x, whose weights have its shape."""
+    return Descriptor(
+        Kind.OPERATION_CONVOLUTION_BACKWARD_DATA,
+        {
+            Attribute.OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC: _window(problem),
+            Attribute.OPERATION_CONVOLUTION_BWD_DATA_DY: _operand(problem, Operand.X, problem.x_shape),
+            Attribute.OPERATION_CONVOLUTION_BWD_DATA_W: _operand(problem, Operand.W, problem.w_shape),
+            Attribute.OPERATION_CONVOLUTION_BWD_DATA_DX: _operand(problem, Operand.Y, problem.y_shape),
+            Attribute.OPERATION_CONVOLUTION_BWD_DATA_ALPHA: 1.0,
+            Attribute.OPERATION_CONVOLUTION_BWD_DATA_BETA: 0.0,
+        },
+    )
+
+
+def _window(problem: ConvProblem) -> Descriptor:
+    """There is no attribute for groups: cuDNN infers them from the channels of the input and the weights."""
+    return Descriptor(
+        Kind.CONVOLUTION,
+        {
+            Attribute.CONVOLUTION_COMP_TYPE: DataType.FLOAT,
+            Attribute.CONVOLUTION_CONV_MODE: ConvolutionMode.CROSS_CORRELATION,
+            Attribute.CONVOLUTION_SPATIAL_DIMS: len(problem.strides),
+            Attribute.CONVOLUTION_PRE_PADDINGS: problem.pads_before,
+            Attribute.CONVOLUTION_POST_PADDINGS: problem.pads_after,
+            Attribute.CONVOLUTION_FILTER_STRIDES: problem.strides,
+            Attribute.CONVOLUTION_DILATIONS: problem.dilations,
+        },
+    )
+
+
+def _add(source: Descriptor, addend: Descriptor, result: Descriptor) -> Descriptor:
+    function = Descriptor(
+        Kind.POINTWISE, {Attribute.POINTWISE_MODE: PointwiseMode.ADD, Attribute.POINTWISE_MATH_PREC: DataType.FLOAT}
+    )
+    return Descriptor(
+        Kind.OPERATION_POINTWISE,
+        {
+            Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR: function,
+            Attribute.OPERATION_POINTWISE_XDESC: source,
+            Attribute.OPERATION_POINTWISE_BDESC: addend,
+            Attribute.OPERATION_POINTWISE_YDESC: result,
+        },
+    )
+
+
+def _relu(source: Descriptor, result: Descriptor) -> Descriptor:
+    function = Descriptor(
+        Kind.POINTWISE,
+        {
+            Attribute.POINTWISE_MODE: PointwiseMode.RELU_FWD,
+            Attribute.POINTWISE_MATH_PREC: DataType.FLOAT,
+            # ONNX's Relu passes NaN and infinity on.
+            Attribute.POINTWISE_NAN_PROPAGATION: NanPropagation.PROPAGATE_NAN,
+            Attribute.POINTWISE_RELU_UPPER_CLIP: math.inf,
+        },
+    )
+    return Descriptor(
+        Kind.OPERATION_POINTWISE,
+        {
+            Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR: function,
+            Attribute.OPERATION_POINTWISE_XDESC: source,
+            Attribute.OPERATION_POINTWISE_YDESC: result,
+        },
+    )
+
+
+def _operand(problem: ConvProblem, operand: Operand, shape: tuple[int, ...]) -> Descriptor:
+    return _tensor(operand, shape, DATA_TYPES[problem.dtype.name], virtual=False)
+
+
+def _tensor(unique_id: int, shape: tuple[int, ...], data_type: DataType, *, virtual: bool) -> Descriptor:
+    return Descriptor(
+        Kind.TENSOR,
+        {
+            Attribute.TENSOR_UNIQUE_ID: unique_id,
+            Attribute.TENSOR_DATA_TYPE: data_type,
+            Attribute.TENSOR_DIMENSIONS: shape,
+            Attribute.TENSOR_STRIDES: _channels_last_strides(shape),
+            Attribute.TENSOR_BYTE_ALIGNMENT: _ALIGNMENT_BYTES,
+            Attribute.TENSOR_IS_VIRTUAL: virtual,
+        },
+    )
+
+
+def _channels_last_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    _, channels, *spatial = shape
+    outermost, *spatial_strides = (channels * math.prod(spatial[axis:]) for axis in range(len(spatial) + 1))
+    return outermost, 1, *spatial_strides

@@ -1,0 +1,90 @@
+"""Tiny problems that each library must get right before it is trusted.
+
+Their sizes all differ, so that exchanged axes show. Their values are small integers, so that every algorithm is exact.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from onnx_gpu.device.stream import Stream
+from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
+from onnx_gpu.providers.cuda.libraries.planner import Problem
+from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, GemmProblem, LibraryRefusal, MatrixLayout
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+@dataclass(frozen=True)
+class Case(Generic[Problem]):
+    """Arrays are in memory order, and named as in the plan's `prepare`."""
+
+    problem: Problem
+    inputs: dict[str, NDArray[np.float32]]
+    output_name: str
+    expected: NDArray[np.float32]
+
+    def check(self, plan: Any, handles: LibraryHandles) -> None:
+        device_id = handles.device.id
+        # Real outputs start as whatever the slab held, so a library that multiplies them by zero must fail here.
+        arrays = {**self.inputs, self.output_name: np.full_like(self.expected, np.nan)}
+        tensors = {name: DeviceTensor.from_numpy(array, device_id) for name, array in arrays.items()}
+        tensors["workspace"] = DeviceTensor.empty((plan.workspace_bytes,), np.uint8, device_id)
+        issue = plan.prepare(handles, **{name: tensor.ptr for name, tensor in tensors.items()})
+        stream = Stream(device_id)
+        try:
+            issue(stream)
+        finally:
+            stream.synchronize()
+        # The tolerance is for engines that work through an FFT or Winograd transform.
+        wrong = np.count_nonzero(~np.isclose(tensors[self.output_name].numpy(), self.expected, rtol=0, atol=0.05))
+        if wrong:
+            raise LibraryRefusal(f"it failed its known-answer check, with {wrong} of {self.expected.size} values wrong")
+
+
+def gemm_case() -> Case[GemmProblem]:
+    m, n, k = 3, 8, 12
+    a, b_transposed, bias = _integers(m, k), _integers(n, k), _integers(n)
+    problem = GemmProblem(
+        _FLOAT32,
+        batch=1,
+        m=m,
+        n=n,
+        k=k,
+        a=MatrixLayout(k),
+        b=MatrixLayout(k, transposed=True),
+        out=MatrixLayout(n),
+        bias=True,
+        activation="relu",
+    )
+    return Case(problem, {"a": a, "b": b_transposed, "bias": bias}, "out", np.maximum(a @ b_transposed.T + bias, 0))
+
+
+def conv_case() -> Case[ConvProblem]:
+    x, w, residual, bias = _integers(1, 6, 9, 4), _integers(8, 2, 3, 4), _integers(1, 5, 7, 8), _integers(8)
+    problem = ConvProblem(
+        _FLOAT32,
+        x_shape=(1, 4, 6, 9),
+        w_shape=(8, 4, 2, 3),
+        y_shape=(1, 8, 5, 7),
+        pads_before=(0, 0),
+        pads_after=(0, 0),
+        strides=(1, 1),
+        dilations=(1, 1),
+        residual=True,
+        bias=True,
+        relu=True,
+    )
+    convolved = np.einsum("nhwcij,kijc->nhwk", sliding_window_view(x, (1, 2, 3, 1))[..., 0, :, :, 0], w)
+    inputs = {"x": x, "w": w, "residual": residual, "bias": bias}
+    return Case(problem, inputs, "y", np.maximum(convolved + residual + bias, 0))
+
+
+def _integers(*shape: int) -> NDArray[np.float32]:
+    """Values from -3 to 3, whose period of 23 divides no size."""
+    return (np.arange(math.prod(shape)) ** 3 % 23 % 7 - 3).astype(np.float32).reshape(shape)

@@ -1,0 +1,22 @@
+"""What the two ctypes layers share."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+from onnx_gpu.errors import EPFail
+
+
+class StatusError(EPFail):
+    """A library function returned a status other than success."""
+
+
+def declare(library: ctypes.CDLL, signatures: Mapping[str, tuple[Any, ...]]) -> ctypes.CDLL:
+    """Give each function its result and parameter types. Without them ctypes cuts addresses to 32 bits."""
+    for name, (result, *parameters) in signatures.items():
+        try:
+            function = getattr(library, name)
+        except AttributeError as error:
+            raise EPFail(f"{library._name} is too old: it has no {name}") from error
+        function.restype, function.argtypes = result, parameters
+    return library

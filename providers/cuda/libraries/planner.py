@@ -1,0 +1,76 @@
+"""What planning has in common for both libraries: the check at first use, the cache, and the wording of refusals."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from onnx_gpu.device.device import Device
+from onnx_gpu.errors import EPFail
+from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
+from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, GemmProblem, LibraryRefusal
+
+Problem = TypeVar("Problem", GemmProblem, ConvProblem)
+Plan = TypeVar("Plan")
+
+AMPERE = 80  # the first architecture with bfloat16 and TF32
+CACHED_PLANS = 4096  # per library: some eighty input shapes of a model with fifty different layers
+
+
+class Planner(Generic[Problem, Plan]):
+    """One library's plans for the process. Its two functions run one call at a time, with the device current."""
+
+    def __init__(
+        self,
+        library_name: str,
+        make_plan: Callable[[Problem, LibraryHandles], Plan],
+        check_known_answer: Callable[[LibraryHandles], None],
+    ) -> None:
+        self._library_name = library_name
+        self._make_plan: Callable[[Problem, LibraryHandles], Plan] = make_plan
+        self._check_known_answer = check_known_answer
+        self._lock = threading.Lock()
+        self._handles_or_refusal: dict[Device, LibraryHandles | str] = {}
+        self._cached_plan_or_refusal = functools.lru_cache(CACHED_PLANS)(self._plan_or_refusal)
+
+    def plan(self, problem: Problem, device: Device) -> Plan:
+        # Refusals are kept as text: an exception would keep the frames of its first caller alive.
+        outcome = self._cached_plan_or_refusal(problem, device)
+        if isinstance(outcome, str):
+            raise LibraryRefusal(outcome)
+        return outcome
+
+    def _plan_or_refusal(self, problem: Problem, device: Device) -> Plan | str:
+        with self._lock, device.current():
+            if device not in self._handles_or_refusal:
+                self._handles_or_refusal[device] = self._open(device)
+            handles = self._handles_or_refusal[device]
+            if isinstance(handles, str):
+                return handles
+            try:
+                return self._make_plan(_fitted_to(device, problem), handles)
+            except (LibraryRefusal, EPFail) as error:
+                return f"{self._library_name} has no plan for this problem: {_cause(error)}"
+
+    def _open(self, device: Device) -> LibraryHandles | str:
+        handles = LibraryHandles(device)
+        try:
+            self._check_known_answer(handles)
+        except (LibraryRefusal, EPFail) as error:
+            return f"{self._library_name} cannot be used on {device.properties.name}: {_cause(error)}"
+        return handles
+
+
+def _fitted_to(device: Device, problem: Problem) -> Problem:
+    """The problem, with TF32 allowed only where the element type and the device have it."""
+    before_ampere = device.properties.architecture < AMPERE
+    if before_ampere and problem.dtype.name == "bfloat16":
+        raise LibraryRefusal(f"bfloat16 needs compute capability {AMPERE / 10}")
+    if before_ampere or problem.dtype.name != "float32":
+        return dataclasses.replace(problem, allow_tf32=False)
+    return problem
+
+
+def _cause(error: Exception) -> str:
+    return error.reason if isinstance(error, EPFail) else str(error)

@@ -1,0 +1,79 @@
+"""Running the operation graph that a cuDNN execution plan describes in its JSON."""
+
+import json
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tests.emulator.libraries.convolution import Array, Window, convolve, convolve_backward
+from tests.emulator.libraries.operands import Operand, round_to_tf32
+from tests.emulator.libraries.stand_in import LibraryMisuse, require
+
+_DTYPES = {"CUDNN_DATA_FLOAT": np.float32, "CUDNN_DATA_HALF": np.float16, "CUDNN_DATA_BFLOAT16": ml_dtypes.bfloat16}
+
+
+class PlannedGraph:
+    def __init__(self, plan_json: bytes, *, uses_tensor_cores: bool) -> None:
+        graph = json.loads(plan_json)["operationGraph"]
+        self.text = json.dumps(graph)
+        self._nodes = graph["nodes"]
+        self._tensors = {tensor["name"]: tensor for tensor in graph["tensors"]}
+        self.output_name: str = _result_name(self._nodes[-1])
+        self._tf32 = uses_tensor_cores and self._tensors[self.output_name]["dataType"] == "CUDNN_DATA_FLOAT"
+        intermediates = [tensor for tensor in graph["tensors"] if tensor["isVirtual"]]
+        types = {node["mathPrec"] for node in self._nodes} | {tensor["dataType"] for tensor in intermediates}
+        require(types == {"CUDNN_DATA_FLOAT"}, f"the graph computes in {types}, not in float32 alone")
+
+    def bind(self, addresses: dict[str, int]) -> dict[str, Operand]:
+        """The tensors in memory, by unique id, with their channel axis moved last."""
+        stored = {name: tensor for name, tensor in self._tensors.items() if not tensor["isVirtual"]}
+        require(addresses.keys() == stored.keys(), f"the pack has tensors {[*addresses]}, and the graph {[*stored]}")
+        return {
+            name: Operand(
+                addresses[name],
+                np.dtype(_DTYPES[tensor["dataType"]]),
+                _channels_last(tensor["dim"]),
+                _channels_last(tensor["stride"]),
+                tensor["ptrAlignment"],
+            )
+            for name, tensor in stored.items()
+        }
+
+    def run(self, operands: dict[str, Operand]) -> None:
+        values = {name: operand.load() for name, operand in operands.items() if name != self.output_name}
+        for node in self._nodes:
+            name = _result_name(node)
+            shape = _channels_last(self._tensors[name]["dim"])
+            values[name] = self._evaluate(node, values, shape)
+            require(values[name].shape == shape, f"tensor {name} is {shape}, but its node gives {values[name].shape}")
+        operands[self.output_name].array()[...] = values[self.output_name]
+
+    def _evaluate(self, node: dict[str, Any], values: dict[str, Array], shape: tuple[int, ...]) -> Array:
+        def factor(role: str) -> Array:
+            return round_to_tf32(values[node[role]]) if self._tf32 else values[node[role]]
+
+        match node:
+            case {"mode": "CUDNN_CROSS_CORRELATION", "alpha": 1, "beta": 0, "X": _, "Y": _}:
+                return convolve(factor("X"), factor("W"), _window(node))
+            case {"mode": "CUDNN_CROSS_CORRELATION", "alpha": 1, "beta": 0, "dY": _, "dX": _}:
+                return convolve_backward(factor("dY"), factor("W"), _window(node), shape)
+            case {"pointwiseMode": "CUDNN_POINTWISE_ADD", "alpha1": 1, "alpha2": 1}:
+                return values[node["X"]] + values[node["B"]]
+            case {"pointwiseMode": "CUDNN_POINTWISE_RELU_FWD", "lowerClip": 0, "lowerClipSlope": 0, "alpha1": 1}:
+                return np.clip(values[node["X"]], 0, np.float32(node["upperClip"]))
+        raise LibraryMisuse(f"the stand-in cannot run {node}")
+
+
+def _result_name(node: dict[str, Any]) -> str:
+    return node["dX"] if "dX" in node else node["Y"]
+
+
+def _window(node: dict[str, Any]) -> Window:
+    before, after = (node["pad"], node["pad"]) if "pad" in node else (node["pad_lower"], node["pad_upper"])
+    return Window(before, after, node["stride"], node["dilation"], node.get("groupCount", 1))
+
+
+def _channels_last(per_axis: list[int]) -> tuple[int, ...]:
+    outermost, channels, *spatial = per_axis
+    return outermost, *spatial, channels

@@ -1,0 +1,51 @@
+"""Devices as cuDNN describes them in JSON, so that it can plan without one. None was dumped from a real card."""
+
+_COMMON = {
+    "driverVer": 13000,
+    "cudaDeviceId": 0,
+    "pciDeviceId": 0,
+    "isTccDriver": 0,
+    "warpSize": 32,
+    "maxSharedMemoryPerBlock": 49152,
+    "oversizedSharedMemoryPerBlock": 0,
+    "maxRegistersPerSM": 65536,
+    "regsPerBlock": 65536,
+    "maxThreadsPerBlock": 1024,
+    "maxBlockSize": [1024, 1024, 64],
+    "maxGridSize": [2**31 - 1, 65535, 65535],
+    "supportCoopLaunch": 1,
+    "memoryBusWidth": 0,
+}
+
+BY_ARCHITECTURE = {
+    75: {
+        **_COMMON,
+        "deviceVer": 750,
+        "deviceName": "Tesla T4",
+        "multiProcessorCount": 40,
+        "maxSharedMemoryPerBlockOptin": 65536,
+        "reservedSharedMemoryPerBlock": 0,
+        "maxCtasPerSM": 16,
+        "maxThreadsPerSM": 1024,
+        "maxBlocksPerCluster": 0,
+        "totalGlobalMem": 15636037632,
+        "l2CacheSize": 4 << 20,
+        "smClockRateKHz": 1590000,
+        "memClockRateKHz": 5001000,
+    },
+    90: {
+        **_COMMON,
+        "deviceVer": 900,
+        "deviceName": "NVIDIA H100 80GB HBM3",
+        "multiProcessorCount": 132,
+        "maxSharedMemoryPerBlockOptin": 232448,
+        "reservedSharedMemoryPerBlock": 1024,
+        "maxCtasPerSM": 32,
+        "maxThreadsPerSM": 2048,
+        "maxBlocksPerCluster": 8,
+        "totalGlobalMem": 85029158912,
+        "l2CacheSize": 50 << 20,
+        "smClockRateKHz": 1980000,
+        "memClockRateKHz": 2619000,
+    },
+}
