@@ -1,0 +1,54 @@
+"""One suite for hardware and emulator: CUDA tests use a real GPU where there is one, and the emulator otherwise."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from tests.emulator import install, installed
+from tests.emulator.cache import TEST_CACHE
+
+if TYPE_CHECKING:
+    from tests.emulator.gpu import EmulatedGpu
+
+os.environ.setdefault("ONNX_GPU_CACHE_DIR", str(TEST_CACHE))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # The workers already fill the cores. The variables reach the libraries that are not loaded yet.
+        import threadpoolctl
+
+        os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+        threadpoolctl.threadpool_limits(1)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if isinstance(item, pytest.Function) and item.get_closest_marker("cuda"):
+            # First, so that fixtures of any scope find the GPU. A new list, since a test's cases share the old one.
+            item.fixturenames = ["gpu", *(name for name in item.fixturenames if name != "gpu")]
+
+
+@pytest.fixture(scope="session")
+def gpu() -> EmulatedGpu | None:
+    """None on a real GPU, and otherwise the emulator, which then stays installed for the rest of the process."""
+    from onnx_gpu.device.device import why_cuda_is_unusable
+
+    if installed() is None and why_cuda_is_unusable() is None:
+        return None
+    return install()
+
+
+@pytest.fixture
+def emulator(gpu: EmulatedGpu | None) -> Iterator[EmulatedGpu]:
+    """For tests of what only the emulator can count or provoke. Its mode and injected failures end with the test."""
+    if gpu is None:
+        pytest.skip("needs the emulator, and this machine has a real GPU")
+    device_count = gpu.device_count
+    yield gpu
+    install(count_only=False, device_count=device_count)
+    gpu.cancel_failures()

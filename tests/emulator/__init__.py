@@ -1,0 +1,56 @@
+"""An emulated GPU, which stands in for the NVIDIA driver. See docs/emulator.md."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+from tests.emulator.faults import EmulatorFault, UnsupportedPtx
+
+if TYPE_CHECKING:
+    from tests.emulator.gpu import EmulatedGpu
+
+__all__ = ["EmulatorFault", "UnsupportedPtx", "install", "installed"]
+
+_gpu: EmulatedGpu | None = None
+_installing = threading.Lock()
+
+
+def install(
+    count_only: bool = False, *, architecture: int | None = None, device_count: int | None = None
+) -> EmulatedGpu:
+    """Make the emulator this process's GPU: by default one H100. With `count_only`, kernels and libraries do nothing.
+
+    A later call returns the same object, with `count_only` as asked and whatever is left out as it was.
+    """
+    global _gpu
+    with _installing:
+        if _gpu is None:
+            _gpu = _take_over(architecture or 90)
+        if architecture not in (None, _gpu.architecture):
+            # The product has read the card's properties and loaded kernels for it.
+            raise ValueError(f"this process already emulates sm_{_gpu.architecture}; sm_{architecture} needs its own")
+        with _gpu.lock:
+            _gpu.count_only = count_only
+            if device_count is not None:
+                _gpu.device_count = device_count
+        return _gpu
+
+
+def installed() -> EmulatedGpu | None:
+    return _gpu
+
+
+def _take_over(architecture: int) -> EmulatedGpu:
+    # Imported here because they import CuPy, which takes a second and which CPU tests do without.
+    from tests.emulator import compilations, cuda_runtime, hooks, libraries, modules
+    from tests.emulator.gpu import EmulatedGpu
+
+    gpu = EmulatedGpu(architecture, device_count=1)
+    cuda_runtime.replace_runtime(gpu)
+    modules.replace_modules(gpu)
+    compilations.remember_compilations()
+    hooks.watch_launches(gpu)
+    hooks.watch_arenas(gpu)
+    libraries.install(gpu)
+    return gpu

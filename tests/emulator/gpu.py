@@ -1,0 +1,204 @@
+"""The emulated GPU: its state, its counters, and the way from an issued command to its checked execution."""
+
+import dataclasses
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from cupy.cuda.runtime import CUDARuntimeError
+
+from onnx_gpu.providers.cuda.launch import Launch, Region
+from tests.emulator import statuses
+from tests.emulator.cards import describe_card
+from tests.emulator.faults import EmulatorFault
+from tests.emulator.memory import Memory, poison
+from tests.emulator.streams import Capture, Command, StreamQueue
+
+_DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread
+
+
+class _ThreadState(threading.local):
+    device = 0
+    launch: Launch | None = None  # the record being issued
+    dry_run: list[Command] | None = None  # where commands go instead of a stream
+    replay_stands_for: list[Command] | None = None
+
+
+class EmulatedGpu:
+    """Get it from `tests.emulator.install`.
+
+    `launches` counts the kernels, library calls and device-to-device copies executed, inside graphs too.
+    `submissions` counts those that Python has issued to a stream itself, a graph launch being one.
+    """
+
+    def __init__(self, architecture: int, device_count: int) -> None:
+        self.architecture = architecture
+        self.device_count = device_count
+        self.properties: dict[str, Any] = describe_card(architecture)
+        self.count_only = False
+        self.launches = self.submissions = self.captures = self.kernels_loaded = 0
+
+        self.lock = threading.RLock()  # reentrant, since the garbage collector makes driver calls at any point
+        self.thread = _ThreadState()
+        self.memory = Memory()
+        self.streams: dict[int, StreamQueue] = {}
+        self.open_captures: list[Capture] = []
+        self.failable_calls: set[str] = set()
+        self._default_streams: dict[int, StreamQueue] = {}
+        self._injected_failures: dict[str, deque[int]] = {}
+        self._reported_faults: deque[EmulatorFault] = deque()
+
+    def enqueue_library_call(
+        self, stream_ptr: int, name: str, frozen: Hashable, touched: Sequence[Region], compute: Callable[[], None]
+    ) -> None:
+        """Queue a library's work. `frozen` is all that a captured graph would keep of the call."""
+
+        def execute(allowed: Sequence[Region]) -> None:
+            if not self.count_only:
+                compute()
+
+        with self.lock:
+            self.issue(stream_ptr, Command(name, frozen, execute, tuple(touched)))
+
+    def report_fault(self, exception: BaseException) -> None:
+        """Have the next driver call raise an error that was met where it cannot be raised, as in a ctypes callback."""
+        if not isinstance(exception, EmulatorFault):
+            cause, exception = exception, EmulatorFault(f"{type(exception).__name__}: {exception}")
+            exception.__cause__ = cause
+        self._reported_faults.append(exception)
+
+    def fail_next(self, call_name: str, status: int) -> None:
+        """Make the next such call fail with a CUDA status and do nothing. Asking twice fails two calls."""
+        if call_name not in self.failable_calls:
+            raise ValueError(f"{call_name!r} is not one of {', '.join(sorted(self.failable_calls))}")
+        with self.lock:
+            self._injected_failures.setdefault(call_name, deque()).append(status)
+
+    def cancel_failures(self) -> None:
+        """Forget the calls of `fail_next` that have had no effect yet."""
+        with self.lock:
+            self._injected_failures.clear()
+
+    # The rest is for the emulator's own modules, which hold the lock when they change anything shared.
+
+    def raise_reported_fault(self) -> None:
+        with self.lock:
+            if self._reported_faults:
+                raise self._reported_faults.popleft()
+
+    def raise_injected_failure(self, call_name: str) -> None:
+        if (waiting := self._injected_failures.get(call_name)) and self.thread.dry_run is None:
+            raise CUDARuntimeError(waiting.popleft())
+
+    def poison(self, address: int, nbytes: int) -> None:
+        if not self.count_only:
+            poison(address, nbytes)
+
+    def find_stream(self, stream_ptr: int) -> StreamQueue:
+        if stream_ptr in _DEFAULT_STREAMS:
+            return self._default_streams.setdefault(self.thread.device, StreamQueue(self.thread.device))
+        if stream_ptr not in self.streams:
+            raise CUDARuntimeError(statuses.INVALID_RESOURCE_HANDLE)
+        return self.streams[stream_ptr]
+
+    def invalidate_own_captures(self) -> bool:
+        """Spoil whatever this thread is capturing, and return whether there was anything."""
+        own = [capture for capture in self.open_captures if capture.thread == threading.get_ident()]
+        for capture in own:
+            capture.invalidated = True
+        return bool(own)
+
+    @contextmanager
+    def thread_state(self, **values: object) -> Iterator[None]:
+        previous = {name: getattr(self.thread, name) for name in values}
+        vars(self.thread).update(values)
+        try:
+            yield
+        finally:
+            vars(self.thread).update(previous)
+
+    def issue(self, stream_ptr: int, command: Command) -> None:
+        stream = self.find_stream(stream_ptr)
+        if launch := self.thread.launch:
+            # Only its plain data: a GPU would not keep the record's closure alive, and doing so could hide a free.
+            declared = [region for region in launch.regions if region.nbytes]
+            command = dataclasses.replace(command, launch_name=launch.name, declared=declared)
+        if self.thread.dry_run is not None:
+            self.thread.dry_run.append(command)
+        elif stream.capture:
+            if stream.capture.invalidated:
+                raise CUDARuntimeError(statuses.CAPTURE_INVALIDATED)
+            stream.capture.commands.append(command)
+        else:
+            self._queue(stream, [command])
+            self.submissions += command.staging is None
+
+    def launch_graph(self, stream: StreamQueue, captured: Sequence[Command]) -> None:
+        current = self.thread.replay_stands_for
+        if current is None:
+            # The regions of the captured run are out of date, wherever an address comes from the parameter block.
+            current = [dataclasses.replace(command, declared=None) for command in captured]
+        else:
+            _check_frozen_arguments(captured, current)
+        self._queue(stream, current)
+        self.submissions += 1
+
+    def _queue(self, stream: StreamQueue, commands: Sequence[Command]) -> None:
+        device, queued_at = stream.device, self.memory.last_serial
+
+        def run() -> None:
+            for command in commands:
+                try:
+                    self._execute(command, device, queued_at)
+                except EmulatorFault as fault:
+                    raise type(fault)(f"{command}: {fault}") from fault.__cause__
+                except Exception as error:
+                    raise EmulatorFault(f"{command}: {type(error).__name__}: {error}") from error
+
+        stream.add(run)
+
+    def _execute(self, command: Command, device: int, queued_at: int) -> None:
+        declared = command.declared
+        touched = [region for region in command.touched or () if region.nbytes]
+        for region in itertools.chain(declared or (), touched, [command.staging] if command.staging else ()):
+            self.memory.check_live(region, device, queued_at)
+        if declared is not None:
+            for region in touched:
+                _check_declared(region, declared)
+        elif (
+            command.touched is None and not self.count_only
+        ):  # a kernel without a record can be held only to live memory
+            declared = list(self.memory.live_regions(device, queued_at))
+        command.execute(touched if declared is None else declared)
+        self.launches += command.staging is None
+
+
+def _check_declared(used: Region, declared: Sequence[Region]) -> None:
+    around = [
+        region
+        for region in declared
+        if region.address <= used.address and used.address + used.nbytes <= region.address + region.nbytes
+    ]
+    where = f"{used.nbytes} bytes at {used.address:#x}"
+    if used.read and not any(region.read for region in around):
+        raise EmulatorFault(f"it reads {where}, which no region of its launch allows")
+    if used.written and not any(region.written for region in around):
+        raise EmulatorFault(f"it writes {where}, which no region of its launch allows")
+
+
+def _check_frozen_arguments(captured: Sequence[Command], current: Sequence[Command]) -> None:
+    for then, now in zip(captured, current, strict=False):
+        if (then.name, then.frozen) != (now.name, now.frozen):
+            raise EmulatorFault(
+                f"stale frozen argument in a replay of {now}: the graph holds {then.name} with "
+                f"{then.frozen}, but a direct launch would now pass {now.frozen}"
+            )
+    if len(captured) != len(current):
+        odd_one = max(captured, current, key=len)[min(len(captured), len(current))]
+        raise EmulatorFault(
+            f"stale graph: it holds {len(captured)} commands, but direct launches would now be {len(current)}; "
+            f"the first without a partner is {odd_one}"
+        )

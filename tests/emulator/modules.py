@@ -1,0 +1,140 @@
+"""Stand-ins for `cupy.RawModule` and `cupy.cuda.Module`, and for the kernels that they give."""
+
+import math
+import operator
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda.runtime import CUDARuntimeError
+
+from onnx_gpu.providers.cuda.launch import Region
+from tests.emulator import cache, statuses
+from tests.emulator.compilations import Compilation, find_compilation
+from tests.emulator.execution import Dim3, HostKernel, KernelCall
+from tests.emulator.faults import EmulatorFault
+from tests.emulator.gpu import EmulatedGpu
+from tests.emulator.ptx import Signature, read_signature
+from tests.emulator.streams import Command
+
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_LARGEST_BLOCK = (1024, 1024, 64)
+
+
+class Kernel:
+    """Makes the checks of a launch that CuPy leaves out."""
+
+    def __init__(self, gpu: EmulatedGpu, name: str, compilation: Compilation, signature: Signature) -> None:
+        self.name = name
+        self._gpu = gpu
+        self._device = gpu.thread.device
+        self._signature = signature
+        self._identity = cache.digest(compilation.ptx.encode())[:12]
+        self._host_kernel = HostKernel(name, compilation)
+
+    def __call__(
+        self,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        args: tuple[Any, ...],
+        shared_mem: int = 0,
+        stream: Any = None,
+    ) -> None:
+        gpu, stream_ptr = self._gpu, stream.ptr if stream is not None else 0
+        call = KernelCall(self._dim3(grid), self._dim3(block), shared_mem, self._pack(args))
+        self._check_geometry(call)
+
+        def execute(allowed: Sequence[Region]) -> None:
+            if not gpu.count_only:
+                self._host_kernel.run(call, allowed)
+
+        with gpu.lock:
+            gpu.raise_reported_fault()
+            gpu.raise_injected_failure("launchKernel")
+            stream_device = gpu.find_stream(stream_ptr).device
+            if not self._device == stream_device == gpu.thread.device:
+                raise self._fault(
+                    f"it is loaded on GPU {self._device}, the stream is on GPU {stream_device}, "
+                    f"and the current GPU is {gpu.thread.device}"
+                )
+            gpu.issue(stream_ptr, Command(self.name, (self._identity, call), execute, touched=None))
+
+    def _dim3(self, sizes: tuple[int, ...]) -> Dim3:
+        if not isinstance(sizes, tuple) or not 1 <= len(sizes) <= 3:
+            raise self._fault(f"a grid or block is a tuple of one to three sizes, not {sizes!r}")
+        x, y, z = (*map(operator.index, sizes), 1, 1)[:3]
+        return x, y, z
+
+    def _pack(self, arguments: tuple[Any, ...]) -> tuple[bytes, ...]:
+        parameters = self._signature.parameters
+        if len(arguments) != len(parameters):
+            raise self._fault(f"it takes {len(parameters)} arguments, and was given {len(arguments)}")
+        for number, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
+            if not isinstance(argument, np.generic):
+                raise self._fault(f"argument {number} is a {type(argument).__name__}, not a numpy scalar")
+            # A `.b` parameter, as for a structure, has only a size.
+            is_wrong_kind = parameter.type[0] != "b" and (parameter.type[0] == "f") != (argument.dtype.kind == "f")
+            if argument.nbytes != parameter.nbytes or is_wrong_kind:
+                raise self._fault(
+                    f"argument {number} is a {argument.dtype} of {argument.nbytes} bytes, "
+                    f"and the parameter is a .{parameter.type} of {parameter.nbytes}"
+                )
+        return tuple(argument.tobytes() for argument in arguments)
+
+    def _check_geometry(self, call: KernelCall) -> None:
+        if not _fits(call.grid, _LARGEST_GRID):
+            raise self._fault(f"invalid grid {call.grid}")
+        if not _fits(call.block, _LARGEST_BLOCK) or self._signature.required_block not in (None, call.block):
+            raise self._fault(f"invalid block {call.block}")
+        if math.prod(call.block) > self._signature.most_threads:
+            raise self._fault(f"invalid block {call.block}: its bound is {self._signature.most_threads} threads")
+        if not 0 <= call.dynamic_shared_bytes <= self._gpu.properties["sharedMemPerBlock"]:
+            raise self._fault(f"{call.dynamic_shared_bytes} bytes of dynamic shared memory are over the limit")
+
+    def _fault(self, problem: str) -> EmulatorFault:
+        return EmulatorFault(f"{self.name}: {problem}")
+
+
+def replace_modules(gpu: EmulatedGpu) -> None:
+    class Module:
+        def load(self, cubin: bytes) -> None:
+            self._cubin = cubin
+
+        def get_function(self, name: str) -> Kernel:
+            return _load_kernel(gpu, self._cubin, None, name)
+
+    class RawModule:
+        def __init__(self, *, path: str) -> None:
+            if not isinstance(path, str):
+                raise TypeError(f"path must be a str, not {type(path).__name__}")
+            self._path = Path(path)
+
+        def get_function(self, name: str) -> Kernel:
+            return _load_kernel(gpu, self._path.read_bytes(), self._path, name)
+
+    cupy.cuda.Module, cupy.RawModule = Module, RawModule
+    gpu.failable_calls.update(("moduleLoad", "launchKernel"))
+
+
+def _load_kernel(gpu: EmulatedGpu, cubin: bytes, path: Path | None, name: str) -> Kernel:
+    with gpu.lock:
+        gpu.raise_reported_fault()
+        gpu.raise_injected_failure("moduleLoad")
+    if not cubin.startswith(b"\x7fELF"):
+        raise CUDARuntimeError(statuses.INVALID_KERNEL_IMAGE)
+    compilation = find_compilation(cubin, path)
+    if not re.search(rf"^\.target sm_{gpu.architecture}[af]?\b", compilation.ptx, re.MULTILINE):
+        raise CUDARuntimeError(statuses.NO_KERNEL_IMAGE_FOR_DEVICE)
+    signature = read_signature(compilation.ptx, name)
+    if signature is None:
+        raise CUDARuntimeError(statuses.SYMBOL_NOT_FOUND)
+    with gpu.lock:
+        gpu.kernels_loaded += 1
+    return Kernel(gpu, name, compilation, signature)
+
+
+def _fits(sizes: Dim3, largest: Dim3) -> bool:
+    return all(1 <= size <= limit for size, limit in zip(sizes, largest, strict=True))
