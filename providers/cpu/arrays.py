@@ -1,0 +1,55 @@
+"""Small things that operators do with their inputs."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_gpu.operators.failures import index_out_of_range
+
+Array: TypeAlias = NDArray[Any]
+
+# A few float32 arrays of this many elements fit a core's second-level cache together.
+CACHED_ELEMENTS = 1 << 15
+
+
+def listed(array: Array) -> list[Any]:
+    """The elements as Python values."""
+    values: list[Any] = array.ravel().tolist()
+    return values
+
+
+def listed_or_none(array: Array | None) -> list[Any] | None:
+    return None if array is None else listed(array)
+
+
+def only_element(array: Array, name: str) -> Any:
+    if array.size != 1:
+        raise ValueError(f"{name} must have one element, not {array.size}")
+    return array.item()
+
+
+def is_integer(dtype: np.dtype[Any]) -> bool:
+    """Unlike `dtype.kind`, this knows the 4- and 2-bit types."""
+    return dtype.kind in "iu" or (dtype.kind == "V" and "int" in dtype.name)
+
+
+def zero_of(dtype: np.dtype[Any]) -> Array:
+    return np.array("", object) if dtype.kind == "O" else np.zeros((), dtype)
+
+
+def check_indices(indices: Array, size: int) -> None:
+    if indices.size and (indices.min() < -size or indices.max() >= size):
+        raise index_out_of_range(int(indices[(indices < -size) | (indices >= size)][0]), size)
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """A subscript that applies `index` to one axis, which must not be negative."""
+    return (*[slice(None)] * axis, index, ...)
+
+
+def blocks(count: int, length: int) -> Iterator[slice]:
+    """Slices that cover `range(count)`, each of `length` or at least one."""
+    length = max(length, 1)
+    return (slice(start, min(start + length, count)) for start in range(0, count, length))

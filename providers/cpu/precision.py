@@ -1,0 +1,33 @@
+"""16-bit floats compute in float32."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from onnx_gpu.providers.cpu.arrays import Array
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+HALF_TYPES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+
+_widening: set[Callable[..., Any]] = set()
+
+
+def widens(function: _Function) -> _Function:
+    """Mark an operator that is given its 16-bit float inputs as float32.
+
+    The program widens constants once, and rounds a result only if it leaves the part or an unmarked operator reads it.
+    So a norm that is spelled out in float16 neither overflows nor loses its small terms, as in a fused CUDA kernel.
+    """
+    _widening.add(function)
+    return function
+
+
+def is_widening(function: Callable[..., Any]) -> bool:
+    return function in _widening
+
+
+def widened(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype in HALF_TYPES else array

@@ -1,0 +1,60 @@
+"""`CPUExecutionProvider`: runs any node, one at a time, with numpy."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+import onnx_gpu.providers.cpu.ops  # noqa: F401  (fills the registry)
+from onnx_gpu.graph.structure import describe, subgraphs
+from onnx_gpu.operators.registry import UnsupportedNode
+from onnx_gpu.provider import CPU, Part, RunContext
+from onnx_gpu.providers.cpu.program import Program
+from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.threads import limited_threads
+
+
+class CpuProvider:
+    name = CPU
+    device_id: int | None = None
+
+    def __init__(self, options: Mapping[str, Any], threads: int) -> None:
+        """onnxruntime's options for its CPU provider all concern its arena, so none has any effect here."""
+        self.options: Mapping[str, str] = {}
+        self._threads = threads
+
+    @staticmethod
+    def why_unavailable() -> str | None:
+        return None
+
+    def implements(self, node: ir.Node) -> bool:
+        return operators.find(node) is not None
+
+    def supports(self, node: ir.Node) -> str | None:
+        try:
+            operators.bind(node)
+        except UnsupportedNode as refusal:
+            return str(refusal)
+        for inner in (inner for graph in subgraphs(node) for inner in graph):
+            if reason := self.supports(inner):
+                return f"{reason}, for {describe(inner)} in its subgraph"
+        return None
+
+    def compile(self, part: Part) -> "CpuPart":
+        return CpuPart(Program(part), self._threads)
+
+
+class CpuPart:
+    def __init__(self, program: Program, threads: int) -> None:
+        self._program = program
+        self._threads = threads
+
+    def run(self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext) -> list[Any]:
+        thread_limit = limited_threads(self._threads) if self._threads > 0 else contextlib.nullcontext()
+        with thread_limit, np.errstate(all="ignore"):  # infinities and NaN are ordinary values in a model
+            return self._program.run(inputs)
+
+    def explain(self) -> dict[str, Any]:
+        return {"steps": len(self._program)}
