@@ -97,14 +97,14 @@ class _Build:
 
     def run(self, call: KernelCall, regions: Sequence[Region], blocks: range, excused: Sequence[int]) -> _Fault | None:
         if not self._address:
-            self._load(optimised=toolchain.is_built(self._ptx, self._name, optimised=True))
+            self._load(optimised=self._deserves_optimising() or toolchain.is_optimised(self._ptx, self._name))
         if self._optimised:
             return _run_blocks(self._address, call, regions, blocks, excused)
         started = time.thread_time()
         if fault := _run_blocks(self._address, call, regions, blocks[:1], excused):
             return fault
         self._seconds_run += (time.thread_time() - started) * len(blocks)
-        if self._seconds_run > _SECONDS_WORTH_OPTIMISING:
+        if self._deserves_optimising():
             self._load(optimised=True)
         return _run_blocks(self._address, call, regions, blocks[1:], excused) if len(blocks) > 1 else None
 
@@ -116,6 +116,9 @@ class _Build:
         return EmulatorFault(
             f"{message}, in thread {fault.thread} of block {fault.block} (PTX line {fault.line}: {instruction})"
         )
+
+    def _deserves_optimising(self) -> bool:
+        return self._seconds_run > _SECONDS_WORTH_OPTIMISING
 
     def _load(self, optimised: bool) -> None:
         self._address = toolchain.load_kernel(self._ptx, self._name, optimised=optimised)

@@ -36,8 +36,8 @@ def load_runtime() -> ctypes.CDLL:
     return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # kernels bind to both as they are loaded
 
 
-def is_built(ptx: str, kernel_name: str, *, optimised: bool) -> bool:
-    return _library_path(ptx, kernel_name, optimised).exists()
+def is_optimised(ptx: str, kernel_name: str) -> bool:
+    return _library_path(ptx, kernel_name, optimised=True).exists()
 
 
 def load_kernel(ptx: str, kernel_name: str, *, optimised: bool) -> int:
