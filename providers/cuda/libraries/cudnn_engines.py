@@ -22,6 +22,7 @@ _MOST_NOTES = 32
 _MOST_KNOBS = 16
 _REMEMBERED_CHOICES = 4096
 _BASE_WORKSPACE_BYTES = 32 << 20
+_MAX_WORKSPACE_BYTES = 1 << 30
 
 
 class Engine(NamedTuple):
@@ -101,7 +102,7 @@ def _is_acceptable(engine: Descriptor, problem: ConvProblem) -> bool:
 def _workspace_limit(problem: ConvProblem) -> int:
     """Room for padded or transposed copies of the operands, but not for the gigabytes that FFT engines can ask for."""
     elements = sum(map(math.prod, (problem.x_shape, problem.w_shape, problem.y_shape)))
-    return _BASE_WORKSPACE_BYTES + 2 * elements * problem.dtype.itemsize
+    return min(_BASE_WORKSPACE_BYTES + 2 * elements * problem.dtype.itemsize, _MAX_WORKSPACE_BYTES)
 
 
 def _engine_of(config: Descriptor) -> Descriptor:

@@ -131,8 +131,8 @@ class CudnnStandIn(StandIn):
     def _set_device(self, descriptor: int, attribute: int) -> int:
         architecture = self.gpu.architecture
         if architecture not in self._devices:
-            require(architecture in described_devices.BY_ARCHITECTURE, f"no sm_{architecture} device is described")
-            text = ctypes.create_string_buffer(json.dumps(described_devices.BY_ARCHITECTURE[architecture]).encode())
+            require(architecture in described_devices.CARDS, f"no sm_{architecture} device is described")
+            text = ctypes.create_string_buffer(json.dumps(described_devices.describe(architecture)).encode())
             device = c_void_p()
             _succeed(self._real_create(_DEVICEPROP_DESCRIPTOR, byref(device)))
             _succeed(self._real_set(device, _DEVICEPROP_JSON, _TYPE_CHAR, len(text), text))

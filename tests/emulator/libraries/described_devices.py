@@ -1,51 +1,56 @@
 """Devices as cuDNN describes them in JSON, so that it can plan without one. None was dumped from a real card."""
 
-_COMMON = {
-    "driverVer": 13000,
-    "cudaDeviceId": 0,
-    "pciDeviceId": 0,
-    "isTccDriver": 0,
-    "warpSize": 32,
-    "maxSharedMemoryPerBlock": 49152,
-    "oversizedSharedMemoryPerBlock": 0,
-    "maxRegistersPerSM": 65536,
-    "regsPerBlock": 65536,
-    "maxThreadsPerBlock": 1024,
-    "maxBlockSize": [1024, 1024, 64],
-    "maxGridSize": [2**31 - 1, 65535, 65535],
-    "supportCoopLaunch": 1,
-    "memoryBusWidth": 0,
+from typing import Any, NamedTuple
+
+
+class _Card(NamedTuple):
+    name: str
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    blocks_per_multiprocessor: int
+    shared_kib_per_block: int
+    l2_mib: int
+    memory_gib: int
+    clock_mhz: int
+    memory_clock_mhz: int
+
+
+CARDS = {
+    75: _Card("Tesla T4", 40, 1024, 16, 64, 4, 15, 1590, 5001),
+    80: _Card("NVIDIA A100-SXM4-40GB", 108, 2048, 32, 163, 40, 40, 1410, 1215),
+    89: _Card("NVIDIA L4", 58, 1536, 24, 99, 48, 22, 2040, 6251),
+    90: _Card("NVIDIA H100 80GB HBM3", 132, 2048, 32, 227, 50, 79, 1980, 2619),
+    120: _Card("NVIDIA GeForce RTX 5090", 170, 1536, 24, 99, 96, 31, 2407, 14001),
 }
 
-BY_ARCHITECTURE = {
-    75: {
-        **_COMMON,
-        "deviceVer": 750,
-        "deviceName": "Tesla T4",
-        "multiProcessorCount": 40,
-        "maxSharedMemoryPerBlockOptin": 65536,
-        "reservedSharedMemoryPerBlock": 0,
-        "maxCtasPerSM": 16,
-        "maxThreadsPerSM": 1024,
-        "maxBlocksPerCluster": 0,
-        "totalGlobalMem": 15636037632,
-        "l2CacheSize": 4 << 20,
-        "smClockRateKHz": 1590000,
-        "memClockRateKHz": 5001000,
-    },
-    90: {
-        **_COMMON,
-        "deviceVer": 900,
-        "deviceName": "NVIDIA H100 80GB HBM3",
-        "multiProcessorCount": 132,
-        "maxSharedMemoryPerBlockOptin": 232448,
-        "reservedSharedMemoryPerBlock": 1024,
-        "maxCtasPerSM": 32,
-        "maxThreadsPerSM": 2048,
-        "maxBlocksPerCluster": 8,
-        "totalGlobalMem": 85029158912,
-        "l2CacheSize": 50 << 20,
-        "smClockRateKHz": 1980000,
-        "memClockRateKHz": 2619000,
-    },
-}
+
+def describe(architecture: int) -> dict[str, Any]:
+    card = CARDS[architecture]
+    return {
+        "deviceVer": architecture * 10,
+        "deviceName": card.name,
+        "driverVer": 13000,
+        "cudaDeviceId": 0,
+        "pciDeviceId": 0,
+        "isTccDriver": 0,
+        "multiProcessorCount": card.multiprocessors,
+        "maxThreadsPerSM": card.threads_per_multiprocessor,
+        "maxCtasPerSM": card.blocks_per_multiprocessor,
+        "maxRegistersPerSM": 65536,
+        "regsPerBlock": 65536,
+        "warpSize": 32,
+        "maxThreadsPerBlock": 1024,
+        "maxBlockSize": [1024, 1024, 64],
+        "maxGridSize": [2**31 - 1, 65535, 65535],
+        "maxBlocksPerCluster": 8 if architecture >= 90 else 0,
+        "supportCoopLaunch": 1,
+        "maxSharedMemoryPerBlock": 48 << 10,
+        "maxSharedMemoryPerBlockOptin": card.shared_kib_per_block << 10,
+        "reservedSharedMemoryPerBlock": 1024 if architecture >= 80 else 0,
+        "oversizedSharedMemoryPerBlock": 0,
+        "l2CacheSize": card.l2_mib << 20,
+        "totalGlobalMem": card.memory_gib << 30,
+        "memoryBusWidth": 0,
+        "smClockRateKHz": card.clock_mhz * 1000,
+        "memClockRateKHz": card.memory_clock_mhz * 1000,
+    }
