@@ -1,0 +1,115 @@
+"""Conv and ConvTranspose, as matrix products."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx_gpu.operators import shapes
+from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window, transposed_window
+from onnx_gpu.providers.cpu.arrays import Array, along, blocks
+from onnx_gpu.providers.cpu.precision import widens
+from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.windows import padded, taps
+
+# The most elements of an im2col matrix that exist at once.
+_COLUMN_ELEMENTS = 1 << 20
+
+
+@operators.register("Conv")
+@widens
+def conv(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    group: int,
+    auto_pad: str,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+) -> Array:
+    kernel = convolution_kernel(x.shape, w.shape, None if bias is None else bias.shape, group, kernel_shape)
+    window = sliding_window(x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
+    return _add_bias(convolve(x, w, window, group), bias)
+
+
+def convolve(x: Array, w: Array, window: Window, group: int) -> Array:
+    """A new array. `x` and `w` have one element type, and the padding is 0."""
+    batch, outputs, positions = x.shape[0], w.shape[0], math.prod(window.output)
+    if x.size == 0 or w.size == 0 or positions == 0:
+        return np.zeros((batch, outputs, *window.output), x.dtype)
+    weights = w.reshape(group, outputs // group, -1)
+    depth = weights.shape[2]
+    patches = taps(padded(x, window), window)
+    if math.prod(window.kernel) == 1:
+        result: Array = np.matmul(weights, np.ascontiguousarray(patches).reshape(batch, group, depth, positions))
+    else:
+        result = np.empty((batch, group, outputs // group, positions), x.dtype)
+        row_length = positions // window.output[0]
+        for image in range(batch):
+            for rows in blocks(window.output[0], _COLUMN_ELEMENTS // (group * depth * row_length)):
+                columns = np.ascontiguousarray(patches[image][along(1 + len(window.kernel), rows)])
+                target = result[image, :, :, rows.start * row_length : rows.stop * row_length]
+                np.matmul(weights, columns.reshape(group, depth, -1), out=target)
+    return result.reshape(batch, outputs, *window.output)
+
+
+@operators.register("ConvTranspose")
+@widens
+def conv_transpose(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    group: int,
+    auto_pad: str,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+) -> Array:
+    bias_shape = None if bias is None else bias.shape
+    kernel = convolution_kernel(x.shape, w.shape, bias_shape, group, kernel_shape, transposed=True)
+    spatial = x.shape[2:]
+    window = transposed_window(
+        spatial,
+        kernel,
+        auto_pad=auto_pad,
+        pads=pads,
+        strides=strides,
+        dilations=dilations,
+        output_padding=output_padding,
+        output_shape=output_shape,
+    )
+    result = np.zeros((x.shape[0], w.shape[1] * group, *window.output), x.dtype)
+    if x.size and w.size:
+        weights = w.reshape(group, w.shape[0] // group, -1).mT
+        landings = [(tap, *_landing(window, spatial, tap)) for tap in np.ndindex(kernel)]
+        for image, target in zip(x, result, strict=True):
+            products = np.matmul(weights, np.ascontiguousarray(image).reshape(group, weights.shape[2], -1))
+            products = products.reshape(-1, *kernel, *spatial)
+            for tap, sources, targets in landings:
+                target[:, *targets] += products[:, *tap, *sources]
+    return _add_bias(result, bias)
+
+
+def _landing(window: Window, spatial: Sequence[int], tap: Sequence[int]) -> tuple[list[slice], list[slice]]:
+    """The inputs whose products with one tap fall within the output, and where they fall."""
+    sources, targets = [], []
+    for axis, stride in enumerate(window.strides):
+        offset = tap[axis] * window.dilations[axis] - window.pads_before[axis]
+        first = max(-(offset // stride), 0)
+        count = max(min((window.output[axis] - 1 - offset) // stride + 1, spatial[axis]) - first, 0)
+        sources.append(slice(first, first + count))
+        targets.append(slice(first * stride + offset, (first + count) * stride + offset, stride))
+    return sources, targets
+
+
+def _add_bias(fresh: Array, bias: Array | None) -> Array:
+    if bias is not None:
+        fresh += bias.reshape(shapes.aligned_at_axis(bias.shape, fresh.ndim, 1))
+    return fresh

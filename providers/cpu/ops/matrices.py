@@ -1,0 +1,70 @@
+"""Matrix products and determinants."""
+
+from typing import Any
+
+import numpy as np
+
+from onnx_gpu.operators import shapes
+from onnx_gpu.operators.einsum import parse_einsum
+from onnx_gpu.providers.cpu.arrays import Array
+from onnx_gpu.providers.cpu.conversion import convert
+from onnx_gpu.providers.cpu.precision import widens
+from onnx_gpu.providers.cpu.registry import operators
+
+
+@operators.register("MatMul")
+@widens
+def matmul(a: Array, b: Array) -> Array:
+    if a.ndim == 0 or b.ndim == 0:
+        raise ValueError("both inputs must have a rank of at least 1")
+    shapes.same_size(a.shape[-1], b.shape[-min(b.ndim, 2)], "the inner sizes")
+    if a.ndim > 2 and b.ndim == 2:  # one large product, not one for each batch
+        rows = a.reshape(shapes.flattened(a.shape, -1))
+        return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
+    shapes.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return np.asarray(np.matmul(_for_blas(a), _for_blas(b)))
+
+
+def _for_blas(x: Array) -> Array:
+    """Unless a matrix's rows or columns are contiguous, numpy may use a plain loop that is many times slower."""
+    return x if x.itemsize in x.strides[-2:] and min(x.strides[-2:]) > 0 else np.ascontiguousarray(x)
+
+
+@operators.register("Gemm")
+@widens
+def gemm(
+    a: Array, b: Array, c: Array | None = None, *, alpha: float, beta: float, transA: int, transB: int, version: int
+) -> Array:
+    if b.ndim != 2 or (a.ndim != 2 and version < 29):
+        raise ValueError("A and B must have rank 2" if version < 29 else "B must have rank 2")
+    result = _scaled(matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b), alpha)
+    if c is not None:
+        shapes.check_broadcasts_to(c.shape, result.shape)
+        if beta != 0:
+            result = result + _scaled(c, beta)
+    return convert(result, a.dtype)
+
+
+def _scaled(x: Array, factor: float) -> Array:
+    """Integers stay exact if the factor is whole."""
+    if factor == 1:
+        return x
+    is_whole = x.dtype.kind in "iu" and factor.is_integer()
+    return x * np.array(int(factor)).astype(x.dtype) if is_whole else x * factor
+
+
+@operators.register("Einsum")
+@widens
+def einsum(*inputs: Array, equation: str) -> Array:
+    terms = parse_einsum(equation, [each.shape for each in inputs])
+    operands: list[Any] = [item for pair in zip(inputs, map(list, terms.inputs), strict=True) for item in pair]
+    is_product = len(inputs) > 1 and inputs[0].dtype.kind == "f" and all(each.size for each in inputs)
+    return np.asarray(np.einsum(*operands, list(terms.output), optimize=is_product))
+
+
+@operators.register("Det")
+@widens
+def determinant(x: Array) -> Array:
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError("the last two axes must form square matrices")
+    return np.asarray(np.linalg.det(x))

@@ -1,0 +1,147 @@
+"""Normalisations. Statistics are never computed in less than float32, whatever `stash_type` says."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx_gpu.operators import shapes
+from onnx_gpu.providers.cpu.arrays import Array
+from onnx_gpu.providers.cpu.ops.reductions import l1_norm, l2_norm, mean_over
+from onnx_gpu.providers.cpu.precision import widens
+from onnx_gpu.providers.cpu.registry import operators
+
+
+@operators.register("LayerNormalization")
+@widens
+def layer_normalization(
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float, stash_type: int
+) -> tuple[Array, Array, Array]:
+    result, mean, variance = _centered(x, _trailing_axes(x, axis))
+    inverse_deviation = 1 / np.sqrt(variance + epsilon)
+    result *= inverse_deviation
+    return _scale_and_shift(result, scale, bias), mean, inverse_deviation
+
+
+@operators.register("RMSNormalization")
+@widens
+def rms_normalization(x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int) -> Array:
+    return _scale_and_shift(x / np.sqrt(mean_over(x * x, _trailing_axes(x, axis)) + epsilon), scale, None)
+
+
+@operators.register("InstanceNormalization")
+@widens
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+    scale, bias = _per_channel(x, scale, "scale"), _per_channel(x, bias, "the bias")
+    result, _, variance = _centered(x, tuple(range(2, x.ndim)))
+    return _scale_and_shift(result, scale / np.sqrt(variance + epsilon), bias)
+
+
+@operators.register("GroupNormalization")
+@widens
+def group_normalization(
+    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float, stash_type: int = 1, version: int
+) -> Array:
+    channels = _channel_count(x)
+    if num_groups < 1 or channels % num_groups:
+        raise ValueError(f"num_groups {num_groups} does not divide {channels} channels")
+    if version < 21:  # one value for each group
+        scale, bias = scale.repeat(channels // num_groups), bias.repeat(channels // num_groups)
+    result, _, variance = _centered(x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups), (2,))
+    result /= np.sqrt(variance + epsilon)
+    return _scale_and_shift(result.reshape(x.shape), _per_channel(x, scale, "scale"), _per_channel(x, bias, "the bias"))
+
+
+@operators.register("BatchNormalization")
+@widens
+def batch_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float,
+    momentum: float,
+    training_mode: int,
+    spatial: int = 1,
+    output_count: int,
+) -> tuple[Array, ...]:
+    shape, statistics_shape = x.shape, mean.shape
+    if x.ndim == 1:
+        x = x[:, None]
+    elif not spatial and scale.ndim > 1:  # every position is a channel of its own
+        x = x.reshape(shapes.flattened(shape, 1))
+        scale, bias, mean, variance = (each.ravel() for each in (scale, bias, mean, variance))
+    scale, bias = _per_channel(x, scale, "scale"), _per_channel(x, bias, "the bias")
+    mean, variance = _per_channel(x, mean, "the mean"), _per_channel(x, variance, "the variance")
+    if not training_mode:
+        result = _scale_and_shift(x - mean, scale / np.sqrt(variance + epsilon), bias)
+        return result.reshape(shape), *[each.reshape(statistics_shape) for each in (mean, variance)][: output_count - 1]
+    result, batch_mean, batch_variance = _centered(x, (0, *range(2, x.ndim)))
+    result = _scale_and_shift(result, scale / np.sqrt(batch_variance + epsilon), bias)
+    running = (old * momentum + new * (1 - momentum) for old, new in ((mean, batch_mean), (variance, batch_variance)))
+    return result.reshape(shape), *(each.reshape(statistics_shape) for each in (*running, batch_mean, batch_variance))
+
+
+@operators.register("MeanVarianceNormalization")
+@widens
+def mean_variance_normalization(x: Array, *, axes: Sequence[int], epsilon: float = 1e-9) -> Array:
+    result, _, variance = _centered(x, shapes.reduced_axes(axes, x.ndim, noop_with_empty_axes=0))
+    return np.asarray(result / (np.sqrt(variance) + epsilon))
+
+
+@operators.register("LpNormalization")
+@widens
+def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
+    if p not in (1, 2):
+        raise ValueError(f"p must be 1 or 2, not {p}")
+    norm = (l1_norm if p == 1 else l2_norm)(x, (shapes.normalize_axis(axis, x.ndim),))
+    return np.asarray(x / np.where(norm == 0, np.inf, norm))
+
+
+@operators.register("LRN")
+@widens
+def local_response_normalization(x: Array, *, size: int, alpha: float, beta: float, bias: float) -> Array:
+    if size < 1:
+        raise ValueError(f"size must be positive, not {size}")
+    channels, squares = _channel_count(x), x * x
+    total = squares.copy()
+    for distance in range(1, min(size // 2 + 1, channels)):
+        total[:, :-distance] += squares[:, distance:]
+        if distance <= (size - 1) // 2:  # an even window reaches further up than down
+            total[:, distance:] += squares[:, :-distance]
+    return np.asarray(x / (bias + alpha / size * total) ** beta)
+
+
+def _centered(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """A new array of `x` less its mean, the mean, and the variance. Two passes, so that a large mean does no harm."""
+    mean = mean_over(x, axes)
+    centered = x - mean
+    return centered, mean, mean_over(centered * centered, axes)
+
+
+def _scale_and_shift(fresh: Array, scale: Array, bias: Array | None) -> Array:
+    """In place."""
+    shapes.check_broadcasts_to(scale.shape, fresh.shape)
+    fresh *= scale
+    if bias is not None:
+        shapes.check_broadcasts_to(bias.shape, fresh.shape)
+        fresh += bias
+    return fresh
+
+
+def _trailing_axes(x: Array, axis: int) -> tuple[int, ...]:
+    return tuple(range(shapes.normalize_axis(axis, x.ndim), x.ndim))
+
+
+def _channel_count(x: Array) -> int:
+    if x.ndim < 2:
+        raise ValueError("the input must have a batch axis and a channel axis")
+    return int(x.shape[1])
+
+
+def _per_channel(x: Array, values: Array, name: str) -> Array:
+    if values.shape != (_channel_count(x),):
+        raise ValueError(f"{name} must have one value for each of {x.shape[1]} channels")
+    return values.reshape(shapes.aligned_at_axis(values.shape, x.ndim, 1))
