@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from onnx_gpu.errors import InvalidArgument, OutOfMemory
 
 if TYPE_CHECKING:
-    from onnx_gpu.device.stream import Event, Work
+    from onnx_gpu.device.stream import Fence, Work
 
 ALIGNMENT = 256  # what cuBLASLt assumes unless told otherwise
 _CHUNK_GRANULE = 2 << 20  # the driver's page size: it would round a smaller request up anyway
@@ -63,12 +63,12 @@ class Block:
         self.address = address
         self.nbytes = nbytes
         self.owner = owner
-        self.last_uses: dict[int, Event] = {}  # by stream
+        self.last_uses: dict[int, Fence] = {}  # by stream
         self.last_write: Work | None = None
         self._lease: tuple[Arena, _Span] | None = None
 
     def mark_used(self, work: Work) -> None:
-        self.last_uses[work.stream_ptr] = work.event
+        self.last_uses[work.stream_ptr] = work.event._fence
 
     def mark_written(self, work: Work) -> None:
         self.mark_used(work)
@@ -78,7 +78,7 @@ class Block:
         # Only a queue is touched: this can run under the arena's lock, or during a capture.
         if self._lease:
             arena, span = self._lease
-            arena._retired.append((span, tuple(self.last_uses.values())))
+            arena._retired.append(span)
 
 
 class Arena:
@@ -90,7 +90,9 @@ class Arena:
         self._unreserve = unreserve
         self._lock = threading.RLock()
         self._free: list[_Span] = []  # sorted by `_fit_order`
-        self._retired: deque[tuple[_Span, tuple[Event, ...]]] = deque()
+        self._retired: deque[_Span] = deque()
+        # Held here, or a block that dies in a reference cycle would have its events destroyed before it is retired.
+        self._last_uses: dict[_Span, dict[int, Fence]] = {}
         self._limit: int | None = None
         self._in_use = self._reserved = self._peak = self._allocations = self._driver_allocations = 0
 
@@ -142,6 +144,7 @@ class Arena:
             self._allocations += 1
             block = Block(span.address, nbytes)
             block._lease = self, span
+            self._last_uses[span] = block.last_uses
             return block
 
     def _check_budget(self, budget: Budget, wanted: int) -> None:
@@ -163,7 +166,8 @@ class Arena:
             self.shrink()
             span = self._best_fit(wanted) or self._reserve_chunk(wanted)
         if span is None:
-            allowed = "the driver has no more" if self._limit is None else f"its limit is {self._limit:,}"
+            is_limited = self._limit is not None and self._reserved + wanted > self._limit
+            allowed = f"its limit is {self._limit:,}" if is_limited else "the driver has no more"
             raise OutOfMemory(
                 f"out of {self._name}: {wanted:,} more bytes are wanted, the arena holds {self._reserved:,} "
                 f"({self._in_use:,} in use), and {allowed}"
@@ -193,14 +197,16 @@ class Arena:
 
     def _reclaim(self, wait: bool) -> None:
         for _ in range(len(self._retired)):
-            span, events = self._retired.popleft()
+            span = self._retired.popleft()
+            fences = self._last_uses[span].values()
             if wait:
-                for event in events:
-                    event._wait()
-            if all(event.done for event in events):
+                for fence in fences:
+                    fence.wait()
+            if all(fence.done for fence in fences):
+                del self._last_uses[span]
                 self._release(span)
             else:
-                self._retired.append((span, events))
+                self._retired.append(span)
 
     def _release(self, span: _Span) -> None:
         """The device has finished with `span`: from here on, its bytes can be handed out again."""

@@ -33,5 +33,8 @@ def _preload_matching_wheel(name: str) -> None:
     wheels = importlib.util.find_spec("nvidia")
     for folder in (wheels.submodule_search_locations or ()) if wheels else ():
         for path in Path(folder).glob(f"*/lib/lib{name}.so.{cuda_major()}"):
+            # NVRTC 13.0 does not look beside itself for its builtins, and pathfinder helps only a library it loads.
+            for builtins in path.parent.glob(f"lib{name}-builtins.so.*"):
+                ctypes.CDLL(str(builtins))
             ctypes.CDLL(str(path))
             return

@@ -23,28 +23,49 @@ def destroy_with(owner: object, destroy: Callable[[int], None], handle: int) -> 
     weakref.finalize(owner, destroy_quietly).atexit = False
 
 
+class _StreamLife:
+    """An owned stream is destroyed when this is collected."""
+
+
+class Fence:
+    """The driver's side of an `Event`. Arenas hold fences, so one refers to nothing that can keep a block alive."""
+
+    def __init__(self, stream: Stream, timing: bool) -> None:
+        self._stream_life = stream._life  # streams are told apart by pointer, so this one's must not be reused yet
+        self.seen_done = False
+        with stream._device.current():
+            self.ptr = driver.create_event(timing)
+            destroy_with(self, driver.destroy_event, self.ptr)
+            driver.record_event(self.ptr, stream.ptr)
+
+    @property
+    def done(self) -> bool:
+        self.seen_done = self.seen_done or driver.query_event(self.ptr)
+        return self.seen_done
+
+    def wait(self) -> None:
+        if not self.seen_done:
+            driver.wait_for_event(self.ptr)
+            self.seen_done = True
+
+
 class Event:
     """A point in a stream. Make one with `Stream.record`."""
 
     def __init__(self, stream: Stream, *, timing: bool = False) -> None:
         self._stream = stream
         self._timing = timing
-        self._done = False
-        with stream._device.current():
-            self._ptr = driver.create_event(timing)
-            destroy_with(self, driver.destroy_event, self._ptr)
-            driver.record_event(self._ptr, stream.ptr)
+        self._fence = Fence(stream, timing)
 
     @property
     def ptr(self) -> int:
         """The `cudaEvent_t`."""
-        return self._ptr
+        return self._fence.ptr
 
     @property
     def done(self) -> bool:
         """Whether the stream has passed this point. Never waits."""
-        self._done = self._done or driver.query_event(self._ptr)
-        return self._done
+        return self._fence.done
 
     def synchronize(self) -> None:
         """Wait until the stream has passed this point, and raise any error of the runs before it."""
@@ -57,12 +78,10 @@ class Event:
             raise InvalidArgument("elapsed_ms needs two events made by record(timing=True)")
         self._wait()
         end._wait()
-        return driver.time_events(self._ptr, end._ptr)
+        return driver.time_events(self.ptr, end.ptr)
 
     def _wait(self) -> None:
-        if not self._done:
-            driver.wait_for_event(self._ptr)
-            self._done = True
+        self._fence.wait()
 
 
 class Stream:
@@ -71,7 +90,7 @@ class Stream:
     def __init__(self, device_id: int = 0) -> None:
         with get_device(device_id).current():
             self._adopt(driver.create_stream(), device_id)
-        destroy_with(self, driver.destroy_stream, self._ptr)
+        destroy_with(self._life, driver.destroy_stream, self._ptr)
 
     @classmethod
     def from_pointer(cls, ptr: int, device_id: int = 0) -> Stream:
@@ -82,6 +101,7 @@ class Stream:
 
     def _adopt(self, ptr: int, device_id: int) -> None:
         self._ptr = ptr
+        self._life = _StreamLife()
         self._device = get_device(device_id)
         self._unchecked = WorkQueue()
 
@@ -128,11 +148,11 @@ class Work:
         self._read_fault = read_fault
         self._keep_alive = keep_alive
         self._fault: OnnxGpuError | None = None
-        if read_fault or keep_alive:
+        if read_fault or keep_alive is not None:
             stream._unchecked.add(self)
 
     def order_before(self, stream: Stream) -> None:
-        if stream.ptr != self.stream_ptr and not self.event._done:
+        if stream.ptr != self.stream_ptr and not self.event._fence.seen_done:
             stream.wait(self.event)
 
     def finish(self) -> OnnxGpuError | None:
@@ -144,7 +164,7 @@ class Work:
         return self._fault
 
     def wait(self) -> None:
-        """Wait for the work, and raise its fault. Every call raises it, so that no reader takes the results for good."""
+        """Wait for the work, and raise its fault. Every call raises it, so that no reader trusts the results."""
         if fault := self.finish():
             self.reported = True
             raise type(fault)(fault.reason)

@@ -1,0 +1,101 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnx_gpu.device import nvrtc
+from onnx_gpu.device.device import get_device
+from onnx_gpu.errors import EPFail
+from onnx_gpu.providers.cuda import kernel_cache
+from onnx_gpu.providers.cuda.kernel_cache import KernelSource, cache_folder, load_kernels
+from tests.emulator_tests.harness import ADD_ONE, add_one, floats, load, run
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def compiled(monkeypatch, tmp_path) -> list[str]:
+    """The sources that NVRTC is given, starting from empty caches."""
+    sources, compile_cubin = [], nvrtc.compile_cubin
+    monkeypatch.setenv("ONNX_GPU_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(kernel_cache, "_loaded", {})
+    monkeypatch.setattr(
+        nvrtc, "compile_cubin", lambda text, options: sources.append(text) or compile_cubin(text, options)
+    )
+    return sources
+
+
+def run_as_a_new_process_would() -> None:
+    kernel_cache._loaded.clear()
+    x = floats(8, 1)
+    run(add_one(x, x))
+    np.testing.assert_array_equal(x.numpy(), 2)
+
+
+def cached_file(suffix: str) -> Path:
+    (path,) = cache_folder().glob(f"kernels/*{suffix}")
+    return path
+
+
+def test_a_kernel_is_compiled_once_and_kept_with_its_source(compiled):
+    assert load(ADD_ONE) is load(ADD_ONE)
+    run_as_a_new_process_would()
+    assert compiled == [cached_file(".cu").read_text()]
+    assert sorted(path.suffix for path in cache_folder().glob("kernels/*")) == [".cu", ".cubin", ".json"]
+
+
+def test_only_distinct_sources_are_compiled(compiled):
+    sources = [KernelSource(name, f'extern "C" __global__ void {name}() {{}}') for name in ("a", "b", "a")]
+    assert list(load_kernels(sources, get_device())) == sources[:2]
+    assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("changed", ["nvrtc", "options", "onnx_gpu"])
+def test_another_recipe_is_another_entry(compiled, monkeypatch, changed):
+    run_as_a_new_process_would()
+    options = (*kernel_cache.compile_options(get_device().properties.architecture), "--fmad=false")
+    changes = {
+        "nvrtc": (nvrtc, "version", lambda: (99, 0)),
+        "options": (kernel_cache, "compile_options", lambda architecture: options),
+        "onnx_gpu": (kernel_cache, "__version__", "99"),
+    }
+    monkeypatch.setattr(*changes[changed])
+    run_as_a_new_process_would()
+    assert len(compiled) == len(list(cache_folder().glob("kernels/*.cubin"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content"),
+    [(".cubin", b"\x7fELF"), (".cubin", None), (".json", b"\xff{"), (".json", b"[]"), (".json", None)],
+)
+def test_a_damaged_entry_is_rebuilt(compiled, suffix, content):
+    run_as_a_new_process_would()
+    if content is None:
+        cached_file(suffix).unlink()
+    else:
+        cached_file(suffix).write_bytes(content)
+    run_as_a_new_process_would()
+    run_as_a_new_process_would()
+    assert len(compiled) == 2
+
+
+def test_kernels_load_from_bytes_where_the_folder_cannot_be_written(compiled):
+    cache_folder().write_text("a file in the folder's place, which stops even root")
+    run_as_a_new_process_would()
+    run_as_a_new_process_would()
+    assert len(compiled) == 2
+
+
+def test_a_compile_error_has_the_log_and_leaves_no_entry():
+    with pytest.raises(EPFail, match='identifier "missing" is undefined'):
+        load("KERNEL probe(int *y) { *y = missing; }")
+    assert not list(cache_folder().glob("kernels/*"))
+
+
+def test_the_default_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("ONNX_GPU_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert cache_folder() == tmp_path / "xdg" / "onnx_gpu"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache_folder() == tmp_path / ".cache" / "onnx_gpu"
