@@ -18,13 +18,14 @@ SLOW = pytest.mark.slow
         pytest.param("sm_75", marks=SLOW),
         pytest.param("sm_120", marks=SLOW),
         pytest.param("gcc", marks=SLOW),
+        pytest.param("unoptimised", marks=SLOW),
     ]
 )
 def compute(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch, gpu: object) -> Callable[..., None]:
     """`compute(text, output, *inputs)` fills an array by a kernel.
 
     "device" runs on a real GPU where there is one, which checks these expectations against hardware. The others try
-    the translator on other cards' PTX, and on its optimising compiler.
+    the translator on other cards' PTX, on its optimising compiler, and on the PTX with which it judges false alarms.
     """
     if request.param == "device":
         return _compute_on_the_device
@@ -34,10 +35,12 @@ def compute(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch, gpu
 
     if request.param == "gcc":
         monkeypatch.setattr(execution, "_SECONDS_WORTH_OPTIMISING", -1)
-    options = compile_options(int(request.param.removeprefix("sm_")) if request.param != "gcc" else 90)
+    options = compile_options(int(request.param.removeprefix("sm_")) if request.param.startswith("sm_") else 90)
 
     def compute_on_the_host(text: str, output: np.ndarray, *inputs: np.ndarray, blocks: int = 1, threads: int = 128):
         compilation = Compilation(PRELUDE + text, options, nvrtc.compile_ptx(PRELUDE + text, options))
+        if request.param == "unoptimised":
+            compilation = Compilation(compilation.source, options, compilation.unoptimised_ptx())
         regions = [Region(array.ctypes.data, array.nbytes, True, array is output) for array in (output, *inputs)]
         arguments = tuple(np.uint64(region.address).tobytes() for region in regions)
         call = execution.KernelCall((blocks, 1, 1), (threads, 1, 1), 0, arguments)

@@ -15,13 +15,18 @@ T = np.arange(128)
 # The kernel's body sees `y`, `x`, its thread's number `t`, and `n`, which is 13 but not known to the compiler.
 CASES = {
     "local array": ("float a[20]; for (int j = 0; j < 20; j++) a[j] = x[j]; y[t] = a[t % n];", X[T % 13]),
-    "jump table": (
+    "switch": (
         """switch (t % n) {
           case 0: y[t] = 1; break;          case 1: y[t] = sqrtf(x[t]); break;  case 2: y[t] = x[0]; break;
           case 3: y[t] = expf(x[t]); break; case 4: y[t] = -x[t]; break;        case 5: y[t] = x[1] * x[t]; break;
           case 6: y[t] = t; break;          case 7: y[t] = 1 / x[t]; break;     default: y[t] = 0;
         }""",
         np.choose(np.minimum(T % 13, 8), [1, np.sqrt(X), X[0], np.exp(X), -X, X[1] * X, T, 1 / X, 0]),
+    ),
+    "jump table": (  # by hand, since NVRTC makes plain branches of the switch above
+        r"""int v; asm("{ table: .branchtargets first, second, last;\n mov.u32 %0, 1; brx.idx %1, table;\n"
+        "first: add.u32 %0, %0, 10;\n second: add.u32 %0, %0, 100;\n last: }" : "=r"(v) : "r"(t % 3)); y[t] = v;""",
+        np.choose(T % 3, [111, 101, 1]),
     ),
     "device function": ("Pair p = scaled({x[t], 2}, n); y[t] = p.a + p.b;", X * 13 + 15),
     "constant table": ("y[t] = table[t % 4];", T % 4 + 1),

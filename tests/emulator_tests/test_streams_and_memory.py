@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from onnx_gpu.device import driver
+from onnx_gpu.device.arena import Arena
 from onnx_gpu.device.device import get_arena, get_device
 from onnx_gpu.device.stream import Stream, Work
 from onnx_gpu.device.tensor import DeviceTensor
@@ -71,14 +72,12 @@ def test_memory_is_poisoned_when_fresh_and_when_freed():
 
 @pytest.mark.parametrize("is_reused", [False, True])
 def test_use_after_free(is_reused):
-    y, x, stream = floats(100), floats(100), Stream()
-    launch.issue_all([add_one(y, x)], stream)
-    address = x.ptr
-    del x
-    get_arena().stats()
-    successors = []
-    while is_reused and not any(tensor.ptr == address for tensor in successors):
-        successors.append(DeviceTensor.empty([100], np.float32))
+    arena = Arena("memory with no other user", driver.allocate_device_memory, driver.free_device_memory)
+    y, block, stream = floats(100), arena._allocate(400), Stream()
+    launch.issue_all([add_one(y, DeviceTensor.from_pointer(block.address, [100], np.float32))], stream)
+    del block
+    arena.stats()
+    _successor = arena._allocate(400) if is_reused else None
     with pytest.raises(EmulatorFault, match=f"^probe: use after free: .*{'new owner' if is_reused else 'no live'}"):
         stream.synchronize()
 

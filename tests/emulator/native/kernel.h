@@ -50,7 +50,8 @@ extern u8 emu_shared[];
 
 void emu_check(int line, Site *site, const void *at, u32 size, int kind);
 #define CHECK(line, site, at, size, kind) \
-  if ((u64)at - sites[site].low >= sites[site].span || (u64)at & (size - 1)) emu_check(line, sites + site, at, size, kind)
+  if ((u64)at - sites[site].low >= sites[site].span || (u64)at & (size - 1)) \
+    emu_check(line, sites + site, at, size, kind)
 
 // warp.c
 

@@ -14,7 +14,8 @@ typedef struct { u32 offered, source, received; } Shuffle;
 static void shuffle_lanes(int line, u32 mask, void **requests) {
   FOR_EACH_LANE(lane, mask) {
     Shuffle *shuffle = requests[lane];
-    if (!(mask >> shuffle->source & 1)) emu_fail(line, "shuffle from lane %d, which is outside the mask", shuffle->source);
+    if (!(mask >> shuffle->source & 1))
+      emu_fail(line, "shuffle from lane %d, which is outside the mask", shuffle->source);
     shuffle->received = ((Shuffle *)requests[shuffle->source])->offered;
   }
 }
