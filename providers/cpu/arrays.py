@@ -1,6 +1,6 @@
 """Small things that operators do with their inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,6 +47,11 @@ def check_indices(indices: Array, size: int) -> None:
 def along(axis: int, index: Any) -> tuple[Any, ...]:
     """A subscript that applies `index` to one axis, which must not be negative."""
     return (*[slice(None)] * axis, index, ...)
+
+
+def subscript(indices: Iterable[Any]) -> tuple[Any, ...]:
+    """One index for each leading axis. The result of applying it is an array even if it has rank 0."""
+    return (*indices, ...)
 
 
 def blocks(count: int, length: int) -> Iterator[slice]:

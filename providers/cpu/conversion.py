@@ -31,14 +31,14 @@ def convert(x: Array, dtype: np.dtype[Any], *, saturate: bool = True, round_mode
         return _to_power_of_two(x, saturate, round_mode)
     x = _to_float32_rounding_to_odd(x)
     if is_float8 and saturate:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = np.clip(x, -largest, largest)
     return np.asarray(x).astype(dtype)
 
 
 def saturated(x: Array, dtype: np.dtype[Any]) -> Array:
     """Floats as integers: toward zero, limited to the type's range, and with 0 for NaN."""
-    limits = ml_dtypes.iinfo(dtype)
+    limits = _integer_limits(dtype)
     lowest, highest = int(limits.min), int(limits.max)
     x = x.astype(np.float32) if x.dtype.itemsize < 4 else x
     too_high = x >= float(highest + 1)  # a power of two, so exact, which `highest` may not be
@@ -48,6 +48,10 @@ def saturated(x: Array, dtype: np.dtype[Any]) -> Array:
     return result.astype(dtype, copy=False)
 
 
+def _integer_limits(dtype: np.dtype[Any]) -> Any:
+    return ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def _is_native(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__module__ == "numpy"
 
@@ -55,7 +59,7 @@ def _is_native(dtype: np.dtype[Any]) -> bool:
 def _wrapped(x: Array, dtype: np.dtype[Any]) -> Array:
     if _is_native(dtype):
         return x.astype(dtype)
-    return np.asarray(x.astype(np.uint8) & (2 ** ml_dtypes.iinfo(dtype).bits - 1)).view(dtype)
+    return np.asarray(x.astype(np.uint8) & (2 ** _integer_limits(dtype).bits - 1)).view(dtype)
 
 
 def _to_float32_rounding_to_odd(x: Array) -> Array:
@@ -79,7 +83,7 @@ def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     code = exponent - 1 + rounds_up[round_mode] + _E8M0_BIAS
     code = np.where(magnitude < 2.0**-_E8M0_BIAS, 0 if saturate else _E8M0_NAN_CODE, code)
     code = np.where(magnitude > 2.0**_E8M0_BIAS, _E8M0_LARGEST_CODE if saturate else _E8M0_NAN_CODE, code)
-    return np.where(np.isnan(magnitude), _E8M0_NAN_CODE, code).astype(np.uint8).view(_E8M0)
+    return np.asarray(np.where(np.isnan(magnitude), _E8M0_NAN_CODE, code), np.uint8).view(_E8M0)
 
 
 def _parsed(texts: Array, dtype: np.dtype[Any]) -> Array:

@@ -26,7 +26,8 @@ def loop(
 ) -> tuple[Any, ...]:
     trips = math.inf if trip_count is None else only_element(trip_count, "the trip count")
     condition = np.array(True) if condition is None else condition
-    carried, scanned = list(initial), []
+    carried = list(initial)
+    scanned: list[list[Array]] = []
     while len(scanned) < trips and only_element(condition, "the condition"):
         condition, *results = body(np.array(len(scanned), np.int64), condition, *carried)
         carried = results[: len(initial)]
@@ -82,7 +83,7 @@ def batched_scan(
         raise ValueError("every input needs a batch axis, and a scanned one a sequence axis too")
     batch, steps = len(inputs[0]), scan_length([each.shape[1] for each in inputs[state_count:]])
     row_lengths = [steps] * batch if lengths is None else listed(lengths)
-    if batch == 0 or any(len(each) != batch for each in (*inputs, row_lengths)):
+    if batch == 0 or {len(row_lengths), *map(len, inputs)} != {batch}:
         raise ValueError("the inputs must have one batch size, of at least 1")
     rows = []
     for row, length in enumerate(row_lengths):

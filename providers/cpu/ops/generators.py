@@ -44,4 +44,4 @@ def one_hot(indices: Array, depth: Array, values: Array, *, axis: int, version: 
     if version >= 11:
         hot = np.where(hot < 0, hot + classes, hot)
     is_on = hot == np.arange(classes).reshape(shapes.aligned_at_axis((classes,), hot.ndim, axis))
-    return values.take(is_on.view(np.uint8))
+    return np.asarray(values.take(is_on.view(np.uint8)))

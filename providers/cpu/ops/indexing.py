@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_gpu.operators import indexing, shapes
-from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
+from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, subscript
 from onnx_gpu.providers.cpu.ops.binary import divide
 from onnx_gpu.providers.cpu.precision import widened
 from onnx_gpu.providers.cpu.registry import operators
@@ -24,7 +24,7 @@ def gather(data: Array, indices: Array, *, axis: int) -> Array:
     axis = shapes.normalize_axis(axis, data.ndim)
     check_indices(indices, data.shape[axis])
     if indices.ndim == 0:
-        return data[along(axis, indices.item())]
+        return np.asarray(data[along(axis, indices.item())])
     # `take` is the quicker, but first copies all of an array that is not contiguous.
     return data.take(indices, axis) if data.flags.c_contiguous and data.size else data[along(axis, indices)]
 
@@ -39,7 +39,7 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     shape = shapes.gather_nd_shape(data.shape, indices.shape, batch_dims)
     batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     coordinates = _tuple_coordinates(indices, data.shape[batch_dims:])
-    gathered = data[(*batches, *coordinates, ...)]
+    gathered = data[subscript((*batches, *coordinates))]
     return gathered if coordinates else np.broadcast_to(gathered, shape)
 
 
@@ -75,7 +75,7 @@ def _scattered(data: Array, coordinates: tuple[Array, ...], updates: Array, redu
     indexing.check_reduction(reduction)
     if reduction == "none":
         result = data.copy()
-        result[(*coordinates, ...)] = updates
+        result[subscript(coordinates)] = updates
         return result
     if data.dtype.kind == "O" and reduction in ("mul", "mean"):
         raise ValueError(f"strings have no {reduction}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_gpu.operators import layouts, shapes
 from onnx_gpu.operators.slices import slice_axes
-from onnx_gpu.providers.cpu.arrays import Array, along, listed, listed_or_none, only_element, zero_of
+from onnx_gpu.providers.cpu.arrays import Array, along, listed, listed_or_none, only_element, subscript, zero_of
 from onnx_gpu.providers.cpu.registry import operators
 
 
@@ -88,19 +88,19 @@ def pieces(x: Array, axis: int, lengths: Sequence[int]) -> list[Array]:
 
 @operators.register("Slice")
 def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
-    subscript = []
+    slices = []
     for start, length, step in slice_axes(
         x.shape, listed(starts), listed(ends), listed_or_none(axes), listed_or_none(steps)
     ):
         end = start + length * step
-        subscript.append(slice(start, end if end >= 0 else None, step))
-    return x[(*subscript, ...)]
+        slices.append(slice(start, end if end >= 0 else None, step))
+    return x[subscript(slices)]
 
 
 @operators.register("Pad")
 def pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, *, mode: str) -> Array:
     plan = layouts.padded_axes(x.shape, listed(pads), listed_or_none(axes), mode)
-    x = x[(*(slice(each.start, each.start + each.length) for each in plan), ...)]
+    x = x[subscript(slice(each.start, each.start + each.length) for each in plan)]
     if mode == "constant":
         if value is not None and value.size > 1:
             raise ValueError(f"constant_value must have one element, not {value.size}")
@@ -122,7 +122,7 @@ def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None
 
 def _surrounded(x: Array, plan: Sequence[layouts.PaddedAxis], fill: Array) -> Array:
     result = np.full([each.output for each in plan], fill, x.dtype)
-    result[(*(slice(each.before, each.before + each.length) for each in plan), ...)] = x
+    result[subscript(slice(each.before, each.before + each.length) for each in plan)] = x
     return result
 
 

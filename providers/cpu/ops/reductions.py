@@ -113,7 +113,7 @@ def _position_of(find: Callable[..., Array], x: Array, axis: int, keepdims: int,
     if x.shape[axis] == 0:
         raise ValueError(f"axis {axis} has no element to choose")
     if select_last_index:
-        return x.shape[axis] - 1 - find(np.flip(widened(x), axis), axis, keepdims=bool(keepdims))
+        return np.asarray(x.shape[axis] - 1 - find(np.flip(widened(x), axis), axis, keepdims=bool(keepdims)))
     return find(widened(x), axis, keepdims=bool(keepdims))
 
 

@@ -50,17 +50,17 @@ def non_zero(x: Array) -> Array:
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     if condition.ndim != 1:
         raise ValueError("the condition must have rank 1")
-    x, axis = (x.ravel(), 0) if axis is None else (x, shapes.normalize_axis(axis, x.ndim))
-    return x[along(axis, np.flatnonzero(condition[: x.shape[axis]]))]
+    x, axis = _flat_unless_given(x, axis)
+    return np.asarray(x[along(axis, np.flatnonzero(condition[: x.shape[axis]]))])
 
 
 @operators.register("Unique")
 def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, Array, Array, Array]:
-    x, axis = (x.ravel(), 0) if axis is None else (x, shapes.normalize_axis(axis, x.ndim))
+    x, axis = _flat_unless_given(x, axis)
     items = np.moveaxis(widened(x), axis, 0)
     items = items.reshape(shapes.flattened(items.shape, 1))
     # By rank among all elements, since numpy can compare neither slices of strings nor slices that hold NaN.
-    ranks = np.unique(items, return_inverse=True)[1].reshape(items.shape)
+    ranks: Array = np.unique(items, return_inverse=True)[1].reshape(items.shape)
     if ranks.shape[1] <= 1:
         ranks = ranks.sum(1)
     _, first, inverse, counts = np.unique(ranks, return_index=True, return_inverse=True, return_counts=True, axis=0)
@@ -68,3 +68,7 @@ def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, Ar
         order = first.argsort()
         first, inverse, counts = first[order], order.argsort()[inverse], counts[order]
     return x[along(axis, first)], first, inverse.ravel(), counts
+
+
+def _flat_unless_given(x: Array, axis: int | None) -> tuple[Array, int]:
+    return (x.ravel(), 0) if axis is None else (x, shapes.normalize_axis(axis, x.ndim))
