@@ -80,51 +80,37 @@ class _Builder:
         self.initial: list[Any] = [None]
         self._slots: dict[tuple[ir.Value, bool], int] = {}  # by value, and whether it is the widened form
         self.inputs = [self._new_slot(value, False) for value in part.inputs]
-        operations = [operators.bind(node) for node in part.nodes]
-        bodies = [_compile_subgraphs(operation) for operation in operations]
-        self._read_as_declared: set[ir.Value | None] = set(part.outputs)
-        for operation, its_bodies in zip(operations, bodies, strict=True):
-            if not is_widening(operation.function):
-                self._read_as_declared.update(operation.inputs, *(body.captured for body in its_bodies.values()))
-        for operation, its_bodies in zip(operations, bodies, strict=True):
-            self._add(operation, its_bodies)
+        for node in part.nodes:
+            self._add(operators.bind(node))
         self.outputs = [self._slot(value) for value in part.outputs]
         self._free_at_last_use()
 
-    def _add(self, operation: Operation, bodies: Mapping[str, "_Body"]) -> None:
+    def _add(self, operation: Operation) -> None:
         node, widening = operation.node, is_widening(operation.function)
-        arguments = [
-            self._widened_slot(value, node) if widening and value and _is_half(value) else self._slot(value)
-            for value in operation.inputs
-        ]
+        bodies = _compile_subgraphs(operation)
+        arguments = [self._slot(value, widening and _is_half(value)) for value in operation.inputs]
         arguments += [self._slot(value) for body in bodies.values() for value in body.captured]
         results = []
         for position, value in enumerate(node.outputs):
             if has_type(value):
-                stays_wide = widening and _is_half(value) and value not in self._read_as_declared
-                dtype = np.dtype(np.float32) if stays_wide else _tensor_dtype(value)
-                results.append((position, self._new_slot(value, stays_wide), dtype))
+                is_wide = widening and _is_half(value)
+                results.append((position, self._new_slot(value, is_wide), _stored_dtype(value, is_wide)))
         self.steps.append(_Step(node, _function(operation, bodies), tuple(arguments), tuple(results), []))
 
-    def _slot(self, value: ir.Value | None) -> int:
+    def _slot(self, value: ir.Value | None, is_wide: bool = False) -> int:
+        """A 16-bit float that so far exists only in its other form is converted here, once for all its readers."""
         if value is None:
             return _ABSENT
-        if (value, False) not in self._slots:
-            constant = constant_of(value)
-            assert constant is not None, f"{value.name!r} is read before it is computed"
-            self._new_slot(value, False, constant)
-        return self._slots[value, False]
-
-    def _widened_slot(self, value: ir.Value, reader: ir.Node) -> int:
-        if (value, True) not in self._slots:
-            if (constant := constant_of(value)) is not None:
-                constant = widened(constant)
-                constant.flags.writeable = False
-                self._new_slot(value, True, constant)
-            else:
-                result = (0, self._new_slot(value, True), None)
-                self.steps.append(_Step(reader, widened, (self._slot(value),), (result,), []))
-        return self._slots[value, True]
+        if (value, is_wide) in self._slots:
+            return self._slots[value, is_wide]
+        if (constant := constant_of(value)) is not None:
+            constant = widened(constant) if is_wide else constant
+            constant.flags.writeable = False
+            return self._new_slot(value, is_wide, constant)
+        source, slot = self._slots[value, not is_wide], self._new_slot(value, is_wide)
+        blamed = value.producer() or value.consumers()[0]
+        self.steps.append(_Step(blamed, np.asarray, (source,), ((0, slot, _stored_dtype(value, is_wide)),), []))
+        return slot
 
     def _new_slot(self, value: ir.Value, is_wide: bool, content: Any = None) -> int:
         slot = self._slots[value, is_wide] = len(self.initial)
@@ -171,11 +157,11 @@ def _call_with_subgraphs(function: Callable[..., Any], count: int, bodies: Mappi
     return function(*arguments[:count], **subgraphs)
 
 
-def _tensor_dtype(value: ir.Value) -> np.dtype[Any] | None:
+def _stored_dtype(value: ir.Value, is_wide: bool) -> np.dtype[Any] | None:
+    """None for a value that is no tensor."""
     found = type_of(value)
-    return found.dtype if found.kind == "tensor" else None
+    return np.dtype(np.float32) if is_wide else found.dtype if found.kind == "tensor" else None
 
 
-def _is_half(value: ir.Value) -> bool:
-    dtype = _tensor_dtype(value)
-    return dtype is not None and dtype in HALF_TYPES
+def _is_half(value: ir.Value | None) -> bool:
+    return value is not None and type_of(value).kind == "tensor" and type_of(value).dtype in HALF_TYPES

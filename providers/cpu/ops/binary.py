@@ -106,5 +106,6 @@ def bit_shift(x: Array, y: Array, *, direction: str) -> Array:
 
 
 @operators.register("Where")
+@widens
 def where(condition: Array, x: Array, y: Array) -> Array:
     return broadcasting(np.where, condition, x, y)

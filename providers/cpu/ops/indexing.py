@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_gpu.operators import indexing, shapes
-from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, subscript
-from onnx_gpu.providers.cpu.ops.binary import divide
+from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, is_integer, subscript
 from onnx_gpu.providers.cpu.precision import widened
 from onnx_gpu.providers.cpu.registry import operators
 
 _COMBINE: dict[str, np.ufunc] = {
     "add": np.add,
-    "mean": np.add,
     "mul": np.multiply,
     "max": np.maximum,
     "min": np.minimum,
@@ -77,12 +75,23 @@ def _scattered(data: Array, coordinates: tuple[Array, ...], updates: Array, redu
         result = data.copy()
         result[subscript(coordinates)] = updates
         return result
-    if data.dtype.kind == "O" and reduction in ("mul", "mean"):
-        raise ValueError(f"strings have no {reduction}")
+    if reduction == "mean":
+        return _scattered_mean(data, coordinates, updates)
+    if data.dtype.kind == "O" and reduction == "mul":
+        raise ValueError("strings have no product")
     result = widened(data).copy()
     _COMBINE[reduction].at(result, coordinates, widened(updates))
-    if reduction != "mean":
-        return result
-    counts = np.ones(data.shape[: len(coordinates)], np.int64)
+    return result
+
+
+def _scattered_mean(data: Array, coordinates: tuple[Array, ...], updates: Array) -> Array:
+    """Unlike Div and ReduceMean, it rounds integers down."""
+    if data.dtype.kind in "Obc":
+        raise ValueError("only integers and floats have a mean")
+    is_whole = is_integer(data.dtype)
+    totals = data.astype(f"{data.dtype.kind}8" if is_whole else np.float64)
+    np.add.at(totals, coordinates, updates.astype(totals.dtype))
+    counts = np.ones(data.shape[: len(coordinates)], totals.dtype)
     np.add.at(counts, coordinates, 1)
-    return divide(result, counts.reshape(shapes.aligned_at_axis(counts.shape, data.ndim, 0)).astype(result.dtype))
+    counts = counts.reshape(shapes.aligned_at_axis(counts.shape, data.ndim, 0))
+    return np.asarray(totals // counts if is_whole else totals / counts)
