@@ -12,6 +12,9 @@ from onnx_gpu.graph.types import type_of
 from onnx_gpu.model.constants import lift_constants
 from onnx_gpu.model.external_data import ExternalData
 from onnx_gpu.model.validation import imported_opsets, stamp_opsets
+from onnx_gpu.operators.attributes import decode_attributes
+from onnx_gpu.operators.contrib import DEFINITIONS
+from onnx_gpu.operators.contrib.body import Body
 from onnx_gpu.operators.schemas import newest_opsets
 
 MAX_FUNCTION_NESTING = 64
@@ -19,6 +22,8 @@ MAX_FUNCTION_NESTING = 64
 
 def schema_function(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto | None:
     """The newest body that the schema has for the node's opset, with the schema's defaults as its own."""
+    if (node.domain, node.op_type) in DEFINITIONS:
+        return _contrib_function(node)
     opset = node.version or 0
     fixed = [version for version in schema.function_opset_versions if version <= opset]  # type: ignore[attr-defined]
     tailored = [version for version in schema.context_dependent_function_opset_versions if version <= opset]  # type: ignore[attr-defined]
@@ -38,6 +43,19 @@ def schema_function(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto | Non
             function.attribute_proto.add().CopyFrom(attribute.default_value)
             function.attribute_proto[-1].name = name
     return function
+
+
+def _contrib_function(node: ir.Node) -> onnx.FunctionProto | None:
+    build = DEFINITIONS[node.domain, node.op_type].build_body
+    if build is None:
+        return None
+    body = Body([type_of(value).dtype if value else None for value in node.inputs])
+    try:
+        return body.function(build, decode_attributes(node), [bool(value.name) for value in node.outputs])
+    except ValueError as error:
+        raise errors.InvalidGraph(f"{describe(node)}: {error}") from error
+    except NotImplementedError as error:
+        raise errors.NotImplemented(f"{describe(node)}: {error}") from error
 
 
 def _type_with_declared_shape(value: ir.Value | None) -> onnx.TypeProto:

@@ -10,6 +10,7 @@ from onnx.defs import OpSchema
 from onnx_gpu.errors import InvalidGraph
 from onnx_gpu.graph.structure import describe
 from onnx_gpu.graph.types import ValueType, numpy_dtype, parse_type, tensor_type, type_from_proto, type_of
+from onnx_gpu.operators.contrib import DEFINITIONS
 from onnx_gpu.operators.old_opsets import newest_form
 
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
@@ -92,6 +93,9 @@ class NodeCheck:
 
     def _ask_onnx(self, node: ir.Node) -> list[ValueType | None]:
         """For outputs whose type comes from an attribute, or from inside a sequence or an optional."""
+        if contrib := DEFINITIONS.get((node.domain, node.op_type)):
+            dtypes = contrib.output_dtypes(node, [type_of(each).dtype if each else None for each in node.inputs])
+            return [None if dtype is None else tensor_type(dtype) for dtype in dtypes]
         try:
             if node.op_type == "Cast" and node.domain == "":  # too common to serialise, and opset 1 has no rule
                 return [tensor_type(numpy_dtype(newest_form(node).attributes["to"]))]

@@ -98,6 +98,11 @@ def _unwrapped(value_type: ValueType) -> ValueType | None:
 
 
 def _unknown_operator(node: ir.Node) -> Exception:
+    if node.domain == "com.microsoft.nchwc":
+        return Fail(
+            f"{describe(node)} is in onnxruntime's NCHWc layout, which suits only the CPU that the model was optimised "
+            "on; load the original model instead"
+        )
     if node.domain not in newest_opsets():
         return Fail(f"{describe(node)} is a custom operator that no provider implements")
     known = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.domain == node.domain]

@@ -48,6 +48,10 @@ class Implementation:
         return {name: parameter for name, parameter in parameters.items() if parameter.kind == parameter.KEYWORD_ONLY}
 
     @functools.cached_property
+    def takes_any_attribute(self) -> bool:
+        return inspect.getfullargspec(self.function).varkw is not None
+
+    @functools.cached_property
     def host_positions(self) -> frozenset[int]:
         names = list(inspect.signature(self.function).parameters)
         return frozenset(names.index(name) for name in self.host)
@@ -103,7 +107,8 @@ class Registry:
         if implementation is None:
             raise UnsupportedNode(f"it has no {node.op_type} for opset {node.version}")
         call = newest_form(node)
-        if unknown := call.attributes.keys() - implementation.keywords.keys():
+        unknown = call.attributes.keys() - implementation.keywords.keys()
+        if unknown and not implementation.takes_any_attribute:
             raise UnsupportedNode(f"its {node.op_type} lacks the attribute {min(unknown)!r}")
         while call.inputs and call.inputs[-1] is None:
             call.inputs.pop()

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnx_gpu.graph.structure import all_graphs, is_operator, subgraphs
+from onnx_gpu.operators.contrib import DEFINITIONS
 
 _RANDOM_OPERATORS = (
     "Bernoulli",
@@ -20,6 +21,8 @@ _RANDOM_OPERATORS = (
 
 @functools.cache
 def find_schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
+    if contrib := DEFINITIONS.get((domain, op_type)):
+        return contrib.schema
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:

@@ -24,6 +24,10 @@ def listed_or_none(array: Array | None) -> list[Any] | None:
     return None if array is None else listed(array)
 
 
+def shapes_of(*arrays: Array | None) -> list[tuple[int, ...] | None]:
+    return [None if array is None else array.shape for array in arrays]
+
+
 def only_element(array: Array, name: str) -> Any:
     if array.size != 1:
         raise ValueError(f"{name} must have one element, not {array.size}")
@@ -42,6 +46,12 @@ def zero_of(dtype: np.dtype[Any]) -> Array:
 def check_indices(indices: Array, size: int) -> None:
     if indices.size and (indices.min() < -size or indices.max() >= size):
         raise index_out_of_range(int(indices[(indices < -size) | (indices >= size)][0]), size)
+
+
+def check_unsigned_indices(indices: Array, size: int, name: str = "index") -> None:
+    """For indices that do not count from the end when negative."""
+    if (wrong := indices[(indices < 0) | (indices >= size)]).size:
+        raise IndexError(f"{name} {wrong[0]} is out of range [0, {size - 1}]")
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:

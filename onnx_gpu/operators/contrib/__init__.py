@@ -1,0 +1,10 @@
+"""onnxruntime's operators, which ONNX has no schemas for.
+
+Most come with a body of standard operators, which every provider can run and fuse. A provider that registers one of
+them gets the node as it is.
+"""
+
+from onnx_gpu.operators.contrib import activations, attention, linear, norms, quantized, quantized_weights
+from onnx_gpu.operators.contrib.definition import DEFINITIONS, MICROSOFT
+
+__all__ = ["DEFINITIONS", "MICROSOFT", "activations", "attention", "linear", "norms", "quantized", "quantized_weights"]

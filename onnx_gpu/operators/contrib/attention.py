@@ -1,0 +1,276 @@
+"""The three attention operators, each as a rearrangement of its inputs for the standard Attention."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from onnx_gpu.operators.contrib.body import Body, Value, refuse
+from onnx_gpu.operators.contrib.definition import FLOAT, FLOATS, INT, INTS, Required, define
+from onnx_gpu.operators.contrib.rotary import heads_before_sequence, rotate
+
+_COMMON = {"num_heads": Required(INT), "scale": 0.0, "mask_filter_value": -10000.0, "unidirectional": 0}
+
+
+@define(
+    "Attention",
+    "input:T weights:T bias?:T mask_index?:int32 past?:T attention_bias?:T past_sequence_length?:int32 "
+    "-> output:T present?:T",
+    {"T": FLOATS},
+    _COMMON | {"qkv_hidden_sizes": INTS, "do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0},
+)
+def attention(
+    op: Body,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,
+    *,
+    num_heads: int,
+    scale: float,
+    mask_filter_value: float,
+    unidirectional: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    do_rotary: int,
+    rotary_embedding_dim: int,
+    past_present_share_buffer: int,
+) -> tuple[Value, Value]:
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    if len(qkv_hidden_sizes) not in (0, 3):
+        raise ValueError(f"qkv_hidden_sizes must be 3 values, not {list(qkv_hidden_sizes)}")
+    projected = op.Add(op.MatMul(x, weights), bias) if bias else op.MatMul(x, weights)
+    widths = list(qkv_hidden_sizes) or op.Expand(op.Div(op.size(weights, 1), [3]), [3])
+    q, k, v = (_split_heads(op, part, num_heads) for part in op.outputs_of("Split", 3, projected, widths, axis=2))
+    past_k, past_v = (op.Gather(past, 0), op.Gather(past, 1)) if past else (None, None)
+    total_bias = _with_padding_mask(op, attention_bias, mask, k, past_k, mask_filter_value, op.dtype(x))
+    y, *present = op.outputs_of(
+        "Attention", 3, q, k, v, total_bias, past_k, past_v, is_causal=unidirectional, scale=scale or None
+    )
+    return _merge_heads(op, y), op.Concat(*(op.Unsqueeze(part, [0]) for part in present), axis=0)
+
+
+@define(
+    "MultiHeadAttention",
+    "query:T key?:T value?:T bias?:T key_padding_mask?:int32 attention_bias?:T past_key?:T past_value?:T "
+    "past_sequence_length?:int32 cache_indirection?:int32 -> output:T present_key?:T present_value?:T qk?:T",
+    {"T": FLOATS},
+    _COMMON,
+)
+def multi_head_attention(
+    op: Body,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_k: Value | None = None,
+    past_v: Value | None = None,
+    past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None,
+    *,
+    num_heads: int,
+    scale: float,
+    mask_filter_value: float,
+    unidirectional: int,
+) -> tuple[Value, ...]:
+    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    if key is None:
+        q, k, v = (_unpack_heads(op, query, part) for part in range(3))
+    elif value is None:
+        q, k, v = _split_heads(op, query, num_heads), _unpack_heads(op, key, 0), _unpack_heads(op, key, 1)
+    else:
+        q, k, v = _split_heads(op, query, num_heads), *(_as_heads(op, each, num_heads) for each in (key, value))
+    if bias:
+        widths = op.Mul(op.sizes(*(op.size(heads, 3) for heads in (q, k, v))), [num_heads])
+        q_bias, k_bias, v_bias = op.outputs_of("Split", 3, bias, widths)
+        if key and value:  # those that arrive split into heads come from a cache, and have had their bias
+            is_fresh = op.Equal(op.Size(op.Shape(key)), 3)
+            k_bias, v_bias = (op.Where(is_fresh, each, op.constant(0, op.dtype(bias))) for each in (k_bias, v_bias))
+        pairs = (q, q_bias), (k, k_bias), (v, v_bias)
+        q, k, v = (op.Add(heads, op.Reshape(shift, [num_heads, 1, -1])) for heads, shift in pairs)
+    total_bias = _with_padding_mask(op, attention_bias, mask, k, past_k, mask_filter_value, op.dtype(query))
+    options = {"is_causal": unidirectional, "scale": scale or None, "qk_matmul_output_mode": 2}
+    y, *others = op.outputs_of("Attention", 4, q, k, v, total_bias, past_k, past_v, **options)
+    return _merge_heads(op, y), *others
+
+
+@define(
+    "GroupQueryAttention",
+    "query:T key?:T value?:T past_key?:C past_value?:C seqlens_k:int32 total_sequence_length:int32 cos_cache?:T "
+    "sin_cache?:T position_ids?:int64 attention_bias?:T head_sink?:T k_scale?:float v_scale?:float q_norm_weight?:T "
+    "k_norm_weight?:T query_seqlens?:int32 -> output:T present_key?:C present_value?:C output_qk?:T",
+    {"T": FLOATS, "C": f"{FLOATS} int8 uint8 float8e4m3fn"},
+    {
+        "num_heads": Required(INT),
+        "kv_num_heads": Required(INT),
+        "causal": 1,
+        "scale": 0.0,
+        "softcap": 0.0,
+        "local_window_size": -1,
+        "do_rotary": 0,
+        "rotary_interleaved": 0,
+        "smooth_softmax": -1,
+        "qk_norm_epsilon": 1e-6,
+        "q_norm_epsilon": FLOAT,
+        "k_norm_epsilon": FLOAT,
+        "qk_output": 0,
+        "sliding_window_cache": 0,
+        "k_quant_type": "NONE",
+        "v_quant_type": "NONE",
+        "kv_cache_bit_width": 0,
+    },
+    unbound_dtypes=lambda dtypes: {"C": dtypes[0]},
+)
+def group_query_attention(
+    op: Body,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_k: Value | None,
+    past_v: Value | None,
+    last_positions: Value,
+    total_length: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    position_ids: Value | None = None,
+    bias: Value | None = None,
+    head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_lengths: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int,
+    scale: float,
+    softcap: float,
+    local_window_size: int,
+    do_rotary: int,
+    rotary_interleaved: int,
+    smooth_softmax: int,
+    qk_norm_epsilon: float,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
+    qk_output: int,
+    sliding_window_cache: int,
+    k_quant_type: str,
+    v_quant_type: str,
+    kv_cache_bit_width: int,
+) -> tuple[Value, ...]:
+    """The cache is as long as the past or as `total_length`, so it may be a buffer with room to spare, or grow."""
+    refuse(sliding_window_cache=sliding_window_cache, qk_output=qk_output)
+    refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    if (key is None) != (value is None) or (past_k is None) != (past_v is None):
+        raise ValueError("keys and values must be given together")
+    if key and value:
+        q, k, v = _split_heads(op, query, num_heads), *(_split_heads(op, each, kv_num_heads) for each in (key, value))
+    else:
+        packed = _split_heads(op, query, num_heads + 2 * kv_num_heads)
+        q, k, v = op.outputs_of("Split", 3, packed, [num_heads, kv_num_heads, kv_num_heads], axis=1)
+    if q_norm_weight and k_norm_weight:
+        q = op.RMSNormalization(q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
+        k = op.RMSNormalization(k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
+
+    length = op.size(query, 1)
+    valid = op.Add(op.Reshape(op.cast(last_positions, np.int64), [-1]), 1)
+    # A first prompt that is padded on the right has fewer valid tokens than new ones.
+    starts = op.Max(op.Sub(valid, op.cast(query_lengths, np.int64) if query_lengths else length), 0)
+    positions = op.Add(op.Unsqueeze(starts, [1]), op.positions(length))
+    if do_rotary:
+        if not (cos and sin):
+            raise ValueError("do_rotary needs cos_cache and sin_cache")
+        q, k = (rotate(op, heads, position_ids or positions, cos, sin, rotary_interleaved) for heads in (q, k))
+    capacity = op.Reshape(op.cast(total_length, np.int64), [1])
+    k, v = (_write_to_cache(op, past, new, starts, capacity) for past, new in ((past_k, k), (past_v, v)))
+
+    options = {"scale": scale or None, "softcap": softcap}
+    if head_sink or smooth_softmax == 1:
+        visible = _visible_keys(op, op.size(k, 2), positions, valid, causal, local_window_size)
+        y = op.Attention(q, *_with_sink(op, q, k, v, visible, bias, head_sink, op.dtype(query)), **options)
+    else:
+        window = local_window_size - 1 if local_window_size > 0 else -1  # ours does not count the query's own token
+        ends = op.Add(starts, length) if causal else valid
+        y = op.Attention(q, k, v, bias, None, None, ends, is_causal=causal, left_window_size=window, **options)
+    return _merge_heads(op, y), k, v
+
+
+def _split_heads(op: Body, x: Value, heads: int) -> Value:
+    """From [batch, sequence, hidden] to [batch, heads, sequence, head size]."""
+    if heads < 1:
+        raise ValueError(f"there cannot be {heads} heads")
+    split = op.reshape(x, op.Shape(x, end=2), heads, op.Div(op.size(x, 2), [heads]))
+    return op.Transpose(split, perm=[0, 2, 1, 3])
+
+
+def _as_heads(op: Body, x: Value, heads: int) -> Value:
+    """Like `_split_heads`, but `x` may be split already."""
+    batch, length, outer = op.size(x, 0), op.size(x, -2), heads_before_sequence(op, x)
+    inner = op.Div([heads], outer)
+    head_size = op.Div(op.size(x, -1), inner)
+    moved = op.Transpose(op.reshape(x, batch, outer, length, inner, head_size), perm=[0, 1, 3, 2, 4])
+    return op.reshape(moved, batch, heads, length, head_size)
+
+
+def _unpack_heads(op: Body, packed: Value, part: int) -> Value:
+    """`packed` is [batch, sequence, heads, parts, head size]."""
+    return op.Transpose(op.Gather(packed, part, axis=3), perm=[0, 2, 1, 3])
+
+
+def _merge_heads(op: Body, y: Value) -> Value:
+    width = op.Mul(op.size(y, 1), op.size(y, 3))
+    return op.reshape(op.Transpose(y, perm=[0, 2, 1, 3]), op.size(y, 0), op.size(y, 2), width)
+
+
+def _with_padding_mask(
+    op: Body, bias: Value | None, mask: Value | None, k: Value, past_k: Value | None, filler: float, dtype: np.dtype
+) -> Value | None:
+    """A mask of rank 1 holds each row's end, and if it is twice as long as the batch, then each row's start.
+
+    One of a higher rank holds a flag for each key. Both readings are computed, and the rank chooses.
+    """
+    if mask is None:
+        return bias
+    batch = op.size(k, 0)
+    keys = op.positions(op.Add(op.size(k, 2), op.size(past_k, 2)) if past_k else op.size(k, 2))
+    flat = op.cast(op.Reshape(mask, [-1]), np.int64)
+    has_starts = op.flag(op.Equal(op.Size(mask), op.Mul(batch, [2])))
+    first_start = op.Mul(batch, has_starts)
+    starts = op.Mul(op.slice(flat, 0, first_start, op.Add(first_start, batch)), has_starts)
+    starts, ends = (op.Unsqueeze(bounds, [1, 2, 3]) for bounds in (starts, op.slice(flat, 0, 0, batch)))
+    within_bounds = op.And(op.GreaterOrEqual(keys, starts), op.Less(keys, ends))
+
+    queries_and_keys = op.slice(op.sizes(1, 1, op.Shape(mask, start=1)), 0, -2)
+    flags = op.slice(op.reshape(mask, op.size(mask, 0), 1, queries_and_keys), 0, 0, batch)
+    is_kept = op.Where(op.Equal(op.Size(op.Shape(mask)), 1), within_bounds, op.Greater(flags, op.constant(0, np.int32)))
+    lowest = max(filler, float(ml_dtypes.finfo(dtype).min))  # a finite one, so that a masked row is still an average
+    padding = op.Where(is_kept, op.constant(0, dtype), op.constant(lowest, dtype))
+    return op.Add(bias, padding) if bias else padding
+
+
+def _write_to_cache(op: Body, past: Value | None, new: Value, starts: Value, capacity: Value) -> Value:
+    past = past or op.slice(new, 2, 0, 0)
+    growth = op.Max(op.Sub(capacity, op.size(past, 2)), 0)
+    return op.TensorScatter(op.Pad(past, op.sizes(0, growth), None, [2]), new, starts)
+
+
+def _visible_keys(op: Body, count: Value, positions: Value, valid: Value, causal: int, window: int) -> Value:
+    keys, queries = op.positions(count), op.Unsqueeze(positions, [1, 3])
+    visible = op.LessOrEqual(keys, queries) if causal else op.Less(keys, op.Unsqueeze(valid, [1, 2, 3]))
+    return op.And(visible, op.Greater(keys, op.Sub(queries, window))) if window > 0 else visible
+
+
+def _with_sink(
+    op: Body, q: Value, k: Value, v: Value, visible: Value, bias: Value | None, sink: Value | None, dtype: np.dtype
+) -> tuple[Value, Value, Value]:
+    """A sink is one more key and value, both zero, whose bias is its logit. Returns keys, values and biases."""
+    zero, rows, keys = op.constant(0, dtype), op.Shape(q, end=3), op.size(k, 2)
+    padded_bias = op.Pad(bias, op.sizes(0, op.Sub(keys, op.size(bias, 3))), None, [3]) if bias else zero
+    masked = op.Expand(op.Where(visible, padded_bias, op.constant(-np.inf, dtype)), op.sizes(rows, keys))
+    logits = op.Expand(op.Reshape(sink, [-1, 1, 1]) if sink else zero, op.sizes(rows, 1))
+    return op.Pad(k, [0, 1], None, [2]), op.Pad(v, [0, 1], None, [2]), op.Concat(masked, logits, axis=3)

@@ -1,0 +1,82 @@
+"""Converting to and from linearly quantised tensors."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from onnx_gpu.graph.types import dtype_name, numpy_dtype
+from onnx_gpu.operators.quantization import Granularity, division_dtype, granularity
+from onnx_gpu.operators.shapes import aligned_at_axis
+from onnx_gpu.providers.cpu.arrays import Array, is_integer, shapes_of
+from onnx_gpu.providers.cpu.conversion import convert
+from onnx_gpu.providers.cpu.precision import widened
+from onnx_gpu.providers.cpu.registry import operators
+
+
+@operators.register("QuantizeLinear")
+def quantize_linear(
+    x: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    version: int,
+    output_dtypes: tuple[np.dtype[Any]],
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Array:
+    (dtype,) = output_dtypes
+    if output_dtype and numpy_dtype(output_dtype) != dtype:
+        raise ValueError(f"output_dtype differs from the zero point's type, {dtype_name(dtype)}")
+    grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
+    working = division_dtype(scale.dtype, precision, version)
+    divisor = _spread(widened(convert(scale, working)), x, grain)
+    quotient = widened(np.asarray(widened(convert(x, working)) / divisor, working))
+    shift = 0 if zero_point is None else _spread(zero_point.astype(np.float32), x, grain)
+    if is_integer(dtype):
+        return round_to_codes(quotient, shift, dtype)
+    # Adding a zero would lose the sign of -0.
+    return convert(np.where(shift == 0, quotient, quotient + shift), dtype, saturate=bool(saturate))
+
+
+def round_to_codes(values: Array, zero_point: Array | int, dtype: np.dtype[Any]) -> Array:
+    """Ties go to even before the zero point is added. NaN becomes the lowest code."""
+    limits = ml_dtypes.iinfo(dtype)
+    return np.asarray(np.fmin(np.fmax(np.rint(values) + zero_point, limits.min), limits.max)).astype(dtype)
+
+
+@operators.register("DequantizeLinear")
+def dequantize_linear(
+    x: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Array:
+    grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
+    exact = np.int64 if x.dtype == np.int32 else np.float32
+    centered = x.astype(exact)
+    if zero_point is not None:
+        centered -= _spread(zero_point.astype(exact), x, grain)
+    return np.asarray(centered.astype(np.float32, copy=False) * _spread(scale.astype(np.float32), x, grain))
+
+
+def _spread(parameter: Array, x: Array, grain: Granularity) -> Array:
+    if grain.axis is None:
+        return parameter.reshape(())
+    if grain.block_size:
+        return parameter.take(np.arange(x.shape[grain.axis]) // grain.block_size, grain.axis)
+    return parameter.reshape(aligned_at_axis(parameter.shape, x.ndim, grain.axis))
+
+
+@operators.register("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
+    low, high = x.min(initial=0), x.max(initial=0)
+    scale = np.asarray((high - low) / 255 if high != low else 1, np.float32)
+    zero_point = round_to_codes(-low / scale, 0, np.dtype(np.uint8))
+    return round_to_codes(x / scale, zero_point, zero_point.dtype), scale, zero_point

@@ -1,0 +1,155 @@
+"""Products and convolutions of 8-bit codes. They are exact, but run in floating point, which has a BLAS."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_gpu.operators.quantization import matmul_parameter_shape
+from onnx_gpu.operators.shapes import aligned_at_axis, same_size
+from onnx_gpu.operators.windows import convolution_kernel, sliding_window
+from onnx_gpu.providers.cpu.arrays import Array, blocks, is_integer, only_element
+from onnx_gpu.providers.cpu.conversion import convert
+from onnx_gpu.providers.cpu.ops.convolution import convolve
+from onnx_gpu.providers.cpu.ops.quantization import round_to_codes
+from onnx_gpu.providers.cpu.precision import widens
+from onnx_gpu.providers.cpu.prepared import prepared
+from onnx_gpu.providers.cpu.registry import operators
+
+# A sum of this many products of 255 by 255 stays below 2 ** 24, up to which float32 holds every integer.
+_EXACT_TERMS = 256
+
+
+@operators.register("MatMulInteger")
+def matmul_integer(
+    a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None, *, node: ir.Node
+) -> Array:
+    right = prepared(node, lambda: _centered(b, b_zero, is_left=False), from_inputs=(1, 3))
+    return _exact_matmul(_centered(a, a_zero, is_left=True), right)
+
+
+@operators.register("QLinearMatMul")
+@widens
+def qlinear_matmul(
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    *,
+    node: ir.Node,
+) -> Array:
+    left = _centered(a, a_zero, is_left=True)
+    right = prepared(node, lambda: _centered(b, b_zero, is_left=False), from_inputs=(3, 5))
+    total = _exact_matmul(left, right) if is_integer(a.dtype) and is_integer(b.dtype) else left @ right
+    row_scales, column_scales = _aligned(a_scale, a, is_left=True), _aligned(b_scale, b, is_left=False)
+    if b.ndim == 1 and row_scales.ndim:  # a vector leaves no axis in the product
+        row_scales = row_scales[..., 0]
+    if a.ndim == 1 and column_scales.ndim > 1:
+        column_scales = column_scales[..., 0, :]
+    return _requantize(total, row_scales * column_scales, y_scale, y_zero)
+
+
+def _aligned(parameter: Array, operand: Array, is_left: bool) -> Array:
+    return parameter.reshape(matmul_parameter_shape(parameter.shape, operand.shape, is_left))
+
+
+def _centered(codes: Array, zero_point: Array | None, is_left: bool) -> Array:
+    values = codes.astype(np.float32)
+    if zero_point is not None:
+        values -= _aligned(zero_point, codes, is_left).astype(np.float32)
+    return values
+
+
+def _exact_matmul(left: Array, right: Array) -> Array:
+    if left.ndim == 0 or right.ndim == 0:
+        raise ValueError("the inputs must have rank 1 or more")
+    inner = same_size(left.shape[-1], right.shape[-2:][0], "the inner sizes")
+    if left.ndim > 2 and right.ndim == 2:  # one large product is quicker than many
+        rows = left.reshape(math.prod(left.shape[:-1]), inner)
+        return _exact_matmul(rows, right).reshape(*left.shape[:-1], right.shape[1])
+    partial_sums = (
+        np.asarray(left[..., terms] @ (right[..., terms, :] if right.ndim > 1 else right[terms]), np.int32)
+        for terms in blocks(max(inner, 1), _EXACT_TERMS)
+    )
+    total = next(partial_sums)
+    for partial_sum in partial_sums:
+        total += partial_sum
+    return total
+
+
+def _requantize(total: Array, scale: Array, y_scale: Array, y_zero: Array) -> Array:
+    values = total.astype(np.float32) * (scale / np.float32(only_element(y_scale, "y_scale")))
+    shift = only_element(y_zero.astype(np.float32), "y_zero_point")
+    if is_integer(y_zero.dtype):
+        return round_to_codes(values, shift, y_zero.dtype)
+    return convert(np.asarray(values + shift), y_zero.dtype, saturate=True)
+
+
+@operators.register("ConvInteger")
+def conv_integer(
+    x: Array,
+    w: Array,
+    x_zero: Array | None = None,
+    w_zero: Array | None = None,
+    *,
+    group: int,
+    auto_pad: str,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+) -> Array:
+    kernel = convolution_kernel(x.shape, w.shape, None, group, kernel_shape)
+    window = sliding_window(x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
+    exact = np.float32 if math.prod(w.shape[1:]) <= _EXACT_TERMS else np.float64
+    image = x.astype(exact) - (0 if x_zero is None else only_element(x_zero, "x_zero_point"))
+    weights = w.astype(exact) - (0 if w_zero is None else _per_channel(w_zero, "w_zero_point", w, axis=0))
+    return convolve(image, weights, window, group).astype(np.int32)
+
+
+@operators.register("QLinearConv")
+def qlinear_conv(
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    w: Array,
+    w_scale: Array,
+    w_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    bias: Array | None = None,
+    *,
+    group: int,
+    auto_pad: str,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+) -> Array:
+    total = conv_integer(
+        x,
+        w,
+        x_zero,
+        w_zero,
+        group=group,
+        auto_pad=auto_pad,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+        dilations=dilations,
+    )
+    if bias is not None:
+        total += _per_channel(bias, "B", total, axis=1)
+    scale = np.float32(only_element(x_scale, "x_scale")) * _per_channel(w_scale, "w_scale", total, axis=1)
+    return _requantize(total, scale, y_scale, y_zero)
+
+
+def _per_channel(parameter: Array, name: str, tensor: Array, axis: int) -> Array:
+    if parameter.size != 1 and parameter.shape != (tensor.shape[axis],):
+        raise ValueError(f"{name} must have one value, or one for each of the {tensor.shape[axis]} output channels")
+    return parameter.reshape(aligned_at_axis([parameter.size], tensor.ndim, axis))

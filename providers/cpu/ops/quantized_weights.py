@@ -1,0 +1,105 @@
+"""onnxruntime's operators on weights that are quantised in blocks: MatMulNBits and GatherBlockQuantized."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_gpu import errors
+from onnx_gpu.operators.contrib import MICROSOFT
+from onnx_gpu.operators.quantization import nbits_block_count
+from onnx_gpu.operators.shapes import check_broadcasts_to, normalize_axis
+from onnx_gpu.operators.sizes import ceil_div
+from onnx_gpu.providers.cpu.arrays import Array, along, shapes_of
+from onnx_gpu.providers.cpu.precision import widens
+from onnx_gpu.providers.cpu.prepared import prepared
+from onnx_gpu.providers.cpu.registry import operators
+
+
+@operators.register("MatMulNBits", domain=MICROSOFT)
+@widens
+def matmul_nbits(
+    a: Array,
+    b: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    group_indices: Array | None = None,
+    bias: Array | None = None,
+    *,
+    node: ir.Node,
+    K: int,
+    N: int,
+    bits: int,
+    block_size: int,
+    accuracy_level: int,  # the least that will do; float32 meets them all
+    weight_prepacked: int,
+) -> Array:
+    """Constant weights are kept as float32: numpy takes far longer to unpack them than to multiply by them."""
+    if weight_prepacked:
+        raise errors.NotImplemented("MatMulNBits cannot read weights that were prepacked for onnxruntime's kernels")
+    are_packed = zero_points is not None and zero_points.dtype == np.uint8
+    shapes = shapes_of(a, b, scales, zero_points, group_indices, bias)
+    block_count = nbits_block_count(shapes, are_packed, K, N, bits, block_size)
+
+    def real_weights() -> Array:
+        if b.size == 0:
+            return np.zeros((N, K), np.float32)
+        blocks = np.arange(K) // block_size if group_indices is None else group_indices.ravel()[:K]
+        weights = _unpacked(b.reshape(N, -1), bits)[:, :K].astype(np.float32)
+        if zero_points is None:
+            weights -= 1 << (bits - 1)
+        else:
+            rows = zero_points.reshape(N, -1)
+            weights -= (_unpacked(rows, bits) if are_packed else rows).take(blocks, axis=1)
+        weights *= scales.reshape(N, block_count).take(blocks, axis=1)
+        return weights
+
+    weights = prepared(node, real_weights, from_inputs=(1, 2, 3, 4))
+    y: Array = (a.reshape(math.prod(a.shape[:-1]), K) @ weights.T).reshape(*a.shape[:-1], N)
+    return y if bias is None else y + bias
+
+
+@operators.register("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    data: Array,
+    indices: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    *,
+    bits: int,
+    block_size: int,
+    gather_axis: int,
+    quantize_axis: int,
+) -> Array:
+    """Only the rows that are asked for are unpacked. An index out of range gives zeros, as in onnxruntime."""
+    gathered, blocked = normalize_axis(gather_axis, data.ndim), normalize_axis(quantize_axis, data.ndim)
+    is_bytes = data.dtype == np.uint8
+    is_packed = is_bytes and bits != 8
+    if is_bytes and (bits not in (2, 4, 8) or (is_packed and gathered in (blocked, data.ndim - 1))):
+        raise ValueError("bytes hold codes of 2, 4 or 8 bits, and packed ones cannot be gathered along their blocks")
+    shape = (*data.shape[:-1], data.shape[-1] * 8 // bits) if is_packed else data.shape
+    block_size = block_size or shape[blocked]
+    grid = (*shape[:blocked], ceil_div(shape[blocked], block_size), *shape[blocked + 1 :])
+    check_broadcasts_to(scales.shape, grid)
+    is_valid = (indices.ravel() >= -shape[gathered]) & (indices.ravel() < shape[gathered])
+    rows = np.where(is_valid, indices.ravel() % shape[gathered], 0)
+
+    def select(tensor: Array, positions: Array) -> Array:
+        part = tensor[along(gathered, positions)]
+        return (_unpacked(part, bits) if is_packed and part.dtype == np.uint8 else part).astype(np.float32)
+
+    def spread(parameter: Array) -> Array:
+        if gathered == blocked:
+            return select(parameter, rows // block_size)
+        return select(parameter, rows).take(np.arange(shape[blocked]) // block_size, blocked)
+
+    zero = spread(zero_points) if zero_points is not None else 1 << (bits - 1) if is_bytes else 0
+    y: Array = (select(data, rows) - zero) * spread(np.broadcast_to(scales, grid))
+    y[along(gathered, ~is_valid)] = 0
+    return y.reshape(*shape[:gathered], *indices.shape, *shape[gathered + 1 :])
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
+    """Along the last axis, lowest bits first."""
+    codes = np.stack([(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], axis=-1)
+    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)

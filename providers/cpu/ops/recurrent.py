@@ -1,0 +1,279 @@
+"""RNN, GRU and LSTM, and the LSTM with quantised weights."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+from scipy.special import expit
+
+from onnx_gpu.operators.contrib import MICROSOFT
+from onnx_gpu.operators.recurrence import Activation, Direction, directions, recurrent_sizes
+from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, shapes_of
+from onnx_gpu.providers.cpu.ops.quantization import dynamic_quantize_linear
+from onnx_gpu.providers.cpu.precision import widens
+from onnx_gpu.providers.cpu.prepared import prepared
+from onnx_gpu.providers.cpu.registry import operators
+
+_Map = Callable[[Array], Array]
+_Step = Callable[..., tuple[Array, ...]]  # from one step's projected input and the states, to the next states
+_Cell = Callable[[int, Sequence[_Map]], tuple[_Map, _Step]]  # for a direction and its activations
+
+_PLAIN_ACTIVATIONS: dict[str, _Map] = {
+    "Sigmoid": expit,
+    "Tanh": np.tanh,
+    "Relu": lambda x: np.maximum(x, 0),
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "Softsign": lambda x: x / (1 + np.abs(x)),
+}
+_PARAMETRISED_ACTIVATIONS: dict[str, Callable[[float, float, Array], Array]] = {
+    "Affine": lambda alpha, beta, x: alpha * x + beta,
+    "Elu": lambda alpha, _, x: np.where(x < 0, alpha * np.expm1(x), x),
+    "HardSigmoid": lambda alpha, beta, x: np.clip(alpha * x + beta, 0, 1),
+    "LeakyRelu": lambda alpha, _, x: np.where(x < 0, alpha * x, x),
+    "ScaledTanh": lambda alpha, beta, x: alpha * np.tanh(beta * x),
+    "ThresholdedRelu": lambda alpha, _, x: np.where(x > alpha, x, 0),
+}
+
+
+@operators.register("RNN")
+@widens
+def rnn(
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    initial_h: Array | None = None,
+    *,
+    direction: str,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> tuple[Array, ...]:
+    ways = directions("RNN", direction, activations, activation_alpha, activation_beta)
+    hidden = recurrent_sizes("RNN", shapes_of(x, w, r, bias, lengths, initial_h), len(ways), hidden_size, layout).hidden
+
+    def cell(way: int, functions: Sequence[_Map]) -> tuple[_Map, _Step]:
+        f, shift, feedback = _clipped(functions[0], clip), _summed_bias(bias, way), r[way].T
+        return lambda inputs: inputs @ w[way].T + shift, lambda gate, h: (f(gate + h @ feedback),)
+
+    return _recur(x, lengths, [initial_h], hidden, ways, layout, cell)
+
+
+@operators.register("GRU")
+@widens
+def gru(
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    initial_h: Array | None = None,
+    *,
+    direction: str,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Array, ...]:
+    ways = directions("GRU", direction, activations, activation_alpha, activation_beta)
+    hidden = recurrent_sizes("GRU", shapes_of(x, w, r, bias, lengths, initial_h), len(ways), hidden_size, layout).hidden
+
+    def cell(way: int, functions: Sequence[_Map]) -> tuple[_Map, _Step]:
+        f, g = (_clipped(function, clip) for function in functions)
+        gate_weights, candidate_weights = r[way, : 2 * hidden].T, r[way, 2 * hidden :].T
+        shift, inner_shift = np.split(np.zeros(6 * hidden, x.dtype) if bias is None else bias[way].copy(), 2)
+        shift[: 2 * hidden] += inner_shift[: 2 * hidden]
+        candidate_shift = inner_shift[2 * hidden :]
+
+        def step(projected: Array, h: Array) -> tuple[Array]:
+            gates = f(projected[:, : 2 * hidden] + h @ gate_weights)
+            update, reset = gates[:, :hidden], gates[:, hidden:]
+            if linear_before_reset:
+                remembered = reset * (h @ candidate_weights + candidate_shift)
+            else:
+                remembered = (reset * h) @ candidate_weights + candidate_shift
+            return ((1 - update) * g(projected[:, 2 * hidden :] + remembered) + update * h,)
+
+        return lambda inputs: inputs @ w[way].T + shift, step
+
+    return _recur(x, lengths, [initial_h], hidden, ways, layout, cell)
+
+
+@operators.register("LSTM")
+@widens
+def lstm(
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    initial_h: Array | None = None,
+    initial_c: Array | None = None,
+    peepholes: Array | None = None,
+    multiply: Callable[[Array, Array], Array] = np.matmul,
+    *,
+    direction: str,
+    input_forget: int,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> tuple[Array, ...]:
+    """`multiply` is no input: it is how the quantised form takes its products."""
+    ways = directions("LSTM", direction, activations, activation_alpha, activation_beta)
+    shapes = shapes_of(x, w, r, bias, lengths, initial_h, initial_c, peepholes)
+    hidden = recurrent_sizes("LSTM", shapes, len(ways), hidden_size, layout).hidden
+
+    def cell(way: int, functions: Sequence[_Map]) -> tuple[_Map, _Step]:
+        f, g, squash = _clipped(functions[0], clip), _clipped(functions[1], clip), functions[2]
+        shift, feedback = _summed_bias(bias, way), r[way].T
+        peep = None if peepholes is None else peepholes[way].reshape(3, hidden)
+
+        def step(projected: Array, h: Array, c: Array) -> tuple[Array, Array]:
+            admit, emit, keep, candidate = (projected + multiply(h, feedback)).reshape(len(h), 4, hidden).swapaxes(0, 1)
+            if peep is not None:
+                admit, keep = admit + peep[0] * c, keep + peep[2] * c
+            admit = f(admit)
+            c = (1 - admit if input_forget else f(keep)) * c + admit * g(candidate)
+            return f(emit if peep is None else emit + peep[1] * c) * squash(c), c
+
+        return lambda inputs: multiply(inputs, w[way].T) + shift, step
+
+    return _recur(x, lengths, [initial_h, initial_c], hidden, ways, layout, cell)
+
+
+@operators.register("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None,
+    lengths: Array | None,
+    initial_h: Array | None,
+    initial_c: Array | None,
+    peepholes: Array | None,
+    w_scale: Array,
+    w_zero_point: Array,
+    r_scale: Array,
+    r_zero_point: Array,
+    *,
+    node: ir.Node,
+    direction: str,
+    input_forget: int,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    hidden_size: int | None = None,
+) -> tuple[Array, ...]:
+    """The whole input is quantised once, and the state at each step."""
+    weights = prepared(
+        node,
+        lambda: (_real_weights(w, w_scale, w_zero_point), _real_weights(r, r_scale, r_zero_point)),
+        from_inputs=(1, 2, 8, 9, 10, 11),
+    )
+    return lstm(
+        x,
+        *weights,
+        bias,
+        lengths,
+        initial_h,
+        initial_c,
+        peepholes,
+        _multiply_quantized,
+        direction=direction,
+        input_forget=input_forget,
+        activations=activations,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        clip=clip,
+        hidden_size=hidden_size,
+    )
+
+
+def _real_weights(codes: Array, scale: Array, zero_point: Array) -> Array:
+    """The codes are the transposes of LSTM's weights, with a scale for each direction, or for each of its columns."""
+    if codes.ndim != 3 or scale.shape not in (codes.shape[:1], codes.shape[::2]) or zero_point.shape != scale.shape:
+        raise ValueError(
+            "weights must have rank 3, and scales and zero points shape [directions] or [directions, gates]"
+        )
+    centered = codes.astype(np.float32) - zero_point.reshape(len(codes), 1, -1)
+    return np.swapaxes(centered * scale.reshape(len(codes), 1, -1), 1, 2)
+
+
+def _multiply_quantized(x: Array, weights: Array) -> Array:
+    codes, scale, zero_point = dynamic_quantize_linear(x)
+    return np.asarray(((codes.astype(np.float32) - zero_point) * scale) @ weights)
+
+
+def _recur(
+    x: Array,
+    lengths: Array | None,
+    initial: Sequence[Array | None],
+    hidden: int,
+    ways: Sequence[Direction],
+    layout: int,
+    cell: _Cell,
+) -> tuple[Array, ...]:
+    """Y, and then the last value of each state."""
+    if layout:
+        x, initial = x.swapaxes(0, 1), [None if state is None else state.swapaxes(0, 1) for state in initial]
+    steps, batch, features = x.shape
+    if lengths is None:
+        lengths = np.full(batch, steps)
+    check_unsigned_indices(lengths, steps + 1, "sequence length")
+    y = np.zeros((steps, len(ways), batch, hidden), x.dtype)
+    final = np.zeros((len(initial), len(ways), batch, hidden), x.dtype)
+    for way, direction in enumerate(ways):
+        project, step = cell(way, [_activation(each) for each in direction.activations])
+        projected = project(x.reshape(steps * batch, features))
+        projected = projected.reshape(steps, batch, projected.shape[1])
+        states = tuple(np.zeros((batch, hidden), x.dtype) if state is None else state[way] for state in initial)
+        if direction.is_reversed:
+            projected = _reverse_rows(projected, lengths)
+        _run_steps(step, projected, states, lengths, y[:, way], final[:, way])
+        if direction.is_reversed:
+            y[:, way] = _reverse_rows(y[:, way], lengths)
+    return (y.transpose(2, 0, 1, 3), *final.swapaxes(1, 2)) if layout else (y, *final)
+
+
+def _run_steps(step: _Step, inputs: Array, states: tuple[Array, ...], lengths: Array, y: Array, final: Array) -> None:
+    """Rows that have ended run on unseen, which is quicker than leaving them out. One of length 0 ends in zeros."""
+    start = 0
+    for end in np.unique(lengths[lengths > 0]).tolist():
+        for time in range(start, end):
+            states = step(inputs[time], *states)
+            y[time] = states[0]
+        y[start:end, lengths < end] = 0
+        final[:, lengths == end] = np.stack(states)[:, lengths == end]
+        start = end
+
+
+def _reverse_rows(sequence: Array, lengths: Array) -> Array:
+    """Reverse each row's valid steps, and leave the rest."""
+    times = np.arange(len(sequence))[:, None]
+    return sequence[np.where(times < lengths, lengths - 1 - times, times), np.arange(len(lengths))]
+
+
+def _summed_bias(bias: Array | None, way: int) -> Array | int:
+    return 0 if bias is None else bias[way].reshape(2, -1).sum(axis=0)
+
+
+def _activation(activation: Activation) -> _Map:
+    if activation.name in _PLAIN_ACTIVATIONS:
+        return _PLAIN_ACTIVATIONS[activation.name]
+    return functools.partial(_PARAMETRISED_ACTIVATIONS[activation.name], activation.alpha, activation.beta)
+
+
+def _clipped(function: _Map, clip: float | None) -> _Map:
+    return function if clip is None else lambda x: function(np.clip(x, -clip, clip))

@@ -1,0 +1,121 @@
+"""Operators on text, and the n-gram counter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_gpu.graph.types import STRING
+from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.shapes import broadcast_shapes
+from onnx_gpu.providers.cpu.arrays import Array, listed
+from onnx_gpu.providers.cpu.prepared import prepared
+from onnx_gpu.providers.cpu.re2_syntax import compile_re2
+from onnx_gpu.providers.cpu.registry import operators
+
+
+@operators.register("StringConcat")
+def string_concat(x: Array, y: Array) -> Array:
+    return np.add(x, y, out=np.empty(broadcast_shapes(x.shape, y.shape), STRING))
+
+
+@operators.register("StringSplit")
+def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
+    texts = listed(x) if delimiter else [text.strip() for text in listed(x)]
+    rows = [text.split(delimiter or None, maxsplit) if text else [] for text in texts]
+    width = max(map(len, rows), default=0)
+    pieces = np.array([row + [""] * (width - len(row)) for row in rows], STRING)
+    return pieces.reshape(*x.shape, width), np.array(list(map(len, rows)), np.int64).reshape(x.shape)
+
+
+@operators.register("StringNormalizer")
+def string_normalizer(
+    x: Array, *, case_change_action: str, is_case_sensitive: int, stopwords: Sequence[str] = (), locale: str = ""
+) -> Array:
+    """Case follows Unicode's own rules, whatever the `locale`."""
+    one_of("case_change_action", case_change_action, "LOWER", "UPPER", "NONE")
+    if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
+        raise ValueError("the input must have shape [C] or [1, C]")
+    compared = str if is_case_sensitive else str.lower
+    change = str.lower if case_change_action == "LOWER" else str.upper if case_change_action == "UPPER" else str
+    dropped = set(map(compared, stopwords))
+    kept = [change(text) for text in listed(x) if compared(text) not in dropped]
+    return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
+
+
+@operators.register("RegexFullMatch")
+def regex_full_match(x: Array, *, node: ir.Node, pattern: str = "") -> Array:
+    expression = prepared(node, lambda: compile_re2(pattern))
+    return np.array([expression.fullmatch(text) is not None for text in listed(x)], bool).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class _Grams:
+    """The pool's n-grams of one length, as rows of token numbers viewed as single values, and sorted."""
+
+    length: int
+    keys: Array
+    columns: Array
+
+
+@operators.register("TfIdfVectorizer")
+def tf_idf_vectorizer(
+    x: Array,
+    *,
+    node: ir.Node,
+    mode: str,
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int] = (),
+    pool_strings: Sequence[str] = (),
+    weights: Sequence[float] = (),
+) -> Array:
+    one_of("mode", mode, "TF", "IDF", "TFIDF")
+    if x.ndim not in (1, 2) or not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
+        raise ValueError("the input must have rank 1 or 2, the gram lengths must be in order, and skips not negative")
+    pool = pool_strings if x.dtype == STRING else pool_int64s
+    numbers, tables, factors = prepared(node, lambda: _gram_tables(pool, ngram_counts, ngram_indexes, weights))
+    tokens = np.array([numbers.get(token, -1) for token in listed(x)], np.int64).reshape(np.atleast_2d(x).shape)
+    counts = np.zeros((len(tokens), len(factors)), np.float32)
+    for grams in tables:
+        if min_gram_length <= grams.length <= max_gram_length:
+            for gap in range(1, 2 if grams.length == 1 else min(max_skip_count + 2, tokens.shape[1])):
+                _count_grams(tokens, grams, gap, counts)
+    y = counts if mode == "TF" else (counts > 0) * factors if mode == "IDF" else counts * factors
+    return y.reshape(*x.shape[:-1], len(factors))
+
+
+def _gram_tables(
+    pool: Sequence[int | str], starts: Sequence[int], columns: Sequence[int], weights: Sequence[float]
+) -> tuple[dict[int | str, int], list[_Grams], Array]:
+    numbers = {token: number for number, token in enumerate(pool)}
+    tables, seen = [], 0
+    for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)], strict=True), 1):
+        if not 0 <= start <= end <= len(pool) or (end - start) % length:
+            raise ValueError(f"ngram_counts does not divide the pool into grams of length {length}")
+        keys = _as_keys(np.array([numbers[token] for token in pool[start:end]], np.int64).reshape(-1, length))
+        order = np.argsort(keys)
+        tables += [_Grams(length, keys[order], np.array(columns, np.int64)[seen + order])] if keys.size else []
+        seen += len(keys)
+    if min(columns, default=0) < 0 or len(weights) not in (0, len(columns)):
+        raise ValueError("ngram_indexes cannot be negative, and weights must be as many")
+    # As in onnxruntime, and as scikit-learn's exporter expects, a weight belongs to an output column.
+    factors = np.ones(max(columns, default=-1) + 1, np.float32)
+    factors[: len(weights)] = weights[: len(factors)]
+    return numbers, tables, factors
+
+
+def _count_grams(tokens: Array, grams: _Grams, gap: int, counts: Array) -> None:
+    starts = np.arange(max(tokens.shape[1] - (grams.length - 1) * gap, 0))
+    keys = _as_keys(tokens[:, starts[:, None] + gap * np.arange(grams.length)])
+    places = np.searchsorted(grams.keys, keys).clip(max=len(grams.keys) - 1)
+    is_known = grams.keys[places] == keys
+    np.add.at(counts, (np.nonzero(is_known)[0], grams.columns[places[is_known]]), 1)
+
+
+def _as_keys(grams: Array) -> Array:
+    return np.ascontiguousarray(grams).view(f"V{grams.shape[-1] * grams.itemsize}")[..., 0]
