@@ -133,6 +133,10 @@ class Stream:
         return f"Stream(device_id={self.device_id}, ptr={self._ptr:#x})"
 
 
+# Work that reads a failed run's results shares its fault, and one report serves for all of it.
+_reported_faults: weakref.WeakSet[OnnxGpuError] = weakref.WeakSet()
+
+
 class Work:
     """All that has been queued on a stream up to now.
 
@@ -144,12 +148,19 @@ class Work:
     ) -> None:
         self.event = stream.record()
         self.stream_ptr = stream.ptr
-        self.reported = False
         self._read_fault = read_fault
         self._keep_alive = keep_alive
         self._fault: OnnxGpuError | None = None
         if read_fault or keep_alive is not None:
             stream._unchecked.add(self)
+
+    @property
+    def may_fail(self) -> bool:
+        return self._read_fault is not None or self._fault is not None
+
+    @property
+    def reported(self) -> bool:
+        return self._fault in _reported_faults
 
     def order_before(self, stream: Stream) -> None:
         if stream.ptr != self.stream_ptr and not self.event._fence.seen_done:
@@ -166,7 +177,7 @@ class Work:
     def wait(self) -> None:
         """Wait for the work, and raise its fault. Every call raises it, so that no reader trusts the results."""
         if fault := self.finish():
-            self.reported = True
+            _reported_faults.add(fault)
             raise type(fault)(fault.reason)
 
 
@@ -192,6 +203,8 @@ class WorkQueue:
                     work.wait()
 
     def _collect_finished(self) -> None:
+        while self._faulty and self._faulty[0].reported:
+            self._faulty.popleft()
         while self._pending and self._pending[0].event.done:
             work = self._pending.popleft()
             if work.finish() and not work.reported:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,19 +25,24 @@ def host_bytes(block: Block) -> NDArray[np.uint8]:
 
 def upload(address: int, array: NDArray[Any], stream: Stream) -> Work:
     """Queue a copy of `array`, in row-major order. The caller may change the array as soon as this returns."""
+    return upload_all([(address, array)], stream)
+
+
+def upload_all(copies: Iterable[tuple[int, NDArray[Any]]], stream: Stream) -> Work:
     device = get_device(stream.device_id)
-    source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     in_flight: deque[Work] = deque()
     with device.current():
-        for start in range(0, source.size, _PIECE_BYTES):
-            if len(in_flight) == _PIECES_IN_FLIGHT:
-                in_flight.popleft().finish()
-            piece = source[start : start + _PIECE_BYTES]
-            pinned = device.allocate_pinned(piece.size)
-            host_bytes(pinned)[:] = piece
-            driver.copy_to_device(address + start, pinned.address, piece.size, stream.ptr)
-            in_flight.append(Work(stream))
-            pinned.mark_used(in_flight[-1])
+        for address, array in copies:
+            source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            for start in range(0, source.size, _PIECE_BYTES):
+                if len(in_flight) == _PIECES_IN_FLIGHT:
+                    in_flight.popleft().finish()
+                piece = source[start : start + _PIECE_BYTES]
+                pinned = device.allocate_pinned(piece.size)
+                host_bytes(pinned)[:] = piece
+                driver.copy_to_device(address + start, pinned.address, piece.size, stream.ptr)
+                in_flight.append(Work(stream))
+                pinned.mark_used(in_flight[-1])
     return in_flight[-1] if in_flight else Work(stream)
 
 

@@ -1,0 +1,30 @@
+// Combines one value from each thread of a row's group, and gives every one of them the result.
+#include "generated.cuh"
+
+// A block holds `Rows` groups of `Size` threads. A group is part of a warp or several whole warps, unless it is
+// `Interleaved`: then neighbouring threads work on neighbouring rows, which suits rows that run across memory.
+template <int Size, int Rows, bool Interleaved> struct RowGroup {
+  static INLINE int row() { return Interleaved ? threadIdx.x % Rows : threadIdx.x / Size; }
+  static INLINE int member() { return Interleaved ? threadIdx.x / Rows : threadIdx.x % Size; }
+
+  // Every thread of the block must call it.
+  template <class T, class Combine> static INLINE T reduce(T value, Combine combine) {
+    if constexpr (!Interleaved) {
+#pragma unroll
+      for (int distance = (Size < 32 ? Size : 32) / 2; distance > 0; distance /= 2)
+        value = combine(value, T(__shfl_xor_sync(0xffffffff, value, distance)));
+    }
+    constexpr int sharing = Interleaved ? 1 : 32;  // how many threads already hold the same partial result
+    constexpr int partials = Size / sharing;
+    if constexpr (partials > 1) {
+      __shared__ T partial[partials][Rows];
+      if (member() % sharing == 0) partial[member() / sharing][row()] = value;
+      __syncthreads();
+      value = partial[0][row()];
+#pragma unroll
+      for (int other = 1; other < partials; ++other) value = combine(value, partial[other][row()]);
+      __syncthreads();  // the next reduction reuses the array
+    }
+    return value;
+  }
+};

@@ -1,0 +1,134 @@
+"""The text of one kernel as it grows: its lines, its arguments, and what it reads from the parameter block."""
+
+import functools
+import importlib.resources
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_gpu.providers.cuda.kernel_cache import KernelSource
+from onnx_gpu.providers.cuda.sizes.dim import Guards
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
+from onnx_gpu.providers.cuda.values.element_types import c_type
+from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.scalars import PerRun
+
+# A size, the address of an external buffer, the number of a node that may report an error, or a value drawn per run.
+Parameter: TypeAlias = Polynomial | Buffer | ir.Node | PerRun
+
+# Well below 2**31, which leaves room for a loop's last step and for the masked indices just outside a tensor.
+_INT32_ELEMENTS = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Its arguments are the addresses of `buffers`, then that of its `parameters` if it has any."""
+
+    source: KernelSource
+    threads: int
+    blocks: Index  # how many would do the work in one pass; any number does it all
+    buffers: tuple[Buffer, ...]
+    parameters: tuple[Parameter, ...]
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    nodes: tuple[ir.Node, ...]
+
+
+class KernelText:
+    """Everything is named by order of first use, so that like layers get the same text, and share one kernel."""
+
+    def __init__(self, guards: Guards, error_record: Buffer) -> None:
+        self.guards = guards
+        self.error_record = error_record
+        self.headers = ["generated.cuh"]
+        self._lines: list[str] = []
+        self._depth = 1
+        self._name_count = 0
+        self._pointers: dict[Buffer, str] = {}
+        self._parameters: dict[Parameter, int] = {}
+        self._reads: dict[Buffer, None] = {}
+        self._writes: dict[Buffer, None] = {}
+        self._extents: dict[Index, None] = {}
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    @contextmanager
+    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
+        self.line(opening + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line(closing)
+
+    def new_name(self, prefix: str) -> str:
+        self._name_count += 1
+        return f"{prefix}{self._name_count}"
+
+    def pointer(self, buffer: Buffer, *, read: bool, written: bool) -> str:
+        if read:
+            self._reads[buffer] = None
+        if written:
+            self._writes[buffer] = None
+        self.must_index(buffer.size)
+        return self._pointers.setdefault(buffer, f"buffer{len(self._pointers)}")
+
+    def parameter(self, parameter: Parameter) -> str:
+        """Its value, as an `int64_t`."""
+        return f"parameter{self._parameters.setdefault(parameter, len(self._parameters))}"
+
+    def must_index(self, extent: Index) -> None:
+        """Make `index_t` wide enough to count to `extent`."""
+        self._extents[extent] = None
+
+    def finish(self, name: str, threads: int, blocks: Index, nodes: Sequence[ir.Node]) -> Kernel:
+        arguments, prologue = [], []
+        for buffer, pointer in self._pointers.items():
+            element = ("" if buffer in self._writes else "const ") + c_type(buffer.dtype)
+            if buffer.kind == "external":
+                prologue.append(f"{element}* __restrict__ {pointer} = in_global<{element}>({self.parameter(buffer)});")
+            else:
+                arguments.append(f"{element}* __restrict__ {pointer}")
+        if self._parameters:
+            arguments.append("const int64_t* __restrict__ parameters")
+        prologue[:0] = [f"const int64_t parameter{slot} = parameters[{slot}];" for slot in self._parameters.values()]
+        is_small = all(self.guards.wrap(extent) <= _INT32_ELEMENTS for extent in self._extents)
+        text = "\n".join(
+            [
+                f"using index_t = {'int' if is_small else 'long long'};",
+                _headers_text(tuple(self.headers)),
+                f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(arguments)}) {{',
+                *("  " + line for line in prologue),
+                *self._lines,
+                "}\n",
+            ]
+        )
+        return Kernel(
+            KernelSource(name, text),
+            threads,
+            blocks,
+            tuple(buffer for buffer in self._pointers if buffer.kind != "external"),
+            tuple(self._parameters),
+            tuple(self._reads),
+            tuple(self._writes),
+            tuple(nodes),
+        )
+
+
+@functools.cache
+def _headers_text(names: tuple[str, ...]) -> str:
+    """The headers, each once and with what it includes. A kernel's text is complete, so it can be its cache key."""
+    included: set[str] = set()
+
+    def expand(name: str) -> str:
+        if name in included:
+            return ""
+        included.add(name)
+        text = importlib.resources.files("onnx_gpu.kernels_cuda").joinpath(name).read_text()
+        return re.sub(r'^#include "(.+)"$', lambda match: expand(match[1]), text, flags=re.MULTILINE)
+
+    return "\n".join(map(expand, names))

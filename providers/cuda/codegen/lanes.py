@@ -1,0 +1,47 @@
+"""Gives each thread several neighbouring elements, its lanes, so that its accesses can be 16 bytes wide."""
+
+from collections.abc import Sequence
+
+from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS, Printer
+from onnx_gpu.providers.cuda.fusion.kernels import Store
+from onnx_gpu.providers.cuda.sizes.division import unravel
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient
+from onnx_gpu.providers.cuda.values.rewrite import Rewriter
+from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
+
+_MAX_LANES = 8
+_MAX_UNROLLED_NODES = 1200  # beyond this, compile time and registers cost more than wide accesses save
+
+
+def lane_count(printer: Printer, stores: Sequence[Store], extent: Index, worth_a_guard: int) -> int:
+    """How many lanes to use along `extent`, which they must divide.
+
+    A guard on divisibility doubles the plans that a model may need, so only an extent over `worth_a_guard` gets one.
+    """
+    nodes = list(walk([store.value for store in stores]))
+    if any(isinstance(node, Reduction) and node.origin is None for node in nodes):
+        return 1
+    buffers = [stores[0].buffer, *(node.buffer for node in nodes if isinstance(node, Load))]
+    lanes = min(_MAX_LANES, WIDEST_ACCESS // min(buffer.dtype.itemsize for buffer in buffers))
+    while lanes > 1 and lanes * len(nodes) > _MAX_UNROLLED_NODES:
+        lanes //= 2
+    size = printer.text.guards.wrap(extent)
+    if exact_quotient(extent, lanes) is None and size > worth_a_guard and size % lanes == 0:
+        printer.known_multiple = extent, lanes
+        return lanes
+    while exact_quotient(extent, lanes) is None:
+        lanes //= 2
+    return lanes
+
+
+def positions(variables: Sequence[Variable], position: Index) -> dict[Variable, Index]:
+    """Each variable's value at a position in their nest of loops."""
+    return dict(zip(variables, unravel(position, [variable.extent for variable in variables]), strict=True))
+
+
+def rewrite_stores(stores: Sequence[Store], rewriter: Rewriter) -> list[Store]:
+    return [Store(store.buffer, rewriter.index(store.position), rewriter.scalar(store.value)) for store in stores]
+
+
+def values_of(stores: Sequence[Store]) -> list[Scalar]:
+    return [store.value for store in stores]

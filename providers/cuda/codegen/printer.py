@@ -1,0 +1,220 @@
+"""Prints indices and scalar expressions as C++ statements, each once in a scope, with neighbouring accesses merged."""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx_gpu.providers.cuda.codegen.kernel_text import KernelText
+from onnx_gpu.providers.cuda.fusion.kernels import Store
+from onnx_gpu.providers.cuda.sizes.division import Division, Quotient
+from onnx_gpu.providers.cuda.sizes.polynomial import Atom, Index, Variable, exact_quotient, from_terms, terms_of
+from onnx_gpu.providers.cuda.values import scalars
+from onnx_gpu.providers.cuda.values.element_types import DType, c_type, is_narrow
+from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
+from onnx_gpu.providers.cuda.values.scalars import TRUE, Load, Scalar
+
+WIDEST_ACCESS = 16  # bytes
+
+
+class Named(Scalar):
+    """A value that the kernel's frame has already computed."""
+
+    def __init__(self, name: str, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.name = name
+
+
+class _Pack(NamedTuple):
+    """Neighbouring elements that one instruction loads."""
+
+    buffer: Buffer
+    position: Index
+    mask: Scalar
+    width: int
+
+
+class Printer:
+    def __init__(self, text: KernelText) -> None:
+        self.text = text
+        self.known_multiple: tuple[Index, int] | None = None  # a size that a guard has shown a number to divide
+        self._names: ChainMap[Hashable, str] = ChainMap()
+        self._packs: dict[Load, tuple[_Pack, int]] = {}
+
+    @contextmanager
+    def scope(self, opening: str, closing: str = "}") -> Iterator[None]:
+        self._names = self._names.new_child()
+        with self.text.block(opening, closing):
+            yield
+        self._names = self._names.parents
+
+    def name_variable(self, variable: Variable) -> str:
+        """The caller declares it, in the current scope or the next."""
+        self.text.must_index(variable.extent)
+        self._names[variable] = self.text.new_name("i")
+        return self._names[variable]
+
+    def index(self, index: Index) -> str:
+        if isinstance(index, int):
+            return str(index)
+        if index.is_size:
+            return f"index_t({self.text.parameter(index)})"
+        terms = []
+        for atoms, coefficient in sorted(index.coefficients.items(), key=lambda term: not term[0]):
+            factors = [self._atom(atom) for atom in atoms]
+            terms.append(" * ".join(factors + [self.index(coefficient)] * (coefficient != 1 or not atoms)))
+        return " + ".join(terms).replace("+ -", "- ")
+
+    def values(self, nodes: Sequence[Scalar]) -> list[str]:
+        """Values that are all needed, so that their loads may be merged."""
+        self._find_packs([node for node in scalars.walk(nodes) if isinstance(node, Load)])
+        return [self._value(node) for node in nodes]
+
+    def store(self, lanes: Sequence[Sequence[Store]], condition: str | None = None) -> None:
+        """Each lane makes the same stores, for neighbouring elements."""
+        stores = list(zip(*lanes, strict=True))
+        self.values([store.value for same_buffer in stores for store in same_buffer])
+        statements = [statement for same_buffer in stores for statement in self._store_statements(same_buffer)]
+        with self.text.block(f"if ({condition})") if condition else ExitStack():
+            for statement in statements:
+                self.text.line(statement)
+
+    def _store_statements(self, stores: Sequence[Store]) -> Iterator[str]:
+        buffer = stores[0].buffer
+        pointer, element = self.text.pointer(buffer, read=False, written=True), c_type(buffer.dtype)
+        values = [self._value(store.value) for store in stores]
+        values = [f"convert<{element}>({value})" for value in values] if is_narrow(buffer.dtype) else values
+        width = min(len(stores), WIDEST_ACCESS // buffer.dtype.itemsize)
+        is_run = all(store.position == stores[0].position + lane for lane, store in enumerate(stores))
+        if width > 1 and is_run and self._is_aligned(buffer, stores[0].position, width):
+            for start in range(0, len(stores), width):
+                pack = f"Pack<{element}, {width}>{{{{{', '.join(values[start : start + width])}}}}}"
+                yield f"store_pack({pointer} + ({self.index(stores[start].position)}), {pack});"
+        else:
+            for store, value in zip(stores, values, strict=True):
+                yield f"{pointer}[{self.index(store.position)}] = {value};"
+
+    def _is_aligned(self, buffer: Buffer, position: Index, width: int) -> bool:
+        if not buffer.is_aligned:
+            return False
+        uneven = from_terms({atoms: factor for atoms, factor in terms_of(position).items() if factor % width})
+        if uneven == 0 or self.known_multiple is None:
+            return uneven == 0
+        size, divisor = self.known_multiple
+        return divisor % width == 0 and exact_quotient(uneven, size) is not None
+
+    def _find_packs(self, loads: Sequence[Load]) -> None:
+        runs: dict[tuple[Buffer, Scalar, Index], dict[int, Load]] = defaultdict(dict)
+        for load in loads:
+            shift = terms_of(load.position).get((), 0)
+            runs[load.buffer, load.mask, load.position - shift][shift] = load
+        for (buffer, mask, base), by_shift in runs.items():
+            widths = [width for width in (16, 8, 4, 2) if width * buffer.dtype.itemsize <= WIDEST_ACCESS]
+            for width, start in ((width, start) for width in widths for start in by_shift if start % width == 0):
+                members = [by_shift.get(start + lane) for lane in range(width)]
+                if all(m is not None and m not in self._packs for m in members) and self._is_aligned(
+                    buffer, base, width
+                ):
+                    pack = _Pack(buffer, base + start, mask, width)
+                    self._packs |= {by_shift[start + lane]: (pack, lane) for lane in range(width)}
+
+    def _declare(self, key: Hashable, declared_type: str, code: str) -> str:
+        self._names[key] = self.text.new_name("v")
+        self.text.line(f"const {declared_type} {self._names[key]} = {code};")
+        return self._names[key]
+
+    def _atom(self, atom: Atom) -> str:
+        if atom in self._names:
+            return self._names[atom]
+        if isinstance(atom, Division):
+            function = ("unsigned_" if atom.is_unsigned else "floor_") + (
+                "div" if isinstance(atom, Quotient) else "mod"
+            )
+            return self._declare(
+                atom, "index_t", f"{function}({self.index(atom.dividend)}, {self.index(atom.divisor)})"
+            )
+        assert isinstance(atom, scalars.Indirect), f"{atom} is out of scope"
+        return self._declare(atom, "index_t", self._value(atom.value))
+
+    def _value(self, node: Scalar) -> str:
+        if isinstance(node, scalars.Constant):
+            return literal(node.value)
+        if isinstance(node, Named):
+            return node.name
+        if node not in self._names:
+            self._declare(node, c_type(node.dtype), self._code(node))
+        return self._names[node]
+
+    def _code(self, node: Scalar) -> str:
+        match node:
+            case scalars.Apply():
+                return node.primitive.code.format(*map(self._value, node.operands))
+            case Load():
+                return f"widen({self._element(node)})" if is_narrow(node.buffer.dtype) else self._element(node)
+            case scalars.Select():
+                return "{} ? {} : {}".format(*map(self._value, node.operands))
+            case scalars.Convert():
+                converted = f"convert<{c_type(node.target)}>({self._value(node.operands[0])})"
+                return f"widen({converted})" if is_narrow(node.target) else converted
+            case scalars.IndexValue(indices=(index,)):
+                assert not isinstance(index, int)
+                return self.text.parameter(index) if index.is_size else self.index(index)
+            case scalars.NonNegative(indices=(index,)):
+                return f"{self.index(index)} >= 0"
+            case scalars.CheckedIndex(operands=(value, mask), indices=(size,)):
+                record = self.text.pointer(self.text.error_record, read=True, written=True)
+                arguments = self._value(value), self.index(size), self._value(mask), self.text.parameter(node.node)
+                return f"checked_index({', '.join(arguments)}, {record})"
+            case scalars.Reduction(origin=None):
+                return self._loop(node)
+            case scalars.PerRun():
+                return self.text.parameter(node)
+        raise TypeError(f"a {type(node).__name__} should not have survived fusion")
+
+    def _element(self, load: Load) -> str:
+        pointer, element = self.text.pointer(load.buffer, read=True, written=False), c_type(load.buffer.dtype)
+        if load not in self._packs:
+            return self._under_mask(load.mask, f"{pointer}[{self.index(load.position)}]", element)
+        pack, lane = self._packs[load]
+        if pack not in self._names:
+            declared = f"Pack<{element}, {pack.width}>"
+            access = f"load_pack<{pack.width}>({pointer} + ({self.index(pack.position)}))"
+            self._declare(pack, declared, self._under_mask(pack.mask, access, declared))
+        return f"{self._names[pack]}.lane[{lane}]"
+
+    def _under_mask(self, mask: Scalar, access: str, declared_type: str) -> str:
+        return access if mask is TRUE else f"{self._value(mask)} ? {access} : {declared_type}{{}}"
+
+    def _loop(self, reduction: scalars.Reduction) -> str:
+        total = self.accumulator(reduction.combine, reduction.dtype)
+        with ExitStack() as loops:
+            for variable in reduction.over:
+                at = self.name_variable(variable)
+                loops.enter_context(self.scope(f"for (index_t {at} = 0; {at} < {self.index(variable.extent)}; ++{at})"))
+            self.accumulate(total, reduction.combine, self._value(reduction.body))
+        return total
+
+    def accumulator(self, combine: str, dtype: DType) -> str:
+        total = self.text.new_name("total")
+        self.text.line(f"{c_type(dtype)} {total} = {self._value(scalars.identity_of(combine, dtype))};")
+        return total
+
+    def accumulate(self, total: str, combine: str, value: str, condition: str | None = None) -> None:
+        guard = f"if ({condition}) " if condition else ""
+        self.text.line(f"{guard}{total} = {PRIMITIVES[combine].code.format(total, value)};")
+
+
+def literal(value: Any) -> str:
+    """A numpy scalar as C++ of exactly its type."""
+    dtype = value.dtype
+    if dtype.kind == "b":
+        return "true" if value else "false"
+    if dtype.kind == "f" and np.isfinite(value):
+        return np.format_float_scientific(value, trim="0") + ("f" if dtype.itemsize == 4 else "")
+    bits = int(value.view(f"u{dtype.itemsize}"))
+    if dtype.kind == "f":
+        return f"__uint_as_float({bits:#x}u)" if dtype.itemsize == 4 else f"__longlong_as_double({bits:#x}ull)"
+    return f"{c_type(dtype)}({value})" if abs(int(value)) < 1 << 31 else f"{c_type(dtype)}({bits:#x}ull)"

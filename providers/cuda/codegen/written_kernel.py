@@ -1,0 +1,42 @@
+"""The entry point of a kernel written by hand: it builds the arguments and calls the header's function."""
+
+from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
+from onnx_gpu.providers.cuda.codegen.printer import Printer
+from onnx_gpu.providers.cuda.fusion.kernels import Argument, ElementFunction, Pointer, WrittenKernel
+from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all, plain
+from onnx_gpu.providers.cuda.values.element_types import c_type
+from onnx_gpu.providers.cuda.values.scalars import Scalar
+
+
+def write_entry_point(kernel: WrittenKernel, text: KernelText) -> Kernel:
+    text.headers.append(kernel.header)
+    printer = Printer(text)
+    arguments = [_argument(argument, printer) for argument in kernel.arguments]
+    text.line(f"{kernel.function}({', '.join(arguments)});")
+    name = kernel.function.partition("<")[0] + "_kernel"
+    return text.finish(name, kernel.threads, plain(kernel.blocks), kernel.nodes)
+
+
+def _argument(argument: Argument, printer: Printer) -> str:
+    if isinstance(argument, ElementFunction):
+        return _element_function(argument, printer)
+    if isinstance(argument, Pointer):
+        assert argument.tensor.view is not None
+        return printer.text.pointer(argument.tensor.view.buffer, read=argument.read, written=argument.written)
+    if isinstance(argument, Scalar):
+        return printer.values([argument])[0]
+    size = plain(argument)  # type: ignore[arg-type]
+    printer.text.must_index(size)
+    return f"index_t({size})" if isinstance(size, int) else printer.index(size)
+
+
+def _element_function(function: ElementFunction, printer: Printer) -> str:
+    name = printer.text.new_name("element")
+    printer.text.must_index(multiply_all(variable.extent for variable in function.variables if variable))
+    indices = [
+        f"index_t {printer.name_variable(variable)}" if variable else "index_t" for variable in function.variables
+    ]
+    with printer.scope(f"const auto {name} = [&]({', '.join(indices)}) -> {c_type(function.value.dtype)}", "};"):
+        (value,) = printer.values([function.value])
+        printer.text.line(f"return {value};")
+    return name

@@ -1,0 +1,255 @@
+"""Collects a plan's steps. A tensor is put in memory only when something asks for that."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_gpu.operators.sizes import Size
+from onnx_gpu.providers.cuda.fusion.inlining import Inliner, StoreFirst
+from onnx_gpu.providers.cuda.fusion.kernels import (
+    Argument,
+    ElementFunction,
+    Elements,
+    FusedKernel,
+    Store,
+    WrittenKernel,
+)
+from onnx_gpu.providers.cuda.fusion.loops import inherited_order, row_reductions, row_variables
+from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall, LibraryUse
+from onnx_gpu.providers.cuda.sizes.dim import Guards
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all
+from onnx_gpu.providers.cuda.values.element_types import DType
+from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
+from onnx_gpu.providers.cuda.values.primitives import SLOW
+from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, walk
+from onnx_gpu.providers.cuda.values.tensor import (
+    Coordinates,
+    Tensor,
+    coordinates,
+    define,
+    element_count,
+    from_array,
+    in_buffer,
+    new_variables,
+)
+
+_Result = TypeVar("_Result")
+
+
+class Builder:
+    def __init__(
+        self, guards: Guards, architecture: int, allow_tf32: bool, library_use: Mapping[ir.Node, LibraryUse]
+    ) -> None:
+        self.guards = guards
+        self.architecture = architecture
+        self.allow_tf32 = allow_tf32
+        self.steps: list[FusedKernel | WrittenKernel | LibraryCall] = []
+        self.node: ir.Node | None = None  # the one being lowered
+        self._library_use = library_use
+        self._copies: dict[tuple[Tensor, tuple[Index, ...]], Tensor] = {}
+
+    def library_use(self, node: ir.Node) -> LibraryUse:
+        """How much of a node may go to a library. It is less than all once a library has refused the node."""
+        return self._library_use.get(node, LibraryUse.FUSED)
+
+    def empty(self, shape: Sequence[Size], dtype: DType, order: Sequence[int] | None = None) -> Tensor:
+        """Fresh memory, for a written kernel to fill."""
+        return in_buffer(Buffer("activation", dtype, multiply_all(shape)), shape, order)
+
+    def store(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
+        """Put a tensor in memory unless it is there. A new buffer has `order`, or else that of the main input."""
+        if tensor.view is None:
+            buffer = Buffer("activation", tensor.dtype, element_count(tensor))
+            if tensor.call:
+                self.steps.append(dataclasses.replace(tensor.call, out=buffer))
+                tensor.view = View(buffer, dense_strides(tensor.shape, tensor.call.order(tensor.rank)))
+            else:
+                tensor.view = self._write(tensor, buffer, order)
+        return tensor.view
+
+    def materialize(self, tensor: Tensor) -> None:
+        """Make sure that reading an element costs only a load, for a kernel that reads each many times."""
+        if not _rearranges_memory(tensor):
+            self.store(tensor)
+
+    def store_output(self, tensor: Tensor, buffer: Buffer) -> None:
+        """Write a tensor to a buffer of the caller's, in row-major order."""
+        view = self._write(tensor, buffer, range(tensor.rank))
+        # Later kernels read it back rather than compute it again; a mere view stays one, which a library can read.
+        if tensor.is_lazy and not _rearranges_memory(tensor):
+            tensor.view = view
+
+    def copy(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """The tensor in a buffer that nothing else reads, which a written kernel may change. Row-major by default."""
+        result = self.empty(tensor.shape, tensor.dtype, order)
+        assert result.view is not None
+        self._write(define(tensor.shape, tensor.dtype, tensor.__getitem__), result.view.buffer, _order(tensor, order))
+        return result
+
+    def dense(self, tensor: Tensor, order: Sequence[int] | None = None, *, for_library: bool = False) -> Tensor:
+        """The tensor at the start of a buffer, with no gaps and in `order`. It is copied only if it must be."""
+        order = _order(tensor, order)
+        strides = dense_strides(tensor.shape, order)
+        view = self.view_of(tensor)
+        if view is None and tensor.view is None:
+            view = self.store(tensor, order)
+        assert view is not None
+        if view.strides == strides and view.offset == 0 and not (for_library and view.buffer.kind == "external"):
+            return in_buffer(view.buffer, tensor.shape, order)
+        if (tensor, strides) not in self._copies:
+            self._copies[tensor, strides] = _repacked(tensor, view, order) or self.copy(tensor, order)
+        return self._copies[tensor, strides]
+
+    def library_buffer(self, tensor: Tensor, order: Sequence[int] | None = None) -> Buffer:
+        """A buffer that a library can read, and that starts with the tensor as `dense` gives it."""
+        return self.store(self.dense(tensor, order, for_library=True)).buffer
+
+    def view_of(self, tensor: Tensor) -> View | None:
+        """The tensor as strides into memory, if it only rearranges what is stored, or what a library computes."""
+        if not tensor.is_lazy:
+            return self.store(tensor)
+        if not _rearranges_memory(tensor):
+            return None
+        variables = new_variables(tensor.shape)
+        load = self._fuse([tensor], lambda inliner: inliner.read(tensor, coordinates(variables)))
+        if not isinstance(load, Load) or load.buffer.dtype != tensor.dtype:
+            return None
+        coefficients = dict(coefficients_of(load.position))
+        strides = tuple(0 if variable is None else coefficients.pop((variable,), 0) for variable in variables)
+        offset = coefficients.pop((), 0)
+        return None if coefficients else View(load.buffer, strides, offset)
+
+    def natural_order(self, tensor: Tensor) -> tuple[int, ...]:
+        """The order of axes in which `store` would put the tensor."""
+        variables = new_variables(tensor.shape)
+        value = self._fuse([tensor], lambda inliner: inliner.read(tensor, coordinates(variables)))
+        return inherited_order(value, variables)
+
+    def launch(self, header: str, function: str, arguments: Sequence[Argument], *, blocks: Size, threads: int) -> None:
+        """Add a kernel written by hand. `WrittenKernel` explains the arguments."""
+        expanded = tuple(map(self._expand_argument, arguments))
+        self.steps.append(WrittenKernel(header, function, expanded, blocks, threads, self._nodes_of(())))
+
+    def _expand_argument(self, argument: Argument) -> Argument:
+        if isinstance(argument, Scalar):
+            return self._element_function(define((), argument.dtype, lambda _: argument)).value
+        return self._element_function(argument.tensor) if isinstance(argument, Elements) else argument
+
+    def _element_function(self, tensor: Tensor) -> ElementFunction:
+        variables = new_variables(tensor.shape)
+
+        def expand(inliner: Inliner) -> Scalar:
+            value = inliner.read(tensor, coordinates(variables))
+            for reduction in row_reductions([value]):
+                assert reduction.origin is not None
+                raise StoreFirst(reduction.origin)
+            return value
+
+        return ElementFunction(variables, self._fuse([tensor], expand))
+
+    def _fuse(self, roots: Sequence[Tensor], build: Callable[[Inliner], _Result]) -> _Result:
+        while True:
+            try:
+                return build(Inliner(roots, self.store))
+            except StoreFirst as request:
+                needed = request.tensor
+            self.store(needed)
+
+    def _write(self, tensor: Tensor, buffer: Buffer, order: Sequence[int] | None) -> View:
+        if tensor.is_empty:
+            return View(buffer, dense_strides(tensor.shape, order))
+        axes = new_variables(tensor.shape)
+        variables = tuple(variable for variable in axes if variable is not None)
+
+        def expand(inliner: Inliner) -> tuple[Inliner, Scalar, frozenset[Variable] | None]:
+            value = inliner.read(tensor, coordinates(axes))
+            return inliner, value, row_variables(tensor, value, variables)
+
+        inliner, value, rows = self._fuse([tensor], expand)
+        order = inherited_order(value, axes) if order is None else order
+        view = View(buffer, dense_strides(tensor.shape, order))
+        main = Store(buffer, view.position(coordinates(axes)), value)
+        loop_order = tuple(variable for axis in order if (variable := axes[axis]) is not None)
+        stores = (main, *_keep_shared_values(inliner, tensor, main))
+        self.steps.append(FusedKernel(variables, loop_order, rows, stores, self._nodes_of(inliner.inlined)))
+        return view
+
+    def _nodes_of(self, tensors: Iterable[Tensor]) -> tuple[ir.Node, ...]:
+        nodes = [tensor.node for tensor in tensors if tensor.node is not None][::-1] or [self.node]
+        return tuple(node for node in dict.fromkeys(nodes) if node is not None)
+
+
+def _order(tensor: Tensor, order: Sequence[int] | None) -> Sequence[int]:
+    return range(tensor.rank) if order is None else order
+
+
+def _rearranges_memory(tensor: Tensor) -> bool:
+    while tensor.is_lazy:
+        assert tensor.formula is not None
+        if not isinstance(tensor.formula.body, Read) or len(tensor.formula.sources) > 1:
+            return False
+        tensor = tensor.formula.body.tensor
+    return True
+
+
+def _repacked(tensor: Tensor, view: View, order: Sequence[int]) -> Tensor | None:
+    """A weight in another layout. The host rearranges it once, as it uploads it."""
+    source, layout = view.buffer, (view.offset, *view.strides, *tensor.shape)
+    if source.array is None or not all(isinstance(size, int) for size in layout):
+        return None
+    strides = [example_of(stride) * source.dtype.itemsize for stride in view.strides]
+    start = np.ascontiguousarray(source.array).reshape(-1)[example_of(view.offset) :]
+    bits = np.lib.stride_tricks.as_strided(start.view(f"u{start.itemsize}"), tensor.shape, strides, writeable=False)
+    key = None if source.key is None else (source.key, layout, tuple(order))
+    packed = from_array(bits.view(source.dtype).transpose(order), key).view
+    assert packed is not None
+    return in_buffer(packed.buffer, tensor.shape, order)
+
+
+def _keep_shared_values(inliner: Inliner, result: Tensor, main: Store) -> list[Store]:
+    """Also store the values on the way to `result` that have other readers, such as a residual stream.
+
+    Whether those readers are in this kernel is not known yet. A store that nothing loads is dropped later.
+    """
+    stores = []
+    for tensor, indices in inliner.inlined.items():
+        if tensor is result or tensor.readers < 2 or not tensor.is_lazy:
+            continue
+        if element_count(tensor) != element_count(result):
+            continue
+        for index in indices:
+            value = inliner.unmasked_value(tensor, index)
+            strides = _strides_giving(main.position, tensor, index)
+            if value is None or strides is None:
+                continue
+            if value is main.value and tensor.dtype == result.dtype and main.buffer.kind == "activation":
+                tensor.view = View(main.buffer, strides)
+            elif _is_worth_keeping(value, tensor):
+                tensor.view = View(Buffer("activation", tensor.dtype, element_count(tensor)), strides)
+                stores.append(Store(tensor.view.buffer, main.position, value))
+            break
+    return stores
+
+
+def _strides_giving(position: Index, tensor: Tensor, index: Coordinates) -> tuple[Index, ...] | None:
+    """Dense strides under which `index` is at `position`, so that a kernel meets each element exactly once."""
+    steps = coefficients_of(position)
+
+    def step_of(axis: int) -> int:
+        return max((example_of(steps.get(atoms, 0)) for atoms in coefficients_of(index[axis])), default=0)
+
+    for order in (None, sorted(range(tensor.rank), key=step_of, reverse=True)):
+        strides = dense_strides(tensor.shape, order)
+        if View(Buffer("activation", tensor.dtype, 0), strides).position(index) == position:
+            return strides
+    return None
+
+
+def _is_worth_keeping(value: Scalar, tensor: Tensor) -> bool:
+    nodes = list(walk([value]))
+    size = example_of(element_count(tensor))
+    large_loads = sum(isinstance(node, Load) and example_of(node.buffer.size) >= size for node in nodes)
+    return large_loads > 1 or sum(node.cost for node in nodes) >= SLOW

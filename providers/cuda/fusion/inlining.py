@@ -1,0 +1,93 @@
+"""Expands a tensor's formula down to loads from memory, and notices what had better be stored than recomputed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, multiply_all
+from onnx_gpu.providers.cuda.values import scalars
+from onnx_gpu.providers.cuda.values.rewrite import Rewriter
+from onnx_gpu.providers.cuda.values.scalars import FALSE, TRUE, Reduction, Scalar
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, element_count, fused_cost, lazy_ancestry
+
+# A norm reads its input at three indices: for the mean, the variance and the result.
+_MAX_DISTINCT_READS = 4
+_COST_WORTH_REPEATING = 3
+
+# A tensor that is broadcast this many times over is computed that often, unless it is stored.
+_BROADCAST_FACTOR = 8
+_COST_WORTH_BROADCASTING = 12
+
+
+class StoreFirst(Exception):
+    """The kernel being built should read `tensor` from memory. Store it, and start again."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class Inliner:
+    """Builds the expressions of one kernel, whose own results are `roots`."""
+
+    def __init__(self, roots: Sequence[Tensor], make_call: Callable[[Tensor], object]) -> None:
+        self._roots = roots
+        self._make_call = make_call
+        self._values: dict[tuple[Tensor, Coordinates, Scalar], Scalar] = {}
+        self._work = max(example_of(element_count(root)) for root in roots)
+        self.inlined: dict[Tensor, dict[Coordinates, None]] = defaultdict(dict)
+
+    def read(self, tensor: Tensor, index: Coordinates, mask: Scalar = TRUE) -> Scalar:
+        if tensor.view is None and tensor.call is not None:
+            self._make_call(tensor)
+        if tensor.view is not None:
+            return scalars.load(tensor.view.buffer, tensor.view.position(index), mask)
+        assert tensor.formula is not None
+        if (tensor, index, mask) not in self._values:
+            self.inlined[tensor][index] = None
+            if tensor not in self._roots and self._is_better_stored(tensor):
+                raise StoreFirst(tensor)
+            if isinstance(tensor.formula.body, Reduction):
+                extents = (variable.extent for variable in tensor.formula.body.over)
+                self._work = max(self._work, example_of(element_count(tensor) * multiply_all(extents)))
+            expansion = _Expansion(self, tensor.formula.substitutions(index), mask)
+            self._values[tensor, index, mask] = expansion.scalar(tensor.formula.body)
+        return self._values[tensor, index, mask]
+
+    def unmasked_value(self, tensor: Tensor, index: Coordinates) -> Scalar | None:
+        return self._values.get((tensor, index, TRUE))
+
+    def _is_better_stored(self, tensor: Tensor) -> bool:
+        if tensor.prefers_memory:
+            return True
+        reads = len(self.inlined[tensor])
+        if reads == _MAX_DISTINCT_READS + 1:
+            return fused_cost(lazy_ancestry(tensor)) > _COST_WORTH_REPEATING
+        if reads > 1 or not 1 < example_of(element_count(tensor)) <= self._work // _BROADCAST_FACTOR:
+            return False
+        ancestry = lazy_ancestry(tensor)
+        # What follows from a row's reduction is broadcast too, but a row kernel computes it only once for the row.
+        return fused_cost(ancestry) > _COST_WORTH_BROADCASTING and not any(map(_is_row_reduction, ancestry))
+
+
+def _is_row_reduction(tensor: Tensor) -> bool:
+    return tensor.formula is not None and isinstance(body := tensor.formula.body, Reduction) and body.origin is not None
+
+
+class _Expansion(Rewriter):
+    """One formula at one index. The mask is handed down to the loads and the index checks."""
+
+    def __init__(self, inliner: Inliner, substitutions: dict[Variable, Index], mask: Scalar) -> None:
+        super().__init__(substitutions)
+        self._inliner = inliner
+        self._mask = mask
+
+    def visit(self, node: Scalar) -> Scalar:
+        if isinstance(node, scalars.Read):
+            return self._inliner.read(node.tensor, tuple(map(self.index, node.indices)), self._mask)
+        if isinstance(node, scalars.Masked):
+            mask = self._mask & self.scalar(node.operands[0])
+            if mask is FALSE:
+                return scalars.constant(0, node.dtype)
+            return _Expansion(self._inliner, dict(self.substitutions), mask).scalar(node.operands[1])
+        if isinstance(node, scalars.CheckedIndex):
+            return node.rebuild((self.scalar(node.operands[0]), self._mask), node.indices)
+        return super().visit(node)

@@ -1,0 +1,72 @@
+"""Kernels as fusion leaves them, before any text is written."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from onnx_gpu.operators.sizes import Size
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
+from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.scalars import Scalar
+from onnx_gpu.providers.cuda.values.tensor import Tensor
+
+
+class Store(NamedTuple):
+    buffer: Buffer
+    position: Index
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class FusedKernel:
+    """Makes the stores for every value of the variables. With `rows` it is a row kernel, and otherwise a map."""
+
+    variables: tuple[Variable, ...]  # in the order of the tensor's axes
+    loop_order: tuple[Variable, ...]  # from the outermost in memory to the innermost
+    rows: frozenset[Variable] | None
+    stores: tuple[Store, ...]
+    nodes: tuple[ir.Node, ...]
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Passes a tensor as a function from one index for each axis to an element, with its formula fused in."""
+
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Passes the address of a tensor that fills its buffer: one from `Builder.empty`, `copy` or `dense`."""
+
+    tensor: Tensor
+    read: bool = True
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class ElementFunction:
+    """`Elements`, once fusion has expanded it."""
+
+    variables: tuple[Variable | None, ...]
+    value: Scalar
+
+
+# A size is passed as an `index_t`. A scalar, such as `constant(0.5, FLOAT32)` or `tensor[()]`, keeps its type.
+Argument: TypeAlias = Elements | ElementFunction | Pointer | Scalar | Size
+
+
+@dataclass(frozen=True, eq=False)
+class WrittenKernel:
+    """Calls a `__device__` function of a header in `kernels_cuda/`, in every thread.
+
+    The grid may have fewer blocks than `blocks`, so the function must stride by it.
+    """
+
+    header: str
+    function: str  # with any template arguments
+    arguments: tuple[Argument, ...]
+    blocks: Size
+    threads: int
+    nodes: tuple[ir.Node, ...] = ()

@@ -1,0 +1,60 @@
+"""Arranges a fused kernel's loops: the order of the axes in memory, and which of them form a row."""
+
+from collections.abc import Sequence
+
+from onnx_gpu.providers.cuda.fusion.inlining import StoreFirst
+from onnx_gpu.providers.cuda.sizes.polynomial import Variable, coefficients_of, example_of, multiply_all
+from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
+from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count
+
+
+def main_strides(values: Sequence[Scalar], variables: Sequence[Variable]) -> dict[Variable, int]:
+    """Roughly how far each variable moves in the largest buffer that the most of them index."""
+    loads = [node for node in walk(values) if isinstance(node, Load)]
+    if not loads:
+        return {}
+    main = max(loads, key=lambda load: (len(load.variables.intersection(variables)), example_of(load.buffer.size)))
+    strides: dict[Variable, int] = {}
+    for atoms, coefficient in coefficients_of(main.position).items():
+        stride = abs(example_of(coefficient))
+        for variable in (variable for atom in atoms for variable in atom.variables):
+            strides[variable] = min(stride, strides.get(variable, stride))
+    return strides
+
+
+def inherited_order(value: Scalar, variables: Sequence[Variable | None]) -> tuple[int, ...]:
+    """The order of axes that the main input has in memory, so that reads and writes both run through it."""
+    present = [variable for variable in variables if variable is not None]
+    strides = main_strides([value], present)
+    axes = [axis for axis, variable in enumerate(variables) if variable in strides]
+    by_stride = iter(sorted(axes, key=lambda axis: -strides[variables[axis]]))  # type: ignore[index]
+    return tuple(next(by_stride) if axis in axes else axis for axis in range(len(variables)))
+
+
+def row_reductions(values: Sequence[Scalar]) -> list[Reduction]:
+    return [node for node in walk(values) if isinstance(node, Reduction) and node.origin is not None]
+
+
+def row_variables(tensor: Tensor, value: Scalar, variables: Sequence[Variable]) -> frozenset[Variable] | None:
+    """The variables that pick a row, or None for a kernel with no reduction. The others pick a column.
+
+    All reductions of a row kernel give one value for each row, and run over the same extents as the columns, if there
+    are any. Raises StoreFirst for one that does not.
+    """
+    reductions = row_reductions([value])
+    if not reductions:
+        return None
+    leader = reductions[0]
+    rows = frozenset(variables) if leader.origin is tensor else leader.variables.intersection(variables)
+    row_count = multiply_all(variable.extent for variable in variables if variable in rows)
+    columns = [variable for variable in variables if variable not in rows] or leader.over
+    for reduction in reductions:
+        assert reduction.origin is not None
+        fits = (
+            reduction.variables == rows
+            and element_count(reduction.origin) == row_count
+            and [variable.extent for variable in reduction.over] == [variable.extent for variable in columns]
+        )
+        if not fits and reduction.origin is not tensor:
+            raise StoreFirst(reduction.origin)
+    return rows

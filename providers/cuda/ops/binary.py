@@ -1,0 +1,112 @@
+"""Elementwise operators whose inputs broadcast together."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+from onnx_gpu.operators.shapes import aligned_at_axis
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, INT64, DType
+from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, combine_all, equal, select
+from onnx_gpu.providers.cuda.values.tensor import Tensor
+from onnx_gpu.providers.cuda.values.views import elementwise, reshape, rounded, widened
+
+_Binary = Callable[[Scalar, Scalar], Scalar]
+
+_MAX_FUSED_INPUTS = 16
+
+
+def _power(base: Scalar, exponent: Scalar) -> Scalar:
+    if base.dtype.kind == "f":
+        return apply("power", base, cast(exponent, base.dtype))
+    common = FLOAT64 if exponent.dtype.kind == "f" else INT64
+    return cast(apply("power", cast(base, common), cast(exponent, common)), base.dtype)
+
+
+_ARITHMETIC: dict[str, _Binary] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": operator.truediv,
+    "Pow": _power,
+    **{f"{kind}And": operator.and_ for kind in ("", "Bitwise")},
+    **{f"{kind}Or": operator.or_ for kind in ("", "Bitwise")},
+    **{f"{kind}Xor": operator.xor for kind in ("", "Bitwise")},
+}
+_COMPARISONS: dict[str, _Binary] = {
+    "Equal": equal,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+}
+
+
+def _of_two(function: _Binary, compares: bool) -> Callable[..., Tensor]:
+    def lower(a: Tensor, b: Tensor, *, axis: int | None = None) -> Tensor:
+        b = reshape(b, aligned_at_axis(b.shape, a.rank, axis))
+        return elementwise(function, rounded(a), rounded(b), dtype=BOOL) if compares else elementwise(function, a, b)
+
+    return lower
+
+
+for _op_type, _function in (_ARITHMETIC | _COMPARISONS).items():
+    operators.register(_op_type)(_of_two(_function, compares=_op_type in _COMPARISONS))
+
+
+def _combined(combine: str, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
+    if len(inputs) > _MAX_FUSED_INPUTS:
+        groups = [inputs[start : start + _MAX_FUSED_INPUTS] for start in range(0, len(inputs), _MAX_FUSED_INPUTS)]
+        partials = [widened(_combined(combine, group, dtype)) for group in groups]
+        for partial in partials:
+            partial.prefers_memory = True
+        return _combined(combine, partials, dtype)
+    return elementwise(lambda *values: combine_all(combine, values), *inputs, dtype=dtype)
+
+
+@operators.register("Max")
+def max_(*inputs: Tensor) -> Tensor:
+    return _combined("maximum", inputs, inputs[0].dtype)
+
+
+@operators.register("Min")
+def min_(*inputs: Tensor) -> Tensor:
+    return _combined("minimum", inputs, inputs[0].dtype)
+
+
+@operators.register("Sum")
+def sum_(*inputs: Tensor) -> Tensor:
+    return _combined("add", inputs, inputs[0].dtype)
+
+
+@operators.register("Mean")
+def mean(*inputs: Tensor) -> Tensor:
+    return elementwise(lambda total: total / len(inputs), sum_(*inputs))
+
+
+def floored_remainder(a: Scalar, b: Scalar) -> Scalar:
+    """The remainder with the sign of the divisor."""
+    rest = apply("fmod", a, b)
+    if a.dtype.kind == "u":
+        return rest
+    adjusted = select((rest < 0) ^ (b < 0), rest + b, rest)
+    zero = select(b < 0, -abs(rest), abs(rest)) if a.dtype.kind == "f" else rest
+    return select(equal(rest, 0), zero, adjusted)
+
+
+@operators.register("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    if fmod not in (0, 1):
+        raise ValueError(f"fmod must be 0 or 1, not {fmod}")
+    return elementwise((lambda x, y: apply("fmod", x, y)) if fmod else floored_remainder, rounded(a), rounded(b))
+
+
+@operators.register("BitShift")
+def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ValueError(f"direction must be LEFT or RIGHT, not {direction!r}")
+    return elementwise(lambda value, count: apply(f"shift_{direction.lower()}", value, count), x, y)
+
+
+@operators.register("Where")
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return elementwise(select, condition, x, y, dtype=x.dtype)

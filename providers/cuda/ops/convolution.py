@@ -1,0 +1,170 @@
+"""Convolutions: channels-last through cuDNN, and otherwise as a product of the weights with gathered patches."""
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnx_gpu.operators.shapes import aligned_at_axis
+from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window, transposed_window
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.ops.matrices import libraries_have, own_product
+from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, LibraryUse
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import divide, ravel, unravel
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.values.element_types import FLOAT64
+from onnx_gpu.providers.cuda.values.memory import channels_last
+from onnx_gpu.providers.cuda.values.scalars import Scalar, all_of, choose, within
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import elementwise, reshape
+
+_MAX_LIBRARY_RANK = 5
+
+
+@operators.register("Conv")
+def conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    kernel = convolution_kernel(x.shape, w.shape, None if bias is None else bias.shape, group, kernel_shape)
+    window = sliding_window(x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
+    return convolve(x, w, bias, window, group, builder, node)
+
+
+@operators.register("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    bias_shape = None if bias is None else bias.shape
+    window = transposed_window(
+        x.shape[2:],
+        convolution_kernel(x.shape, w.shape, bias_shape, group, kernel_shape, transposed=True),
+        auto_pad=auto_pad,
+        pads=pads,
+        strides=strides,
+        dilations=dilations,
+        output_padding=output_padding,
+        output_shape=output_shape,
+    )
+    return convolve(x, w, bias, window, group, builder, node, transposed=True)
+
+
+def convolve(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    groups: int,
+    builder: Builder,
+    node: ir.Node,
+    transposed: bool = False,
+) -> Tensor:
+    result = Tensor((x.shape[0], w.shape[1] * groups if transposed else w.shape[0], *window.output), x.dtype)
+    pads_after = _backward_padding(window) if transposed else window.pads_after
+    use = builder.library_use(node)
+    suits_library = libraries_have(x.dtype, builder) and x.dtype != FLOAT64 and x.rank <= _MAX_LIBRARY_RANK
+    if result.is_empty or x.is_empty or w.is_empty:
+        result.define(lambda _: 0)
+    elif use == LibraryUse.NONE or not suits_library or pads_after is None:
+        _convolve_by_product(result, x, w, window, groups, transposed, builder)
+    else:
+        fused_bias = bias if use == LibraryUse.FUSED and not transposed else None
+        order, lacking = channels_last(x.rank), (1,) * (x.rank == 3)  # cuDNN wants at least two spatial axes
+
+        def with_height(shape: Sequence[Size]) -> tuple[Index, ...]:
+            return tuple(map(plain, (*shape[:2], *lacking, *shape[2:])))
+
+        result.call = ConvCall(
+            (node,),
+            builder.library_buffer(x, order),
+            builder.library_buffer(w, order),
+            with_height(x.shape),
+            with_height(w.shape),
+            with_height(result.shape),
+            pads_before=(0,) * len(lacking) + tuple(map(plain, window.pads_before)),
+            pads_after=(0,) * len(lacking) + tuple(map(plain, pads_after)),
+            strides=lacking + window.strides,
+            dilations=lacking + window.dilations,
+            groups=groups,
+            transposed=transposed,
+            allow_tf32=builder.allow_tf32,
+            bias=None if fused_bias is None else builder.library_buffer(fused_bias),
+        )
+        bias = None if fused_bias else bias
+    if bias is None:
+        return result
+    return elementwise(Scalar.__add__, result, reshape(bias, aligned_at_axis(bias.shape, result.rank, 1)))
+
+
+def _backward_padding(window: Window) -> Shape | None:
+    """The end padding of a convolution whose gradient this transposed one is, or None if there is no such.
+
+    A convolution ignores what is left of its input after its last stride, so several fit. Even padding has the most
+    engines.
+    """
+    pads = []
+    for before, net, stride in zip(window.pads_before, window.pads_after, window.strides, strict=True):
+        after = before if 0 <= before - net < stride else max(net, 0)
+        if after - net >= stride:
+            return None
+        pads.append(after)
+    return tuple(pads)
+
+
+def _convolve_by_product(
+    result: Tensor, x: Tensor, w: Tensor, window: Window, groups: int, transposed: bool, builder: Builder
+) -> None:
+    builder.materialize(x)
+    builder.materialize(w)
+    inputs, outputs = x.shape[1] // groups, result.shape[1] // groups  # channels of one group
+    places, taps = (x.shape[0], *window.output), (*window.kernel, inputs)
+
+    def patch(index: Coordinates) -> Scalar:
+        group, (image, *place), (*tap, channel) = index[0], unravel(index[1], places), unravel(index[2], taps)
+        sources, conditions = [], []
+        for axis, (at, offset, size) in enumerate(zip(place, tap, x.shape[2:], strict=True)):
+            shift = offset * window.dilations[axis] - plain(window.pads_before[axis])
+            source, missed = (
+                divide(at - shift, window.strides[axis]) if transposed else (at * window.strides[axis] + shift, 0)
+            )
+            sources.append(source)
+            conditions += [within(source, size), within(missed, 1)]
+        return choose(all_of(conditions), x[(image, group * inputs + channel, *sources)], 0)
+
+    def weight(index: Coordinates) -> Scalar:
+        group, (*tap, channel), output = index[0], unravel(index[1], taps), index[2]
+        return w[(group * inputs + channel, output, *tap) if transposed else (group * outputs + output, channel, *tap)]
+
+    patches = define((groups, math.prod(places), math.prod(taps)), x.dtype, patch)
+    product = own_product(patches, define((groups, math.prod(taps), outputs), w.dtype, weight), builder)
+
+    def element(index: Coordinates) -> Scalar:
+        group, output = unravel(index[1], (groups, outputs))
+        return product[group, ravel((index[0], *index[2:]), places), output]
+
+    result.define(element)

@@ -1,0 +1,52 @@
+"""Operators that pick elements by indices in another tensor. A bad index fills the run's error record."""
+
+import onnx_ir as ir
+
+from onnx_gpu.operators.indexing import element_axis
+from onnx_gpu.operators.shapes import gather_nd_shape, normalize_axis
+from onnx_gpu.operators.sizes import Size
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, checked_index
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+
+
+def position_on_axis(value: Scalar, size: Size, node: ir.Node) -> Index:
+    if size == 0:
+        raise IndexError("every index is out of range, since the axis is empty")
+    return as_index(checked_index(value, size, node), size)
+
+
+@operators.register("Gather")
+def gather(data: Tensor, indices: Tensor, *, axis: int, node: ir.Node) -> Tensor:
+    axis = normalize_axis(axis, data.rank)
+    after = axis + indices.rank
+
+    def element(index: Coordinates) -> Scalar:
+        position = position_on_axis(indices[index[axis:after]], data.shape[axis], node)
+        return data[(*index[:axis], position, *index[after:])]
+
+    return define((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), data.dtype, element)
+
+
+@operators.register("GatherElements")
+def gather_elements(data: Tensor, indices: Tensor, *, axis: int, node: ir.Node) -> Tensor:
+    axis = element_axis(data.shape, indices.shape, axis)
+
+    def element(index: Coordinates) -> Scalar:
+        return data[(*index[:axis], position_on_axis(indices[index], data.shape[axis], node), *index[axis + 1 :])]
+
+    return define(indices.shape, data.dtype, element)
+
+
+@operators.register("GatherND")
+def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0, node: ir.Node) -> Tensor:
+    shape = gather_nd_shape(data.shape, indices.shape, batch_dims)
+    outer = indices.rank - 1
+
+    def element(index: Coordinates) -> Scalar:
+        sizes = data.shape[batch_dims : batch_dims + int(indices.shape[-1])]
+        picked = [position_on_axis(indices[(*index[:outer], axis)], size, node) for axis, size in enumerate(sizes)]
+        return data[(*index[:batch_dims], *picked, *index[outer:])]
+
+    return define(shape, data.dtype, element)

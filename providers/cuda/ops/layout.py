@@ -1,0 +1,102 @@
+"""Operators that move elements without changing them."""
+
+from collections.abc import Sequence
+
+from onnx_gpu.operators import shapes
+from onnx_gpu.operators.slices import slice_axes
+from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed, listed_or_none
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.values import views
+from onnx_gpu.providers.cuda.values.scalars import Scalar, at_least, choose
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+
+# Every element of a concatenation tests each of its pieces, so more than these are first joined in groups.
+_MAX_FUSED_PIECES = 8
+
+
+@operators.register("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operators.register("Reshape", host=["shape"])
+def reshape(x: Tensor, shape: HostArray, *, allowzero: int = 0) -> Tensor:
+    return views.reshape(x, shapes.reshaped(x.shape, listed(shape), allowzero))
+
+
+@operators.register("Flatten")
+def flatten(x: Tensor, *, axis: int) -> Tensor:
+    return views.reshape(x, shapes.flattened(x.shape, axis))
+
+
+@operators.register("Squeeze", host=["axes"])
+def squeeze(x: Tensor, axes: HostArray | None = None) -> Tensor:
+    return views.reshape(x, shapes.squeezed(x.shape, listed_or_none(axes)))
+
+
+@operators.register("Unsqueeze", host=["axes"])
+def unsqueeze(x: Tensor, axes: HostArray) -> Tensor:
+    return views.reshape(x, shapes.unsqueezed(x.shape, listed(axes)))
+
+
+@operators.register("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return views.transpose(x, shapes.permutation(perm, x.rank))
+
+
+@operators.register("Expand", host=["shape"])
+def expand(x: Tensor, shape: HostArray) -> Tensor:
+    return views.broadcast_to(x, shapes.broadcast_shapes(x.shape, shapes.checked_shape(listed(shape))))
+
+
+@operators.register("Slice", host=["starts", "ends", "axes", "steps"])
+def slice_(
+    x: Tensor, starts: HostArray, ends: HostArray, axes: HostArray | None = None, steps: HostArray | None = None
+) -> Tensor:
+    slices = slice_axes(x.shape, listed(starts), listed(ends), listed_or_none(axes), listed_or_none(steps))
+    return define(
+        [each.length for each in slices],
+        x.dtype,
+        lambda index: x[[at * each.step + each.start for at, each in zip(index, slices, strict=True)]],
+    )
+
+
+@operators.register("Split", host=["split"])
+def split(
+    x: Tensor, split: HostArray | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
+) -> tuple[Tensor, ...]:
+    axis = shapes.normalize_axis(axis, x.rank)
+    if num_outputs not in (None, output_count):
+        raise ValueError(f"num_outputs is {num_outputs}, but the node has {output_count} outputs")
+    lengths = listed_or_none(split)
+    if lengths and isinstance(lengths[0], float):  # opset 1 gives them in the data's type
+        lengths = list(map(int, lengths))
+    pieces, start = [], 0
+    for length in shapes.split_sizes(x.shape[axis], lengths, output_count, uneven=num_outputs is not None):
+        pieces.append(views.narrow(x, axis, start, length))
+        start += length
+    return tuple(pieces)
+
+
+@operators.register("Concat")
+def concat(*inputs: Tensor, axis: int) -> Tensor:
+    axis = shapes.normalize_axis(axis, inputs[0].rank)
+    shape = shapes.concatenated([each.shape for each in inputs], axis)
+    pieces = [each for each in inputs if not each.is_empty]
+    if len(pieces) > _MAX_FUSED_PIECES:
+        starts = range(0, len(pieces), _MAX_FUSED_PIECES)
+        groups = [concat(*pieces[start : start + _MAX_FUSED_PIECES], axis=axis) for start in starts]
+        for group in groups:
+            group.prefers_memory = True
+        return concat(*groups, axis=axis)
+
+    def element(among: Sequence[Tensor], index: Coordinates, position: Index) -> Scalar:
+        if len(among) == 1:
+            return among[0][(*index[:axis], position, *index[axis + 1 :])]
+        first, second = among[: len(among) // 2], among[len(among) // 2 :]
+        boundary = sum(piece.shape[axis] for piece in first)
+        later = element(second, index, plain(position - boundary))
+        return choose(at_least(position, boundary), later, element(first, index, position))
+
+    return define(shape, inputs[0].dtype, lambda index: element(pieces, index, index[axis]))

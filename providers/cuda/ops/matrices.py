@@ -1,0 +1,193 @@
+"""Matrix products: through cuBLASLt where it has the type, and otherwise by `gemm.cuh`."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnx_gpu.operators.shapes import broadcast_shapes, check_broadcasts_to, same_size
+from onnx_gpu.operators.sizes import Shape, Size, ceil_div
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.epilogues import is_bias
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.planning.library_steps import GemmCall, LibraryUse, Matrices
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, is_float
+from onnx_gpu.providers.cuda.values.memory import View
+from onnx_gpu.providers.cuda.values.scalars import Scalar, cast
+from onnx_gpu.providers.cuda.values.tensor import Tensor, define
+from onnx_gpu.providers.cuda.values.views import broadcast_to, convert, elementwise, reshape, transpose, widened
+
+_FIRST_ARCHITECTURE_WITH_BFLOAT16 = 80
+_TILE_SIDE = 16  # threads
+
+
+def libraries_have(dtype: DType, builder: Builder) -> bool:
+    if dtype == BFLOAT16:
+        return builder.architecture >= _FIRST_ARCHITECTURE_WITH_BFLOAT16
+    return dtype in (FLOAT16, FLOAT32, FLOAT64)
+
+
+def swap_last_axes(x: Tensor) -> Tensor:
+    return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+@operators.register("MatMul")
+def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
+    """The product as numpy defines it. If a library is to compute it, the result's `call` is set."""
+    if a.rank == 0 or b.rank == 0:
+        raise ValueError("neither input may be a scalar")
+    left, right = a if a.rank > 1 else reshape(a, (1, *a.shape)), b if b.rank > 1 else reshape(b, (*b.shape, 1))
+    k = same_size(left.shape[-1], right.shape[-2], "the sizes to be summed over")
+    batch, m, n = broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]
+    shape = (*batch, *[m] * (a.rank > 1), *[n] * (b.rank > 1))
+    if left.is_empty or right.is_empty:
+        return define(shape, a.dtype, lambda _: 0)
+    if plain(k) == 1:
+        return reshape(elementwise(Scalar.__mul__, left, right), shape)
+    if libraries_have(a.dtype, builder) and builder.library_use(node) != LibraryUse.NONE:
+        result = Tensor(shape, a.dtype)
+        result.call = _library_product(left, right, batch, k, builder, node)
+        return result
+    for operand in (a, b):
+        builder.materialize(operand)  # the kernel reads each element once for every tile
+    batches = math.prod(batch)
+    left = reshape(broadcast_to(left, (*batch, m, k)), (batches, m, k))
+    right = reshape(broadcast_to(right, (*batch, k, n)), (batches, k, n))
+    return elementwise(lambda value: value, reshape(own_product(left, right, builder), shape), dtype=a.dtype)
+
+
+def own_product(a: Tensor, b: Tensor, builder: Builder) -> Tensor:
+    """[batches, m, k] times [batches, k, n], in the compute type. The operands' formulas are fused into the kernel."""
+    (batches, m, k), n = a.shape, b.shape[2]
+    result = builder.empty((batches, m, n), widened(a).dtype)
+    span = 1 if any(isinstance(size, int) and size <= _TILE_SIDE for size in (m, n)) else 4
+    builder.launch(
+        "gemm.cuh",
+        f"tiled_gemm<{_TILE_SIDE}, {span}>",
+        [Pointer(result, read=False, written=True), Elements(a), Elements(b), batches, m, n, k],
+        blocks=batches * ceil_div(m, _TILE_SIDE * span) * ceil_div(n, _TILE_SIDE * span),
+        threads=_TILE_SIDE**2,
+    )
+    return result
+
+
+@operators.register("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+    version: int,
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    if b.rank != 2 or (a.rank != 2 and version < 29):
+        raise ValueError("A and B must have rank 2" if version < 29 else "B must have rank 2")
+    a, b = swap_last_axes(a) if transA and a.rank > 1 else a, swap_last_axes(b) if transB else b
+    product = matmul(a, b, builder=builder, node=node)
+    if c is not None:
+        check_broadcasts_to(c.shape, product.shape)
+    addend = None if beta == 0 else c
+    if not isinstance(product.call, GemmCall):
+        return _scaled_sum(product, alpha, addend, beta)
+    call = dataclasses.replace(product.call, alpha=alpha)
+    if addend is not None:
+        may_fuse = builder.library_use(node) == LibraryUse.FUSED and a.dtype != FLOAT64
+        if beta == 1 and may_fuse and is_bias(addend, product, call, builder):
+            call = dataclasses.replace(call, bias=builder.library_buffer(reshape(addend, [addend.size])))
+        else:
+            call = dataclasses.replace(call, beta=beta, c=builder.library_buffer(broadcast_to(addend, product.shape)))
+    product.call = call
+    return product
+
+
+def _scaled_sum(product: Tensor, alpha: float, addend: Tensor | None, beta: float) -> Tensor:
+    terms = [product] if addend is None else [product, addend]
+    is_exact = is_float(product.dtype) or all(factor.is_integer() for factor in (alpha, beta)[: len(terms)])
+
+    def element(*values: Scalar) -> Scalar:
+        pairs = zip(values, (alpha, beta), strict=False)
+        first, *rest = (value * (factor if value.dtype.kind == "f" else int(factor)) for value, factor in pairs)
+        return cast(sum(rest, first), widened(product).dtype)
+
+    return elementwise(element, *(term if is_exact else convert(term, FLOAT64) for term in terms), dtype=product.dtype)
+
+
+def _library_product(a: Tensor, b: Tensor, batch: Shape, k: Size, builder: Builder, node: ir.Node) -> GemmCall:
+    m, n = a.shape[-2], b.shape[-1]
+    if all(plain(size) == 1 for size in b.shape[:-2]):  # one matrix for every batch, which makes one tall product
+        left = _matrices(a, a.shape, 0, builder)
+        right = _matrices(b, b.shape, b.rank - 2, builder)
+        batch, m = (), math.prod(a.shape[:-1])
+    else:
+        left = _matrices(a, (*batch, m, k), len(batch), builder)
+        right = _matrices(b, (*batch, k, n), len(batch), builder)
+    return GemmCall((node,), plain(math.prod(batch)), plain(m), plain(n), plain(k), left, right, builder.allow_tf32)
+
+
+def _matrices(x: Tensor, shape: Shape, batch_rank: int, builder: Builder) -> Matrices:
+    """`x`, broadcast to `shape`, where cuBLASLt can read it. The axes between the batch's and the last are its rows."""
+    view = builder.view_of(x) or builder.store(x, _matrix_order(x, len(shape) - batch_rank, builder))
+    if view.buffer.kind != "external" and (found := _as_matrices(view, x.shape, shape, batch_rank, builder)):
+        return found
+    # A broadcast along only some of the batch axes must be copied out.
+    for source in (x, broadcast_to(x, shape)):
+        order = _matrix_order(source, len(shape) - batch_rank, builder)
+        copy = builder.store(builder.dense(source, order, for_library=True))
+        if found := _as_matrices(copy, source.shape, shape, batch_rank, builder):
+            return found
+    raise AssertionError("a dense tensor always has a matrix layout")
+
+
+def _matrix_order(x: Tensor, matrix_rank: int, builder: Builder) -> Sequence[int]:
+    """Row-major; but if its source runs down the columns, as a transposed key's does, each matrix is kept that way."""
+    natural = [axis for axis in builder.natural_order(x) if plain(x.shape[axis]) != 1]
+    if matrix_rank == 2 and natural and natural[-1] == x.rank - 2:
+        return [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+    return range(x.rank)
+
+
+def _as_matrices(view: View, own: Shape, shape: Shape, batch_rank: int, builder: Builder) -> Matrices | None:
+    missing = len(shape) - len(own)
+    strides: list[Index] = [0] * missing
+    strides += [s if size == goal else 0 for s, size, goal in zip(view.strides, own, shape[missing:], strict=True)]
+    # In the tensor's own expressions for the sizes, which are the ones that its strides are made of.
+    shape = (
+        *shape[:missing],
+        *(size if size == goal else goal for size, goal in zip(own, shape[missing:], strict=True)),
+    )
+    batch_stride = _joint_stride(shape[:batch_rank], strides[:batch_rank])
+    row_stride = _joint_stride(shape[batch_rank:-1], strides[batch_rank:-1])
+    if batch_stride is None or row_stride is None or builder.guards.wrap(batch_stride) < 0:
+        return None
+    rows, columns = math.prod(shape[batch_rank:-1]), shape[-1]
+    for transposed, (count, stride), (length, step) in (
+        (False, (rows, row_stride), (columns, strides[-1])),
+        (True, (columns, strides[-1]), (rows, row_stride)),
+    ):
+        leading = plain(length) if plain(count) == 1 else stride
+        if (step == 1 or plain(length) == 1) and builder.guards.wrap(leading) >= length:
+            return Matrices(view.buffer, view.offset, leading, transposed, batch_stride)
+    return None
+
+
+def _joint_stride(sizes: Shape, strides: Sequence[Index]) -> Index | None:
+    """The stride of several axes taken as one, if they have one."""
+    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if plain(size) != 1]
+    while axes:
+        gaps = [outer - inner * plain(size) for (_, outer), (size, inner) in itertools.pairwise(axes)]
+        if all(gap == 0 for gap in gaps):
+            return axes[-1][1]
+        # Heads of one sequence are evenly spaced though those of several are not, so a batch of 1 is worth a guard.
+        if axes[0][0] != 1:
+            return None
+        axes.pop(0)
+    return 0

@@ -1,0 +1,170 @@
+"""Pools. A window is reduced within one thread, and a whole plane by a row kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from onnx_gpu.operators.sizes import Size
+from onnx_gpu.operators.windows import Window, sliding_window
+from onnx_gpu.providers.cuda.ops.reductions import max_over, mean_over, sum_over
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.values import scalars
+from onnx_gpu.providers.cuda.values.element_types import INT32, INT64, DType, highest
+from onnx_gpu.providers.cuda.values.reductions import reduce_window
+from onnx_gpu.providers.cuda.values.scalars import Scalar, all_of, apply, cast, choose, equal, select, value_of, within
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import elementwise, rounded, widened
+
+
+@operators.register("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    ceil_mode: int = 0,
+    storage_order: int = 0,
+    output_dtypes: Sequence[DType | None],
+) -> tuple[Tensor, ...]:
+    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    if len(output_dtypes) == 1 or output_dtypes[1] is None:
+        return (_pooled(x, window, "maximum"),)
+    x = rounded(x)
+    x.prefers_memory = True  # so that both outputs see the very same values
+    maxima = _pooled(x, window, "maximum")
+    return maxima, _offsets_of_maxima(x, maxima, window, storage_order)
+
+
+def _offsets_of_maxima(x: Tensor, maxima: Tensor, window: Window, storage_order: int) -> Tensor:
+    spatial, nowhere = x.shape[2:], scalars.constant(highest(INT64), INT64)
+
+    def element(index: Coordinates) -> Scalar:
+        def candidate(source: Coordinates) -> Scalar:
+            is_maximum = equal(x[source], maxima[index]) | scalars.is_nan(x[source])
+            return select(is_maximum, value_of(ravel(source[2:], spatial)), nowhere)
+
+        first = _over_window(x, window, index, "minimum", candidate, nowhere)
+        is_found = first < nowhere
+        place = unravel(scalars.as_index(select(is_found, first, 0), math.prod(spatial)), spatial)
+        offset = ravel(place[::-1], spatial[::-1]) if storage_order else ravel(place, spatial)
+        return select(is_found, value_of(ravel(index[:2], x.shape[:2]) * math.prod(spatial) + offset), -1)
+
+    return define(maxima.shape, INT64, (lambda _: -1) if x.is_empty else element)
+
+
+@operators.register("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> Tensor:
+    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    totals = _pooled(widened(x), window, "add")
+
+    def taps_counted(axis: int, at: Index) -> Scalar:
+        """Declared padding may count, but never the overhang of `ceil_mode`."""
+        before, after = (window.pads_before[axis], window.pads_after[axis]) if count_include_pad else (0, 0)
+
+        def counts(tap: Coordinates) -> Scalar:
+            return cast(within(_source(window, axis, at, tap[0]) + before, x.shape[2 + axis] + before + after), INT32)
+
+        return reduce_window([window.kernel[axis]], "add", counts)
+
+    def element(index: Coordinates) -> Scalar:
+        count = scalars.combine_all("multiply", [taps_counted(axis, at) for axis, at in enumerate(index[2:])])
+        return totals[index] / cast(scalars.maximum(count, 1), totals.dtype)
+
+    return define(totals.shape, x.dtype, element)
+
+
+@operators.register("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int] = (),
+    p: float,
+    auto_pad: str,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    ceil_mode: int = 0,
+) -> Tensor:
+    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    return _lp_norm(x, p, lambda powers: _pooled(powers, window, "add"))
+
+
+@operators.register("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return elementwise(lambda value: value, mean_over(x, _spatial_axes(x)), dtype=x.dtype)
+
+
+@operators.register("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return elementwise(lambda value: value, max_over(x, _spatial_axes(x)), dtype=x.dtype)
+
+
+@operators.register("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: float) -> Tensor:
+    return _lp_norm(x, p, lambda powers: sum_over(powers, _spatial_axes(x)))
+
+
+def _lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
+    if p <= 0:
+        raise ValueError(f"p must be positive, not {p}")
+    totals = add_up(elementwise(lambda value: apply("power", abs(value), p), widened(x)))
+    return elementwise(lambda total: apply("power", total, 1 / p), totals, dtype=x.dtype)
+
+
+def _window(
+    x: Tensor,
+    kernel: Sequence[int],
+    auto_pad: str,
+    pads: Sequence[int] | None,
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    ceil_mode: int,
+) -> Window:
+    return sliding_window(
+        x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations, ceil_mode=ceil_mode
+    )
+
+
+def _pooled(x: Tensor, window: Window, combine: str) -> Tensor:
+    neutral = scalars.identity_of(combine, x.dtype)
+    shape: list[Size] = [*x.shape[:2], *window.output]
+    return define(shape, x.dtype, lambda index: _over_window(x, window, index, combine, x.__getitem__, neutral))
+
+
+def _over_window(
+    x: Tensor, window: Window, index: Coordinates, combine: str, term: Callable[[Coordinates], Scalar], neutral: Scalar
+) -> Scalar:
+    """Combine `term` over the places of `x` that the window at `index` covers."""
+
+    def at_tap(tap: Coordinates) -> Scalar:
+        sources = [
+            _source(window, axis, at, offset) for axis, (at, offset) in enumerate(zip(index[2:], tap, strict=True))
+        ]
+        is_inside = all_of([within(source, size) for source, size in zip(sources, x.shape[2:], strict=True)])
+        return choose(is_inside, term((*index[:2], *sources)), neutral)
+
+    return reduce_window(window.kernel, combine, at_tap)
+
+
+def _source(window: Window, axis: int, at: Index, tap: Index) -> Index:
+    return at * window.strides[axis] + tap * window.dilations[axis] - plain(window.pads_before[axis])
+
+
+def _spatial_axes(x: Tensor) -> range:
+    if x.rank < 2:
+        raise ValueError("the input must have a batch axis and a channel axis")
+    return range(2, x.rank)

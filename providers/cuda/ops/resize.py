@@ -1,0 +1,170 @@
+"""Resize, one axis at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from onnx_gpu.operators.resizing import ResizedAxis, resized_axes
+from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed_or_none
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import floor_divide
+from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.values import scalars
+from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float
+from onnx_gpu.providers.cuda.values.reductions import reduce_window
+from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, constant, select, value_of
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, widened
+
+_ROUNDINGS: dict[str, Callable[[Scalar], Scalar]] = {
+    "round_prefer_floor": lambda position: apply("ceil", position - 0.5),
+    "round_prefer_ceil": lambda position: apply("floor", position + 0.5),
+    "floor": lambda position: apply("floor", position),
+    "ceil": lambda position: apply("ceil", position),
+}
+
+
+@operators.register("Resize", host=["roi", "scales", "sizes"])
+def resize(
+    x: Tensor,
+    roi: HostArray | None = None,
+    scales: HostArray | None = None,
+    sizes: HostArray | None = None,
+    *,
+    mode: str,
+    coordinate_transformation_mode: str,
+    nearest_mode: str,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Tensor:
+    if mode not in ("nearest", "linear", "cubic"):
+        raise ValueError(f"mode cannot be {mode!r}")
+    if mode != "nearest" and x.dtype == BOOL:
+        raise ValueError("booleans can only be resized in nearest mode")
+    transformation = coordinate_transformation_mode
+    crops = transformation == "tf_crop_and_resize"
+    given = map(listed_or_none, (roi, scales, sizes))
+    plan = resized_axes(x.shape, next(given), next(given), next(given), axes, keep_aspect_ratio_policy, crops)
+    result = x if mode == "nearest" else widened(x) if is_float(x.dtype) else convert(x, FLOAT64)
+    for axis in reversed(plan):
+        if mode == "nearest":
+            result = _nearest(result, axis, transformation, nearest_mode)
+        else:
+            result = _interpolated(result, axis, transformation, mode, cubic_coeff_a, antialias, exclude_outside)
+    if mode != "nearest":
+        # An integer is rounded first, so that the noise in a sum of weights does not truncate a flat area.
+        precision = 1e6 if mode == "linear" and not antialias else 1.0
+        narrow = (
+            (lambda v: v) if is_float(x.dtype) else lambda v: cast(apply("round", v * precision) / precision, x.dtype)
+        )
+        result = elementwise(narrow, result, dtype=x.dtype)
+    return _extrapolated(result, plan, mode, extrapolation_value) if crops else result
+
+
+def _position_type(mode: str) -> DType:
+    """Which neighbour is nearest can hang on the last bit, so that is computed in float32, as exporters do."""
+    return FLOAT32 if mode == "nearest" else FLOAT64
+
+
+def _source_position(at: Index, axis: ResizedAxis, transformation: str, real: DType) -> Scalar:
+    """Where in the input an output element lies."""
+    index, size, output = (value_of(each, real) for each in (at, axis.size, axis.output))
+    scale = output / size if axis.scale is None else constant(axis.scale, real)
+    match transformation:
+        case "half_pixel":
+            return (index + 0.5) / scale - 0.5
+        case "half_pixel_symmetric":
+            return size / 2 * (1 - output / (scale * size)) + (index + 0.5) / scale - 0.5
+        case "pytorch_half_pixel":
+            return select(output > 1, (index + 0.5) / scale - 0.5, 0)
+        case "tf_half_pixel_for_nn":
+            return (index + 0.5) / scale
+        case "asymmetric":
+            return index / scale
+        case "align_corners":
+            return select(output > 1, index * (size - 1) / (output - 1), 0)
+        case "tf_crop_and_resize":
+            start, end = axis.roi
+            spread = start * (size - 1) + index * (end - start) * (size - 1) / (output - 1)
+            return select(output > 1, spread, (start + end) / 2 * (size - 1))
+    raise ValueError(f"coordinate_transformation_mode cannot be {transformation!r}")
+
+
+def _along(x: Tensor, axis: ResizedAxis, element: Callable[[Index, Callable[[Index], Scalar]], Scalar]) -> Tensor:
+    """`element` is given an output position, and a function that reads the input along the axis."""
+    before, after = slice(axis.axis), slice(axis.axis + 1, None)
+    return define(
+        (*x.shape[before], axis.output, *x.shape[after]),
+        x.dtype,
+        lambda index: element(index[axis.axis], lambda source: x[(*index[before], source, *index[after])]),
+    )
+
+
+def _clamped_index(position: Scalar, axis: ResizedAxis) -> Index:
+    return scalars.as_index(scalars.clamp(cast(position, INT64), 0, axis.size - 1), axis.size)
+
+
+def _nearest(x: Tensor, axis: ResizedAxis, transformation: str, nearest_mode: str) -> Tensor:
+    if nearest_mode == "simple":
+        nearest_mode = "ceil" if axis.scale is not None and axis.scale < 1 else "floor"
+    if nearest_mode not in _ROUNDINGS:
+        raise ValueError(f"nearest_mode cannot be {nearest_mode!r}")
+    if (transformation, nearest_mode) == ("asymmetric", "floor") and axis.scale and axis.scale.is_integer():
+        factor = int(axis.scale)
+        return _along(x, axis, lambda at, read: read(floor_divide(at, factor)))
+
+    def element(at: Index, read: Callable[[Index], Scalar]) -> Scalar:
+        return read(_clamped_index(_ROUNDINGS[nearest_mode](_source_position(at, axis, transformation, FLOAT32)), axis))
+
+    return _along(x, axis, element)
+
+
+def _interpolated(
+    x: Tensor, axis: ResizedAxis, transformation: str, mode: str, cubic_a: float, antialias: int, exclude_outside: int
+) -> Tensor:
+    stretch = 1.0
+    if antialias and axis.output != 0 and (axis.output < axis.size if axis.scale is None else axis.scale < 1):
+        stretch = int(axis.size) / int(axis.output) if axis.scale is None else 1 / axis.scale
+    reach = math.ceil((1 if mode == "linear" else 2) * stretch)
+
+    def element(at: Index, read: Callable[[Index], Scalar]) -> Scalar:
+        position = _source_position(at, axis, transformation, _position_type(mode))
+        below = apply("floor", position)
+        fraction = cast(position - below, x.dtype)
+
+        def source(tap: Coordinates) -> Scalar:
+            return cast(below, INT64) + value_of(tap[0] + 1 - reach)
+
+        def weight(tap: Coordinates) -> Scalar:
+            found = _filter(abs(value_of(tap[0] + 1 - reach, x.dtype) - fraction) * (1 / stretch), mode, cubic_a)
+            return select((source(tap) >= 0) & (source(tap) < axis.size), found, 0) if exclude_outside else found
+
+        total = reduce_window([2 * reach], "add", lambda tap: read(_clamped_index(source(tap), axis)) * weight(tap))
+        if stretch == 1 and not exclude_outside:  # the weights add up to 1 as they are
+            return total
+        weights = reduce_window([2 * reach], "add", weight)
+        return total / select(scalars.equal(weights, 0), 1, weights)
+
+    return _along(x, axis, element)
+
+
+def _filter(distance: Scalar, mode: str, cubic_a: float) -> Scalar:
+    if mode == "linear":
+        return scalars.maximum(1 - distance, 0)
+    near = ((cubic_a + 2) * distance - (cubic_a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * cubic_a
+    return select(distance <= 1, near, select(distance < 2, far, 0))
+
+
+def _extrapolated(x: Tensor, plan: Sequence[ResizedAxis], mode: str, fill: float) -> Tensor:
+    def element(index: Coordinates) -> Scalar:
+        positions = [
+            _source_position(index[each.axis], each, "tf_crop_and_resize", _position_type(mode)) for each in plan
+        ]
+        inside = [(position >= 0) & (position <= each.size - 1) for position, each in zip(positions, plan, strict=True)]
+        return select(scalars.all_of(inside), x[index], cast(constant(fill, FLOAT64), x.dtype))
+
+    return define(x.shape, x.dtype, element)

@@ -1,0 +1,58 @@
+"""The CUDA provider's options. Each may be given as a string, as onnxruntime's are."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnx_gpu.errors import InvalidArgument
+
+# onnxruntime's options for choices that do not arise here. They are accepted, and have no effect.
+_IGNORED = (
+    "arena_extend_strategy",
+    "cudnn_conv1d_pad_to_nc1d",
+    "cudnn_conv_algo_search",
+    "cudnn_conv_use_max_workspace",
+    "do_copy_in_default_stream",
+    "enable_skip_layer_norm_strict_mode",
+    "fuse_conv_bias",
+    "prefer_nhwc",
+    "sdpa_kernel",
+    "tunable_op_enable",
+    "tunable_op_max_tuning_duration_ms",
+    "tunable_op_tuning_enable",
+    "use_ep_level_unified_stream",
+)
+_UNLIMITED = 2**64 - 1  # onnxruntime's default
+_FLAGS = {"1": True, "true": True, "0": False, "false": False}
+
+
+@dataclass(frozen=True)
+class CudaOptions:
+    device_id: int = 0
+    use_tf32: bool = True
+    enable_cuda_graph: bool = True
+    gpu_mem_limit: int = _UNLIMITED
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "CudaOptions":
+        defaults = vars(cls())
+        for name in given:
+            if name not in defaults and name not in _IGNORED:
+                nearest = difflib.get_close_matches(str(name), [*defaults, *_IGNORED], n=1)
+                advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {', '.join(defaults)}"
+                raise InvalidArgument(f"the CUDA provider has no option {name!r}; {advice}")
+        return cls(**{name: _parse(name, given[name], type(defaults[name])) for name in defaults if name in given})
+
+    def as_strings(self) -> dict[str, str]:
+        return {name: str(int(value)) for name, value in vars(self).items()}
+
+
+def _parse(name: str, value: Any, kind: type) -> Any:
+    text = str(value).strip().lower()
+    if kind is bool and text in _FLAGS:
+        return _FLAGS[text]
+    if kind is int and text.isdecimal():
+        return int(text)
+    wanted = "0 or 1" if kind is bool else "a whole number, not negative"
+    raise InvalidArgument(f"the CUDA option {name} must be {wanted}, not {value!r}")

@@ -1,0 +1,1 @@
+"""Plans, made once for many shapes, and their bindings to one shape."""

@@ -1,0 +1,190 @@
+"""Library calls with symbolic sizes, and how each becomes a planned problem once the sizes are known."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from onnx_gpu.device.arena import ALIGNMENT
+from onnx_gpu.device.device import Device
+from onnx_gpu.providers.cuda.libraries.cublaslt import plan_gemm
+from onnx_gpu.providers.cuda.libraries.cudnn import plan_conv
+from onnx_gpu.providers.cuda.libraries.problems import Activation, ConvProblem, GemmProblem, MatrixLayout
+from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last
+
+Evaluate: TypeAlias = Callable[[Index], int]
+
+
+class LibraryUse(enum.IntEnum):
+    """What is left to try for a node, as a library refuses first its fused form and then its plain one."""
+
+    NONE = 0
+    PLAIN = 1
+    FUSED = 2
+
+
+class BoundCall(NamedTuple):
+    """`operands` gives a buffer and a byte offset for each address that the plan's `prepare` takes."""
+
+    plan: Any  # a GemmPlan or a ConvPlan
+    operands: dict[str, tuple[Buffer, int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrices:
+    """A `MatrixLayout` within a buffer."""
+
+    buffer: Buffer
+    offset: Index
+    leading: Index
+    transposed: bool
+    batch_stride: Index
+
+    def byte_offset(self, evaluate: Evaluate) -> int:
+        return evaluate(self.offset) * self.buffer.dtype.itemsize
+
+    def layout(self, evaluate: Evaluate) -> MatrixLayout:
+        alignment = math.gcd(self.byte_offset(evaluate), ALIGNMENT)
+        return MatrixLayout(evaluate(self.leading), self.transposed, evaluate(self.batch_stride), alignment)
+
+
+@dataclass(frozen=True, eq=False)
+class GemmCall:
+    """A `GemmProblem` whose `c` and `out` are dense. `out` is set when the result is first needed."""
+
+    name: ClassVar[str] = "cublaslt_gemm"
+    library: ClassVar[str] = "cuBLASLt"
+
+    nodes: tuple[ir.Node, ...]  # the product first, then those fused after it
+    batch: Index
+    m: Index
+    n: Index
+    k: Index
+    a: Matrices
+    b: Matrices
+    allow_tf32: bool
+    alpha: float = 1.0
+    beta: float = 0.0
+    c: Buffer | None = None
+    bias: Buffer | None = None
+    activation: Activation | None = None
+    out: Buffer | None = None
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return _present(self.a.buffer, self.b.buffer, self.c, self.bias)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return _present(self.out)
+
+    @property
+    def has_epilogue(self) -> bool:
+        return bool(self.bias or self.activation)
+
+    def order(self, rank: int) -> Sequence[int]:
+        return range(rank)
+
+    def bind(self, evaluate: Evaluate, device: Device) -> BoundCall:
+        batch, m, n, k = map(evaluate, (self.batch, self.m, self.n, self.k))
+        dense = MatrixLayout(n, batch_stride=m * n)
+        problem = GemmProblem(
+            self.a.buffer.dtype,
+            batch,
+            m,
+            n,
+            k,
+            a=self.a.layout(evaluate),
+            b=self.b.layout(evaluate),
+            out=dense,
+            c=dense if self.c else None,
+            alpha=self.alpha,
+            beta=self.beta,
+            bias=self.bias is not None,
+            activation=self.activation,
+            allow_tf32=self.allow_tf32,
+        )
+        operands = {name: (each.buffer, each.byte_offset(evaluate)) for name, each in (("a", self.a), ("b", self.b))}
+        return BoundCall(plan_gemm(problem, device), operands | _whole(c=self.c, bias=self.bias, out=self.out))
+
+
+@dataclass(frozen=True, eq=False)
+class ConvCall:
+    """A `ConvProblem`. `out` is set when the result is first needed."""
+
+    name: ClassVar[str] = "cudnn_convolution"
+    library: ClassVar[str] = "cuDNN"
+
+    nodes: tuple[ir.Node, ...]
+    x: Buffer
+    w: Buffer
+    x_shape: tuple[Index, ...]
+    w_shape: tuple[Index, ...]
+    y_shape: tuple[Index, ...]
+    pads_before: tuple[Index, ...]
+    pads_after: tuple[Index, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int
+    transposed: bool
+    allow_tf32: bool
+    residual: Buffer | None = None
+    bias: Buffer | None = None
+    relu: bool = False
+    out: Buffer | None = None
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return _present(self.x, self.w, self.residual, self.bias)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return _present(self.out)
+
+    @property
+    def has_epilogue(self) -> bool:
+        return bool(self.residual or self.bias or self.relu)
+
+    def order(self, rank: int) -> Sequence[int]:
+        return channels_last(rank)
+
+    def bind(self, evaluate: Evaluate, device: Device) -> BoundCall:
+        x_shape, w_shape, y_shape, pads_before, pads_after = (
+            tuple(map(evaluate, sizes))
+            for sizes in (self.x_shape, self.w_shape, self.y_shape, self.pads_before, self.pads_after)
+        )
+        problem = ConvProblem(
+            self.x.dtype,
+            x_shape,
+            w_shape,
+            y_shape,
+            pads_before,
+            pads_after,
+            self.strides,
+            self.dilations,
+            self.groups,
+            self.transposed,
+            residual=self.residual is not None,
+            bias=self.bias is not None,
+            relu=self.relu,
+            allow_tf32=self.allow_tf32,
+        )
+        operands = _whole(x=self.x, w=self.w, y=self.out, residual=self.residual, bias=self.bias)
+        return BoundCall(plan_conv(problem, device), operands)
+
+
+LibraryCall: TypeAlias = GemmCall | ConvCall
+
+
+def _present(*buffers: Buffer | None) -> tuple[Buffer, ...]:
+    return tuple(dict.fromkeys(buffer for buffer in buffers if buffer))
+
+
+def _whole(**buffers: Buffer | None) -> dict[str, tuple[Buffer, int]]:
+    return {name: (buffer, 0) for name, buffer in buffers.items() if buffer}

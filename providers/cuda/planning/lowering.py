@@ -1,0 +1,97 @@
+"""Lowers a segment's nodes for one run's signature. The result serves every run that meets its guards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_gpu.graph.structure import constant_of, describe
+from onnx_gpu.graph.types import type_of
+from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
+from onnx_gpu.operators.registry import Operation
+from onnx_gpu.operators.sizes import Shape
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.epilogues import fuse_epilogue
+from onnx_gpu.providers.cuda.planning.segments import Segment, reads_only_shape
+from onnx_gpu.providers.cuda.sizes.polynomial import example_of
+from onnx_gpu.providers.cuda.values.element_types import DType
+from onnx_gpu.providers.cuda.values.host import host_values
+from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count, from_array, from_host_values, lazy_ancestry
+
+# A kernel fuses at most about this many formulas, which bounds its arguments, its compile time, and our recursion.
+_MAX_FUSED_FORMULAS = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """Kernels write it to `buffer`; or else the host computes it, and `values` holds numbers and symbolic sizes."""
+
+    shape: Shape
+    dtype: DType
+    buffer: Buffer | None = None
+    values: NDArray[Any] | None = None
+
+
+class Lowering:
+    def __init__(self, segment: Segment, inputs: Sequence[Tensor], builder: Builder) -> None:
+        self._segment, self._builder = segment, builder
+        self._tensors = dict(zip(segment.inputs, inputs, strict=True))
+        self._outputs: dict[ir.Value, Output | None] = dict.fromkeys(segment.outputs)
+        self.input_shapes: dict[ir.Node, list[Shape | None]] = {}  # for the errors that only the device finds
+
+    def run(self) -> list[Output]:
+        for operation in self._segment.operations:
+            node = self._builder.node = operation.node
+            shapes = self.input_shapes[node] = [self._tensor(value).shape if value else None for value in node.inputs]
+            try:
+                self._lower(operation)
+            except OPERATOR_ERRORS as error:
+                examples = [None if shape is None else list(map(example_of, shape)) for shape in shapes]
+                raise node_failure(node, examples, error) from error
+        return [output for output in self._outputs.values() if output is not None]
+
+    def _lower(self, operation: Operation) -> None:
+        arguments = [self._argument(operation, position) for position in range(len(operation.inputs))]
+        fused = fuse_epilogue(operation, arguments, self._builder)
+        results = (fused,) if fused else operation(arguments, builder=self._builder)
+        for position, value in enumerate(operation.node.outputs):
+            if value.name:
+                self._record(value, results[position], operation.node)
+
+    def _argument(self, operation: Operation, position: int) -> Tensor | NDArray[Any] | None:
+        value = operation.inputs[position]
+        if value is None:
+            return None
+        tensor = self._tensor(value)
+        return host_values(tensor, self._builder.guards) if position in operation.host_positions else tensor
+
+    def _tensor(self, value: ir.Value) -> Tensor:
+        if value not in self._tensors:
+            array = constant_of(value)
+            assert array is not None
+            self._tensors[value] = from_array(array, key=value)
+        return self._tensors[value]
+
+    def _record(self, value: ir.Value, tensor: Tensor, node: ir.Node) -> None:
+        if tensor.dtype != type_of(value).leaf_dtype:
+            raise TypeError(f"{describe(node)} was lowered to {tensor.dtype}, but its output is {type_of(value)}")
+        if value in self._segment.host_values:
+            values = host_values(tensor, self._builder.guards)
+            self._tensors[value] = from_host_values(values, tensor.dtype)
+            if value in self._outputs:
+                self._outputs[value] = Output(values.shape, tensor.dtype, values=np.asarray(values))
+            return
+        self._tensors[value] = tensor
+        tensor.node = tensor.node or node
+        # Added to, since an operator may return its input. The one reader that a tensor starts with is this node.
+        tensor.readers += sum(not reads_only_shape(use.node) for use in value.uses()) + value.is_graph_output() - 1
+        if value in self._outputs:
+            buffer = Buffer("external", tensor.dtype, element_count(tensor))
+            self._builder.store_output(tensor, buffer)
+            self._outputs[value] = Output(tensor.shape, tensor.dtype, buffer)
+        elif len(lazy_ancestry(tensor)) > _MAX_FUSED_FORMULAS:
+            self._builder.store(tensor)

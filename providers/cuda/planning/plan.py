@@ -1,0 +1,95 @@
+"""A plan: the kernels and library calls of one segment, valid for every shape that meets its guards."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, Parameter
+from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
+from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
+from onnx_gpu.providers.cuda.codegen.written_kernel import write_entry_point
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Pointer, WrittenKernel
+from onnx_gpu.providers.cuda.fusion.loops import row_reductions
+from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
+from onnx_gpu.providers.cuda.planning.lowering import Lowering
+from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, SlabPlanner
+from onnx_gpu.providers.cuda.planning.segments import Segment
+from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
+from onnx_gpu.providers.cuda.values.element_types import INT64
+from onnx_gpu.providers.cuda.values.memory import Buffer
+
+Step: TypeAlias = Kernel | LibraryCall
+
+ERROR_RECORD_FIELDS = 3  # see `checked_index` in generated.cuh
+
+
+class Plan:
+    """Making one needs no device."""
+
+    def __init__(self, segment: Segment, signature: Signature, history: SizeHistory, builder: Builder) -> None:
+        self.structure: Hashable = signature.structure
+        self.guards = builder.guards
+        inputs = signature.input_tensors(history.symbolic_sizes(signature, self.guards))
+        input_buffers = [tensor.view.buffer if tensor.view else None for tensor in inputs]
+        lowering = Lowering(segment, inputs, builder)
+        self.outputs = lowering.run()
+        self.error_record = Buffer("external", INT64, ERROR_RECORD_FIELDS)
+        self.steps = self._write_live_steps(builder.steps)
+
+        lifetimes = _lifetimes(self.steps)
+        self.inputs = [
+            buffer if buffer in lifetimes and buffer.kind == "external" else None for buffer in input_buffers
+        ]
+        self.weights = [buffer for buffer in lifetimes if buffer.kind == "weight"]
+        self.activations = [buffer for buffer in lifetimes if buffer.kind == "activation"]
+        self.slab_planner = SlabPlanner([lifetimes[buffer] for buffer in self.activations])
+        self.checks_indices = self.error_record in lifetimes
+
+        # Kernels that read the same parameters, as those of like layers do, share one stretch of the block.
+        self.parameters: list[Parameter] = []
+        self.first_parameter: dict[tuple[Parameter, ...], int] = {}
+        for kernel in self.kernels:
+            if kernel.parameters not in self.first_parameter:
+                self.first_parameter[kernel.parameters] = len(self.parameters)
+                self.parameters += kernel.parameters
+        self.checked_nodes = list(dict.fromkeys(each for each in self.parameters if isinstance(each, ir.Node)))
+        self.input_shapes = {node: lowering.input_shapes[node] for node in self.checked_nodes}
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    def serves(self, signature: Signature) -> bool:
+        return signature.structure == self.structure and self.guards.hold(signature.sizes)
+
+    def _write_live_steps(self, steps: Sequence[FusedKernel | WrittenKernel | LibraryCall]) -> list[Step]:
+        """From the outputs backwards, so that a store which nothing loads is never written."""
+        needed = {output.buffer for output in self.outputs}
+        live: list[Step] = []
+        for step in reversed(steps):
+            text = KernelText(self.guards, self.error_record)
+            if isinstance(step, FusedKernel):
+                stores = tuple(store for store in step.stores if store.buffer in needed)
+                if stores:
+                    has_rows = row_reductions([store.value for store in stores])
+                    write = write_row_kernel if has_rows else write_map_kernel
+                    live.append(write(dataclasses.replace(step, stores=stores), text))
+            elif isinstance(step, WrittenKernel):
+                views = (each.tensor.view for each in step.arguments if isinstance(each, Pointer) and each.written)
+                if any(view and view.buffer in needed and view.buffer.size != 0 for view in views):
+                    live.append(write_entry_point(step, text))
+            elif step.out in needed:
+                live.append(step)
+            needed.update(live[-1].reads if live else ())
+        return live[::-1]
+
+
+def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, Lifetime]:
+    lifetimes: dict[Buffer, Lifetime] = {}
+    for time, step in enumerate(steps):
+        for buffer in (*step.reads, *step.writes):
+            lifetimes[buffer] = Lifetime(lifetimes[buffer].first if buffer in lifetimes else time, time)
+    return lifetimes

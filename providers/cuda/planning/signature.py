@@ -1,0 +1,107 @@
+"""What a plan must know of a run's inputs, and which of their sizes it treats as symbols."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_gpu.graph.types import type_of
+from onnx_gpu.operators.sizes import Size
+from onnx_gpu.providers.cuda.sizes.dim import Guards
+from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
+from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array, from_host_values, in_buffer
+
+_MOST_SYMBOLS_IN_A_VALUE = 16
+
+
+class InputFacts(NamedTuple):
+    shape: tuple[int, ...]
+    is_aligned: bool  # to 16 bytes
+    content: bytes | None  # of an input whose value the host must know
+
+
+class Signature:
+    """Splits the facts into `structure`, which a plan's must equal, and `sizes`, which must meet its guards.
+
+    The sizes are the inputs' shapes, and the elements of the small integer inputs that the host must know.
+    """
+
+    def __init__(self, inputs: Sequence[ir.Value], facts: Sequence[InputFacts]) -> None:
+        self._inputs, self._facts = inputs, facts
+        self.sizes: list[int] = []
+        self.names: list[Hashable] = []  # for each size: the name of its axis if that is declared dynamic
+        structure: list[Hashable] = []
+        for value, (shape, is_aligned, content) in zip(inputs, facts, strict=True):
+            if content is None:
+                self.sizes += shape
+                self.names += _dynamic_axis_names(value, len(shape))
+                structure.append((len(shape), is_aligned))
+            elif _holds_sizes(array := _array(value, shape, content)):
+                self.sizes += array.reshape(-1).tolist()
+                self.names += [None] * array.size
+                structure.append(shape)
+            else:
+                structure.append((shape, content))
+        self.structure = tuple(structure)
+
+    def input_tensors(self, sizes: Sequence[Size]) -> list[Tensor]:
+        """The inputs, with `sizes` in place of this run's."""
+        remaining = iter(sizes)
+        tensors = []
+        for value, (shape, is_aligned, content) in zip(self._inputs, self._facts, strict=True):
+            dtype = type_of(value).leaf_dtype
+            if content is None:
+                symbolic = [next(remaining) for _ in shape]
+                tensors.append(in_buffer(Buffer("external", dtype, multiply_all(symbolic), is_aligned), symbolic))
+            elif _holds_sizes(array := _array(value, shape, content)):
+                elements = np.empty(array.size, object)
+                elements[:] = [next(remaining) for _ in range(array.size)]
+                tensors.append(from_host_values(elements.reshape(shape), dtype))
+            else:
+                tensors.append(from_array(array))
+        return tensors
+
+
+class SizeHistory:
+    """A size is a symbol if the model declares it dynamic, or once it has been seen to change. Others are literals."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, list[int]] = {}  # by the number of sizes
+        self._changed: dict[int, set[int]] = {}
+
+    def symbolic_sizes(self, signature: Signature, guards: Guards) -> list[Size]:
+        count = len(signature.sizes)
+        first, changed = self._first.setdefault(count, signature.sizes), self._changed.setdefault(count, set())
+        changed.update(position for position, size in enumerate(signature.sizes) if size != first[position])
+        # Sizes that look like one axis share a symbol, which lets their strides cancel. A guard says that they do.
+        shared: dict[Hashable, Size] = {}
+        sizes: list[Size] = []
+        for position, (size, name) in enumerate(zip(signature.sizes, signature.names, strict=True)):
+            if size < 1 or (name is None and position not in changed):
+                guards.pin(position, size)
+                sizes.append(size)
+                continue
+            own = guards.new_symbol(position, size)
+            common = shared.setdefault((name or first[position], size), own)
+            sizes.append(common if common == own else own)
+        return sizes
+
+
+def _array(value: ir.Value, shape: tuple[int, ...], content: bytes) -> np.ndarray[Any, Any]:
+    return np.frombuffer(content, type_of(value).leaf_dtype).reshape(shape)
+
+
+def _holds_sizes(array: np.ndarray[Any, Any]) -> bool:
+    return array.dtype.kind == "i" and array.size <= _MOST_SYMBOLS_IN_A_VALUE
+
+
+def _dynamic_axis_names(value: ir.Value, rank: int) -> list[Hashable]:
+    declared = value.shape if value.is_graph_input() else None
+    if declared is None or len(declared) != rank:
+        return [None] * rank
+    return [
+        None if isinstance(size, int) and size >= 0 else getattr(size, "value", None) or ("axis", axis)
+        for axis, size in enumerate(declared)
+    ]

@@ -1,0 +1,1 @@
+"""Runs plans: staging, the slab, graph capture and replay."""

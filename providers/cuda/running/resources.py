@@ -1,0 +1,46 @@
+"""What the CUDA parts of one session share: a device, a memory budget, and a pool of run states."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from onnx_gpu.device.arena import Block, Budget
+from onnx_gpu.device.device import get_device
+from onnx_gpu.device.stream import WorkQueue
+from onnx_gpu.fallback import warn_of_fallback
+from onnx_gpu.providers.cuda.options import CudaOptions
+from onnx_gpu.providers.cuda.running.run_state import RunState
+
+_MAX_CONCURRENT_RUNS = 8  # each has a slab of its own
+
+
+class Resources:
+    def __init__(self, options: CudaOptions) -> None:
+        self.options = options
+        self.device = get_device(options.device_id)
+        self.unchecked = WorkQueue()  # runs that nobody waited for
+        self._budget = Budget(options.gpu_mem_limit)
+        self._idle: list[RunState] = []
+        self._turns = threading.BoundedSemaphore(_MAX_CONCURRENT_RUNS)
+        self._warned: set[str] = set()
+
+    def allocate(self, nbytes: int) -> Block:
+        return self.device.allocate(nbytes, self._budget)
+
+    @contextmanager
+    def run_state(self) -> Iterator[RunState]:
+        """The state used last, if it is free, since that one has the graphs."""
+        with self._turns:
+            try:
+                state = self._idle.pop()
+            except IndexError:
+                state = RunState(self.device, self._budget)
+            try:
+                yield state
+            finally:
+                self._idle.append(state)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn_of_fallback(message)

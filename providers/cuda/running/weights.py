@@ -1,0 +1,55 @@
+"""A part's weights on the device. Each layout of one is uploaded once, for all the plans that read it."""
+
+import itertools
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from onnx_gpu.device import transfer
+from onnx_gpu.device.arena import Block, align
+from onnx_gpu.device.stream import Stream
+from onnx_gpu.providers.cuda.running.resources import Resources
+from onnx_gpu.providers.cuda.values.memory import Buffer
+
+
+@dataclass(frozen=True)
+class LoadedWeights:
+    addresses: dict[Buffer, int]
+    blocks: tuple[Block, ...]
+
+
+class WeightStore:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._places: dict[Hashable, tuple[Block, int]] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in {block for block, _ in list(self._places.values())})
+
+    def load(self, weights: Sequence[Buffer]) -> LoadedWeights:
+        """Weights with no key were made by one lowering, and are freed with its plan."""
+        with self._lock:
+            missing = {each.key: each for each in weights if each.key is not None and each.key not in self._places}
+            self._places.update(zip(missing, self._upload(list(missing.values())), strict=True))
+            places = {each: self._places[each.key] for each in weights if each.key is not None}
+        private = [each for each in weights if each.key is None]
+        places.update(zip(private, self._upload(private), strict=True))
+        addresses = {weight: block.address + offset for weight, (block, offset) in places.items()}
+        return LoadedWeights(addresses, tuple({block for block, _ in places.values()}))
+
+    def _upload(self, weights: Sequence[Buffer]) -> list[tuple[Block, int]]:
+        """Into one block, so that a run has few to mark as in use."""
+        arrays = [weight.array for weight in weights if weight.array is not None]
+        if not arrays:
+            return []
+        *offsets, total = itertools.accumulate((align(array.nbytes) for array in arrays), initial=0)
+        block, stream = self._resources.allocate(total), Stream(self._resources.device.id)
+        try:
+            transfer.upload_all(
+                [(block.address + at, array) for at, array in zip(offsets, arrays, strict=True)], stream
+            )
+        finally:
+            stream.synchronize()
+        return [(block, offset) for offset in offsets]

@@ -1,0 +1,1 @@
+"""What operators lower to: tensors, and the scalar expressions that define their elements."""

@@ -1,0 +1,118 @@
+"""Computes small tensors on the host, over constants and symbolic sizes. This is how shape arithmetic runs."""
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_gpu.operators.failures import index_out_of_range
+from onnx_gpu.operators.sizes import Size
+from onnx_gpu.providers.cuda.sizes.dim import Dim, Guards
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
+from onnx_gpu.providers.cuda.values import scalars
+from onnx_gpu.providers.cuda.values.element_types import BOOL, DType, highest, lowest
+from onnx_gpu.providers.cuda.values.rewrite import Rewriter
+from onnx_gpu.providers.cuda.values.scalars import Constant, IndexValue, Scalar
+from onnx_gpu.providers.cuda.values.tensor import Tensor
+
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": lambda dividend, divisor: dividend // divisor if dividend >= 0 and divisor > 0 else None,
+    "fmod": lambda dividend, divisor: dividend % divisor if dividend >= 0 and divisor > 0 else None,
+    "negate": operator.neg,
+    "abs": abs,
+    "minimum": min,
+    "maximum": max,
+    "equal": operator.eq,
+    "less": operator.lt,
+    "less_equal": operator.le,
+}
+
+
+def host_values(tensor: Tensor, guards: Guards) -> NDArray[Any]:
+    """The elements of a tensor that depends only on constants and sizes.
+
+    Where any is symbolic, the array's type is `object`. Arithmetic that sizes do not have pins its operands.
+    """
+    if tensor.view and tensor.view.buffer.array is not None and tensor.formula is None:
+        return tensor.view.buffer.array
+    shape = tuple(map(int, tensor.shape))
+    evaluation = _Evaluation({}, guards)
+    entries = [evaluation.number(evaluation.scalar(tensor[index])) for index in np.ndindex(shape)]
+    values = np.empty(len(entries), object)
+    values[:] = entries
+    return values.reshape(shape).astype(object if any(isinstance(each, Dim) for each in entries) else tensor.dtype)
+
+
+class _Evaluation(Rewriter):
+    """Reduces every node to a constant, or to the value of a size."""
+
+    def __init__(self, substitutions: Mapping[Variable, Index], guards: Guards) -> None:
+        super().__init__(substitutions)
+        self._guards = guards
+
+    def number(self, node: Scalar) -> Size:
+        if isinstance(node, IndexValue):
+            return self._guards.wrap(node.indices[0])
+        assert isinstance(node, Constant), "the host was asked for a value that only the device has"
+        return node.value.item()
+
+    def visit(self, node: Scalar) -> Scalar:
+        match node:
+            case scalars.Read():
+                return self._read(node.tensor, [self._pinned_index(index) for index in node.indices])
+            case scalars.Select(operands=(condition, if_true, if_false)):
+                return self.scalar(if_true if self.number(self.scalar(condition)) else if_false)
+            case scalars.Masked(operands=(mask, value)):
+                return self.scalar(value) if self.number(self.scalar(mask)) else scalars.constant(0, node.dtype)
+            case scalars.NonNegative(indices=(index,)):
+                return scalars.constant(self._guards.is_nonnegative(self.index(index)), BOOL)
+            case IndexValue(indices=(index,)):
+                return self._typed(self._guards.wrap(self.index(index)), node.dtype)
+            case scalars.CheckedIndex(operands=(value, _), indices=(extent,)):
+                given, size = self.number(self.scalar(value)), self._guards.wrap(extent)
+                if not -size <= given < size:
+                    raise index_out_of_range(given, size)  # type: ignore[arg-type]
+                return scalars.value_of(given + size if given < 0 else given)
+            case scalars.Reduction():
+                return self._reduce(node)
+        return self._fold(node, [self.scalar(operand) for operand in node.operands])
+
+    def _pinned_index(self, index: Index) -> int:
+        return int(self._guards.wrap(self.index(index)))
+
+    def _read(self, tensor: Tensor, index: list[int]) -> Scalar:
+        if tensor.formula:
+            return _Evaluation(tensor.formula.substitutions(index), self._guards).scalar(tensor.formula.body)
+        assert tensor.view is not None
+        return scalars.load(tensor.view.buffer, tensor.view.position(index), scalars.TRUE)
+
+    def _reduce(self, node: scalars.Reduction) -> Scalar:
+        total = scalars.identity_of(node.combine, node.dtype)
+        for at in itertools.product(*(range(int(self._guards.wrap(variable.extent))) for variable in node.over)):
+            inner = _Evaluation({**self.substitutions, **dict(zip(node.over, at, strict=True))}, self._guards)
+            combined = scalars.apply(node.combine, total, inner.scalar(node.body))
+            total = self._fold(combined, list(combined.operands))
+        return total
+
+    def _fold(self, node: Scalar, operands: list[Scalar]) -> Scalar:
+        if any(isinstance(operand, IndexValue) for operand in operands):
+            numbers = [self.number(operand) for operand in operands]
+            if isinstance(node, scalars.Convert) and node.target.kind in "biu":
+                return self._typed(numbers[0] != 0 if node.target == BOOL else numbers[0], node.dtype)
+            compute = _ON_SIZES.get(node.name) if isinstance(node, scalars.Apply) else None
+            if compute and (result := compute(*numbers)) is not None:
+                return self._typed(result, node.dtype)
+            operands = [scalars.constant(int(n), old.dtype) for n, old in zip(numbers, operands, strict=True)]
+        return node.rebuild(operands, ())
+
+    def _typed(self, number: Size, dtype: DType) -> Scalar:
+        if isinstance(number, Dim) and dtype.kind in "iu" and lowest(dtype) <= number <= highest(dtype):  # type: ignore[operator]
+            return scalars.value_of(number, dtype)
+        wrapped = (int(number) + 2**63) % 2**64 - 2**63
+        return scalars.constant(wrapped, dtype)

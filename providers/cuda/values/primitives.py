@@ -1,0 +1,84 @@
+"""The scalar operations that every operator is written in. `scalar_math.cuh` has the functions that they call."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+SLOW = 8  # the cost of a call into the math library, counted in additions
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """`code` formats the operands as C++, and `fold` computes the same from numpy scalars."""
+
+    code: str
+    fold: Callable[..., Any]
+    cost: int = 1
+    gives_bool: bool = False
+
+
+def _divide(dividend: Any, divisor: Any) -> Any:
+    if dividend.dtype.kind == "f":
+        return dividend / divisor
+    return (dividend - np.fmod(dividend, divisor)) // divisor
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if base.dtype.kind == "f" or exponent >= 0:
+        return base**exponent
+    return base ** (exponent & 1) if abs(int(base)) == 1 else 0
+
+
+_MATH_LIBRARY: dict[str, Callable[..., Any]] = {
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sqrt": np.sqrt,
+    "erf": math.erf,
+    "erfc": math.erfc,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+}
+
+PRIMITIVES: dict[str, Primitive] = {
+    # Integers wrap around, divide towards zero, and give 0 when divided by 0.
+    "add": Primitive("add({}, {})", np.add),
+    "subtract": Primitive("subtract({}, {})", np.subtract),
+    "multiply": Primitive("multiply({}, {})", np.multiply),
+    "divide": Primitive("divide({}, {})", _divide, cost=2),
+    "fmod": Primitive("truncated_remainder({}, {})", np.fmod, SLOW),
+    "power": Primitive("power({}, {})", _power, SLOW),
+    "negate": Primitive("negate({})", np.negative),
+    "abs": Primitive("magnitude({})", np.abs),
+    # Both pass a NaN on.
+    "minimum": Primitive("minimum({}, {})", np.minimum),
+    "maximum": Primitive("maximum({}, {})", np.maximum),
+    "floor": Primitive("floor({})", np.floor),
+    "ceil": Primitive("ceil({})", np.ceil),
+    "round": Primitive("rint({})", np.rint),
+    "equal": Primitive("{} == {}", operator.eq, gives_bool=True),
+    "less": Primitive("{} < {}", operator.lt, gives_bool=True),
+    "less_equal": Primitive("{} <= {}", operator.le, gives_bool=True),
+    "and": Primitive("{} & {}", np.bitwise_and),
+    "or": Primitive("{} | {}", np.bitwise_or),
+    "xor": Primitive("{} ^ {}", np.bitwise_xor),
+    "not": Primitive("invert({})", np.invert),
+    "shift_left": Primitive("shift_left({}, {})", np.left_shift),
+    "shift_right": Primitive("shift_right({}, {})", np.right_shift),
+    **{name: Primitive(name + "({})", fold, SLOW) for name, fold in _MATH_LIBRARY.items()},
+}

@@ -1,0 +1,139 @@
+"""Lowered tensors. One is in memory, or is a formula for its elements, or is a library call not yet made."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.providers.cuda.sizes.dim import Dim
+from onnx_gpu.providers.cuda.sizes.division import ravel
+from onnx_gpu.providers.cuda.sizes.interning import interned
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Variable, multiply_all, plain
+from onnx_gpu.providers.cuda.values.element_types import DType
+from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
+from onnx_gpu.providers.cuda.values.scalars import Number, Read, Scalar, as_scalar, constant, lookup, walk
+
+if TYPE_CHECKING:
+    from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
+
+Coordinates: TypeAlias = tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`body` is the element at `variables`. An axis of size 1 has no variable."""
+
+    variables: tuple[Variable | None, ...]
+    body: Scalar
+    sources: tuple[Tensor, ...]
+    cost: int  # of the body alone
+
+    def substitutions(self, index: Sequence[Index]) -> dict[Variable, Index]:
+        return {variable: at for variable, at in zip(self.variables, index, strict=True) if variable is not None}
+
+
+class Tensor:
+    """`view` is set once the elements are in memory, and takes precedence from then on."""
+
+    def __init__(self, shape: Sequence[Size], dtype: DType) -> None:
+        # A size of 0 is always a literal, so that everything else may divide by sizes and skip tests for emptiness.
+        self.shape: Shape = tuple(0 if size == 0 else size for size in shape)
+        self.dtype = dtype
+        self.view: View | None = None
+        self.formula: Formula | None = None
+        self.call: LibraryCall | None = None
+        self.node: ir.Node | None = None  # the one whose result it is
+        self.readers = 1
+        self.prefers_memory = False  # if so, it is never fused into a kernel that reads it
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return math.prod(self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(plain(size) == 0 for size in self.shape)
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.view is None and self.formula is not None
+
+    def __getitem__(self, index: Sequence[Operand]) -> Scalar:
+        """The element at one index for each axis. Out of range, it must be under a mask (`scalars.choose`)."""
+        if self.is_empty:
+            return constant(0, self.dtype)
+        pairs = zip(index, self.shape, strict=True)
+        return interned(Read, self, tuple(0 if plain(size) == 1 else plain(at) for at, size in pairs))
+
+    def define(self, element: Callable[[Coordinates], Number]) -> Tensor:
+        variables = new_variables(self.shape)
+        body = as_scalar(0 if self.is_empty else element(coordinates(variables)), self.dtype)
+        nodes = list(walk([body]))
+        reads = [node for node in nodes if isinstance(node, Read)]
+        cost = sum(node.cost for node in nodes) + max(len(reads) - 1, 0)
+        self.formula = Formula(variables, body, tuple(dict.fromkeys(read.tensor for read in reads)), cost)
+        return self
+
+
+def new_variables(shape: Sequence[Operand]) -> tuple[Variable | None, ...]:
+    return tuple(None if plain(size) == 1 else Variable(plain(size)) for size in shape)
+
+
+def coordinates(variables: Sequence[Variable | None]) -> Coordinates:
+    return tuple(0 if variable is None else variable.as_index() for variable in variables)
+
+
+def define(shape: Sequence[Size], dtype: DType, element: Callable[[Coordinates], Number]) -> Tensor:
+    """A tensor whose elements are computed wherever they are read. `element` is called once, with loop variables."""
+    return Tensor(shape, dtype).define(element)
+
+
+def in_buffer(buffer: Buffer, shape: Sequence[Size], order: Sequence[int] | None = None) -> Tensor:
+    tensor = Tensor(shape, buffer.dtype)
+    tensor.view = View(buffer, dense_strides(tensor.shape, order))
+    return tensor
+
+
+def from_array(array: NDArray[Any], key: Hashable = None) -> Tensor:
+    """A constant. It is uploaded only if a launch turns out to read it."""
+    return in_buffer(Buffer("weight", array.dtype, array.size, array=array, key=key), array.shape)
+
+
+def from_host_values(values: NDArray[Any], dtype: DType) -> Tensor:
+    """A tensor from an array that may, if its type is `object`, hold symbolic sizes."""
+    if values.dtype != object or not any(isinstance(value, Dim) for value in values.flat):
+        return from_array(np.asarray(values).astype(dtype))
+    entries = [as_scalar(value, dtype) for value in values.flat]
+    return define(values.shape, dtype, lambda index: lookup(entries, ravel(index, values.shape)))
+
+
+def element_count(tensor: Tensor) -> Index:
+    return multiply_all(tensor.shape)
+
+
+def lazy_ancestry(tensor: Tensor) -> list[Tensor]:
+    """The tensor, and all those that would be computed along with it."""
+    found = {tensor: None} if tensor.is_lazy else {}
+    pending = list(found)
+    while pending:
+        formula = pending.pop().formula
+        assert formula is not None
+        fresh = [source for source in formula.sources if source.is_lazy and source not in found]
+        found.update(dict.fromkeys(fresh))
+        pending += fresh
+    return list(found)
+
+
+def fused_cost(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.formula.cost for tensor in tensors if tensor.formula)
