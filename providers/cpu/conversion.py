@@ -83,7 +83,8 @@ def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     code = exponent - 1 + rounds_up[round_mode] + _E8M0_BIAS
     code = np.where(magnitude < 2.0**-_E8M0_BIAS, 0 if saturate else _E8M0_NAN_CODE, code)
     code = np.where(magnitude > 2.0**_E8M0_BIAS, _E8M0_LARGEST_CODE if saturate else _E8M0_NAN_CODE, code)
-    return np.asarray(np.where(np.isnan(magnitude), _E8M0_NAN_CODE, code), np.uint8).view(_E8M0)
+    codes: Array = np.where(np.isnan(magnitude), _E8M0_NAN_CODE, code).astype(np.uint8)
+    return np.asarray(codes.view(_E8M0))
 
 
 def _parsed(texts: Array, dtype: np.dtype[Any]) -> Array:

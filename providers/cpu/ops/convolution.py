@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from onnx_gpu.operators import shapes
 from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window, transposed_window
@@ -14,6 +15,7 @@ from onnx_gpu.providers.cpu.windows import padded, taps
 
 # The most elements of an im2col matrix that exist at once.
 _COLUMN_ELEMENTS = 1 << 20
+_DEPTHWISE_COLUMN_ELEMENTS = 1 << 17
 
 
 @operators.register("Conv")
@@ -40,20 +42,55 @@ def convolve(x: Array, w: Array, window: Window, group: int) -> Array:
     batch, outputs, positions = x.shape[0], w.shape[0], math.prod(window.output)
     if x.size == 0 or w.size == 0 or positions == 0:
         return np.zeros((batch, outputs, *window.output), x.dtype)
-    weights = w.reshape(group, outputs // group, -1)
-    depth = weights.shape[2]
-    patches = taps(padded(x, window), window)
+    weights = np.ascontiguousarray(w).reshape(group, outputs // group, -1)
+    surrounded = padded(x, window)
     if math.prod(window.kernel) == 1:
-        result: Array = np.matmul(weights, np.ascontiguousarray(patches).reshape(batch, group, depth, positions))
+        result = np.matmul(weights, np.ascontiguousarray(taps(surrounded, window)).reshape(batch, group, -1, positions))
+    elif w.shape[1] == 1 and group > 1:
+        result = _depthwise(surrounded, weights, window)
     else:
-        result = np.empty((batch, group, outputs // group, positions), x.dtype)
-        row_length = positions // window.output[0]
-        for image in range(batch):
-            for rows in blocks(window.output[0], _COLUMN_ELEMENTS // (group * depth * row_length)):
-                columns = np.ascontiguousarray(patches[image][along(1 + len(window.kernel), rows)])
-                target = result[image, :, :, rows.start * row_length : rows.stop * row_length]
-                np.matmul(weights, columns.reshape(group, depth, -1), out=target)
-    return result.reshape(batch, outputs, *window.output)
+        result = _by_blocks_of_rows(taps(surrounded, window), weights, window)
+    return np.asarray(result).reshape(batch, outputs, *window.output)
+
+
+def _by_blocks_of_rows(patches: Array, weights: Array, window: Window) -> Array:
+    """im2col. `weights` has shape (groups, outputs of a group, depth)."""
+    group, _, depth = weights.shape
+    row_length = math.prod(window.output[1:])
+    result = np.empty((len(patches), *weights.shape[:2], window.output[0] * row_length), weights.dtype)
+    for image, target in zip(patches, result, strict=True):
+        for rows in blocks(window.output[0], _COLUMN_ELEMENTS // (group * depth * row_length)):
+            columns = np.ascontiguousarray(image[along(1 + len(window.kernel), rows)]).reshape(group, depth, -1)
+            np.matmul(weights, columns, out=target[..., rows.start * row_length : rows.stop * row_length])
+    return result
+
+
+def _depthwise(surrounded: Array, weights: Array, window: Window) -> Array:
+    """im2col for groups of one channel, where copying the columns costs as much as multiplying them.
+
+    Hence blocks that stay in the cache, and long copies: with unit strides a tap reads one run of the padded plane, and
+    the outputs that this adds between the rows are dropped.
+    """
+    if set(window.strides) != {1}:
+        result = np.empty((len(surrounded), *weights.shape[:2], math.prod(window.output)), weights.dtype)
+        _multiply_by_channels(weights, taps(surrounded, window), result)
+        return result
+    surrounded = np.ascontiguousarray(surrounded)
+    plane = (window.output[0], *surrounded.shape[3:])
+    run = int(np.ravel_multi_index([size - 1 for size in window.output], plane)) + 1
+    patches, leading = taps(surrounded, window), 2 + len(window.kernel)
+    runs = as_strided(patches, (*patches.shape[:leading], run), (*patches.strides[:leading], surrounded.itemsize))
+    result = np.empty((len(surrounded), *weights.shape[:2], math.prod(plane)), weights.dtype)
+    _multiply_by_channels(weights, runs, result[..., :run])
+    return np.ascontiguousarray(result.reshape(*result.shape[:3], *plane)[:, :, :, *map(slice, window.output)])
+
+
+def _multiply_by_channels(weights: Array, patches: Array, out: Array) -> None:
+    depth, length = weights.shape[2], out.shape[3]
+    for image, target in zip(patches, out, strict=True):
+        for channels in blocks(len(weights), _DEPTHWISE_COLUMN_ELEMENTS // (depth * length)):
+            columns = np.ascontiguousarray(image[channels]).reshape(-1, depth, length)
+            np.matmul(weights[channels], columns, out=target[channels])
 
 
 @operators.register("ConvTranspose")

@@ -94,13 +94,13 @@ def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, step
     ):
         end = start + length * step
         slices.append(slice(start, end if end >= 0 else None, step))
-    return x[subscript(slices)]
+    return np.asarray(x[subscript(slices)])
 
 
 @operators.register("Pad")
 def pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, *, mode: str) -> Array:
     plan = layouts.padded_axes(x.shape, listed(pads), listed_or_none(axes), mode)
-    x = x[subscript(slice(each.start, each.start + each.length) for each in plan)]
+    x = np.asarray(x[subscript(slice(each.start, each.start + each.length) for each in plan)])
     if mode == "constant":
         if value is not None and value.size > 1:
             raise ValueError(f"constant_value must have one element, not {value.size}")
