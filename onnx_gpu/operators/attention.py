@@ -34,8 +34,8 @@ def head_shape(name: str, shape: Sequence[Size], heads: int | None) -> Shape:
 
 
 def attention_sizes(shapes: Sequence[_MaybeShape], q_num_heads: int | None, kv_num_heads: int | None) -> AttentionSizes:
-    """Check the shapes of the node's inputs, which are in order, with None for one that is absent."""
-    q, k, v, mask, past_k, past_v, lengths = [*shapes, *[None] * (7 - len(shapes))]
+    """Check the shapes of all seven inputs, which are in order, with None for one that is absent."""
+    q, k, v, mask, past_k, past_v, lengths = shapes
     batch, heads, queries, head_size = head_shape("Q", q or (), q_num_heads)
     k, v = head_shape("K", k or (), kv_num_heads), head_shape("V", v or (), kv_num_heads)
     kv_heads, new_keys, value_size = k[1], k[2], v[3]
@@ -93,7 +93,7 @@ class LinearAttentionSizes:
 def linear_attention_sizes(
     shapes: Sequence[_MaybeShape], q_num_heads: int, kv_num_heads: int, v_num_heads: int, update_rule: str
 ) -> LinearAttentionSizes:
-    q, k, v, state, decay, beta = [*shapes, *[None] * (6 - len(shapes))]
+    q, k, v, state, decay, beta = shapes
     one_of("update_rule", update_rule, "linear", "gated", "delta", "gated_delta")
     for name, shape, rule in (("decay", decay, "gated"), ("beta", beta, "delta")):
         if (shape is not None) != (rule in update_rule):
@@ -116,7 +116,7 @@ def linear_attention_sizes(
 
 
 def causal_history(
-    x: Sequence[Size], w: Sequence[Size], bias: _MaybeShape, state: _MaybeShape, dilation: int, activation: str
+    x: Sequence[Size], w: Sequence[Size], bias: _MaybeShape, state: _MaybeShape, *, dilation: int, activation: str
 ) -> Size:
     """How many samples CausalConvWithState carries from one call to the next."""
     one_of("activation", activation, "none", "silu", "swish")

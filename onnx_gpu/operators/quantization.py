@@ -88,7 +88,7 @@ def nbits_block_count(
     shapes: Sequence[Sequence[Size] | None], zero_points_are_packed: bool, k: int, n: int, bits: int, block_size: int
 ) -> int:
     """Check MatMulNBits' inputs. All but A and the bias may be flattened, as older exporters left them."""
-    a, b, scales, zero_points, group_indices, bias = [*shapes, *[None] * (6 - len(shapes))]
+    a, b, scales, zero_points, group_indices, bias = shapes
     if bits not in (2, 4, 8) or block_size < 16 or block_size & (block_size - 1):
         raise ValueError("bits must be 2, 4 or 8, and block_size a power of two of at least 16")
     same_size(a[-1] if a else None, k, "A's last size and K")

@@ -44,7 +44,8 @@ def transformed(scores: Array, post_transform: str) -> Array:
         case "SOFTMAX":
             return np.asarray(softmax(scores, axis=1))
         case "SOFTMAX_ZERO":  # scores of zero take no part
-            return np.nan_to_num(softmax(np.where(np.abs(scores) > _NEARLY_ZERO, scores, -np.inf), axis=1))
+            counted = np.where(np.abs(scores) > _NEARLY_ZERO, scores, -np.inf)
+            return np.asarray(np.nan_to_num(softmax(counted, axis=1)))
     return scores
 
 

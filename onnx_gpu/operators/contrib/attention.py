@@ -248,7 +248,8 @@ def _with_padding_mask(
     queries_and_keys = op.slice(op.sizes(1, 1, op.Shape(mask, start=1)), 0, -2)
     flags = op.slice(op.reshape(mask, op.size(mask, 0), 1, queries_and_keys), 0, 0, batch)
     is_kept = op.Where(op.Equal(op.Size(op.Shape(mask)), 1), within_bounds, op.Greater(flags, op.constant(0, np.int32)))
-    lowest = max(filler, float(ml_dtypes.finfo(dtype).min))  # a finite one, so that a masked row is still an average
+    # Kept finite, so that a row with every key masked is still an average.
+    lowest = max(filler, float(ml_dtypes.finfo(dtype).min))  # type: ignore[no-untyped-call]
     padding = op.Where(is_kept, op.constant(0, dtype), op.constant(lowest, dtype))
     return op.Add(bias, padding) if bias else padding
 

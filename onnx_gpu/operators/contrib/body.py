@@ -103,7 +103,7 @@ class Body:
         for position, result in enumerate(results):
             if wanted[position] and result is None:
                 raise NotImplementedError(f"its output {position} is not available with these inputs")
-        outputs = [result if is_wanted else "" for result, is_wanted in zip(results, wanted, strict=True)]
+        outputs = [str(result) if is_wanted else "" for result, is_wanted in zip(results, wanted, strict=True)]
         opsets = [helper.make_opsetid("", _OPSET)]
         return helper.make_function("", "contrib", self._inputs, outputs, self._nodes_for(outputs), opsets)
 

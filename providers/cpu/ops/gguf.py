@@ -37,11 +37,13 @@ def _scaled(scales: Array, codes: Array, offsets: Array | None = None) -> Array:
     """A block's codes are divided evenly among its scales."""
     grouped = codes.reshape(*scales.shape, -1).astype(np.float32)
     values: Array = scales.astype(np.float32)[..., None] * grouped
-    return values if offsets is None else values + offsets[..., None]
+    if offsets is not None:
+        values += offsets[..., None]
+    return values
 
 
 def _levels(table: Sequence[int], codes: Array) -> Array:
-    return np.array(table, np.int8).take(codes)
+    return np.asarray(np.array(table, np.int8)[codes])
 
 
 def _five_bits(data: Array) -> Array:

@@ -44,7 +44,7 @@ def quantize_linear(
 
 def round_to_codes(values: Array, zero_point: Array | int, dtype: np.dtype[Any]) -> Array:
     """Ties go to even before the zero point is added. NaN becomes the lowest code."""
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return np.asarray(np.fmin(np.fmax(np.rint(values) + zero_point, limits.min), limits.max)).astype(dtype)
 
 
@@ -60,7 +60,7 @@ def dequantize_linear(
 ) -> Array:
     grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
     exact = np.int64 if x.dtype == np.int32 else np.float32
-    centered = x.astype(exact)
+    centered: Array = x.astype(exact)
     if zero_point is not None:
         centered -= _spread(zero_point.astype(exact), x, grain)
     return np.asarray(centered.astype(np.float32, copy=False) * _spread(scale.astype(np.float32), x, grain))

@@ -172,5 +172,5 @@ def col2im(
     for index, tap in enumerate(np.ndindex(*window.kernel)):
         axes = zip(tap, window.dilations, window.strides, window.output, strict=True)
         places = [slice(at * gap, at * gap + count * stride, stride) for at, gap, stride, count in axes]
-        padded[..., *places] += blocks[:, :, index]
-    return padded[..., *(slice(start, start + size) for start, size in zip(window.pads_before, image, strict=True))]
+        padded[:, :, *places] += blocks[:, :, index]
+    return padded[:, :, *(slice(start, start + size) for start, size in zip(window.pads_before, image, strict=True))]

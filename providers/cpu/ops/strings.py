@@ -23,7 +23,7 @@ def string_concat(x: Array, y: Array) -> Array:
 @operators.register("StringSplit")
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
     texts = listed(x) if delimiter else [text.strip() for text in listed(x)]
-    rows = [text.split(delimiter or None, maxsplit) if text else [] for text in texts]
+    rows: list[list[str]] = [text.split(delimiter or None, maxsplit) if text else [] for text in texts]
     width = max(map(len, rows), default=0)
     pieces = np.array([row + [""] * (width - len(row)) for row in rows], STRING)
     return pieces.reshape(*x.shape, width), np.array(list(map(len, rows)), np.int64).reshape(x.shape)
@@ -79,7 +79,7 @@ def tf_idf_vectorizer(
         raise ValueError("the input must have rank 1 or 2, the gram lengths must be in order, and skips not negative")
     pool = pool_strings if x.dtype == STRING else pool_int64s
     numbers, tables, factors = prepared(node, lambda: _gram_tables(pool, ngram_counts, ngram_indexes, weights))
-    tokens = np.array([numbers.get(token, -1) for token in listed(x)], np.int64).reshape(np.atleast_2d(x).shape)
+    tokens: Array = np.array([numbers.get(token, -1) for token in listed(x)], np.int64).reshape(np.atleast_2d(x).shape)
     counts = np.zeros((len(tokens), len(factors)), np.float32)
     for grams in tables:
         if min_gram_length <= grams.length <= max_gram_length:
@@ -103,9 +103,8 @@ def _gram_tables(
         seen += len(keys)
     if min(columns, default=0) < 0 or len(weights) not in (0, len(columns)):
         raise ValueError("ngram_indexes cannot be negative, and weights must be as many")
-    # As in onnxruntime, and as scikit-learn's exporter expects, a weight belongs to an output column.
     factors = np.ones(max(columns, default=-1) + 1, np.float32)
-    factors[: len(weights)] = weights[: len(factors)]
+    factors[list(columns)] = weights or 1
     return numbers, tables, factors
 
 

@@ -65,7 +65,7 @@ def linear_attention(
 def causal_conv_with_state(
     x: Array, w: Array, bias: Array | None = None, state: Array | None = None, *, activation: str, dilation: int = 1
 ) -> tuple[Array, Array]:
-    history = causal_history(x.shape, w.shape, *shapes_of(bias, state), dilation, activation)
+    history = causal_history(x.shape, w.shape, *shapes_of(bias, state), dilation=dilation, activation=activation)
     length = x.shape[2]
     samples = np.concatenate([np.zeros((*x.shape[:2], history), x.dtype) if state is None else state, x], axis=2)
     y = np.zeros_like(x)

@@ -1,0 +1,121 @@
+"""onnxruntime's floating-point operators, but for attention."""
+
+import numpy as np
+import onnx
+import pytest
+
+from onnx_gpu import errors
+from tests.operators.onnxruntime_oracle import MICROSOFT, arrays, assert_like_onnxruntime, onnxruntime_node
+from tests.support import assert_same, node_model, on_both_providers, open_session, random_array, run_node
+
+pytestmark = on_both_providers
+
+X, SKIP = random_array((2, 3, 8)), random_array((2, 3, 8), seed=1)
+GAMMA, BETA, BIAS = (random_array((8,), seed=seed) for seed in range(3))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes"),
+    [
+        ("Gelu", [X], {}),
+        ("BiasGelu", [X, BIAS], {}),
+        ("FastGelu", [X], {}),
+        ("FastGelu", [X, BIAS], {}),
+        ("QuickGelu", [X], {}),
+        ("QuickGelu", [X], {"alpha": 1.0}),
+        ("SkipLayerNormalization", [X, SKIP[:1], GAMMA], {}),
+        ("SkipLayerNormalization", [X, SKIP, GAMMA, None, BIAS], {"epsilon": 0.5}),
+        ("SkipSimplifiedLayerNormalization", [X, SKIP, GAMMA, BIAS], {"epsilon": 0.5}),
+    ],
+)
+def test_activations_and_skip_norms(provider, op_type, inputs, attributes):
+    assert_like_onnxruntime(provider, op_type, inputs, **attributes, **MICROSOFT)
+
+
+def test_the_sum_of_a_skip_norm_without_its_statistics(provider):
+    model, feed = node_model("SkipLayerNormalization", [X, SKIP, GAMMA, BETA, BIAS], outputs=4, **MICROSOFT)
+    model.graph.node[0].output[1:3] = ["", ""]
+    del model.graph.output[1:3]
+    total = X + SKIP + BIAS
+    want = onnxruntime_node("LayerNormalization", [total, GAMMA, BETA], epsilon=1e-12)
+    assert_same(open_session(model, provider).run(None, feed), [*want, total])
+
+
+@pytest.mark.parametrize("op_type", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_a_float16_sum_may_overflow_its_type(provider, op_type):
+    x, gamma = arrays(np.float16, [[[6e4, -6e4]]], [1, 2])
+    assert_same(run_node(provider, op_type, [x, x, gamma], **MICROSOFT), arrays(np.float16, [[[1, -2]]]))
+
+
+@pytest.mark.parametrize(("axis", "scale"), [(-1, GAMMA), (1, SKIP[0])])
+def test_simplified_layer_normalization(provider, axis, scale):
+    assert_like_onnxruntime(provider, "SimplifiedLayerNormalization", [X, scale], opset=14, axis=axis, outputs=2)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_embed_layer_normalization(provider, is_full):
+    ids, segment_ids, mask, positions = arrays(
+        np.int32, [[1, 5, 2], [0, 6, 6]], [[0, 1, 1], [0, 0, 1]], [[1, 1, 0], [1, 0, 0]], [[3, 1, 2]]
+    )
+    words, places, segments = (random_array((rows, 8)) for rows in (7, 4, 2))
+    inputs = [ids, segment_ids, words, places, segments, GAMMA, BETA, mask, positions]
+    inputs = inputs if is_full else [ids, None, words, places, None, GAMMA, BETA]
+    assert_like_onnxruntime(provider, "EmbedLayerNormalization", inputs, outputs=2 + is_full, **MICROSOFT)
+
+
+@pytest.mark.parametrize(("channels_last", "activation"), [(0, 0), (1, 1)])
+def test_group_norm(provider, channels_last, activation):
+    x = random_array((2, 8, 3, 2))
+    groups = x.reshape(2, 4, -1)
+    y = ((groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)).reshape(x.shape)
+    y = y * GAMMA[:, None, None] + BETA[:, None, None]
+    y = y / (1 + np.exp(-y)) if activation else y
+    x, y = (np.moveaxis(each, 1, -1) if channels_last else each for each in (x, y))
+    attributes = {"groups": 4, "activation": activation, "channels_last": channels_last}
+    assert_same(run_node(provider, "GroupNorm", [x, GAMMA, BETA], **attributes, **MICROSOFT), [y], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "attributes"),
+    [
+        ((2, 3, 4), (4, 5), {"alpha": 0.25}),
+        ((2, 4, 3), (2, 5, 4), {"transA": 1, "transB": 1}),
+        ((4,), (5, 4), {"transA": 1, "transB": 1}),
+        ((3, 2, 6, 4), (5, 2, 6, 4), {"transBatchA": 1, "transBatchB": 1, "transB": 1}),
+    ],
+)
+def test_fused_matmul(provider, a, b, attributes):
+    assert_like_onnxruntime(provider, "FusedMatMul", [random_array(a), random_array(b)], **attributes, **MICROSOFT)
+
+
+@pytest.mark.parametrize(
+    ("activation", "parameters"),
+    [("Relu", None), ("LeakyRelu", [0.2]), ("Clip", [-1.0, 2.0]), ("HardSigmoid", [0.3, 0.4])],
+)
+def test_fused_conv(provider, activation, parameters):
+    inputs = list(map(random_array, [(1, 4, 5, 5), (2, 2, 3, 3), (2,), (1, 2, 5, 5)]))
+    attributes = {"group": 2, "pads": [1] * 4, "activation": activation, "activation_params": parameters}
+    assert_like_onnxruntime(provider, "FusedConv", inputs, **attributes, **MICROSOFT)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes", "reason"),
+    [
+        ("BiasGelu", [X, BIAS.astype(np.float16)], {}, "must be tensor.float."),
+        ("GroupNorm", [X, GAMMA, BETA], {"groups": 2}, "lacks the attribute 'activation'"),
+        ("FusedConv", [X, X], {"activation": "Exp"}, "activation must be one of"),
+    ],
+)
+def test_malformed_nodes_are_refused_at_load(provider, op_type, inputs, attributes, reason):
+    with pytest.raises(errors.InvalidGraph, match=f"'tested'.*{reason}"):
+        open_session(node_model(op_type, inputs, **attributes, **MICROSOFT)[0], provider)
+
+
+def test_the_nchwc_layout_is_refused_with_advice(provider):
+    with pytest.raises(errors.Fail, match="load the original model"):
+        run_node(provider, "ReorderInput", [X], domain="com.microsoft.nchwc", opset=1)
+
+
+def test_schemas_stay_out_of_onnxs_own_table(provider):
+    run_node(provider, "Gelu", [X], **MICROSOFT)
+    assert not onnx.defs.has("Gelu", "com.microsoft")

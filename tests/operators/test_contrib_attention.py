@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+
+from onnx_gpu import errors
+from tests.operators.onnxruntime_oracle import MICROSOFT, arrays, assert_like_onnxruntime, run_both
+from tests.support import assert_same, on_both_providers, random_array, run_node
+
+pytestmark = on_both_providers
+
+MASKS = {
+    "none": None,
+    "ends": np.array([3, 1], np.int32),
+    "ends_and_starts": np.array([3, 2, 1, 0], np.int32),
+    "keys": np.array([[1, 0, 1], [0, 0, 0]], np.int32),
+    "queries_and_keys": (random_array((2, 3, 3), bool) | np.eye(3, dtype=bool)).astype(np.int32),
+}
+
+
+def tensors(*shapes):
+    return [shape and random_array(shape, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_attention_masks(provider, mask):
+    inputs = [*tensors((2, 3, 5), (5, 24), (24,)), MASKS[mask]]
+    assert_like_onnxruntime(provider, "Attention", inputs, num_heads=2, mask_filter_value=-30.0, **MICROSOFT)
+
+
+def test_attention_with_narrower_values_and_a_bias(provider):
+    inputs = tensors((2, 3, 5), (5, 20), (20,), None, None, (1, 2, 3, 3))
+    assert_like_onnxruntime(
+        provider, "Attention", inputs, num_heads=2, qkv_hidden_sizes=[8, 8, 4], scale=0.2, **MICROSOFT
+    )
+
+
+def test_attention_with_a_past(provider):
+    inputs = tensors((2, 3, 5), (5, 24), (24,), None, (2, 2, 2, 4, 4))
+    inputs[3] = np.array([[1] * 7, [0, 0] + [1] * 5], np.int32)
+    assert_like_onnxruntime(provider, "Attention", inputs, num_heads=2, unidirectional=1, outputs=2, **MICROSOFT)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "details"),
+    [
+        (tensors((2, 2, 8), (2, 3, 8), (2, 3, 12), (28,)), {}),
+        (tensors((2, 2, 8), (2, 2, 3, 4), (2, 2, 3, 4), (24,)), {}),
+        ([*tensors((2, 2, 8), (2, 3, 8), (2, 3, 8), None), MASKS["keys"][[0, 0]], random_array((2, 1, 2, 3))], {}),
+        ([*tensors((2, 2, 8), (2, 3, 8), (2, 3, 8), None), MASKS["ends"]], {"scale": 0.1}),
+        (tensors(*[(2, 3, 8)] * 3, (24,), None, None, *[(2, 2, 4, 4)] * 2), {"unidirectional": 1, "outputs": 3}),
+        (tensors(*[(2, 3, 8)] * 3), {"unidirectional": 1, "outputs": 3}),
+    ],
+    ids=["cross", "keys_in_heads", "mask_and_bias", "lengths", "past", "no_past"],
+)
+def test_multi_head_attention(provider, inputs, details):
+    assert_like_onnxruntime(provider, "MultiHeadAttention", inputs, num_heads=2, **details, **MICROSOFT)
+
+
+def test_packed_inputs_equal_separate_ones(provider):
+    packed = random_array((2, 3, 2, 3, 4))
+    q, k, v = (packed[:, :, :, part].reshape(2, 3, 8) for part in range(3))
+    want = run_node(provider, "MultiHeadAttention", [q, k, v], num_heads=2, **MICROSOFT)
+    for inputs in ([packed], [q, packed[:, :, :, 1:]]):
+        assert_same(run_node(provider, "MultiHeadAttention", inputs, num_heads=2, **MICROSOFT), want)
+
+
+def grouped_inputs(new, past, totals):
+    batch = len(totals)
+    cache = None if past is None else (batch, 2, past, 16)
+    inputs = tensors((batch, new, 64), (batch, new, 32), (batch, new, 32), cache, cache)
+    return inputs + arrays(np.int32, np.array(totals) - 1, max(totals))
+
+
+def assert_grouped_attention(provider, inputs, **attributes):
+    """What lies beyond a row's length is unspecified."""
+    options = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, **attributes, **MICROSOFT}
+    got, want = run_both(provider, "GroupQueryAttention", inputs, **options)
+    assert [each.shape for each in got] == [each.shape for each in want]
+    for row, length in enumerate(inputs[5] + 1):
+        valid = [[each[row, ..., :length, :] for each in outputs] for outputs in (got, want)]
+        assert_same(*valid, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("new", "past", "totals"),
+    [(3, None, [3, 3]), (4, 0, [4, 2]), (1, 4, [5, 3]), (1, 8, [5, 3]), (3, 2, [5]), (3, 8, [3, 3])],
+    ids=["prompt", "padded_prompt", "growing_cache", "roomy_cache", "second_prompt", "prompt_into_buffer"],
+)
+def test_group_query_attention_caches(provider, new, past, totals):
+    assert_grouped_attention(provider, [*grouped_inputs(new, past, totals), *tensors((9, 8), (9, 8))], do_rotary=1)
+
+
+@pytest.mark.parametrize(
+    ("extras", "attributes"),
+    [
+        ([], {"local_window_size": 2}),
+        ([], {"softcap": 1.5, "scale": 0.5}),
+        ([], {"causal": 0}),
+        ([], {"smooth_softmax": 1}),
+        ([*tensors((9, 8), (9, 8)), np.array([[7, 1, 4]])], {"do_rotary": 1, "rotary_interleaved": 1}),
+        (tensors(None, None, None, (1, 4, 3, 5)), {}),
+        (tensors(None, None, None, (1, 1, 3, 5), (4,)), {"local_window_size": 3}),
+    ],
+    ids=["window", "softcap", "bidirectional", "smooth", "positions", "bias", "sink"],
+)
+def test_group_query_attention_options(provider, extras, attributes):
+    assert_grouped_attention(provider, grouped_inputs(3, 2, [5]) + extras, **attributes)
+
+
+def test_group_query_attention_with_packed_inputs(provider):
+    inputs = grouped_inputs(1, 4, [5, 5])
+    assert_grouped_attention(provider, [np.concatenate(inputs[:3], axis=2), None, None, *inputs[3:]])
+
+
+def test_group_query_attention_with_padded_chunks(provider):
+    inputs = [*grouped_inputs(3, 8, [5, 4]), *[None] * 9, np.array([3, 1], np.int32)]
+    got, want = run_both(provider, "GroupQueryAttention", inputs, num_heads=4, kv_num_heads=2, outputs=3, **MICROSOFT)
+    assert_same([got[0][0], got[0][1, :1]], [want[0][0], want[0][1, :1]], atol=1e-5)
+
+
+def test_group_query_attention_normalises_its_heads(provider):
+    inputs, weights = grouped_inputs(3, None, [3]), tensors((16,), (16,))
+    heads = [each.reshape(1, 3, -1, 16) for each in inputs[:2]]
+    normalised = [
+        (each / np.sqrt(np.square(each).mean(3, keepdims=True) + 1e-6) * weight).reshape(1, 3, -1)
+        for each, weight in zip(heads, weights, strict=True)
+    ]
+    options = {"num_heads": 4, "kv_num_heads": 2, **MICROSOFT}
+    want = run_node(provider, "GroupQueryAttention", normalised + inputs[2:], **options)
+    assert_same(run_node(provider, "GroupQueryAttention", [*inputs, *[None] * 7, *weights], **options), want, atol=1e-5)
+
+
+def test_a_variant_that_is_not_supported_is_refused_by_name(provider):
+    with pytest.raises(errors.NotImplemented, match=r"'tested'.*sliding_window_cache"):
+        assert_grouped_attention(provider, grouped_inputs(1, 4, [5]), sliding_window_cache=1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "positions", "pairs", "attributes"),
+    [
+        ((2, 3, 16), [[0, 4, 2], [1, 1, 5]], 4, {}),
+        ((2, 3, 16), [2], 4, {"interleaved": 1}),
+        ((2, 3, 16), [1], 2, {"num_heads": 2, "rotary_embedding_dim": 4}),
+        ((2, 2, 3, 8), [[0, 4, 2], [1, 1, 5]], 4, {}),
+    ],
+)
+def test_rotary_embedding(provider, shape, positions, pairs, attributes):
+    x, cos, sin = tensors(shape, (6, pairs), (6, pairs))
+    assert_like_onnxruntime(provider, "RotaryEmbedding", [x, positions, cos, sin], **attributes, **MICROSOFT)

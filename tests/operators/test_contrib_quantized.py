@@ -1,0 +1,150 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import helper
+
+from onnx_gpu import errors
+from tests.operators.onnxruntime_oracle import MICROSOFT, assert_like_onnxruntime, random_codes
+from tests.support import (
+    assert_same,
+    node_model,
+    on_both_providers,
+    open_session,
+    random_array,
+    run_node,
+    run_onnxruntime,
+)
+
+pytestmark = on_both_providers
+
+
+def quantised(shape, dtype, scale=0.0371, seed=0):
+    return [random_codes(shape, dtype, seed), np.float32(scale), dtype(100 + seed)]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("QLinearLeakyRelu", {"alpha": 0.3}),
+        ("QLinearReduceMean", {"axes": [1, -1], "keepdims": 0}),
+        ("QLinearAveragePool", {"kernel_shape": [2, 2], "pads": [1, 0, 0, 1], "count_include_pad": 1}),
+        ("QLinearAveragePool", {"kernel_shape": [2, 3], "channels_last": 1}),
+        ("QLinearGlobalAveragePool", {}),
+        ("QLinearGlobalAveragePool", {"channels_last": 1}),
+    ],
+)
+def test_operators_of_one_tensor(provider, op_type, attributes, dtype):
+    inputs = [*quantised((2, 3, 4, 5), dtype), np.float32(0.0613), dtype(90)]
+    if op_type == "QLinearReduceMean":  # onnxruntime has its schema, but no kernel
+        mean = ((inputs[0].astype(np.float64) - 100) * inputs[1]).mean(axis=(1, 3))
+        want = np.clip(np.rint(mean / inputs[3]) + 90, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+        assert_same(run_node(provider, op_type, inputs, **attributes, **MICROSOFT), [want])
+    else:
+        assert_like_onnxruntime(provider, op_type, inputs, **attributes, **MICROSOFT)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [("QLinearSigmoid", {}), ("QLinearSoftmax", {"opset": 13}), ("QLinearSoftmax", {"opset": 11})],
+)
+def test_probabilities(provider, op_type, attributes):
+    inputs = [*quantised((2, 3, 4), np.uint8), np.float32(1 / 256), np.uint8(0)]
+    model, feed = node_model(op_type, inputs, constant=range(1, 5), **MICROSOFT)
+    stated = attributes | ({"axis": 1} if attributes else {})  # `node_model` takes `opset` for the import
+    model.graph.node[0].attribute.extend(helper.make_attribute(*item) for item in stated.items())
+    assert_same(open_session(model, provider).run(None, feed), run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("op_type", ["QLinearAdd", "QLinearMul"])
+@pytest.mark.parametrize(("dtype", "zero_point"), [(np.uint8, [np.uint8(120)]), (np.int8, [])])
+def test_arithmetic(provider, op_type, dtype, zero_point):
+    inputs = [*quantised((2, 3, 4), dtype), *quantised((3, 1), dtype, 0.0213, 1), np.float32(0.1117), *zero_point]
+    assert_like_onnxruntime(provider, op_type, inputs, **MICROSOFT)
+
+
+def test_concat(provider):
+    inputs = [np.float32(0.0517), np.uint8(90), *quantised((2, 3), np.uint8), *quantised((2, 4), np.uint8, 0.0213, 1)]
+    assert_like_onnxruntime(provider, "QLinearConcat", inputs, axis=-1, **MICROSOFT)
+
+
+@pytest.mark.parametrize(("shape", "attributes"), [((), {}), ((4,), {"axis": 2})])
+def test_quantize_and_dequantize(provider, shape, attributes):
+    parameters = [np.abs(random_array(shape)) / 100, random_codes(shape, np.int16)]
+    for op_type, x in (
+        ("QuantizeLinear", random_array((2, 3, 4))),
+        ("DequantizeLinear", random_codes((2, 3, 4), np.int16)),
+    ):
+        assert_like_onnxruntime(provider, op_type, [x, *parameters], **attributes, **MICROSOFT)
+
+
+def test_mul_integer(provider):
+    a, b = random_codes((2, 3), np.uint8), random_codes((3,), np.uint8)
+    assert_same(run_node(provider, "MulInteger", [a, np.uint8(200), b], **MICROSOFT), [(a.astype(np.int32) - 200) * b])
+
+
+@pytest.mark.parametrize("output", [[], [np.float32(0.317), np.uint8(110)]], ids=["float", "quantised"])
+def test_qgemm(provider, output):
+    b = [random_codes((4, 6), np.uint8), np.abs(random_array((4,))) / 50, random_codes((4,), np.uint8)]
+    inputs = [*quantised((6, 3), np.uint8), *b, random_codes((4,), np.int16).astype(np.int32), *output]
+    assert_like_onnxruntime(provider, "QGemm", inputs, transA=1, transB=1, alpha=0.5, **MICROSOFT)
+
+
+@pytest.mark.parametrize("shape", [(), (4,)])
+def test_products_that_give_floats(provider, shape):
+    b, scale, zero = random_codes((6, 4), np.uint8), np.abs(random_array(shape)) / 50, random_codes(shape, np.uint8)
+    a, a_scale, a_zero = quantised((2, 3, 6), np.uint8)
+    bias = random_array((4,))
+    assert_like_onnxruntime(provider, "MatMulIntegerToFloat", [a, b, a_scale, scale, a_zero, zero, bias], **MICROSOFT)
+    assert_like_onnxruntime(
+        provider, "DynamicQuantizeMatMul", [random_array((2, 3, 6)), b, scale, zero, bias], **MICROSOFT
+    )
+
+
+@pytest.mark.parametrize(
+    ("bits", "zero_points", "reordered"),
+    [
+        (2, None, False),
+        (4, None, False),
+        (8, None, False),
+        (2, "packed", False),
+        (4, "packed", False),
+        (8, "packed", False),
+        (4, "float", False),
+        (4, None, True),
+    ],
+)
+def test_matmul_nbits_with_a_partial_block(provider, bits, zero_points, reordered):
+    zeros = {"packed": random_codes((5, -(-3 * bits // 8)), np.uint8), "float": 8 + random_array((5, 3))}.get(
+        zero_points
+    )
+    order = np.arange(40, dtype=np.int32) % 3 if reordered else None
+    inputs = [random_array((2, 3, 40)), random_codes((5, 3, 2 * bits), np.uint8), random_array((5, 3)) / 2**bits]
+    attributes = {"K": 40, "N": 5, "bits": bits, "block_size": 16, "constant": (1, 2, 3, 4)}
+    assert_like_onnxruntime(
+        provider, "MatMulNBits", [*inputs, zeros, order, random_array((5,))], **attributes, **MICROSOFT
+    )
+
+
+def test_matmul_nbits_counts_its_scales(provider):
+    inputs = [random_array((1, 32)), random_codes((2, 2, 8), np.uint8), random_array((3,))]
+    with pytest.raises(errors.Fail, match="scales must have 4 elements"):
+        run_node(provider, "MatMulNBits", inputs, K=32, N=2, block_size=16, **MICROSOFT)
+
+
+@pytest.mark.parametrize("has_zero_points", [False, True])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gather_from_packed_bytes(provider, bits, has_zero_points):
+    zeros = random_codes((5, -(-3 * bits // 8)), np.uint8) if has_zero_points else None
+    inputs = [random_codes((5, 6 * bits), np.uint8), [[4, -2], [0, 0]], random_array((5, 3)), zeros]
+    assert_like_onnxruntime(
+        provider, "GatherBlockQuantized", inputs, bits=bits, block_size=16, constant=(0, 2, 3), **MICROSOFT
+    )
+
+
+@pytest.mark.parametrize("gather_axis", [0, 1])
+def test_gather_from_four_bit_tensors(provider, gather_axis):
+    data, zeros = (random_array(shape, ml_dtypes.int4) for shape in ((20, 20), (20, 2)))
+    inputs = [data, [17, -1, 3, 20], random_array((20, 2)), zeros]
+    attributes = {"gather_axis": gather_axis, "block_size": 16, "constant": (0, 2, 3)}
+    assert_like_onnxruntime(provider, "GatherBlockQuantized", inputs, **attributes, **MICROSOFT)
