@@ -47,7 +47,7 @@ def _levels(table: Sequence[int], codes: Array) -> Array:
 
 
 def _five_bits(data: Array) -> Array:
-    return _fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1) << 4
+    return np.asarray(_fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1) << 4)
 
 
 def _q2_k(b: Array) -> Array:
