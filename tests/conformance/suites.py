@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from onnx_gpu.operators.seeds import set_seed
 from tests.conformance.case import Case, read_case, read_value, required_inputs
 from tests.emulator.cache import TEST_CACHE, creating
 from tests.support import open_session
@@ -34,7 +35,11 @@ def case_names() -> list[str]:
 def run_case(name: str, provider: str) -> None:
     """Raises unless the provider passes."""
     case = _load_case(name)
-    case.check(open_session(case.model, provider), bfloat16_allowance=True)
+    set_seed(0)  # or a small random case would now and then pass by luck, which the strict lists forbid
+    try:
+        case.check(open_session(case.model, provider), bfloat16_allowance=True)
+    finally:
+        set_seed(None)
 
 
 def _load_case(name: str) -> Case:
