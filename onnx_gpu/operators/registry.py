@@ -64,6 +64,7 @@ class Operation:
     node: ir.Node
     function: Callable[..., Any]
     inputs: tuple[ir.Value | None, ...]
+    outputs: tuple[ir.Value, ...]  # the node's own, unless a provider has split the node
     keywords: Mapping[str, Any]
     host_positions: frozenset[int]
     needs: frozenset[str]  # which of the provider's `supplied` keywords it takes
@@ -116,6 +117,7 @@ class Registry:
             node,
             implementation.function,
             tuple(call.inputs),
+            tuple(node.outputs),
             call.attributes | _facts_asked_for(node, implementation.keywords),
             implementation.host_positions,
             self._supplied.intersection(implementation.keywords),

@@ -58,7 +58,7 @@ class Lowering:
         arguments = [self._argument(operation, position) for position in range(len(operation.inputs))]
         fused = fuse_epilogue(operation, arguments, self._builder)
         results = (fused,) if fused else operation(arguments, builder=self._builder)
-        for position, value in enumerate(operation.node.outputs):
+        for position, value in enumerate(operation.outputs):
             if value.name:
                 self._record(value, results[position], operation.node)
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.partitioner import make_parts
 from onnx_gpu.graph.structure import constant_of, is_operator
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.schemas import is_random
 from onnx_gpu.provider import Part
+from onnx_gpu.providers.cuda.planning.data_dependent import split_at_count
 from onnx_gpu.providers.cuda.registry import operators
 
 # A model input declared with at most this many elements may take part in shape arithmetic.
@@ -35,12 +35,12 @@ def reads_only_shape(node: ir.Node) -> bool:
 
 
 def cut_into_segments(part: Part) -> list[Segment]:
-    operations = {node: operators.bind(node) for node in part.nodes}
-    on_host = _computable_on_host(list(operations.values()), part.inputs)
-    needed = _needed_on_host(list(operations.values()), on_host)
+    operations = [operation for node in part.nodes for operation in split_at_count(operators.bind(node))]
+    on_host = _computable_on_host(operations, part.inputs)
+    needed = _needed_on_host(operations, on_host)
     levels: dict[ir.Value, int] = {}
-    groups: dict[int, list[ir.Node]] = defaultdict(list)
-    for node, operation in operations.items():
+    groups: dict[int, list[Operation]] = defaultdict(list)
+    for operation in operations:
         level = max(
             (
                 levels[value] + (position in operation.host_positions and value not in on_host)
@@ -49,15 +49,19 @@ def cut_into_segments(part: Part) -> list[Segment]:
             ),
             default=0,
         )
-        levels.update(dict.fromkeys(node.outputs, level))
-        groups[level].append(node)
+        levels.update(dict.fromkeys(operation.outputs, level))
+        groups[level].append(operation)
     segments = []
-    for piece in make_parts([groups[level] for level in sorted(groups)], part.outputs):
-        computed = {value for node in piece.nodes for value in node.outputs if value in on_host}
-        host_values = needed.intersection([*piece.inputs, *computed])
-        bound = tuple(operations[node] for node in piece.nodes)
-        segments.append(Segment(bound, piece.inputs, piece.outputs, host_values, needed.intersection(piece.outputs)))
-    return segments
+    wanted = set(part.outputs)
+    for level in sorted(groups, reverse=True):
+        produced = dict.fromkeys(value for operation in groups[level] for value in operation.outputs)
+        read = dict.fromkeys(value for operation in groups[level] for value in operation.inputs if value is not None)
+        inputs = tuple(value for value in read if value not in produced and constant_of(value) is None)
+        outputs = tuple(value for value in produced if value in wanted)
+        host_values = needed.intersection([*inputs, *on_host.intersection(produced)])
+        segments.append(Segment(tuple(groups[level]), inputs, outputs, host_values, needed.intersection(outputs)))
+        wanted.update(inputs)
+    return segments[::-1]
 
 
 def _computable_on_host(operations: Sequence[Operation], inputs: Sequence[ir.Value]) -> set[ir.Value]:
@@ -67,7 +71,7 @@ def _computable_on_host(operations: Sequence[Operation], inputs: Sequence[ir.Val
         given = (value for value in operation.inputs if value is not None and constant_of(value) is None)
         is_formula = not operation.needs and not is_random(operation.node)
         if reads_only_shape(operation.node) or (is_formula and found.issuperset(given)):
-            found.update(operation.node.outputs)
+            found.update(operation.outputs)
     return found
 
 
@@ -79,7 +83,7 @@ def _is_declared_small(value: ir.Value) -> bool:
 def _needed_on_host(operations: Sequence[Operation], computable: set[ir.Value]) -> frozenset[ir.Value]:
     needed: set[ir.Value] = set()
     for operation in reversed(operations):
-        is_computed_there = any(value in needed and value in computable for value in operation.node.outputs)
+        is_computed_there = any(value in needed and value in computable for value in operation.outputs)
         needs_all = is_computed_there and not reads_only_shape(operation.node)
         for position, value in enumerate(operation.inputs):
             if value is not None and (needs_all or position in operation.host_positions):

@@ -14,6 +14,12 @@ from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array, from_host_values, in_buffer
 
 _MOST_SYMBOLS_IN_A_VALUE = 16
+_VARIES = "cuda.varies"
+
+
+def expect_to_vary(value: ir.Value) -> None:
+    """Make a symbol of this integer from the first run on, rather than once it has been seen to change."""
+    value.meta[_VARIES] = True
 
 
 class InputFacts(NamedTuple):
@@ -40,7 +46,7 @@ class Signature:
                 structure.append((len(shape), is_aligned))
             elif _holds_sizes(array := _array(value, shape, content)):
                 self.sizes += array.reshape(-1).tolist()
-                self.names += [None] * array.size
+                self.names += [value if value.meta.get(_VARIES) else None] * array.size
                 structure.append(shape)
             else:
                 structure.append((shape, content))
