@@ -1,0 +1,73 @@
+# docs/testing.md describes these targets.
+
+PYTHON ?= python3
+WORKERS ?= auto
+
+COMMA := ,
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
+
+# CuPy's two builds overwrite each other, so a .venv keeps the CUDA version that it was first given.
+VENV_CUDA := $(firstword $(foreach major,12 13,$(if $(wildcard .venv/lib/*/site-packages/cupy_cuda$(major)x-*),$(major))))
+# 12, 13, or empty where there is no NVIDIA driver that either would work with.
+DRIVER_CUDA = $(filter 12 13,$(shell $(PYTHON) -c "import ctypes; version = ctypes.c_int(); \
+	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
+	print(min(version.value // 1000, 13))" 2>/dev/null))
+
+.PHONY: help demo test test-quick test-full test-models lint gpu-check gpu-bench
+
+help:
+	@echo "make demo        rank sentences with MiniLM, on the GPU if there is one"
+	@echo "make test        the tests, on the GPU if there is one and on the emulator otherwise"
+	@echo "make test-quick  the same without the slow ones"
+	@echo "make test-full   the same with real models, which it downloads and exports"
+	@echo "make lint        ruff and mypy"
+	@echo "make gpu-check   check a real GPU, within four minutes"
+	@echo "make gpu-bench   time onnx_gpu beside other runtimes; ROW=... picks the rows"
+
+demo: .venv/demo.installed
+	$(BIN)/python examples/rank_sentences.py
+
+test: .venv/test.installed
+	$(PYTEST) $(ARGS)
+
+test-quick: .venv/test.installed
+	$(PYTEST) -m "not slow and not full" $(ARGS)
+
+test-full: .venv/test.installed
+	$(BIN)/python -m tests.models.build --check || $(MAKE) test-models
+	$(PYTEST) -m "full or not full" $(ARGS)
+
+test-models: .venv-models/builders.installed
+	.venv-models/bin/python -m tests.models.build
+
+lint: .venv/test.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+
+# These two install nothing, so that they run on a host that is offline. The benchmarks need torch, which .venv lacks.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu_check $(ARGS)
+
+gpu-bench:
+	$(PYTHON) -m benchmarks.gpu $(ROW) $(ARGS)
+
+# Kept although they are made by a pattern, which make would take as a sign that they are temporary.
+.PRECIOUS: %/bin/pip
+%/bin/pip:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed: set PYTHON=...')"
+	$(PYTHON) -m venv $*
+
+.venv/demo.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --editable ".[$(if $(DRIVER_CUDA),cuda$(or $(VENV_CUDA),$(DRIVER_CUDA))$(COMMA))demo]"
+	@touch $@
+
+.venv/test.installed: pyproject.toml tests/constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --constraint tests/constraints.txt --editable ".[cuda$(or $(VENV_CUDA),12),test]"
+	@touch $@
+
+# Apart from .venv, because the CUDA wheels that come with torch replace those that CuPy needs.
+.venv-models/builders.installed: tests/models/requirements.txt | .venv-models/bin/pip
+	.venv-models/bin/python -m pip install --requirement $<
+	@touch $@

@@ -1,0 +1,1 @@
+"""Small programs that use onnx_gpu. Each runs on its own."""

@@ -1,0 +1,1 @@
+"""The `onnx-gpu` command. See docs/command-line.md."""

@@ -1,0 +1,47 @@
+"""The command's entry point, and the one place where a user's mistake becomes a message."""
+
+import io
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from onnx_gpu._version import __version__
+from onnx_gpu.cli import terminal
+from onnx_gpu.cli.run import run
+from onnx_gpu.errors import OnnxGpuError
+
+# Plain tracebacks for real bugs: typer's own would print local variables, which here are a user's tensors.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command(no_args_is_help=True)(run)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"onnx-gpu {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run ONNX models on an NVIDIA GPU, or on the CPU where there is none."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's names need not fit the terminal's encoding
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where: terminal.complain("warning", str(message))  # type: ignore[assignment]
+        try:
+            app(prog_name="onnx-gpu")
+        except OnnxGpuError as error:
+            terminal.complain("error", error.reason)
+            sys.exit(1)
+        except MemoryError as error:
+            terminal.complain("error", f"out of memory: {error}")
+            sys.exit(1)

@@ -1,0 +1,94 @@
+"""The summary of a run, as text or JSON. docs/command-line.md lists the JSON's keys."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnx_gpu.cli import terminal
+from onnx_gpu.cli.output_files import to_plain, with_numpy_type
+from onnx_gpu.model.signature import NodeArg
+
+_VALUES_SHOWN = 4
+
+
+@dataclass
+class OutputSummary:
+    name: str
+    type: str
+    shape: list[int] | None = None  # of a tensor
+    length: int | None = None  # of a sequence or a map
+    min: float | None = None  # these three are over the finite values
+    max: float | None = None
+    mean: float | None = None
+    not_finite: int = 0
+    first: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    provider: str
+    nodes: dict[str, int]
+    unavailable_providers: dict[str, str]
+    random_inputs: dict[str, list[int]]
+    outputs: list[OutputSummary]
+
+
+def summarise(argument: NodeArg, value: Any) -> OutputSummary:
+    summary = OutputSummary(argument.name, argument.type)
+    if not isinstance(value, np.ndarray):
+        summary.length = None if value is None else len(value)
+        return summary
+    summary.shape, summary.first = list(value.shape), to_plain(value.flat[:_VALUES_SHOWN])
+    if value.dtype.kind not in "Oc":
+        numbers = with_numpy_type(value)
+        finite = numbers[np.isfinite(numbers)]
+        summary.not_finite = numbers.size - finite.size
+        if finite.size:
+            summary.min, summary.max = finite.min().item(), finite.max().item()
+            summary.mean = finite.mean(dtype=np.float64).item()
+    return summary
+
+
+def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+
+
+def print_json(report: Report) -> None:
+    # JSON has no NaN or infinities, and strict parsers reject Python's spelling of them, so they become strings.
+    strict = json.loads(json.dumps(dataclasses.asdict(report)), parse_constant=str)
+    print(json.dumps(strict, indent=2))
+
+
+def print_text(report: Report) -> None:
+    elsewhere = "".join(
+        f", with {count} of {sum(report.nodes.values())} nodes on {provider}"
+        for provider, count in report.nodes.items()
+        if provider != report.provider
+    )
+    terminal.say(f"Ran on {report.provider}{elsewhere}.")
+    for provider, reason in report.unavailable_providers.items():
+        terminal.say(f"{provider} is not available: {reason}.")
+    if report.random_inputs:
+        terminal.say(f"Random inputs: {describe_shapes(report.random_inputs)}.")
+    terminal.say("")
+    terminal.print_table(["output", "type", "shape", "min", "max", "mean", "first values"], map(_row, report.outputs))
+    for output in report.outputs:
+        if output.not_finite:
+            terminal.say(f"{output.not_finite} values of {output.name} are NaN or infinite.")
+
+
+def _row(output: OutputSummary) -> list[str]:
+    if output.shape is None:
+        return [output.name, output.type, "absent" if output.length is None else f"{output.length} items"]
+    statistics = map(_short, (output.min, output.max, output.mean))
+    return [output.name, output.type, str(output.shape), *statistics, " ".join(map(_short, output.first))]
+
+
+def _short(value: Any) -> str:
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else repr(value)
