@@ -6,8 +6,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_gpu.device.device import why_cuda_is_unusable
-from onnx_gpu.graph.structure import present_outputs
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.graph.structure import describe, present_outputs, subgraphs, values_read
+from onnx_gpu.graph.types import ValueType, type_of
 from onnx_gpu.operators.registry import UnsupportedNode
 from onnx_gpu.provider import CUDA, CompiledPart, Part
 from onnx_gpu.providers.cuda import ops  # noqa: F401  (fills the registry)
@@ -39,11 +39,20 @@ class CudaProvider:
             operators.bind(node)
         except UnsupportedNode as refusal:
             return str(refusal)
-        for value in (*filter(None, node.inputs), *present_outputs(node)):
-            found = type_of(value)
-            if found.kind != "tensor" or not is_supported(found.leaf_dtype):
-                return f"it keeps no {found} on the device"
+        for inner in (inner for graph in subgraphs(node) for inner in graph):
+            if reason := self.supports(inner):
+                return f"{reason}, for {describe(inner)} in its subgraph"
+        passed_on = (value for graph in subgraphs(node) for value in graph.outputs)
+        for value in (*values_read(node), *present_outputs(node), *passed_on):
+            if not _fits_the_device(type_of(value)):
+                return f"it keeps no {type_of(value)} on the device"
         return None
 
     def compile(self, part: Part) -> CompiledPart:
         return CudaPart(part, self._resources)
+
+
+def _fits_the_device(value_type: ValueType) -> bool:
+    if value_type.element is None:
+        return is_supported(value_type.leaf_dtype)
+    return value_type.kind != "map" and _fits_the_device(value_type.element)

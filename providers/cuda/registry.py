@@ -2,9 +2,13 @@
 
 An operator takes and returns lowered `Tensor`s. An input named in `host` comes as a numpy array instead, of type
 `object` if it holds symbolic sizes. An operator that asks for the `builder` may store tensors and add launches. One
-that does not only defines formulas, and so also serves for shape arithmetic on the host.
+that does not only defines formulas, and so also serves for shape arithmetic on the host. A random operator asks for
+its `random_key`.
+
+An operator with a subgraph, a sequence or an optional is not lowered. It is called in each run with that run's values,
+and may ask for the `run` to move their elements.
 """
 
 from onnx_gpu.operators.registry import Registry
 
-operators = Registry(supplied=["builder"])
+operators = Registry(supplied=["builder", "random_key", "run"])

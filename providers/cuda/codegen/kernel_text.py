@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
-from onnx_gpu.providers.cuda.values.element_types import c_type
+from onnx_gpu.providers.cuda.values.element_types import c_type, headers_for_types
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
 
@@ -97,10 +97,11 @@ class KernelText:
             arguments.append("const int64_t* __restrict__ parameters")
         prologue[:0] = [f"const int64_t parameter{slot} = parameters[{slot}];" for slot in self._parameters.values()]
         is_small = all(self.guards.wrap(extent) <= _INT32_ELEMENTS for extent in self._extents)
+        type_headers = headers_for_types("\n".join([*arguments, *prologue, *self._lines]))
         text = "\n".join(
             [
                 f"using index_t = {'int' if is_small else 'long long'};",
-                _headers_text(tuple(self.headers)),
+                headers_text((*type_headers, *self.headers)),
                 f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(arguments)}) {{',
                 *("  " + line for line in prologue),
                 *self._lines,
@@ -120,7 +121,7 @@ class KernelText:
 
 
 @functools.cache
-def _headers_text(names: tuple[str, ...]) -> str:
+def headers_text(names: tuple[str, ...]) -> str:
     """The headers, each once and with what it includes. A kernel's text is complete, so it can be its cache key."""
     included: set[str] = set()
 

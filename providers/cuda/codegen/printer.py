@@ -85,8 +85,7 @@ class Printer:
     def _store_statements(self, stores: Sequence[Store]) -> Iterator[str]:
         buffer = stores[0].buffer
         pointer, element = self.text.pointer(buffer, read=False, written=True), c_type(buffer.dtype)
-        values = [self._value(store.value) for store in stores]
-        values = [f"convert<{element}>({value})" for value in values] if is_narrow(buffer.dtype) else values
+        values = [self._as_stored(store.value, buffer.dtype) for store in stores]
         width = min(len(stores), WIDEST_ACCESS // buffer.dtype.itemsize)
         is_run = all(store.position == stores[0].position + lane for lane, store in enumerate(stores))
         if width > 1 and is_run and self._is_aligned(buffer, stores[0].position, width):
@@ -96,6 +95,19 @@ class Printer:
         else:
             for store, value in zip(stores, values, strict=True):
                 yield f"{pointer}[{self.index(store.position)}] = {value};"
+
+    def _as_stored(self, node: Scalar, dtype: DType) -> str:
+        """A value in an element type. One that is only moved is never widened, so even a NaN keeps its bits."""
+        if not is_narrow(dtype):
+            return self._value(node)
+        if isinstance(node, Load) and node.buffer.dtype == dtype:
+            return f"({self._element(node)})"
+        if isinstance(node, scalars.Reinterpret) and node.target == dtype:
+            return self._reinterpreted(node)
+        return f"convert<{c_type(dtype)}>({self._value(node)})"
+
+    def _reinterpreted(self, node: scalars.Reinterpret) -> str:
+        return f"same_bits<{c_type(node.target)}>({self._as_stored(node.operands[0], node.source)})"
 
     def _is_aligned(self, buffer: Buffer, position: Index, width: int) -> bool:
         if not buffer.is_aligned:
@@ -151,6 +163,8 @@ class Printer:
     def _code(self, node: Scalar) -> str:
         match node:
             case scalars.Apply():
+                if node.primitive.header and node.primitive.header not in self.text.headers:
+                    self.text.headers.append(node.primitive.header)
                 return node.primitive.code.format(*map(self._value, node.operands))
             case Load():
                 return f"widen({self._element(node)})" if is_narrow(node.buffer.dtype) else self._element(node)
@@ -159,6 +173,8 @@ class Printer:
             case scalars.Convert():
                 converted = f"convert<{c_type(node.target)}>({self._value(node.operands[0])})"
                 return f"widen({converted})" if is_narrow(node.target) else converted
+            case scalars.Reinterpret():
+                return f"widen({self._reinterpreted(node)})"
             case scalars.IndexValue(indices=(index,)):
                 assert not isinstance(index, int)
                 return self.text.parameter(index) if index.is_size else self.index(index)
@@ -167,7 +183,7 @@ class Printer:
             case scalars.CheckedIndex(operands=(value, mask), indices=(size,)):
                 record = self.text.pointer(self.text.error_record, read=True, written=True)
                 arguments = self._value(value), self.index(size), self._value(mask), self.text.parameter(node.node)
-                return f"checked_index({', '.join(arguments)}, {record})"
+                return f"checked_index<{str(node.from_end).lower()}>({', '.join(arguments)}, {record})"
             case scalars.Reduction(origin=None):
                 return self._loop(node)
             case scalars.PerRun():
@@ -212,6 +228,8 @@ def literal(value: Any) -> str:
     dtype = value.dtype
     if dtype.kind == "b":
         return "true" if value else "false"
+    if dtype.kind == "c":
+        return f"{c_type(dtype)}{{{literal(value.real)}, {literal(value.imag)}}}"
     if dtype.kind == "f" and np.isfinite(value):
         return np.format_float_scientific(value, trim="0") + ("f" if dtype.itemsize == 4 else "")
     bits = int(value.view(f"u{dtype.itemsize}"))

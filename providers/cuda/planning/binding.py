@@ -36,7 +36,7 @@ class Binding:
         self.blocks: dict[Kernel, int] = {}
         for step in plan.steps:
             if isinstance(step, Kernel):
-                self.blocks[step] = min(max(self.evaluate(step.blocks), 1), _block_limit(device, step.threads))
+                self.blocks[step] = min(max(self.evaluate(step.blocks), 1), block_limit(device, step.threads))
                 continue
             try:
                 self.calls[step] = step.bind(self.evaluate, device)
@@ -86,7 +86,7 @@ class Binding:
             return None
         node = self.plan.checked_nodes[number - 1]
         shapes = [None if shape is None else list(map(self.evaluate, shape)) for shape in self.plan.input_shapes[node]]
-        return node_failure(node, shapes, index_out_of_range(index, size))
+        return node_failure(node, shapes, index_out_of_range(index, max(size, ~size), from_end=size >= 0))
 
     def explain(self) -> dict[str, Any]:
         places = {buffer: f"activation {number}" for number, buffer in enumerate(self.plan.activations)}
@@ -113,6 +113,6 @@ class Binding:
         }
 
 
-def _block_limit(device: Device, threads: int) -> int:
+def block_limit(device: Device, threads: int) -> int:
     properties = device.properties
     return _MAX_WAVES * properties.multiprocessors * max(properties.threads_per_multiprocessor // threads, 1)

@@ -9,14 +9,15 @@ reads the outputs.
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from onnx_gpu.graph.structure import is_operator
 from onnx_gpu.graph.types import ValueType, set_type, tensor_type, type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.shapes import normalize_axis
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, only_element
 from onnx_gpu.providers.cuda.planning.signature import expect_to_vary
 from onnx_gpu.providers.cuda.values import views
 from onnx_gpu.providers.cuda.values.element_types import INT64
@@ -48,14 +49,8 @@ def split_at_count(operation: Operation) -> list[Operation]:
     return [compute, trim] if counted else [compute]
 
 
-def has_data_dependent_sizes(node: ir.Node) -> bool:
-    return is_operator(node, "NonZero", "Compress", "Unique", "NonMaxSuppression")
-
-
 def _counted_axes(operation: Operation) -> list[int | None] | None:
     """For each output of the schema, the axis whose size is the count."""
-    if not has_data_dependent_sizes(operation.node):
-        return None
     axis = operation.keywords.get("axis") or 0
     by_operator: dict[str, list[int | None]] = {
         "NonZero": [1],
@@ -63,11 +58,11 @@ def _counted_axes(operation: Operation) -> list[int | None] | None:
         "Unique": [axis, 0, None, 0],
         "NonMaxSuppression": [0],
     }
-    return by_operator[operation.node.op_type]
+    return by_operator[operation.node.op_type] if is_operator(operation.node, *by_operator) else None
 
 
-def _trim(count: HostArray, *padded: Tensor, axes: Sequence[int]) -> tuple[Tensor, ...]:
-    length = only_element(count, "the count")
+def _trim(count: NDArray[Any], *padded: Tensor, axes: Sequence[int]) -> tuple[Tensor, ...]:
+    length = count.item()
     return tuple(
         views.narrow(tensor, normalize_axis(axis, tensor.rank), 0, length)
         for tensor, axis in zip(padded, axes, strict=True)

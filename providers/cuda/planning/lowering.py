@@ -15,7 +15,8 @@ from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import fuse_epilogue
-from onnx_gpu.providers.cuda.planning.segments import Segment, reads_only_shape
+from onnx_gpu.providers.cuda.planning.operations import reads_only_shape
+from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.host import host_values
@@ -44,7 +45,11 @@ class Lowering:
         self.input_shapes: dict[ir.Node, list[Shape | None]] = {}  # for the errors that only the device finds
 
     def run(self) -> list[Output]:
-        for operation in self._segment.operations:
+        self._lower_all(self._segment.operations)
+        return [output for output in self._outputs.values() if output is not None]
+
+    def _lower_all(self, operations: Sequence[Operation]) -> None:
+        for operation in operations:
             node = self._builder.node = operation.node
             shapes = self.input_shapes[node] = [self._tensor(value).shape if value else None for value in node.inputs]
             try:
@@ -52,15 +57,25 @@ class Lowering:
             except OPERATOR_ERRORS as error:
                 examples = [None if shape is None else list(map(example_of, shape)) for shape in shapes]
                 raise node_failure(node, examples, error) from error
-        return [output for output in self._outputs.values() if output is not None]
 
     def _lower(self, operation: Operation) -> None:
         arguments = [self._argument(operation, position) for position in range(len(operation.inputs))]
-        fused = fuse_epilogue(operation, arguments, self._builder)
-        results = (fused,) if fused else operation(arguments, builder=self._builder)
+        if isinstance(operation, InlinedIf):
+            results = self._lower_branch(operation, arguments[0])
+        else:
+            fused = fuse_epilogue(operation, arguments, self._builder)
+            results = (fused,) if fused else operation(arguments, builder=self._builder)
         for position, value in enumerate(operation.outputs):
             if value.name:
                 self._record(value, results[position], operation.node)
+
+    def _lower_branch(self, operation: InlinedIf, condition: Any) -> tuple[Tensor, ...]:
+        if condition.size != 1:
+            raise ValueError(f"the condition must have one element, not {condition.size}")
+        branch = operation.then_branch if condition.item() else operation.else_branch
+        self._lower_all(branch.operations)
+        self._builder.node = operation.node
+        return tuple(map(self._tensor, branch.results))
 
     def _argument(self, operation: Operation, position: int) -> Tensor | NDArray[Any] | None:
         value = operation.inputs[position]

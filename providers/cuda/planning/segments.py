@@ -1,24 +1,19 @@
-"""Cuts a part wherever the host needs a value that the device computes, such as a Reshape's shape.
+"""Cuts a graph wherever the host must step in: to read a value that the device computes, or to drive an operator.
 
-Each piece is a segment: it is lowered on its own, and its launches make one graph.
+Each stretch between is a segment: it is lowered on its own, and its launches make one graph.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, is_operator
+from onnx_gpu.graph.structure import captured_values, constant_of, subgraphs
 from onnx_gpu.operators.registry import Operation
-from onnx_gpu.operators.schemas import is_random
-from onnx_gpu.provider import Part
-from onnx_gpu.providers.cuda.planning.data_dependent import split_at_count
-from onnx_gpu.providers.cuda.registry import operators
-
-# A model input declared with at most this many elements may take part in shape arithmetic.
-_SMALL_INPUT = 8
+from onnx_gpu.providers.cuda.planning.host_knowledge import HostKnowledge, host_inputs
+from onnx_gpu.providers.cuda.planning.operations import BoundNodes, reads_only_shape
 
 
 @dataclass(frozen=True)
@@ -27,65 +22,115 @@ class Segment:
     inputs: tuple[ir.Value, ...]
     outputs: tuple[ir.Value, ...]
     host_values: frozenset[ir.Value]  # the inputs that the host must know, and the results that it computes itself
-    read_back: frozenset[ir.Value]  # the outputs that a later segment needs on the host
+    read_back: frozenset[ir.Value]  # the outputs that something later needs on the host
 
 
-def reads_only_shape(node: ir.Node) -> bool:
-    return is_operator(node, "Shape", "Size")
+@dataclass(frozen=True)
+class HostFormula:
+    """Arithmetic on a counter, a condition or a position: a segment of one operation, which seldom needs the device."""
+
+    segment: Segment
 
 
-def cut_into_segments(part: Part) -> list[Segment]:
-    operations = [operation for node in part.nodes for operation in split_at_count(operators.bind(node))]
-    on_host = _computable_on_host(operations, part.inputs)
-    needed = _needed_on_host(operations, on_host)
-    levels: dict[ir.Value, int] = {}
-    groups: dict[int, list[Operation]] = defaultdict(list)
-    for operation in operations:
-        level = max(
-            (
-                levels[value] + (position in operation.host_positions and value not in on_host)
-                for position, value in enumerate(operation.inputs)
-                if value is not None and value in levels
-            ),
-            default=0,
-        )
-        levels.update(dict.fromkeys(operation.outputs, level))
-        groups[level].append(operation)
-    segments = []
-    wanted = set(part.outputs)
-    for level in sorted(groups, reverse=True):
-        produced = dict.fromkeys(value for operation in groups[level] for value in operation.outputs)
-        read = dict.fromkeys(value for operation in groups[level] for value in operation.inputs if value is not None)
-        inputs = tuple(value for value in read if value not in produced and constant_of(value) is None)
+Piece: TypeAlias = Segment | HostFormula | Operation  # the last is one that the host drives
+
+
+class Branch(NamedTuple):
+    operations: tuple[Operation, ...]
+    results: tuple[ir.Value, ...]
+
+
+@dataclass(frozen=True)
+class InlinedIf(Operation):
+    """An If whose condition is known when its segment is lowered. The branch taken fuses with its neighbours."""
+
+    then_branch: Branch
+    else_branch: Branch
+
+
+class Cutter:
+    """Cuts a part's own graph, or any nested in it."""
+
+    def __init__(self, bound: BoundNodes, inputs: Sequence[ir.Value]) -> None:
+        self._bound = bound
+        self._knowledge = HostKnowledge(bound, inputs)
+
+    def cut(self, graph: ir.Graph | None, results: Iterable[ir.Value]) -> list[Piece]:
+        """The pieces in an order that they can run in. None stands for the part's own graph."""
+        operations = self._bound.outermost if graph is None else self._bound.of_subgraph[graph]
+        pieces: list[Piece] = []
+        wanted = set(results)
+        for steps, lowered in reversed(self._rounds(map(self._inline, operations))):
+            if lowered:
+                pieces.append(segment := self._segment(lowered, wanted))
+                wanted.update(segment.inputs)
+            for step in reversed(steps):
+                pieces.append(_host_formula(step) if self._knowledge.is_lowered(step) else step)
+                wanted.update(_values_read(step))
+        return pieces[::-1]
+
+    def _inline(self, operation: Operation) -> Operation:
+        if operation.node not in self._knowledge.inlined:
+            return operation
+        branches = {
+            name: Branch(tuple(map(self._inline, self._bound.of_subgraph[graph])), tuple(graph.outputs))
+            for name, graph in operation.keywords.items()
+            if isinstance(graph, ir.Graph)
+        }
+        return InlinedIf(**vars(operation), **branches)
+
+    def _rounds(self, operations: Iterable[Operation]) -> list[tuple[list[Operation], list[Operation]]]:
+        """A round is the host's steps and then one segment. Each operation joins the earliest that it can."""
+        knowledge = self._knowledge
+        rounds: dict[int, tuple[list[Operation], list[Operation]]] = defaultdict(lambda: ([], []))
+        made_in: dict[ir.Value, int] = {}
+        by_segments: set[ir.Value] = set()
+        for operation in operations:
+            read = _values_read(operation)
+            is_step = not knowledge.is_lowered(operation) or (
+                knowledge.only_steers(operation)
+                # A segment knows the shapes of its own values without storing them.
+                and not (reads_only_shape(operation.node) and by_segments.intersection(read))
+            )
+            asked_for = {value for each in _with_branches([operation]) for value in host_inputs(each)}
+            awaited = by_segments.intersection(read if is_step else asked_for - knowledge.computed)
+            number = max((made_in[value] + (value in awaited) for value in read if value in made_in), default=0)
+            made_in.update(dict.fromkeys(operation.outputs, number))
+            rounds[number][0 if is_step else 1].append(operation)
+            if not is_step:
+                by_segments.update(operation.outputs)
+        return [rounds[number] for number in sorted(rounds)]
+
+    def _segment(self, operations: Sequence[Operation], wanted: set[ir.Value]) -> Segment:
+        knowledge = self._knowledge
+        produced = dict.fromkeys(value for operation in operations for value in operation.outputs)
+        inputs = _variables(value for each in operations for value in _values_read(each) if value not in produced)
         outputs = tuple(value for value in produced if value in wanted)
-        host_values = needed.intersection([*inputs, *on_host.intersection(produced)])
-        segments.append(Segment(tuple(groups[level]), inputs, outputs, host_values, needed.intersection(outputs)))
-        wanted.update(inputs)
-    return segments[::-1]
+        host_values: set[ir.Value] = set()
+        for operation in _with_branches(operations):
+            computed = knowledge.computed.intersection(operation.outputs)
+            host_values.update(host_inputs(operation), computed, *(knowledge.sources[value] for value in computed))
+        read_back = frozenset(knowledge.needed.intersection(outputs))
+        return Segment(tuple(operations), inputs, outputs, frozenset(_variables(host_values)), read_back)
 
 
-def _computable_on_host(operations: Sequence[Operation], inputs: Sequence[ir.Value]) -> set[ir.Value]:
-    """The values that follow from shapes, constants and small inputs alone."""
-    found = {value for value in inputs if _is_declared_small(value)}
+def _host_formula(operation: Operation) -> HostFormula:
+    outputs = tuple(value for value in operation.outputs if value.name)
+    host_values = frozenset(_variables(host_inputs(operation)))
+    return HostFormula(Segment((operation,), _variables(_values_read(operation)), outputs, host_values, frozenset()))
+
+
+def _with_branches(operations: Iterable[Operation]) -> Iterator[Operation]:
     for operation in operations:
-        given = (value for value in operation.inputs if value is not None and constant_of(value) is None)
-        is_formula = not operation.needs and not is_random(operation.node)
-        if reads_only_shape(operation.node) or (is_formula and found.issuperset(given)):
-            found.update(operation.outputs)
-    return found
+        yield operation
+        if isinstance(operation, InlinedIf):
+            yield from _with_branches((*operation.then_branch.operations, *operation.else_branch.operations))
 
 
-def _is_declared_small(value: ir.Value) -> bool:
-    shape = value.shape if value.is_graph_input() else None
-    return shape is not None and shape.is_static() and 0 <= math.prod(shape.numpy()) <= _SMALL_INPUT
+def _values_read(operation: Operation) -> list[ir.Value]:
+    captured = [value for graph in subgraphs(operation.node) for value in captured_values(graph)]
+    return [value for value in operation.inputs if value is not None] + captured
 
 
-def _needed_on_host(operations: Sequence[Operation], computable: set[ir.Value]) -> frozenset[ir.Value]:
-    needed: set[ir.Value] = set()
-    for operation in reversed(operations):
-        is_computed_there = any(value in needed and value in computable for value in operation.outputs)
-        needs_all = is_computed_there and not reads_only_shape(operation.node)
-        for position, value in enumerate(operation.inputs):
-            if value is not None and (needs_all or position in operation.host_positions):
-                needed.add(value)
-    return frozenset(value for value in needed if constant_of(value) is None)
+def _variables(values: Iterable[ir.Value]) -> tuple[ir.Value, ...]:
+    return tuple(value for value in dict.fromkeys(values) if constant_of(value) is None)

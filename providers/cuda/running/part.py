@@ -1,13 +1,14 @@
-"""A compiled CUDA part: its segments, run one after another on one stream."""
+"""A compiled CUDA part: its segments and the host's steps between them, run one after another on one stream."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from onnx_gpu.provider import Part, RunContext
-from onnx_gpu.providers.cuda.planning.segments import cut_into_segments
+from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.plan_cache import Statistics
+from onnx_gpu.providers.cuda.running.program import ProgramBuilder
 from onnx_gpu.providers.cuda.running.resources import Resources
-from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
+from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 
 
@@ -15,46 +16,35 @@ class CudaPart:
     def __init__(self, part: Part, resources: Resources) -> None:
         self._part, self._resources = part, resources
         self._weights, self._statistics = WeightStore(resources), Statistics()
-        self._runners = [
-            SegmentRunner(segment, resources, self._weights, self._statistics) for segment in cut_into_segments(part)
-        ]
-        last_reader = {value: runner for runner in self._runners for value in runner.segment.inputs}
-        self._last_reads = {
-            runner: [
-                value for value in runner.segment.inputs if last_reader[value] is runner and value not in part.outputs
-            ]
-            for runner in self._runners
-        }
+        self._programs = ProgramBuilder(part, resources, self._weights, self._statistics)
+        self._latest_activity: dict[object, Binding | dict[str, Any]] = {}
 
     def run(self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext) -> list[Any]:
-        resources = self._resources
+        resources, programs = self._resources, self._programs
         resources.unchecked.raise_finished_faults()
-        values = dict(zip(self._part.inputs, inputs, strict=True))
         for_host = {value for value, stays in zip(self._part.outputs, on_device, strict=True) if not stays}
-        queued = []
         with resources.device.current(), resources.run_state() as state:
-            for runner in self._runners:
-                segment = runner.segment
-                stays = tuple(value not in for_host and value not in segment.read_back for value in segment.outputs)
-                arguments = [values[value] for value in segment.inputs]
-                results, work = runner.run(arguments, stays, state, context.stream or state.stream)
-                values.update(zip(segment.outputs, results, strict=True))
-                queued.append(work)
-                for value in self._last_reads[runner]:
-                    del values[value]
-        for work in queued:
-            if context.stream is None:
-                work.wait()
-            elif work.may_fail:
-                resources.unchecked.add(work)
-        return [values[value] for value in self._part.outputs]
+            run = Run(resources, self._statistics, state, context.stream or state.stream)
+            results = programs.outermost(inputs, run, for_host)
+            results = programs.constants.unshared(results, run)
+        self._latest_activity = run.activity
+        if run.last_work and context.stream is None:
+            run.last_work.wait()
+        elif run.last_work and run.last_work.may_fail:
+            resources.unchecked.add(run.last_work)
+        return results
 
     def explain(self) -> dict[str, Any]:
-        segments = [runner.latest.explain() for runner in self._runners if runner.latest]
+        """A body's launches are listed once, however often it ran, and those of a branch only if it was taken."""
+        segments, launches = [], []
+        for entry in self._latest_activity.values():
+            if isinstance(entry, Binding):
+                segments.append(entry.explain())
+            launches += segments[-1]["launches"] if isinstance(entry, Binding) else [entry]
         statistics = self._statistics
         return {
-            "segments": len(self._runners),
-            "launches": [launch for segment in segments for launch in segment["launches"]],
+            "segments": self._programs.segment_count,
+            "launches": launches,
             "memory": {
                 **{
                     name: max((segment[name] for segment in segments), default=0)

@@ -22,6 +22,7 @@ from onnx_gpu.providers.cuda.planning.signature import InputFacts
 from onnx_gpu.providers.cuda.running.executable import Executable
 from onnx_gpu.providers.cuda.running.plan_cache import PlanCache, Statistics
 from onnx_gpu.providers.cuda.running.resources import Resources
+from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.run_state import RunState
 from onnx_gpu.providers.cuda.running.staging import StagingLayout
 from onnx_gpu.providers.cuda.running.weights import WeightStore
@@ -31,20 +32,19 @@ from onnx_gpu.providers.cuda.values.memory import Buffer
 class SegmentRunner:
     def __init__(self, segment: Segment, resources: Resources, weights: WeightStore, statistics: Statistics) -> None:
         self.segment = segment
-        self.latest: Binding | None = None
+        self.inputs, self.outputs = segment.inputs, segment.outputs
         self._resources, self._statistics = resources, statistics
         self._plans = PlanCache(segment, resources, weights, statistics)
         self._is_host_input = [value in segment.host_values for value in segment.inputs]
         self._captures = resources.options.enable_cuda_graph
 
-    def run(
-        self, inputs: Sequence[Any], on_device: tuple[bool, ...], state: RunState, stream: Stream
-    ) -> tuple[list[Any], Work]:
+    def run(self, inputs: Sequence[Any], on_device: tuple[bool, ...], run: Run) -> list[Any]:
         """Waits only if an output is for the host. The device must be current."""
+        state, stream = run.state, run.stream
         executable = self._plans.executable_for(
             tuple(_facts(tensor, is_host, stream) for tensor, is_host in zip(inputs, self._is_host_input, strict=True))
         )
-        binding = self.latest = executable.binding
+        binding = run.activity[self] = executable.binding
         layout = executable.staging(tuple(isinstance(tensor, DeviceTensor) for tensor in inputs), on_device)
         state.begin(stream, executable.slab_bytes, layout.nbytes)
 
@@ -67,12 +67,12 @@ class SegmentRunner:
                 driver.copy_to_host(
                     pinned.address + start, state.staging.address + start, layout.download_bytes, stream.ptr
                 )
-            suspects = [work for work in dict.fromkeys(producers) if work.may_fail]
+            suspects = [work for work in dict.fromkeys((run.last_work, *producers)) if work and work.may_fail]
             if suspects or binding.plan.checks_indices:
                 read_fault = functools.partial(_read_fault, suspects, binding, pinned, layout)
         finally:  # even after a failure, something may be queued that uses this memory
             owners = [tensor._block.owner for tensor in read.values() if tensor._block.owner is not None]
-            work = Work(stream, read_fault, keep_alive=owners or None)
+            work = run.last_work = Work(stream, read_fault, keep_alive=owners or None)
             state.end(work, layout.nbytes)
             for block in (pinned, *executable.weights.blocks, *(tensor._block for tensor in read.values())):
                 block.mark_used(work)
@@ -80,7 +80,7 @@ class SegmentRunner:
                 tensor._block.mark_written(work)
         if layout.has_host_outputs:
             work.wait()
-        return _outputs(binding, layout, host_bytes(pinned), written), work
+        return _outputs(binding, layout, host_bytes(pinned), written)
 
     def _allocate_outputs(self, binding: Binding, layout: StagingLayout) -> dict[Buffer, DeviceTensor]:
         resources = self._resources

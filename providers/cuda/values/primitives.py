@@ -19,6 +19,7 @@ class Primitive:
     fold: Callable[..., Any]
     cost: int = 1
     gives_bool: bool = False
+    header: str | None = None  # where few kernels need the function, so that the others need not compile it
 
 
 def _divide(dividend: Any, divisor: Any) -> Any:
@@ -31,6 +32,16 @@ def _power(base: Any, exponent: Any) -> Any:
     if base.dtype.kind == "f" or exponent >= 0:
         return base**exponent
     return base ** (exponent & 1) if abs(int(base)) == 1 else 0
+
+
+def _philox(key: Any, counter: Any) -> int:
+    low = 0xFFFFFFFF
+    words = int(counter) & low, int(counter) >> 32, 0, 0
+    for step in range(10):
+        first, second = 0xD2511F53 * words[0], 0xCD9E8D57 * words[2]
+        keys = (int(key) + step * 0x9E3779B9) & low, ((int(key) >> 32) + step * 0xBB67AE85) & low
+        words = second >> 32 ^ words[1] ^ keys[0], second & low, first >> 32 ^ words[3] ^ keys[1], first & low
+    return words[1] << 32 | words[0]
 
 
 _MATH_LIBRARY: dict[str, Callable[..., Any]] = {
@@ -60,6 +71,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive("add({}, {})", np.add),
     "subtract": Primitive("subtract({}, {})", np.subtract),
     "multiply": Primitive("multiply({}, {})", np.multiply),
+    # Of floats. Unlike "multiply", it is never fused with an addition into one operation that rounds once.
+    "rounded_multiply": Primitive("rounded_multiply({}, {})", np.multiply),
     "divide": Primitive("divide({}, {})", _divide, cost=2),
     "fmod": Primitive("truncated_remainder({}, {})", np.fmod, SLOW),
     "power": Primitive("power({}, {})", _power, SLOW),
@@ -80,5 +93,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "not": Primitive("invert({})", np.invert),
     "shift_left": Primitive("shift_left({}, {})", np.left_shift),
     "shift_right": Primitive("shift_right({}, {})", np.right_shift),
+    "philox": Primitive("philox({}, {})", _philox, 4 * SLOW, header="philox.cuh"),
     **{name: Primitive(name + "({})", fold, SLOW) for name, fold in _MATH_LIBRARY.items()},
 }

@@ -1,0 +1,51 @@
+"""Binds nodes to their functions, and sorts out those that are not lowered but driven by the host."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from onnx_gpu.graph.structure import is_operator, subgraphs
+from onnx_gpu.graph.types import has_type, type_of
+from onnx_gpu.operators.registry import Operation
+from onnx_gpu.providers.cuda.planning.data_dependent import split_at_count
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.values.random_bits import new_key
+
+
+class BoundNodes:
+    """The operations of some nodes, and of the graphs nested in them. Each node is bound once."""
+
+    def __init__(self, nodes: Iterable[ir.Node]) -> None:
+        self.of_subgraph: dict[ir.Graph, list[Operation]] = {}
+        self.all: list[Operation] = []  # those of a subgraph come before that of its node
+        self.outermost = self._bind(nodes)
+
+    def _bind(self, nodes: Iterable[ir.Node]) -> list[Operation]:
+        operations = []
+        for node in nodes:
+            for graph in subgraphs(node):
+                self.of_subgraph[graph] = self._bind(graph)
+            bound = split_at_count(_with_random_key(operators.bind(node)))
+            operations += bound
+            self.all += bound
+        return operations
+
+
+def reads_only_shape(node: ir.Node) -> bool:
+    return is_operator(node, "Shape", "Size")
+
+
+def is_host_driven(node: ir.Node) -> bool:
+    """Whether its function takes each run's real values, since it runs a subgraph or handles more than tensors."""
+    values = (value for value in (*node.inputs, *node.outputs) if value is not None and has_type(value))
+    has_containers = any(type_of(value).kind != "tensor" for value in values)
+    return has_containers or bool(subgraphs(node)) or is_operator(node, "OptionalHasElement")
+
+
+def _with_random_key(operation: Operation) -> Operation:
+    """The key outlives every plan, so that lowering again does not restart the node's sequence."""
+    if "random_key" not in operation.needs:
+        return operation
+    keywords = {**operation.keywords, "random_key": new_key(operation.node)}
+    return dataclasses.replace(operation, keywords=keywords, needs=operation.needs - {"random_key"})

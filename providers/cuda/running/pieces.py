@@ -1,0 +1,125 @@
+"""Joins tensors along an axis, and cuts one along an axis, in a single launch of `pieces.cuh`.
+
+The kernel finds the pieces in a table, so neither their number nor their shapes are compiled into it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_gpu.device import driver
+from onnx_gpu.device.arena import align
+from onnx_gpu.device.stream import Work
+from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.errors import OnnxGpuError
+from onnx_gpu.providers.cuda import launch
+from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
+from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
+from onnx_gpu.providers.cuda.kernel_cache import KernelSource, load_kernels
+from onnx_gpu.providers.cuda.planning.binding import block_limit
+from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
+
+_THREADS = 256
+
+
+def join(run: Run, pieces: Sequence[AnyTensor], shape: tuple[int, ...], axis: int) -> DeviceTensor:
+    """The tensor of `shape` that the pieces make up. Whether or not they have `axis`, they have all the others."""
+    whole = run.allocate(shape, pieces[0].dtype)
+    if whole.nbytes:
+        filled = _uploaded_together(run, [piece for piece in pieces if piece.nbytes])
+        _copy(run, whole, filled, math.prod(shape[:axis]), joining=True)
+    return whole
+
+
+def cut(run: Run, tensor: AnyTensor, shapes: Sequence[tuple[int, ...]], axis: int) -> list[DeviceTensor]:
+    """The pieces that `join` would make the tensor from. All are aligned, so that one plan serves for all."""
+    whole, rows = run.on_device(tensor), math.prod(tensor.shape[:axis])
+    sizes = [math.prod(shape) * whole.dtype.itemsize for shape in shapes]
+    *offsets, total = itertools.accumulate((align(size, WIDEST_ACCESS) for size in sizes), initial=0)
+    in_place = not total or (rows == 1 and total == whole.nbytes and whole.ptr % WIDEST_ACCESS == 0)
+    memory = whole if in_place else run.allocate((total,), np.dtype(np.uint8))
+    pieces = [memory.view(shape, whole.dtype, byte_offset=at) for shape, at in zip(shapes, offsets, strict=True)]
+    if not in_place:
+        _copy(run, whole, [piece for piece in pieces if piece.nbytes], rows, joining=False)
+    return pieces
+
+
+def _uploaded_together(run: Run, pieces: Sequence[AnyTensor]) -> list[DeviceTensor]:
+    arrays = [piece for piece in pieces if not isinstance(piece, DeviceTensor)]
+    if not arrays:
+        return list(map(run.on_device, pieces))
+    packed = run.on_device(np.concatenate(arrays, axis=None))
+    offsets = itertools.accumulate((array.nbytes for array in arrays), initial=0)
+    return [
+        piece if isinstance(piece, DeviceTensor) else packed.view(piece.shape, byte_offset=next(offsets))
+        for piece in pieces
+    ]
+
+
+def _copy(run: Run, whole: DeviceTensor, pieces: Sequence[DeviceTensor], rows: int, *, joining: bool) -> None:
+    device = run.resources.device
+    widths, addresses = [piece.nbytes // rows for piece in pieces], [piece.ptr for piece in pieces]
+    unit = math.gcd(WIDEST_ACCESS, whole.ptr, *widths, *addresses)
+    columns = itertools.accumulate((width // unit for width in widths), initial=0)
+    table = run.on_device(np.array([*columns, *addresses], np.int64))
+
+    source = _kernel_source(unit, joining)
+    kernel = load_kernels([source], device)[source]
+    run.statistics.kernels.add(source)
+    blocks = min(-(-whole.nbytes // (unit * _THREADS)), block_limit(device, _THREADS))
+    arguments = np.int64(whole.ptr), np.uint64(table.ptr), np.int64(len(pieces)), np.int64(rows)
+    read, written = ([table, *pieces], [whole]) if joining else ([table, whole], list(pieces))
+    regions = (
+        *(launch.Region(tensor.ptr, tensor.nbytes, read=True, written=False) for tensor in read),
+        *(launch.Region(tensor.ptr, tensor.nbytes, read=False, written=True) for tensor in written),
+    )
+    issue = functools.partial(driver.launch_kernel, kernel, blocks, _THREADS, arguments)
+    _submit(run, launch.Launch(source.name, regions, issue), read, written)
+    moved: list[dict[str, Any]] = [{"kind": "external", "bytes": whole.nbytes}]
+    record = {"name": source.name, "nodes": [run.node_name], "reads": moved, "writes": moved}
+    run.activity[run.node_name, source.name] = record
+
+
+def _submit(run: Run, record: launch.Launch, read: Sequence[DeviceTensor], written: Sequence[DeviceTensor]) -> None:
+    sources = dict.fromkeys(tensor._block for tensor in read)
+    earlier = dict.fromkeys(work for work in (run.last_work, *(block.last_write for block in sources)) if work)
+    run.state.begin(run.stream, slab_bytes=0, staging_bytes=0)  # which keeps the host from running too far ahead
+    for work in earlier:
+        work.order_before(run.stream)
+    launch.issue_all([record], run.stream)
+
+    suspects = [work for work in earlier if work.may_fail]
+    owners = [block.owner for block in sources if block.owner is not None]
+    work = run.last_work = Work(
+        run.stream, functools.partial(_first_fault, suspects) if suspects else None, owners or None
+    )
+    run.state.end(work, pinned_bytes=0)
+    for block in sources:
+        block.mark_used(work)
+    for tensor in written:
+        tensor._block.mark_written(work)
+
+
+def _first_fault(suspects: Sequence[Work]) -> OnnxGpuError | None:
+    for work in suspects:
+        if fault := work.finish():
+            return fault
+    return None
+
+
+@functools.cache
+def _kernel_source(unit: int, joining: bool) -> KernelSource:
+    name = "join_pieces" if joining else "cut_pieces"
+    lines = [
+        "using index_t = long long;",
+        headers_text(("pieces.cuh",)),
+        f'extern "C" __global__ void __launch_bounds__({_THREADS})',
+        f"{name}(int64_t whole, const int64_t* __restrict__ table, index_t count, index_t rows) {{",
+        f"  copy_pieces<{unit}, {str(joining).lower()}>(whole, table, count, rows);",
+        "}\n",
+    ]
+    return KernelSource(name, "\n".join(lines))

@@ -1,0 +1,122 @@
+"""A graph as a list of steps: segments, and between them what the host does. Subgraphs are programs too."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_gpu.errors import OnnxGpuError
+from onnx_gpu.graph.structure import constant_of
+from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
+from onnx_gpu.operators.registry import Operation
+from onnx_gpu.provider import Part
+from onnx_gpu.providers.cuda.planning.operations import BoundNodes
+from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece, Segment
+from onnx_gpu.providers.cuda.running.constants import Constants
+from onnx_gpu.providers.cuda.running.host_formula import HostFormulaRunner
+from onnx_gpu.providers.cuda.running.plan_cache import Statistics
+from onnx_gpu.providers.cuda.running.resources import Resources
+from onnx_gpu.providers.cuda.running.run import Run
+from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
+from onnx_gpu.providers.cuda.running.subgraph import Subgraph
+from onnx_gpu.providers.cuda.running.weights import WeightStore
+
+
+class Program:
+    """A tensor is an `AnyTensor`, a sequence a list that nothing edits, and an optional its content or None."""
+
+    def __init__(self, part: Part, steps: Sequence[_Step], constants: Constants) -> None:
+        self.inputs, self._outputs = part.inputs, part.outputs
+        self._constants = constants
+        last_user = {value: step for step in steps for value in (*step.inputs, *step.outputs)}
+        self._steps: dict[_Step, list[ir.Value]] = {step: [] for step in steps}  # and what each is the last to use
+        for value, step in last_user.items():
+            if value is not None and value not in part.outputs and constant_of(value) is None:
+                self._steps[step].append(value)
+
+    def __call__(self, inputs: Sequence[Any], run: Run, for_host: Collection[ir.Value] = ()) -> list[Any]:
+        """A segment that makes one of the outputs `for_host` copies it back along with its error record."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for step, last_uses in self._steps.items():
+            arguments = [self._look_up(value, values) for value in step.inputs]
+            if isinstance(step, SegmentRunner):
+                read_back = step.segment.read_back
+                stays = tuple(value not in for_host and value not in read_back for value in step.outputs)
+                values.update(zip(step.outputs, step.run(arguments, stays, run), strict=True))
+            else:
+                values.update(zip(step.outputs, step.run(arguments, run), strict=True))
+            for value in last_uses:
+                del values[value]
+        return [self._look_up(value, values) for value in self._outputs]
+
+    def _look_up(self, value: ir.Value | None, values: dict[ir.Value, Any]) -> Any:
+        if value is None:
+            return None
+        if value in values:
+            return values[value]
+        array = constant_of(value)
+        assert array is not None
+        return self._constants.tensor(value, array)
+
+
+class HostDriven:
+    """Calls an operator's function with the run's values. It takes its inputs, then what each subgraph captures."""
+
+    def __init__(self, operation: Operation, bodies: dict[str, Program]) -> None:
+        self._operation, self._bodies = operation, bodies
+        self._captured = {name: body.inputs[len(operation.keywords[name].inputs) :] for name, body in bodies.items()}
+        self.inputs = (*operation.inputs, *(value for values in self._captured.values() for value in values))
+        self.outputs = operation.outputs
+
+    def run(self, inputs: Sequence[Any], run: Run) -> Sequence[Any]:
+        operation, count = self._operation, len(self._operation.inputs)
+        arguments = [
+            run.on_host(argument) if position in operation.host_positions and argument is not None else argument
+            for position, argument in enumerate(inputs[:count])
+        ]
+        captured = iter(inputs[count:])
+        keywords = {**operation.keywords, **dict.fromkeys(operation.needs, run)}
+        for name, body in self._bodies.items():
+            keywords[name] = Subgraph(keywords[name], body, [next(captured) for _ in self._captured[name]], run)
+        outer, run.node_name = run.node_name, operation.node.name
+        try:
+            results = operation.function(*arguments, **keywords)
+        except OnnxGpuError:
+            raise  # from a subgraph, and it names its own node
+        except OPERATOR_ERRORS as error:
+            raise node_failure(operation.node, [getattr(each, "shape", None) for each in arguments], error) from error
+        run.node_name = outer
+        return results[: len(self.outputs)] if isinstance(results, tuple) else (results,)
+
+
+_Step = SegmentRunner | HostFormulaRunner | HostDriven
+
+
+class ProgramBuilder:
+    """All the programs of a part share its weights and statistics. Nothing is lowered until it first runs."""
+
+    def __init__(self, part: Part, resources: Resources, weights: WeightStore, statistics: Statistics) -> None:
+        self._resources, self._weights, self._statistics = resources, weights, statistics
+        self._cutter = Cutter(BoundNodes(part.nodes), part.inputs)
+        self.constants = Constants(weights, resources.device.id)
+        self.segment_count = 0
+        self.outermost = self._program(part, None)
+
+    def _program(self, part: Part, graph: ir.Graph | None) -> Program:
+        return Program(part, list(map(self._step, self._cutter.cut(graph, part.outputs))), self.constants)
+
+    def _step(self, piece: Piece) -> _Step:
+        if isinstance(piece, Segment):
+            self.segment_count += 1
+            return self._runner(piece)
+        if isinstance(piece, HostFormula):
+            return HostFormulaRunner(self._runner(piece.segment))
+        graphs = {name: graph for name, graph in piece.keywords.items() if isinstance(graph, ir.Graph)}
+        return HostDriven(
+            piece, {name: self._program(Part.of_subgraph(graph), graph) for name, graph in graphs.items()}
+        )
+
+    def _runner(self, segment: Segment) -> SegmentRunner:
+        return SegmentRunner(segment, self._resources, self._weights, self._statistics)

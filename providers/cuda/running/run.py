@@ -1,0 +1,57 @@
+"""One run of a part: what its segments and the host's steps share, in every graph that is nested in it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_gpu.device import transfer
+from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.providers.cuda.planning.binding import Binding
+from onnx_gpu.providers.cuda.running.plan_cache import Statistics
+from onnx_gpu.providers.cuda.running.resources import Resources
+from onnx_gpu.providers.cuda.running.run_state import RunState
+
+# A tensor is an array if it came from the host or the host has worked it out, and otherwise it is on the device.
+AnyTensor: TypeAlias = DeviceTensor | NDArray[Any]
+
+# An array this small travels with a segment's parameters at no cost, and stays where the host can read it.
+SMALL_BYTES = 1024
+
+
+class Run:
+    def __init__(self, resources: Resources, statistics: Statistics, state: RunState, stream: Stream) -> None:
+        self.resources, self.statistics, self.state, self.stream = resources, statistics, state, stream
+        # Each work takes on the fault of the one before, so the last tells of the whole run, and tells only once.
+        self.last_work: Work | None = None
+        self.node_name: str | None = None  # of the node that the host is driving
+        # For `explain`, by segment or node. One that runs many times keeps its last entry.
+        self.activity: dict[object, Binding | dict[str, Any]] = {}
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor:
+        block = self.resources.allocate(math.prod(shape) * dtype.itemsize)
+        return DeviceTensor._over(block, shape, dtype, self.resources.device.id)
+
+    def on_device(self, tensor: AnyTensor) -> DeviceTensor:
+        if isinstance(tensor, DeviceTensor):
+            return tensor
+        uploaded = self.allocate(tensor.shape, tensor.dtype)
+        uploaded._block.mark_written(transfer.upload(uploaded.ptr, tensor, self.stream))
+        return uploaded
+
+    def on_host(self, tensor: AnyTensor) -> NDArray[Any]:
+        return tensor.numpy(stream=self.stream) if isinstance(tensor, DeviceTensor) else tensor
+
+    def for_many_reads(self, value: Any) -> Any:
+        """A value of any kind with its large arrays uploaded, since each segment that reads one would do that anew."""
+        return map_tensors(lambda tensor: self.on_device(tensor) if tensor.nbytes > SMALL_BYTES else tensor, value)
+
+
+def map_tensors(function: Callable[[AnyTensor], AnyTensor], value: Any) -> Any:
+    """Apply `function` to a tensor, or to those in a sequence or an optional."""
+    if isinstance(value, list):
+        return [map_tensors(function, item) for item in value]
+    return None if value is None else function(value)
