@@ -56,6 +56,13 @@ def attention_sizes(shapes: Sequence[_MaybeShape], q_num_heads: int | None, kv_n
     return AttentionSizes(batch, heads, kv_heads, queries, past, past + new_keys, head_size, value_size)
 
 
+def reported_stage(qk_matmul_output_mode: int) -> int:
+    """Whether the fourth output has the scores as scaled (0), capped (1), masked (2) or normalised (3)."""
+    if qk_matmul_output_mode not in range(4):
+        raise ValueError(f"qk_matmul_output_mode must be from 0 to 3, not {qk_matmul_output_mode}")
+    return qk_matmul_output_mode
+
+
 def key_window(is_causal: int, left_window_size: int, right_window_size: int) -> tuple[int | None, int | None]:
     """How many keys before and after its own position a query sees. None is all."""
     if min(left_window_size, right_window_size) < -1:

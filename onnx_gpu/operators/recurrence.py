@@ -69,6 +69,14 @@ def directions(
     return tuple(Direction(flag, tuple(decoded[at * each : (at + 1) * each])) for at, flag in enumerate(reversals))
 
 
+def check_quantized_weights(codes: Sequence[Size], scale: Sequence[Size], zero_point: Sequence[Size]) -> None:
+    """The codes are the transposes of LSTM's weights, with a scale for each direction, or for each of its columns."""
+    if len(codes) != 3 or scale not in (codes[:1], codes[::2]) or zero_point != scale:
+        raise ValueError(
+            "weights must have rank 3, and scales and zero points shape [directions] or [directions, gates]"
+        )
+
+
 def recurrent_sizes(
     op_type: str, shapes: Sequence[Sequence[Size] | None], direction_count: int, hidden_size: int | None, layout: int
 ) -> RecurrentSizes:

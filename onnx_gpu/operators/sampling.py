@@ -9,6 +9,7 @@ from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window
 
 GRID_CUBIC_COEFFICIENT = -0.75
+FAR_OUTSIDE = 1 << 30  # where infinite and NaN coordinates go, so that they convert to integers
 
 
 def grid_sample_mode(mode: str, padding_mode: str) -> str:
@@ -35,6 +36,20 @@ def check_regions(x: Sequence[Size], rois: Sequence[Size], width: int, pooled: S
         raise ValueError(f"the input must have rank 4, and rois shape [count, {width}]")
     if len(pooled) != 2 or min(pooled) < 1:
         raise ValueError(f"the pooled shape must be two positive sizes, not {list(pooled)}")
+
+
+def check_roi_align(
+    x: Sequence[Size],
+    rois: Sequence[Size],
+    batch_indices: Sequence[Size],
+    pooled: Sequence[int],
+    mode: str,
+    transformation: str,
+) -> None:
+    one_of("mode", mode, "avg", "max")
+    one_of("coordinate_transformation_mode", transformation, "half_pixel", "output_half_pixel")
+    check_regions(x, rois, 4, pooled)
+    same_size(batch_indices, rois[:1], "the shape of batch_indices and the number of rois")
 
 
 def deformable_window(

@@ -63,6 +63,16 @@ def _check_components(shape: Sequence[Size]) -> None:
         raise ValueError("the last axis must have size 1 for real values, or 2 for complex ones")
 
 
+def window_period(length: Size, periodic: int) -> Size:
+    if length < 0:
+        raise ValueError(f"size cannot be {length}")
+    return length if periodic else length - 1
+
+
+def hamming_coefficients(alpha: float | None, beta: float | None) -> tuple[float, float]:
+    return HAMMING_BEFORE_OPSET_29 if alpha is None or beta is None else (alpha, -beta)
+
+
 def mel_band_edges(bands: int, dft_length: int, sample_rate: int, lower: float, upper: float) -> NDArray[np.int64]:
     """Band `i` rises from bin `edges[i]`, peaks at the next edge and has fallen by the one after."""
     if bands < 0 or dft_length < 1 or sample_rate < 1:

@@ -10,6 +10,7 @@ from onnx_gpu.operators.attention import (
     cache_axis,
     head_shape,
     key_window,
+    reported_stage,
     rotary_pairs,
 )
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, shapes_of
@@ -41,9 +42,8 @@ def attention(
     right_window_size: int = -1,
 ) -> tuple[Array | None, ...]:
     sizes = attention_sizes(shapes_of(q, k, v, mask, past_k, past_v, lengths), q_num_heads, kv_num_heads)
-    if qk_matmul_output_mode not in range(4):
-        raise ValueError(f"qk_matmul_output_mode must be from 0 to 3, not {qk_matmul_output_mode}")
-    reported = qk_matmul_output_mode if output_count == 4 else None
+    stage = reported_stage(qk_matmul_output_mode)
+    reported = stage if output_count == 4 else None
     k, v = _as_heads(k, sizes.kv_heads), _as_heads(v, sizes.kv_heads)
     if past_k is not None and past_v is not None:
         k, v = np.concatenate([past_k, k], axis=2), np.concatenate([past_v, v], axis=2)

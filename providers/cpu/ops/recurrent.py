@@ -8,7 +8,7 @@ import onnx_ir as ir
 from scipy.special import expit
 
 from onnx_gpu.operators.contrib import MICROSOFT
-from onnx_gpu.operators.recurrence import Activation, Direction, directions, recurrent_sizes
+from onnx_gpu.operators.recurrence import Activation, Direction, check_quantized_weights, directions, recurrent_sizes
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, shapes_of
 from onnx_gpu.providers.cpu.ops.quantization import dynamic_quantize_linear
 from onnx_gpu.providers.cpu.precision import widens
@@ -202,11 +202,7 @@ def dynamic_quantize_lstm(
 
 
 def _real_weights(codes: Array, scale: Array, zero_point: Array) -> Array:
-    """The codes are the transposes of LSTM's weights, with a scale for each direction, or for each of its columns."""
-    if codes.ndim != 3 or scale.shape not in (codes.shape[:1], codes.shape[::2]) or zero_point.shape != scale.shape:
-        raise ValueError(
-            "weights must have rank 3, and scales and zero points shape [directions] or [directions, gates]"
-        )
+    check_quantized_weights(codes.shape, scale.shape, zero_point.shape)
     centered = codes.astype(np.float32) - zero_point.reshape(len(codes), 1, -1)
     return np.swapaxes(centered * scale.reshape(len(codes), 1, -1), 1, 2)
 

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx_gpu.operators.choices import one_of
-from onnx_gpu.operators.sampling import check_boxes, check_regions
-from onnx_gpu.operators.shapes import same_size
+from onnx_gpu.operators.sampling import check_boxes, check_regions, check_roi_align
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, only_element
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
@@ -27,10 +25,8 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Array:
-    one_of("mode", mode, "avg", "max")
-    one_of("coordinate_transformation_mode", coordinate_transformation_mode, "half_pixel", "output_half_pixel")
-    check_regions(x.shape, rois.shape, 4, (output_height, output_width))
-    same_size(batch_indices.shape, rois.shape[:1], "the shape of batch_indices and the number of rois")
+    pooled = output_height, output_width
+    check_roi_align(x.shape, rois.shape, batch_indices.shape, pooled, mode, coordinate_transformation_mode)
     check_unsigned_indices(batch_indices, len(x), "batch index")
     is_half_pixel = coordinate_transformation_mode == "half_pixel"
     corners = rois * spatial_scale - (0.5 if is_half_pixel else 0)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_gpu.operators.sampling import (
+    FAR_OUTSIDE,
     GRID_CUBIC_COEFFICIENT,
     affine_grid_shape,
     col2im_window,
@@ -19,8 +20,6 @@ from onnx_gpu.operators.sampling import (
 from onnx_gpu.providers.cpu.arrays import Array, listed, shapes_of, zero_of
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
-
-_FAR_OUTSIDE = 1 << 30  # where infinite and NaN coordinates go, so that they convert to integers
 
 
 class _Tap(NamedTuple):
@@ -49,7 +48,7 @@ def grid_sample(x: Array, grid: Array, *, align_corners: int, mode: str, padding
 
 
 def _taps(pixels: Array, size: int, mode: str, padding_mode: str, align_corners: int) -> list[_Tap]:
-    pixels = np.fmin(np.fmax(pixels, -_FAR_OUTSIDE), _FAR_OUTSIDE)
+    pixels = np.fmin(np.fmax(pixels, -FAR_OUTSIDE), FAR_OUTSIDE)
     whole = np.rint(pixels) if mode == "nearest" else np.floor(pixels)
     fraction, base = pixels - whole, whole.astype(np.int64)
     if mode == "nearest":

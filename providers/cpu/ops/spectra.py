@@ -7,11 +7,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from onnx_gpu.operators.spectra import (
     BLACKMAN,
-    HAMMING_BEFORE_OPSET_29,
     HANN,
     dft_transform,
+    hamming_coefficients,
     mel_band_edges,
     stft_frames,
+    window_period,
 )
 from onnx_gpu.providers.cpu.arrays import Array, only_element
 from onnx_gpu.providers.cpu.precision import widens
@@ -71,14 +72,12 @@ def blackman_window(size: Array, *, periodic: int, output_datatype: int) -> Arra
 def hamming_window(
     size: Array, *, periodic: int, output_datatype: int, alpha: float | None = None, beta: float | None = None
 ) -> Array:
-    return _cosine_sum(HAMMING_BEFORE_OPSET_29 if alpha is None or beta is None else (alpha, -beta), size, periodic)
+    return _cosine_sum(hamming_coefficients(alpha, beta), size, periodic)
 
 
 def _cosine_sum(coefficients: Sequence[float], size: Array, periodic: int) -> Array:
     length = only_element(size, "size")
-    if length < 0:
-        raise ValueError(f"size cannot be {length}")
-    angles = 2 * np.pi * np.arange(length) / (length if periodic else length - 1)
+    angles = 2 * np.pi * np.arange(length) / window_period(length, periodic)
     return np.asarray(sum(coefficient * np.cos(order * angles) for order, coefficient in enumerate(coefficients)))
 
 

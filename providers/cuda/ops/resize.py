@@ -139,7 +139,7 @@ def _interpolated(
             return cast(below, INT64) + value_of(tap[0] + 1 - reach)
 
         def weight(tap: Coordinates) -> Scalar:
-            found = _filter(abs(value_of(tap[0] + 1 - reach, x.dtype) - fraction) * (1 / stretch), mode, cubic_a)
+            found = filter_weight(abs(value_of(tap[0] + 1 - reach, x.dtype) - fraction) * (1 / stretch), mode, cubic_a)
             return select((source(tap) >= 0) & (source(tap) < axis.size), found, 0) if exclude_outside else found
 
         total = reduce_window([2 * reach], "add", lambda tap: read(_clamped_index(source(tap), axis)) * weight(tap))
@@ -151,7 +151,7 @@ def _interpolated(
     return _along(x, axis, element)
 
 
-def _filter(distance: Scalar, mode: str, cubic_a: float) -> Scalar:
+def filter_weight(distance: Scalar, mode: str, cubic_a: float) -> Scalar:
     if mode == "linear":
         return scalars.maximum(1 - distance, 0)
     near = ((cubic_a + 2) * distance - (cubic_a + 3)) * distance * distance + 1

@@ -1,0 +1,194 @@
+// The time loop of RNN, GRU and LSTM. A block takes some rows of the batch, in one direction, through every step, so
+// blocks never wait for one another. The inputs have been multiplied by W beforehand, for all steps at once.
+#include "generated.cuh"
+
+enum Function { Affine, Elu, HardSigmoid, LeakyRelu, Relu, ScaledTanh, Sigmoid, Softplus, Softsign, Tanh, ThresholdedRelu };
+
+template <Function F, class T> INLINE T activate(T x, T alpha, T beta) {
+  if constexpr (F == Affine) return alpha * x + beta;
+  else if constexpr (F == Elu) return x < 0 ? alpha * expm1(x) : x;
+  else if constexpr (F == HardSigmoid) return minimum(maximum(alpha * x + beta, T(0)), T(1));
+  else if constexpr (F == LeakyRelu) return x < 0 ? alpha * x : x;
+  else if constexpr (F == Relu) return maximum(x, T(0));
+  else if constexpr (F == ScaledTanh) return alpha * tanh(beta * x);
+  else if constexpr (F == Sigmoid) return 1 / (1 + exp(-x));
+  else if constexpr (F == Softplus) return maximum(x, T(0)) + log1p(exp(-fabs(x)));
+  else if constexpr (F == Softsign) return x / (1 + fabs(x));
+  else if constexpr (F == Tanh) return tanh(x);
+  else return x > alpha ? x : T(0);
+}
+
+// One of the operator's activations f, g and h, which may differ between the first direction and the second.
+template <Function First, Function Second, class T> struct Activation {
+  index_t direction;
+  T alpha, beta;
+  INLINE T operator()(T x) const {
+    return First == Second || direction == 0 ? activate<First>(x, alpha, beta) : activate<Second>(x, alpha, beta);
+  }
+};
+
+enum Cell { Rnn, Gru, GruLinearBeforeReset, Lstm, LstmCoupledGates };
+
+// What a block remembers of each of its rows. `Value` is volatile where this is in global memory.
+template <class Value, int Hidden, int Gates> struct RowMemory {
+  Value h[Hidden], c[Hidden];
+  Value operand[Hidden];  // what R multiplies, where that is not h itself
+  Value gates[Gates * Hidden];
+};
+
+template <int Hidden, class Work> INLINE void for_each_unit(int rows, Work work) {
+  for (index_t at = threadIdx.x; at < index_t(rows) * Hidden; at += blockDim.x) work(at / Hidden, at % Hidden);
+  __syncthreads();
+}
+
+// gates[gate] = start(row, gate) + sum over k of vector(row)[k] * weight(gate, k), for gates from `first` to `end`.
+// A weight is loaded once for `Tile` rows, and neighbouring threads load neighbouring weights.
+template <int Hidden, int Tile, class Row, class Start, class Vector, class Weight>
+INLINE void feed_back(Row* memory, int rows, int first, int end, Start start, Vector vector, Weight weight) {
+  using T = decltype(weight(0, 0));
+  for (int first_row = 0; first_row < rows; first_row += Tile) {
+    for (int gate = first + threadIdx.x; gate < end; gate += blockDim.x) {
+      T starts[Tile], sums[Tile] = {};
+#pragma unroll
+      for (int i = 0; i < Tile; ++i) starts[i] = start(min(first_row + i, rows - 1), gate);
+#pragma unroll 8
+      for (int k = 0; k < Hidden; ++k) {
+        const T factor = weight(gate, k);
+#pragma unroll
+        for (int i = 0; i < Tile; ++i) sums[i] += vector(min(first_row + i, rows - 1))[k] * factor;
+      }
+#pragma unroll
+      for (int i = 0; i < Tile; ++i)
+        if (first_row + i < rows) memory[first_row + i].gates[gate] = starts[i] + sums[i];
+    }
+  }
+  __syncthreads();
+}
+
+// operand = h as DynamicQuantizeLinear and DequantizeLinear would leave it, with one scale for all the rows.
+template <int Hidden, class Row> INLINE void round_state_to_codes(Row* memory, int rows) {
+  float low = 0, high = 0;
+  for (index_t at = threadIdx.x % 32; at < index_t(rows) * Hidden; at += 32) {  // every warp finds the range for itself
+    const float h = memory[at / Hidden].h[at % Hidden];
+    low = minimum(low, h), high = maximum(high, h);
+  }
+  for (int distance = 16; distance > 0; distance /= 2) {
+    low = minimum(low, __shfl_xor_sync(0xffffffff, low, distance));
+    high = maximum(high, __shfl_xor_sync(0xffffffff, high, distance));
+  }
+  const auto saturated = [](float code) { return fminf(fmaxf(code, 0), 255); };
+  const float scale = high == low ? 1 : (high - low) / 255, zero = saturated(rintf(-low / scale));
+  for_each_unit<Hidden>(rows, [&](int row, int unit) {
+    memory[row].operand[unit] = (saturated(rintf(memory[row].h[unit] / scale) + zero) - zero) * scale;
+  });
+}
+
+// y is [steps][directions][batch][Hidden], and finals is [states][directions][batch][Hidden].
+//
+//   projected(step, row, direction, gate)   x times W, and the biases that can be added to it
+//   feedback(direction, gate, k)            R
+//   initial(state, direction, row, unit)    h, and then LSTM's c
+//   extra(direction, i)                     LSTM's peepholes, or the recurrent bias of GRU's candidate
+//   parameter(direction, activation, i)     alpha and beta
+//
+// The rows of a block are in shared memory if `SharedRows` is not 0, and otherwise in `scratch`, which has a RowMemory
+// for each direction and row.
+template <Cell Kind, int Hidden, int Tile, int SharedRows, bool HasPeepholes, bool QuantizesState, class F, class G,
+          class H, class Out, class Projected, class Feedback, class Initial, class Extra, class Length,
+          class Parameter, class IsReversed, class T>
+INLINE void recurrent_steps(Out* y, Out* finals, Projected projected, Feedback feedback, Initial initial, Extra extra,
+                            Length length, Parameter parameter, IsReversed is_reversed, T clip, index_t steps,
+                            index_t directions, index_t batch, index_t rows_per_block, T* scratch = nullptr) {
+  constexpr bool is_lstm = Kind == Lstm || Kind == LstmCoupledGates;
+  constexpr int Gates = is_lstm ? 4 : Kind == Rnn ? 1 : 3;
+  const index_t groups = (batch + rows_per_block - 1) / rows_per_block;
+
+  for (index_t task = blockIdx.x; task < directions * groups; task += gridDim.x) {
+    const index_t direction = task / groups, first_row = task % groups * rows_per_block;
+    const int rows = min(rows_per_block, batch - first_row);
+    const auto memory = [&] {
+      if constexpr (SharedRows > 0) {
+        __shared__ RowMemory<T, Hidden, Gates> shared[SharedRows];
+        return &shared[0];
+      } else {
+        return reinterpret_cast<RowMemory<volatile T, Hidden, Gates>*>(scratch) + direction * batch + first_row;
+      }
+    }();
+
+    const auto clipped = [&](T x) { return minimum(maximum(x, -clip), clip); };
+    const auto f = [&](T x) { return F{direction, parameter(direction, 0, 0), parameter(direction, 0, 1)}(clipped(x)); };
+    const auto g = [&](T x) { return G{direction, parameter(direction, 1, 0), parameter(direction, 1, 1)}(clipped(x)); };
+    const H squash{direction, parameter(direction, 2, 0), parameter(direction, 2, 1)};
+    const auto weight = [&](int gate, int k) { return feedback(direction, gate, k); };
+    const auto h_of = [&](int row) { return memory[row].h; };
+    const auto operand_of = [&](int row) { return memory[row].operand; };
+    const auto place = [&](index_t outer, int row, int unit) {
+      return ((outer * directions + direction) * batch + first_row + row) * Hidden + unit;
+    };
+    const auto set_finals = [&](int row, int unit, T h, T c) {
+      finals[place(0, row, unit)] = convert<Out>(h);
+      if constexpr (is_lstm) finals[place(1, row, unit)] = convert<Out>(c);
+    };
+
+    const bool runs_backwards = is_reversed(direction);
+    index_t longest = 0;
+    for (int row = 0; row < rows; ++row) longest = max(longest, index_t(length(first_row + row)));
+    const auto length_of = [&](int row) { return SharedRows == 1 ? longest : index_t(length(first_row + row)); };
+
+    for_each_unit<Hidden>(rows, [&](int row, int unit) {
+      memory[row].h[unit] = initial(0, direction, first_row + row, unit);
+      memory[row].c[unit] = is_lstm ? initial(1, direction, first_row + row, unit) : T(0);
+      if (length_of(row) == 0) set_finals(row, unit, 0, 0);
+      for (index_t step = length_of(row); step < steps; ++step) y[place(step, row, unit)] = convert<Out>(T(0));
+    });
+
+    // A row that has ended runs on unseen.
+    for (index_t step = 0; step < longest; ++step) {
+      const auto time_of = [&](int row) {
+        return runs_backwards && step < length_of(row) ? length_of(row) - 1 - step : step;
+      };
+      const auto input = [&](int row, int gate) { return projected(time_of(row), first_row + row, direction, gate); };
+
+      if constexpr (QuantizesState) {
+        round_state_to_codes<Hidden>(memory, rows);
+        feed_back<Hidden, Tile>(memory, rows, 0, Gates * Hidden, input, operand_of, weight);
+      } else if constexpr (Kind == Gru) {
+        feed_back<Hidden, Tile>(memory, rows, 0, 2 * Hidden, input, h_of, weight);
+        for_each_unit<Hidden>(rows, [&](int row, int unit) {
+          memory[row].operand[unit] = f(memory[row].gates[Hidden + unit]) * memory[row].h[unit];
+        });
+        feed_back<Hidden, Tile>(memory, rows, 2 * Hidden, 3 * Hidden, input, operand_of, weight);
+      } else {
+        const auto start = [&](int row, int gate) {
+          const bool is_reset_later = Kind == GruLinearBeforeReset && gate >= 2 * Hidden;
+          return is_reset_later ? extra(direction, gate - 2 * Hidden) : input(row, gate);
+        };
+        feed_back<Hidden, Tile>(memory, rows, 0, Gates * Hidden, start, h_of, weight);
+      }
+
+      for_each_unit<Hidden>(rows, [&](int row, int unit) {
+        const auto gate = [&](int which) -> T { return memory[row].gates[which * Hidden + unit]; };
+        T h = memory[row].h[unit], c = 0;
+        if constexpr (is_lstm) {
+          c = memory[row].c[unit];
+          const auto opened = [&](int which) {  // the gates and their peepholes are in the order input, output, forget
+            return f(HasPeepholes ? gate(which) + extra(direction, which * Hidden + unit) * c : gate(which));
+          };
+          const T admit = opened(0);
+          c = (Kind == LstmCoupledGates ? 1 - admit : opened(2)) * c + admit * g(gate(3));
+          h = opened(1) * squash(c);
+          memory[row].c[unit] = c;
+        } else if constexpr (Kind == Rnn) {
+          h = f(gate(0));
+        } else {
+          const T update = f(gate(0));
+          const T candidate = Kind == Gru ? gate(2) : input(row, 2 * Hidden + unit) + f(gate(1)) * gate(2);
+          h = (1 - update) * g(candidate) + update * h;
+        }
+        memory[row].h[unit] = h;
+        if (step < length_of(row)) y[place(time_of(row), row, unit)] = convert<Out>(h);
+        if (step == length_of(row) - 1) set_finals(row, unit, h, c);
+      });
+    }
+  }
+}

@@ -1,0 +1,196 @@
+"""Attention and its rotary embedding."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_gpu.operators.attention import attention_sizes, head_shape, key_window, reported_stage, rotary_pairs
+from onnx_gpu.operators.sizes import Size
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
+from onnx_gpu.providers.cuda.ops.layout import concat
+from onnx_gpu.providers.cuda.ops.matrices import matmul, swap_last_axes
+from onnx_gpu.providers.cuda.ops.reductions import max_over, sum_over
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import divide
+from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, DType, compute_type
+from onnx_gpu.providers.cuda.values.scalars import (
+    Scalar,
+    all_of,
+    apply,
+    at_least,
+    cast,
+    choose,
+    constant,
+    maximum,
+    select,
+    value_of,
+    within,
+)
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import (
+    broadcast_read,
+    convert,
+    elementwise,
+    narrow,
+    reshape,
+    shapes_of,
+    transpose,
+    widened,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """How the product of a query and a key becomes a weight."""
+
+    scale: Scalar
+    softcap: float
+    mask: Tensor | None  # added to the scores; it hides the keys that it does not reach
+    lengths: Tensor | None  # how many keys each row of the batch has; the rest of the cache may hold anything
+    past: Size  # the first query's position among the keys. If it is 0, the queries end where `lengths` does
+    window: tuple[int | None, int | None]  # how many keys a query sees before and after its position
+    softmax_type: DType
+
+
+@operators.register("Attention")
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    past_k: Tensor | None = None,
+    past_v: Tensor | None = None,
+    lengths: Tensor | None = None,
+    *,
+    is_causal: int,
+    softcap: float,
+    qk_matmul_output_mode: int,
+    q_num_heads: int | None = None,
+    kv_num_heads: int | None = None,
+    scale: float | None = None,
+    softmax_precision: int | None = None,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    builder: Builder,
+    node: ir.Node,
+) -> tuple[Tensor, ...]:
+    sizes = attention_sizes(shapes_of(q, k, v, mask, past_k, past_v, lengths), q_num_heads, kv_num_heads)
+    reported = reported_stage(qk_matmul_output_mode)
+    k, v = _as_heads(k, sizes.kv_heads), _as_heads(v, sizes.kv_heads)
+    if past_k is not None and past_v is not None:
+        k, v = concat(past_k, k, axis=2), concat(past_v, v, axis=2)
+    real = compute_type(q.dtype)
+    scoring = Scoring(
+        1 / apply("sqrt", maximum(value_of(sizes.head_size, real), 1)) if scale is None else constant(scale, real),
+        softcap,
+        mask,
+        lengths,
+        sizes.past,
+        key_window(is_causal, left_window_size, right_window_size),
+        FLOAT64 if softmax_precision == ir.DataType.DOUBLE else real,
+    )
+    y, stages = attend(_as_heads(q, sizes.heads), k, v, scoring, builder, node)
+    return _as_given(convert(y, q.dtype), q.rank), k, v, convert(stages[reported], q.dtype)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, builder: Builder, node: ir.Node
+) -> tuple[Tensor, list[Tensor]]:
+    """The core, on tensors of [batch, heads, sequence, size], in the compute type: scores outgrow float16.
+
+    Also gives the scores as scaled, capped, masked and normalised, which cost nothing unless they are read.
+    """
+    products = _grouped_product(widened(q), swap_last_axes(widened(k)), builder, node)
+    scaled = elementwise(lambda product: product * scoring.scale, products)
+    cap = scoring.softcap
+    capped = elementwise(lambda score: cap * apply("tanh", score / cap), scaled) if cap else scaled
+    masked = define(capped.shape, capped.dtype, lambda index: _masked_score(capped, index, scoring))
+    weights = convert(_softmax_or_zeros(convert(masked, scoring.softmax_type)), masked.dtype)
+    values = convert(v if scoring.lengths is None else _zeroed_beyond(v, scoring.lengths), weights.dtype)
+    return _grouped_product(weights, values, builder, node), [scaled, capped, masked, weights]
+
+
+def _grouped_product(left: Tensor, shared: Tensor, builder: Builder, node: ir.Node) -> Tensor:
+    """The heads that share a key head are stacked as more rows, so that nothing is repeated."""
+    batch, heads, rows, inner = left.shape
+    if heads != shared.shape[1]:
+        # Stored as it is, or else a softmax's rows would be looked for among the stacked ones.
+        left = reshape(builder.dense(left), (batch, shared.shape[1], heads // shared.shape[1] * rows, inner))
+    return reshape(matmul(left, shared, builder=builder, node=node), (batch, heads, rows, shared.shape[3]))
+
+
+def _masked_score(scores: Tensor, index: Coordinates, scoring: Scoring) -> Scalar:
+    score, (row, _, query, key) = scores[index], index
+    visible = []
+    if (mask := scoring.mask) is not None:
+        reach = mask.shape[-1] if mask.rank else scores.shape[3]
+        given = broadcast_read(mask, index, (*scores.shape[:3], reach))
+        bias = select(given, 0, constant(-np.inf, score.dtype)) if mask.dtype == BOOL else cast(given, score.dtype)
+        score = choose(within(key, reach), score + bias, -np.inf)
+    distance = value_of(key - query - scoring.past)
+    if scoring.lengths is not None:
+        end = scoring.lengths[row,]
+        visible.append(value_of(key) < end)
+        distance = distance if scoring.past else distance - (end - scores.shape[2])
+    before, after = scoring.window
+    if before is not None:
+        visible.append(distance >= -before)
+    if after is not None:
+        visible.append(distance <= after)
+    return select(all_of(visible), score, -np.inf)
+
+
+def _zeroed_beyond(v: Tensor, lengths: Tensor) -> Tensor:
+    """A weight of 0 does not cancel a NaN."""
+    return define(v.shape, v.dtype, lambda index: choose(value_of(index[2]) < lengths[index[:1]], v[index], 0))
+
+
+def _softmax_or_zeros(scores: Tensor) -> Tensor:
+    """A row with every key hidden becomes zeros. Any other's largest term is 1."""
+    least = np.finfo(scores.dtype).min
+    powers = elementwise(lambda score, peak: apply("exp", score - maximum(peak, least)), scores, max_over(scores, [3]))
+    return elementwise(lambda power, total: power * (1 / maximum(total, 1)), powers, sum_over(powers, [3]))
+
+
+def _as_heads(x: Tensor, heads: Size) -> Tensor:
+    return x if x.rank == 4 else transpose(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
+
+
+def _as_given(heads: Tensor, rank: int) -> Tensor:
+    batch, count, length, size = heads.shape
+    return heads if rank == 4 else reshape(transpose(heads, (0, 2, 1, 3)), (batch, length, count * size))
+
+
+@operators.register("RotaryEmbedding")
+def rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    *,
+    interleaved: int,
+    rotary_embedding_dim: int,
+    num_heads: int | None = None,
+    node: ir.Node,
+) -> Tensor:
+    shape = head_shape("X", x.shape, num_heads)
+    pairs = rotary_pairs(shape, cos.shape, sin.shape, shapes_of(position_ids)[0], rotary_embedding_dim)
+    heads, (batch, _, length, head_size) = _as_heads(x, shape[1]), shape
+
+    def coefficient(cache: Tensor, index: Coordinates) -> Scalar:
+        """`index` is the row, the token and the pair."""
+        if position_ids is None:
+            return broadcast_read(cache, index, (batch, length, pairs))
+        position = broadcast_read(position_ids, index[:2], (batch, length))
+        return cache[position_on_axis(position, cache.shape[0], node, from_end=False), index[2]]
+
+    def element(index: Coordinates) -> Scalar:
+        pair, side = divide(index[3], 2) if interleaved else divide(index[3], pairs)[::-1]
+        partner = heads[(*index[:3], 2 * pair + 1 - side if interleaved else pair + (1 - side) * pairs)]
+        cosine, sine = (coefficient(cache, (index[0], index[2], pair)) for cache in (cos, sin))
+        return heads[index] * cosine + select(at_least(side, 1), partner, -partner) * sine
+
+    turned = define((*shape[:3], 2 * pairs), x.dtype, element)
+    return _as_given(concat(turned, narrow(heads, 3, 2 * pairs, head_size - 2 * pairs), axis=3), x.rank)

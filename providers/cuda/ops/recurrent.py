@@ -1,0 +1,165 @@
+"""RNN, GRU and LSTM: one product for the inputs of all steps, and then `recurrent.cuh` for the loop over time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_gpu.operators.recurrence import GATE_COUNTS, Activation, Direction, directions, recurrent_sizes
+from onnx_gpu.operators.sizes import Size, ceil_div
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
+from onnx_gpu.providers.cuda.ops.matrices import matmul, swap_last_axes
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, c_type, compute_type
+from onnx_gpu.providers.cuda.values.scalars import Scalar, at_least, checked_index, constant, lookup, select, value_of
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import narrow, reshape, shapes_of, transpose, widened
+
+_WARP = 32
+_MAX_THREADS = 1024
+_SHARED_BYTES = 48 << 10  # what a kernel may declare on every GPU
+_VECTORS_BESIDE_GATES = 3  # in a `RowMemory`
+_ACTIVATION_SLOTS = 3
+
+# Each block reads all of R at each step. Where R outgrows a multiprocessor's cache, many rows had better share a block.
+_CACHED_WEIGHT_BYTES = 64 << 10
+_MANY_ROWS = 16
+_ROW_TILE = 4
+
+
+@dataclass(frozen=True)
+class Cell:
+    """What a node's attributes say about one step."""
+
+    op_type: str
+    kind: str  # a `Cell` of `recurrent.cuh`
+    ways: tuple[Direction, ...]
+    clip: float | None
+    quantizes_state: bool = False
+
+
+@operators.register("RNN")
+@operators.register("GRU")
+@operators.register("LSTM")
+def recurrent(
+    *inputs: Tensor | None,
+    direction: str,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+    input_forget: int = 0,
+    builder: Builder,
+    node: ir.Node,
+) -> tuple[Tensor, ...]:
+    kind = "GruLinearBeforeReset" if linear_before_reset else "LstmCoupledGates" if input_forget else None
+    ways = directions(node.op_type, direction, activations, activation_alpha, activation_beta)
+    cell = Cell(node.op_type, kind or node.op_type.capitalize(), ways, clip)
+    return run_cell(cell, inputs, hidden_size, layout, builder, node)
+
+
+def run_cell(
+    cell: Cell, inputs: Sequence[Tensor | None], hidden_size: int | None, layout: int, builder: Builder, node: ir.Node
+) -> tuple[Tensor, ...]:
+    """Y, and then the last value of each state. `inputs` are in LSTM's order, as far as the node has them."""
+    count = len(cell.ways)
+    sizes = recurrent_sizes(cell.op_type, shapes_of(*inputs), count, hidden_size, layout)
+    x, w, r, bias, lengths, initial_h, initial_c, peepholes = (*inputs, *[None] * (8 - len(inputs)))
+    assert x is not None and w is not None and r is not None
+    steps, batch, hidden, real = sizes.steps, sizes.batch, int(sizes.hidden), compute_type(x.dtype)
+    states = [initial_h, initial_c] if cell.op_type == "LSTM" else [initial_h]
+    y = builder.empty((steps, count, batch, hidden), x.dtype)
+    finals = builder.empty((len(states), count, batch, hidden), x.dtype)
+
+    def initial(index: Coordinates) -> Scalar:
+        at = (index[2], index[1], index[3]) if layout else index[1:]
+        return lookup([constant(0, real) if state is None else state[at] for state in states], index[0])
+
+    def length(index: Coordinates) -> Scalar:
+        return value_of(steps) if lengths is None else checked_index(lengths[index], steps + 1, node, from_end=False)
+
+    if not finals.is_empty:
+        extra = peepholes
+        if bias is not None and cell.kind == "GruLinearBeforeReset":
+            extra = narrow(bias, 1, 5 * hidden, hidden)
+        if lengths is not None:
+            builder.materialize(lengths)
+        arguments: list[Argument] = [
+            Pointer(y, read=False, written=True),
+            Pointer(finals, read=False, written=True),
+            Elements(_projected_inputs(cell, x, w, bias, layout, builder, node)),
+            Elements(builder.dense(r, order=(0, 2, 1))),
+            Elements(define(finals.shape, real, initial)),
+            Elements(extra or define((1, 1), real, lambda _: 0)),
+            Elements(define((batch,), INT64, length)),
+            Elements(_activation_parameters(cell.ways, real)),
+            Elements(_literals([way.is_reversed for way in cell.ways], BOOL)),
+            constant(np.inf if cell.clip is None else cell.clip, real),
+        ]
+        _launch_steps(cell, arguments, y, peepholes is not None, builder)
+    last = [reshape(narrow(finals, 0, state, 1), finals.shape[1:]) for state in range(len(states))]
+    return (transpose(y, (2, 0, 1, 3)), *(transpose(each, (1, 0, 2)) for each in last)) if layout else (y, *last)
+
+
+def _projected_inputs(
+    cell: Cell, x: Tensor, w: Tensor, bias: Tensor | None, layout: int, builder: Builder, node: ir.Node
+) -> Tensor:
+    """[steps, batch, directions, gates], in the compute type, since a 16-bit result must be rounded only once."""
+    count, gates, features = w.shape
+    weights = swap_last_axes(reshape(widened(w), (count * gates, features)))
+    product = reshape(matmul(widened(x), weights, builder=builder, node=node), (*x.shape[:2], count, gates))
+    product = transpose(product, (1, 0, 2, 3)) if layout else product
+    if bias is None:
+        return product
+
+    def element(index: Coordinates) -> Scalar:
+        way, gate = index[2:]
+        recurrent_bias = bias[way, gate + gates]
+        if cell.kind == "GruLinearBeforeReset":  # the candidate's is multiplied by the reset gate
+            recurrent_bias = select(at_least(3 * gate, 2 * gates), 0, recurrent_bias)
+        return product[index] + (bias[way, gate] + recurrent_bias)
+
+    return define(product.shape, product.dtype, element)
+
+
+def _all_activations(way: Direction) -> tuple[Activation, ...]:
+    """The kernel takes f, g and h, whether or not the cell uses them."""
+    return (way.activations * _ACTIVATION_SLOTS)[:_ACTIVATION_SLOTS]
+
+
+def _activation_parameters(ways: Sequence[Direction], real: DType) -> Tensor:
+    values = [value for way in ways for each in _all_activations(way) for value in (each.alpha, each.beta)]
+    return reshape(_literals(values, real), (len(ways), _ACTIVATION_SLOTS, 2))
+
+
+def _literals(values: Sequence[float], dtype: DType) -> Tensor:
+    """A few numbers as part of a kernel's text, where the compiler can fold them."""
+    return define((len(values),), dtype, lambda index: lookup([constant(value, dtype) for value in values], index[0]))
+
+
+def _launch_steps(cell: Cell, operands: Sequence[Argument], y: Tensor, has_peepholes: bool, builder: Builder) -> None:
+    steps, count, batch, hidden = y.shape
+    real, gates = compute_type(y.dtype), GATE_COUNTS[cell.op_type] * hidden
+    row_elements = gates + _VECTORS_BESIDE_GATES * hidden
+    tile = _ROW_TILE if gates * hidden * y.dtype.itemsize > _CACHED_WEIGHT_BYTES and batch >= _MANY_ROWS else 1
+    # One scale quantises the states of the whole batch, so a block must see them all.
+    rows_per_block: Size = batch if cell.quantizes_state else tile
+    fits = isinstance(rows_per_block, int) and rows_per_block * row_elements * real.itemsize <= _SHARED_BYTES
+    scratch = [] if fits else [Pointer(builder.empty((count, batch, row_elements), real), written=True)]
+
+    pairs = zip(_all_activations(cell.ways[0]), _all_activations(cell.ways[-1]), strict=True)
+    template = [cell.kind, hidden, tile, rows_per_block if fits else 0, int(has_peepholes), int(cell.quantizes_state)]
+    template += [f"Activation<{first.name}, {second.name}, {c_type(real)}>" for first, second in pairs]
+    gates_per_thread = ceil_div(gates, _MAX_THREADS)
+    builder.launch(
+        "recurrent.cuh",
+        f"recurrent_steps<{', '.join(map(str, template))}>",
+        [*operands, steps, count, batch, rows_per_block, *scratch],
+        blocks=count * ceil_div(batch, rows_per_block),
+        threads=ceil_div(gates, gates_per_thread * _WARP) * _WARP,
+    )

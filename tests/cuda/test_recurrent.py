@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from onnx_gpu import errors
+from onnx_gpu.operators.recurrence import GATE_COUNTS
+from tests.cuda.node_runs import assert_like_cpu
+from tests.support import CUDA, random_array, run_node
+
+pytestmark = pytest.mark.cuda
+
+BOTH_WAYS = {"direction": "bidirectional", "outputs": 2}
+CELLS = [("RNN", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {})]
+
+
+def inputs_of(op_type, steps, batch, hidden, *, features=3, ways=2, dtype=np.float32):
+    gates = GATE_COUNTS[op_type] * hidden
+    return [
+        random_array((steps, batch, features), dtype),
+        random_array((ways, gates, features), dtype),
+        random_array((ways, gates, hidden), dtype) / (2 * hidden**0.5),
+        random_array((ways, 2 * gates), dtype),
+        ((steps - np.arange(batch)) % (steps + 1)).astype(np.int32),
+        random_array((ways, batch, hidden), dtype),
+    ]
+
+
+@pytest.mark.parametrize(("op_type", "attributes"), CELLS)
+def test_a_long_sequence_needs_no_new_plan_and_few_launches(op_type, attributes):
+    runs = [inputs_of(op_type, steps, 2, 37) for steps in (5, 200)]
+    part = assert_like_cpu(op_type, *runs, constant=(1, 2, 3), **BOTH_WAYS, **attributes)
+    assert part["lowerings"] == 1
+    assert len(part["launches"]) <= 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("op_type", "attributes"), CELLS)
+def test_rows_that_share_a_block(op_type, attributes):
+    assert_like_cpu(op_type, inputs_of(op_type, 3, 18, 131), **BOTH_WAYS, **attributes)
+
+
+@pytest.mark.slow
+def test_a_state_beyond_shared_memory():
+    assert_like_cpu("LSTM", inputs_of("LSTM", 2, 2, 901, ways=1, dtype=np.float64), outputs=3, rtol=1e-10, atol=1e-12)
+
+
+def test_each_direction_has_its_own_activations():
+    names = ["Sigmoid", "LeakyRelu", "HardSigmoid", "ThresholdedRelu"]
+    assert_like_cpu("GRU", inputs_of("GRU", 4, 2, 3), activations=names, activation_alpha=[0.3, 0.1, 0.2], **BOTH_WAYS)
+
+
+@pytest.mark.parametrize(("steps", "batch", "features"), [(0, 2, 3), (2, 0, 3), (2, 2, 0)])
+def test_empty_inputs(steps, batch, features):
+    assert_like_cpu("LSTM", inputs_of("LSTM", steps, batch, 4, features=features), **BOTH_WAYS)
+
+
+def test_a_negative_length_does_not_count_from_the_end():
+    inputs = [*inputs_of("RNN", 4, 1, 3)[:4], np.array([-1], np.int32)]
+    with pytest.raises(errors.InvalidArgument, match=r"-1 is out of range \[0, 4\]"):
+        run_node(CUDA, "RNN", inputs, **BOTH_WAYS)
+
+
+def test_one_scale_quantises_the_states_of_a_whole_batch():
+    def quantised(batch):
+        x, w, r, *rest = inputs_of("LSTM", 4, batch, 6)
+        w, r = ((each.swapaxes(1, 2) * 30).astype(np.int8) for each in (w, r))
+        return [x, w, r, *rest, None, None, *[np.full(2, 0.03, np.float32), np.ones(2, np.int8)] * 2]
+
+    options = {"domain": "com.microsoft", "opset": 1, "hidden_size": 6, **BOTH_WAYS}
+    assert_like_cpu("DynamicQuantizeLSTM", quantised(3), quantised(7), **options)
