@@ -24,12 +24,14 @@ template <int Width, class T> INLINE void store_pack(T* first, const Pack<T, Wid
   *reinterpret_cast<Bits<Pack<T, Width>>*>(first) = same_bits<Bits<Pack<T, Width>>>(pack);
 }
 
-// The run's error record is {node, index, size}, with node 0 for none. The first bad index fills it.
+// The run's error record is {node, index, size}, with node 0 for none. The first bad index fills it. Where a
+// negative index does not count from the end, the size is recorded as ~size.
+template <bool FromEnd = true>
 INLINE int64_t checked_index(int64_t index, int64_t size, bool matters, int64_t node, int64_t* record) {
-  if (index >= -size && index < size) return index < 0 ? index + size : index;
+  if (index >= (FromEnd ? -size : 0) && index < size) return index < 0 ? index + size : index;
   if (matters && atomicCAS(reinterpret_cast<uint64_t*>(record), 0ull, uint64_t(node)) == 0) {
     record[1] = index;
-    record[2] = size;
+    record[2] = FromEnd ? size : ~size;
   }
   return 0;
 }

@@ -14,8 +14,8 @@ from onnx_gpu.graph.structure import describe
 OPERATOR_ERRORS = (ValueError, IndexError, ArithmeticError)
 
 
-def index_out_of_range(index: int, size: int) -> IndexError:
-    return IndexError(f"index {index} is out of range [{-size}, {size - 1}]")
+def index_out_of_range(index: int, size: int, *, from_end: bool = True) -> IndexError:
+    return IndexError(f"index {index} is out of range [{-size if from_end else 0}, {size - 1}]")
 
 
 def node_failure(node: ir.Node, input_shapes: Iterable[Sequence[int] | None], error: Exception) -> OnnxGpuError:

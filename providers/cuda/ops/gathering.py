@@ -11,10 +11,10 @@ from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, checked_ind
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 
 
-def position_on_axis(value: Scalar, size: Size, node: ir.Node) -> Index:
+def position_on_axis(value: Scalar, size: Size, node: ir.Node, *, from_end: bool = True) -> Index:
     if size == 0:
         raise IndexError("every index is out of range, since the axis is empty")
-    return as_index(checked_index(value, size, node), size)
+    return as_index(checked_index(value, size, node, from_end=from_end), size)
 
 
 @operators.register("Gather")

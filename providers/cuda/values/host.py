@@ -76,8 +76,8 @@ class _Evaluation(Rewriter):
                 return self._typed(self._guards.wrap(self.index(index)), node.dtype)
             case scalars.CheckedIndex(operands=(value, _), indices=(extent,)):
                 given, size = self.number(self.scalar(value)), self._guards.wrap(extent)
-                if not -size <= given < size:
-                    raise index_out_of_range(given, size)  # type: ignore[arg-type]
+                if not (-size if node.from_end else 0) <= given < size:
+                    raise index_out_of_range(given, size, from_end=node.from_end)  # type: ignore[arg-type]
                 return scalars.value_of(given + size if given < 0 else given)
             case scalars.Reduction():
                 return self._reduce(node)

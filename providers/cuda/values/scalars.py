@@ -5,7 +5,6 @@ An expression's type is a compute type, so it is never float16: `cast` rounds a 
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -26,7 +25,7 @@ from onnx_gpu.providers.cuda.sizes.polynomial import (
     plain,
     variables_of,
 )
-from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, compute_type, highest, is_narrow, lowest
+from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, compute_type, highest, is_narrow, lowest, nearest
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES, SLOW
 
@@ -167,6 +166,17 @@ class Convert(Scalar):
         return cast(operands[0], self.target)
 
 
+class Reinterpret(Scalar):
+    """Reads the bits of a value, held in the element type `source`, as the equally wide type `target`."""
+
+    def __init__(self, value: Scalar, source: DType, target: DType) -> None:
+        super().__init__(compute_type(target), (value,))
+        self.source, self.target = source, target
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        return reinterpret(operands[0], self.source, self.target)
+
+
 class Read(Scalar):
     """An element of a tensor. Fusion replaces it by a load, or by the tensor's own definition."""
 
@@ -200,22 +210,22 @@ class Masked(Scalar):
 
 
 class CheckedIndex(Scalar):
-    """An index from a tensor, with a negative one counted from the end. A bad one is reported, and replaced by 0."""
+    """An index from a tensor; a negative one may count `from_end`. A bad one is reported, and replaced by 0."""
 
     cost = SLOW
 
-    def __init__(self, value: Scalar, size: Index, node: ir.Node, mask: Scalar) -> None:
+    def __init__(self, value: Scalar, size: Index, node: ir.Node, mask: Scalar, from_end: bool) -> None:
         super().__init__(INT64, (value, mask), (size,))
-        self.node = node
+        self.node, self.from_end = node, from_end
 
     def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
         value, mask = operands
         if isinstance(value, Constant):
             given = int(value.value)
-            position = given if given >= 0 else indices[0] + given
+            position = indices[0] + given if given < 0 and self.from_end else given
             if is_nonnegative(position) and is_nonnegative(indices[0] - 1 - position):
                 return value_of(position)
-        return interned(CheckedIndex, value, indices[0], self.node, mask)
+        return interned(CheckedIndex, value, indices[0], self.node, mask, self.from_end)
 
 
 class Reduction(Scalar):
@@ -365,7 +375,14 @@ def cast(value: Scalar, target: DType) -> Scalar:
     if value.dtype.kind == "f" and compute_type(target).kind in "iu":
         number = 0 if math.isnan(number) else int(min(max(float(number), lowest(target)), highest(target)))
     with np.errstate(all="ignore"):
-        return constant(np.asarray(number).astype(target)[()] if is_narrow(target) else number, target)
+        return constant(nearest(number, target) if is_narrow(target) else number, target)
+
+
+def reinterpret(value: Scalar, source: DType, target: DType) -> Scalar:
+    if not isinstance(value, Constant):
+        return interned(Reinterpret, value, source, target)
+    with np.errstate(all="ignore"):
+        return constant(np.asarray(value.value).astype(source).view(target)[()], target)
 
 
 def at_least(index: Operand, least: Operand) -> Scalar:
@@ -383,7 +400,7 @@ def within(index: Operand, extent: Operand) -> Scalar:
 
 
 def all_of(conditions: Sequence[Scalar]) -> Scalar:
-    return functools.reduce(Scalar.__and__, conditions, TRUE)
+    return combine_all("and", conditions) if conditions else TRUE
 
 
 def load(buffer: Buffer, position: Index, mask: Scalar) -> Scalar:
@@ -403,9 +420,9 @@ def as_index(value: Scalar, extent: Operand) -> Index:
     return interned(Indirect, value, plain(extent)).as_index()
 
 
-def checked_index(value: Scalar, size: Operand, node: ir.Node) -> Scalar:
+def checked_index(value: Scalar, size: Operand, node: ir.Node, *, from_end: bool = True) -> Scalar:
     """A position on an axis of `size`, from a value in the model's data. If it is out of range, `node` fails."""
-    return interned(CheckedIndex, cast(value, INT64), plain(size), node, TRUE)
+    return interned(CheckedIndex, cast(value, INT64), plain(size), node, TRUE, from_end)
 
 
 def lookup(entries: Sequence[Scalar], position: Index) -> Scalar:
