@@ -1,6 +1,6 @@
 """A plan bound to one run's sizes: byte counts, slab offsets, grids, parameters and library plans."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,11 @@ class Binding:
 
     def nbytes(self, buffer: Buffer) -> int:
         return self.evaluate(buffer.size) * buffer.dtype.itemsize
+
+    def frozen_by_capture(self) -> Hashable:
+        """What the launches depend on, apart from the parameter block."""
+        calls = tuple((call.plan, *call.operands.items()) for call in self.calls.values())
+        return self.plan, tuple(self.blocks.values()), tuple(self.slab.offsets), self.slab.nbytes, calls
 
     def host_output(self, output: Output) -> NDArray[Any]:
         assert output.values is not None

@@ -20,6 +20,8 @@ from onnx_gpu.providers.cuda.planning.signature import expect_to_vary
 # A model input declared with at most this many elements may take part in shape arithmetic.
 _SMALL_INPUT = 8
 
+MOST_HOST_ELEMENTS = 64  # the host takes one element at a time, so a condition over more is left to the device
+
 _Sources: TypeAlias = dict[ir.Value, Sequence[ir.Value]]
 
 
@@ -42,7 +44,8 @@ class HostKnowledge:
         self.sources = formulas | selections | handed_over
         self._computable = _grounded(self.sources)
 
-        self._fixed_for_a_run = _grounded(formulas | selections)
+        large = {value for operation in bound.all if _may_be_large(operation) for value in operation.outputs}
+        self._guardable = _grounded({v: each for v, each in (formulas | selections).items() if v not in large})
         self.inlined: set[ir.Node] = set()
         for operation in bound.all:
             if is_operator(operation.node, "If") and self._can_be_inlined(operation):
@@ -67,7 +70,7 @@ class HostKnowledge:
 
     def _can_be_inlined(self, operation: Operation) -> bool:
         """Whether the condition can be a guard of one segment that has both branches in full."""
-        if _on_device(operation.inputs, self._fixed_for_a_run) or not all(map(_is_tensor, operation.outputs)):
+        if _on_device(operation.inputs, self._guardable) or not all(map(_is_tensor, operation.outputs)):
             return False
         inner = self._inner_operations(operation.node)
         produced = {value for each in inner for value in each.outputs}
@@ -159,6 +162,13 @@ def _with_sources(values: Iterable[ir.Value], sources: Mapping[ir.Value, Sequenc
 
 def _on_device(values: Iterable[ir.Value | None], on_host: Collection[ir.Value]) -> list[ir.Value]:
     return [value for value in values if value is not None and value not in on_host and constant_of(value) is None]
+
+
+def _may_be_large(operation: Operation) -> bool:
+    """Lowering would go through all the elements on the host, where a host formula can leave them to the device."""
+    constants = (array for array in map(constant_of, operation.inputs) if array is not None)
+    generates = is_operator(operation.node, "Range", "ConstantOfShape", "Expand", "Tile")
+    return generates or any(array.size > MOST_HOST_ELEMENTS for array in constants)
 
 
 def _is_tensor(value: ir.Value) -> bool:

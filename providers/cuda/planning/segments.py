@@ -72,12 +72,11 @@ class Cutter:
     def _inline(self, operation: Operation) -> Operation:
         if operation.node not in self._knowledge.inlined:
             return operation
-        branches = {
-            name: Branch(tuple(map(self._inline, self._bound.of_subgraph[graph])), tuple(graph.outputs))
-            for name, graph in operation.keywords.items()
-            if isinstance(graph, ir.Graph)
-        }
-        return InlinedIf(**vars(operation), **branches)
+        then_branch, else_branch = (
+            Branch(tuple(map(self._inline, self._bound.of_subgraph[graph])), tuple(graph.outputs))
+            for graph in (operation.keywords["then_branch"], operation.keywords["else_branch"])
+        )
+        return InlinedIf(**vars(operation), then_branch=then_branch, else_branch=else_branch)
 
     def _rounds(self, operations: Iterable[Operation]) -> list[tuple[list[Operation], list[Operation]]]:
         """A round is the host's steps and then one segment. Each operation joins the earliest that it can."""

@@ -36,6 +36,7 @@ class Signature:
 
     def __init__(self, inputs: Sequence[ir.Value], facts: Sequence[InputFacts]) -> None:
         self._inputs, self._facts = inputs, facts
+        self.shapes = tuple(each.shape for each in facts)
         self.sizes: list[int] = []
         self.names: list[Hashable] = []  # for each size: the name of its axis if that is declared dynamic
         structure: list[Hashable] = []

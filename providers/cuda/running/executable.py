@@ -21,11 +21,20 @@ from onnx_gpu.providers.cuda.values.memory import Buffer
 _PARAMETER_BYTES = 8
 
 
-class Executable:
-    def __init__(self, binding: Binding, kernels: Mapping[KernelSource, Any], weights: LoadedWeights) -> None:
-        self.binding = binding
-        self.weights = weights
+class GraphKey:
+    """Stands for all that a capture freezes. Executables that differ only in their parameter block may share one."""
+
+    def __init__(self) -> None:
         self.has_run = False
+
+
+class Executable:
+    def __init__(
+        self, binding: Binding, graph_key: GraphKey, kernels: Mapping[KernelSource, Any], weights: LoadedWeights
+    ) -> None:
+        self.binding = binding
+        self.graph_key = graph_key
+        self.weights = weights
         self._kernels = kernels
         self._layouts: dict[tuple[tuple[bool, ...], tuple[bool, ...]], StagingLayout] = {}
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from onnx_gpu.graph.structure import constant_of
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
+from onnx_gpu.providers.cuda.planning.host_knowledge import MOST_HOST_ELEMENTS
 from onnx_gpu.providers.cuda.planning.operations import reads_only_shape
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
 from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
@@ -22,7 +23,6 @@ from onnx_gpu.providers.cuda.values.host import host_values
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array, in_buffer
 
-_MOST_ELEMENTS = 64  # the host takes one element at a time, so more than this are left to the device
 _REMEMBERED_RESULTS = 1024
 
 
@@ -43,7 +43,7 @@ class HostFormulaRunner:
         results = None
         if self._reads_only_shape:
             results = self._results_for(*(_Given(tensor.shape, None) for tensor in inputs))
-        elif all(math.prod(tensor.shape) <= _MOST_ELEMENTS for tensor in inputs):
+        elif all(math.prod(tensor.shape) <= MOST_HOST_ELEMENTS for tensor in inputs):
             results = self._results_for(*(_Given(tensor.shape, run.on_host(tensor).tobytes()) for tensor in inputs))
         return self._on_device.run(inputs, (True,) * len(self.outputs), run) if results is None else results
 
@@ -66,7 +66,7 @@ class HostFormulaRunner:
                 ]
             )
             wanted = [results[position] for position, value in enumerate(operation.outputs) if value.name]
-            if any(tensor.size > _MOST_ELEMENTS for tensor in wanted):
+            if any(tensor.size > MOST_HOST_ELEMENTS for tensor in wanted):
                 return None
             arrays = tuple(np.array(host_values(tensor, guards)) for tensor in wanted)
         except OPERATOR_ERRORS as error:

@@ -36,11 +36,14 @@ class CudaPart:
 
     def explain(self) -> dict[str, Any]:
         """A body's launches are listed once, however often it ran, and those of a branch only if it was taken."""
-        segments, launches = [], []
+        segments: list[dict[str, Any]] = []
+        launches: list[dict[str, Any]] = []
         for entry in self._latest_activity.values():
             if isinstance(entry, Binding):
                 segments.append(entry.explain())
-            launches += segments[-1]["launches"] if isinstance(entry, Binding) else [entry]
+                launches += segments[-1]["launches"]
+            else:
+                launches.append(entry)
         statistics = self._statistics
         return {
             "segments": self._programs.segment_count,

@@ -2,8 +2,10 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import onnx_ir as ir
 
@@ -15,7 +17,7 @@ from onnx_gpu.providers.cuda.planning.library_steps import LibraryUse
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts, Signature, SizeHistory
-from onnx_gpu.providers.cuda.running.executable import Executable
+from onnx_gpu.providers.cuda.running.executable import Executable, GraphKey
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.weights import LoadedWeights, WeightStore
 from onnx_gpu.providers.cuda.sizes.dim import Guards
@@ -43,6 +45,7 @@ class PlanCache:
         self._segment, self._resources, self._weights, self._statistics = segment, resources, weights, statistics
         self._executables: OrderedDict[tuple[InputFacts, ...], Executable] = OrderedDict()
         self._plans: OrderedDict[Plan, tuple[dict[KernelSource, Any], LoadedWeights]] = OrderedDict()
+        self._graph_keys: WeakValueDictionary[Hashable, GraphKey] = WeakValueDictionary()
         self._history = SizeHistory()
         self._library_use: dict[ir.Node, LibraryUse] = {}
         self._looking_up = threading.Lock()
@@ -83,7 +86,9 @@ class PlanCache:
             if len(self._plans) > _MAX_PLANS:
                 self._plans.popitem(last=False)
         self._plans.move_to_end(plan)
-        return Executable(binding, *self._plans[plan])
+        # So one graph serves a loop's body even if a counter decides where it slices.
+        graph_key = self._graph_keys.setdefault((signature.shapes, binding.frozen_by_capture()), GraphKey())
+        return Executable(binding, graph_key, *self._plans[plan])
 
     def _lower(self, signature: Signature) -> Plan:
         self._statistics.lowerings += 1

@@ -19,7 +19,7 @@ from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts
-from onnx_gpu.providers.cuda.running.executable import Executable
+from onnx_gpu.providers.cuda.running.executable import Executable, GraphKey
 from onnx_gpu.providers.cuda.running.plan_cache import PlanCache, Statistics
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
@@ -95,16 +95,17 @@ class SegmentRunner:
     def _submit(self, executable: Executable, external: Mapping[Buffer, int], state: RunState, stream: Stream) -> None:
         """The first run at a shape launches directly, which also warms up the libraries. The second captures."""
         launches = functools.partial(executable.launches, state, external)
-        graph = state.graph_of(executable)
-        if graph is None and executable.has_run and self._captures and executable.binding.plan.steps:
-            graph = self._capture(executable, launches(), state)
+        key = executable.graph_key
+        graph = state.graph_of(key)
+        if graph is None and key.has_run and self._captures and executable.binding.plan.steps:
+            graph = self._capture(key, launches(), state)
         if graph is None:
             launch.issue_all(launches(), stream)
-            executable.has_run = True
+            key.has_run = True
         else:
             graph.replay(stream, launches)
 
-    def _capture(self, key: Executable, launches: Sequence[launch.Launch], state: RunState) -> launch.Graph | None:
+    def _capture(self, key: GraphKey, launches: Sequence[launch.Launch], state: RunState) -> launch.Graph | None:
         try:
             graph = state.capture(key, launches)
         except (EPFail, OutOfMemory) as error:
