@@ -29,7 +29,8 @@ BODIES = {
     "sliced by the counter": """more = Identity(going)  start = Unsqueeze(i, first)  end = Add(start, one)
         rows = Slice(x, start, end, first)  row = Squeeze(rows, first)""",
     "branching on the counter": """more = Identity(going)  late = Less(thirty, i)
-        row = If(late) <then_branch = t () => (a) { a = Gather(x, i) }, else_branch = e () => (b) { b = Cos(before) }>""",
+        row = If(late) <then_branch = t () => (a) { a = Gather(x, i) },
+                        else_branch = e () => (b) { b = Cos(before) }>""",
 }
 CONSTANTS = {"yes": np.True_, "zeros": ZEROS, "one": np.int64(1), "thirty": np.int64(30)}
 
