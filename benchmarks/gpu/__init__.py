@@ -1,0 +1,1 @@
+"""Times onnx_gpu beside other runtimes: `python -m benchmarks.gpu`."""

@@ -1,0 +1,1 @@
+"""Real models, beside onnxruntime. `make test-full` builds and runs them."""

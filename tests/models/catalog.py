@@ -1,0 +1,65 @@
+"""The models, how close their outputs must be to onnxruntime's, and where they are kept."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Close(NamedTuple):
+    """Each value is within this, as both relative and absolute tolerance."""
+
+    tolerance: float
+
+
+class Aligned(NamedTuple):
+    """Each vector along the last axis is this close in angle, and as close in length. For quantised models."""
+
+    min_cosine: float
+
+
+# Each limit is about ten times the largest gap between two correct runs, and at least 1e-4: onnxruntime against itself
+# unoptimised, against torch, with the last bit of its weights or inputs changed, and (for float16) against float32.
+MODELS = {
+    "minilm": Close(2e-4),
+    "minilm_fp16": Close(3e-2),
+    "minilm_int8": Aligned(0.99),
+    "minilm_q4": Aligned(0.9999),
+    "minilm_fused": Close(2e-4),
+    "bert_dynamo": Close(1e-4),
+    "bert_ts": Close(1e-4),
+    "vit_dynamo": Close(1e-4),
+    "resnet50_dynamo": Close(1e-4),
+    "whisper_enc_dynamo": Close(3e-3),
+    "distilgpt2_dynamo": Close(1e-4),
+    "smollm2_kv": Close(6e-4),
+    "smollm2_op23": Close(6e-4),
+    "piper": Close(1e-3),
+    "ocr6_det": Close(1e-4),
+    "ocr6_rec": Close(1e-4),
+    "ocr_cls": Close(1e-4),
+    "magika": Close(1e-3),
+    "silero": Close(1e-4),
+    "tashkeel": Close(1e-4),
+    "nakdimon": Close(1e-4),
+}
+
+
+def models_folder() -> Path:
+    return Path(os.environ.get("ONNX_GPU_TEST_MODELS") or Path(__file__).resolve().parents[2] / "build" / "test-models")
+
+
+def model_path(name: str) -> Path:
+    path = models_folder() / name / "model.onnx"
+    if not path.exists():
+        raise FileNotFoundError(f"there is no {path}; `make test-models` builds it")
+    return path
+
+
+def read_feeds(name: str) -> list[dict[str, np.ndarray]]:
+    feeds = []
+    for number in 0, 1:
+        with np.load(model_path(name).with_name(f"inputs_{number}.npz")) as arrays:
+            feeds.append(dict(arrays))
+    return feeds

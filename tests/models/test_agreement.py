@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from tests.models.catalog import MODELS, Close, model_path, read_feeds
+from tests.support import CPU, assert_same, on_both_providers, open_session
+
+pytestmark = pytest.mark.full
+
+
+def assert_aligned(got, want, min_cosine):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    got_length, want_length = np.linalg.norm(got, axis=-1), np.linalg.norm(want, axis=-1)
+    # A cosine alone would accept any scale.
+    np.testing.assert_allclose(got_length, want_length, rtol=np.sqrt(2 - 2 * min_cosine))
+    assert np.min((got * want).sum(-1) / (got_length * want_length)) >= min_cosine
+
+
+@on_both_providers
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_agrees_with_onnxruntime(name, provider):
+    oracle = pytest.importorskip("onnxruntime").InferenceSession(model_path(name), providers=[CPU])
+    session, limit = open_session(model_path(name), provider), MODELS[name]
+    for feed in read_feeds(name):
+        for got, want in zip(session.run(None, feed), oracle.run(None, feed), strict=True):
+            if isinstance(limit, Close):
+                assert_same(got, want, rtol=limit.tolerance, atol=limit.tolerance)
+            else:
+                assert_aligned(got, want, limit.min_cosine)
