@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import onnx_gpu
 
@@ -26,10 +26,8 @@ SENTENCES = [
 
 
 def tokenize(texts: Sequence[str]) -> dict[str, NDArray[np.int64]]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(MOST_TOKENS)
-    encodings = tokenizer.encode_batch(list(texts))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    encodings = tokenizer.encode_batch(texts, padding=Padding(), truncation=Truncation(MOST_TOKENS))
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),

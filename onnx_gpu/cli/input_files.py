@@ -120,6 +120,6 @@ class _Reader:
 
 def _stored_name(content: bytes) -> str:
     try:
-        return onnx.TensorProto.FromString(content).name
+        return str(onnx.TensorProto.FromString(content).name)
     except DecodeError:  # it may still be a sequence, an optional or a map
         return ""

@@ -36,7 +36,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's names need not fit the terminal's encoding
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *where: terminal.complain("warning", str(message))  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *where, **more: terminal.complain("warning", str(message))
         try:
             app(prog_name="onnx-gpu")
         except OnnxGpuError as error:
