@@ -16,10 +16,10 @@ INLINE void linear_attention(Out* y, State* last, Query query, Key key, Value va
                              Rate rate, index_t batch, index_t steps, index_t heads, index_t queries, index_t values,
                              State* trajectory = nullptr) {
   constexpr int Held = (KeySize + Lanes - 1) / Lanes;
-  const int lane = threadIdx.x % Lanes, columns_per_block = blockDim.x / Lanes;
+  const int lane = threadIdx.x % Lanes, per_block = blockDim.x / Lanes;
   const index_t columns = batch * heads * values;
 
-  for (index_t first = index_t(blockIdx.x) * columns_per_block; first < columns; first += gridDim.x * columns_per_block) {
+  for (index_t first = index_t(blockIdx.x) * per_block; first < columns; first += gridDim.x * per_block) {
     // Threads beyond the last column repeat it, since every thread must reach the shuffles.
     const index_t wanted = first + threadIdx.x / Lanes, taken = min(wanted, columns - 1);
     const index_t column = taken % values, head = taken / values % heads, row = taken / values / heads;
@@ -28,7 +28,8 @@ INLINE void linear_attention(Out* y, State* last, Query query, Key key, Value va
     const auto store_state = [&](State* out, index_t matrix) {
 #pragma unroll
       for (int i = 0; i < Held; ++i)
-        if (holds(i) && wanted == taken) out[(matrix * KeySize + i * Lanes + lane) * values + column] = convert<State>(state[i]);
+        if (holds(i) && wanted == taken)
+          out[(matrix * KeySize + i * Lanes + lane) * values + column] = convert<State>(state[i]);
     };
 #pragma unroll
     for (int i = 0; i < Held; ++i) state[i] = holds(i) ? initial(row, head, i * Lanes + lane, column) : 0;

@@ -2,7 +2,9 @@
 // blocks never wait for one another. The inputs have been multiplied by W beforehand, for all steps at once.
 #include "generated.cuh"
 
-enum Function { Affine, Elu, HardSigmoid, LeakyRelu, Relu, ScaledTanh, Sigmoid, Softplus, Softsign, Tanh, ThresholdedRelu };
+enum Function {
+  Affine, Elu, HardSigmoid, LeakyRelu, Relu, ScaledTanh, Sigmoid, Softplus, Softsign, Tanh, ThresholdedRelu
+};
 
 template <Function F, class T> INLINE T activate(T x, T alpha, T beta) {
   if constexpr (F == Affine) return alpha * x + beta;
@@ -115,9 +117,10 @@ INLINE void recurrent_steps(Out* y, Out* finals, Projected projected, Feedback f
       }
     }();
 
-    const auto clipped = [&](T x) { return minimum(maximum(x, -clip), clip); };
-    const auto f = [&](T x) { return F{direction, parameter(direction, 0, 0), parameter(direction, 0, 1)}(clipped(x)); };
-    const auto g = [&](T x) { return G{direction, parameter(direction, 1, 0), parameter(direction, 1, 1)}(clipped(x)); };
+    const F unclipped_f{direction, parameter(direction, 0, 0), parameter(direction, 0, 1)};
+    const G unclipped_g{direction, parameter(direction, 1, 0), parameter(direction, 1, 1)};
+    const auto f = [&](T x) { return unclipped_f(minimum(maximum(x, -clip), clip)); };
+    const auto g = [&](T x) { return unclipped_g(minimum(maximum(x, -clip), clip)); };
     const H squash{direction, parameter(direction, 2, 0), parameter(direction, 2, 1)};
     const auto weight = [&](int gate, int k) { return feedback(direction, gate, k); };
     const auto h_of = [&](int row) { return memory[row].h; };

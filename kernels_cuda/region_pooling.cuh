@@ -18,10 +18,9 @@ template <class T> struct BinSamples {
     start = region_start + bin * bin_size;
     count = sampling_ratio > 0 ? T(sampling_ratio) : ceil(bin_size);
     if (sampling_ratio > 0) return;
-    // Several samples are more than half a pixel apart. fmin and fmax drop a NaN.
-    first = fmax(floor((-1 - start) / (bin_size / count)) - 1, T(0));
-    const T beyond = fmin(count, ceil((size - start) / (bin_size / count)) + 1);
-    visited = count > 0 ? index_t(fmin(fmax(beyond - first, T(0)), T(2) * size + 8)) : 0;
+    // Several samples are more than half a pixel apart.
+    visited = count > 0 && !isinf(count) ? index_t(fmin(count, T(2) * size + 8)) : 0;
+    if (visited < count) first = fmin(fmax(floor((-1 - start) / (bin_size / count)) - 1, T(0)), count - visited);
   }
 
   // Both weights are 0 for a sample outside the image.
@@ -40,11 +39,11 @@ INLINE void roi_align(Out* out, X x, Box box, Image image_of, index_t regions, i
   using T = decltype(x(0, 0, 0, 0));
   for (index_t at = first_thread(); at < regions * channels * bins_down * bins_across; at += threads()) {
     const index_t plane = at / (bins_down * bins_across), region = plane / channels, image = image_of(region);
-    const BinSamples<T> rows(box(region, 1), box(region, 3), bins_down, at / bins_across % bins_down, sampling_ratio, height);
+    const index_t bin_row = at / bins_across % bins_down;
+    const BinSamples<T> rows(box(region, 1), box(region, 3), bins_down, bin_row, sampling_ratio, height);
     const BinSamples<T> columns(box(region, 0), box(region, 2), bins_across, at % bins_across, sampling_ratio, width);
     const bool has_samples = rows.visited > 0 && columns.visited > 0;
-    const bool visits_all = has_samples && rows.visited == rows.count && columns.visited == columns.count;
-    T result = TakesMaximum && visits_all ? -T(__uint_as_float(0x7f800000)) : T(0);  // a sample outside counts as 0
+    T result = TakesMaximum && has_samples ? -T(__uint_as_float(0x7f800000)) : T(0);
     for (index_t down = 0; down < rows.visited; ++down) {
       const Neighbours<T> row = rows[down];
       for (index_t across = 0; across < columns.visited; ++across) {

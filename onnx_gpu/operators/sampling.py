@@ -99,3 +99,8 @@ def check_boxes(boxes: Sequence[Size], scores: Sequence[Size], center_point_box:
         raise ValueError(f"center_point_box must be 0 or 1, not {center_point_box}")
     same_size(boxes[0], scores[0], "the batch sizes")
     same_size(boxes[1], scores[2], "the numbers of boxes and of scores")
+
+
+def check_iou_threshold(threshold: float) -> None:
+    if not 0 <= threshold <= 1:
+        raise ValueError(f"iou_threshold must be from 0 to 1, not {threshold}")

@@ -3,7 +3,7 @@ import pytest
 
 from onnx_gpu import errors
 from tests.cuda.node_runs import assert_like_cpu
-from tests.support import CUDA, assert_same, random_array, run_node
+from tests.support import CUDA, random_array, run_node
 
 pytestmark = pytest.mark.cuda
 
@@ -63,16 +63,16 @@ def test_max_roi_pool_of_many_boxes():
     assert_like_cpu("MaxRoiPool", *runs, pooled_shape=[2, 3])
 
 
+@pytest.mark.parametrize("mode", ["avg", "max"])
 @pytest.mark.parametrize("sampling_ratio", [0, 2])
-def test_wild_boxes_align_to_nothing(sampling_ratio):
-    inputs = [np.ones((1, 1, 4, 4), np.float32), WILD_BOXES[:63], np.zeros(63, np.int64)]
-    assert_same(run_node(CUDA, "RoiAlign", inputs, sampling_ratio=sampling_ratio), [np.zeros((63, 1, 1, 1), "f")])
+def test_roi_align_of_wild_boxes(mode, sampling_ratio):
+    inputs = [random_array((1, 2, 4, 4)), WILD_BOXES, np.zeros(len(WILD_BOXES), np.int64)]
+    assert_like_cpu("RoiAlign", inputs, mode=mode, sampling_ratio=sampling_ratio)
 
 
-def test_wild_boxes_pool_only_the_image():
-    inputs = [np.ones((1, 1, 4, 4), np.float32), np.insert(WILD_BOXES, 0, 0, axis=1)]
-    (pooled,) = run_node(CUDA, "MaxRoiPool", inputs, pooled_shape=[2, 2])
-    assert np.unique(pooled).tolist() == [0, 1]
+def test_max_roi_pool_of_wild_boxes():
+    inputs = [random_array((1, 2, 4, 4)), np.insert(WILD_BOXES, 0, 0, axis=1)]
+    assert_like_cpu("MaxRoiPool", inputs, pooled_shape=[2, 2])
 
 
 def test_a_negative_batch_index_does_not_count_from_the_end():

@@ -79,6 +79,12 @@ def test_roi_align(provider, mode, attributes):
     assert_like_onnxruntime(provider, "RoiAlign", inputs, mode=mode, **shape, **attributes)
 
 
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_roi_align_of_a_region_that_dwarfs_the_image(provider, mode):
+    inputs = [random_array((1, 3, 4, 5)), np.array([[-70.3, -41, 55, 90.5]], np.float32), [0]]
+    assert_like_onnxruntime(provider, "RoiAlign", inputs, mode=mode, output_height=2, output_width=2)
+
+
 def test_roi_align_checks_its_batch_indices(provider):
     with pytest.raises(errors.InvalidArgument, match="index 2 is out of range"):
         run_node(provider, "RoiAlign", [random_array((2, 1, 4, 4)), REGIONS[:1], [2]])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx_gpu.operators.sampling import check_boxes, check_regions, check_roi_align
+from onnx_gpu.operators.sampling import FAR_OUTSIDE, check_boxes, check_iou_threshold, check_regions, check_roi_align
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, only_element
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
@@ -33,36 +33,44 @@ def roi_align(
     extents = np.maximum(corners[:, 2:] - corners[:, :2], -np.inf if is_half_pixel else 1)
     y = np.zeros((len(rois), x.shape[1], output_height, output_width), x.dtype)
     for region, ((left, top), (width, height)) in enumerate(zip(corners[:, :2], extents, strict=True)):
-        rows, row_weights = _bin_taps(top, height, output_height, sampling_ratio, x.shape[2])
-        columns, column_weights = _bin_taps(left, width, output_width, sampling_ratio, x.shape[3])
+        rows, row_weights, down = _bin_taps(top, height, output_height, sampling_ratio, x.shape[2])
+        columns, column_weights, across = _bin_taps(left, width, output_width, sampling_ratio, x.shape[3])
         if rows.size == 0 or columns.size == 0 or x.size == 0:
             continue
         patch = x[batch_indices[region], :, rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
         rows, columns = rows - rows.min(), columns - columns.min()
         if mode == "avg":
-            y[region] = _averaging_matrix(rows, row_weights) @ patch @ _averaging_matrix(columns, column_weights).T
+            by_rows = _weight_matrix(rows, row_weights / down) @ patch
+            y[region] = by_rows @ _weight_matrix(columns, column_weights / across).T
         else:  # ONNX takes the largest weighted neighbour, not the largest interpolated value
             by_rows = (patch[:, rows] * row_weights[..., None]).max(axis=2)
             y[region] = (by_rows[:, :, columns] * column_weights).max(axis=3)
     return y
 
 
-def _bin_taps(start: Array, extent: Array, bins: int, sampling_ratio: int, size: int) -> tuple[Array, Array]:
-    """Along one axis, the two pixels around each of a bin's samples, and their weights: [bins, 2 * samples]."""
+def _bin_taps(start: Array, extent: Array, bins: int, sampling_ratio: int, size: int) -> tuple[Array, Array, float]:
+    """Along one axis, the two pixels around each of a bin's samples, and their weights: [bins, 2 * visited].
+
+    Also how many samples a bin has. Of a huge bin's, only those near the image are visited.
+    """
     bin_size = extent / bins
-    samples = sampling_ratio if sampling_ratio > 0 else max(math.ceil(bin_size), 0)
+    samples = sampling_ratio if sampling_ratio > 0 else float(np.ceil(bin_size)) if 0 < bin_size < math.inf else 0
     bin_starts = start + np.arange(bins, dtype=start.dtype)[:, None] * bin_size
-    places = bin_starts + (np.arange(samples, dtype=start.dtype) + 0.5) * bin_size / samples
+    visited = sampling_ratio if sampling_ratio > 0 else int(min(samples, 2 * size + 8))  # over half a pixel apart
+    numbers = np.arange(visited, dtype=start.dtype)
+    if visited < samples:
+        numbers = numbers + np.clip(np.floor((-1 - bin_starts) / (bin_size / samples)) - 1, 0, samples - visited)
+    places = bin_starts + (numbers + 0.5) * bin_size / samples
     is_inside = (places >= -1) & (places <= size)
     places = np.fmin(np.fmax(places, 0), size - 1)
     low = np.floor(places)
     pixels = np.hstack([low, np.minimum(low + 1, size - 1)]).astype(np.int64)
-    return pixels, np.hstack([(1 - (places - low)) * is_inside, (places - low) * is_inside])
+    return pixels, np.hstack([(1 - (places - low)) * is_inside, (places - low) * is_inside]), samples
 
 
-def _averaging_matrix(pixels: Array, weights: Array) -> Array:
+def _weight_matrix(pixels: Array, weights: Array) -> Array:
     matrix = np.zeros((len(pixels), pixels.max() + 1), weights.dtype)
-    np.add.at(matrix, (np.arange(len(pixels))[:, None], pixels), weights / (pixels.shape[1] // 2))
+    np.add.at(matrix, (np.arange(len(pixels))[:, None], pixels), weights)
     return matrix
 
 
@@ -73,7 +81,8 @@ def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_
     images = rois[:, 0].astype(np.int64)
     check_unsigned_indices(images, len(x), "batch index")
     scaled = rois[:, 1:] * spatial_scale
-    corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64)  # halves round away from zero
+    nearest = np.trunc(scaled + np.copysign(0.5, scaled))  # halves round away from zero
+    corners = np.nan_to_num(nearest).clip(-FAR_OUTSIDE, FAR_OUTSIDE).astype(np.int64)
     y = np.empty((len(rois), x.shape[1], *pooled_shape), x.dtype)
     for region, (left, top, right, bottom) in enumerate(corners.tolist()):
         by_rows = _bin_maxima(x[images[region]], top, bottom, pooled_shape[0])
@@ -102,8 +111,7 @@ def non_max_suppression(
     check_boxes(boxes.shape, scores.shape, center_point_box)
     limit = 0 if max_per_class is None else only_element(max_per_class, "max_output_boxes_per_class")
     most_overlap = 0 if iou_threshold is None else only_element(iou_threshold, "iou_threshold")
-    if not 0 <= most_overlap <= 1:
-        raise ValueError(f"iou_threshold must be from 0 to 1, not {most_overlap}")
+    check_iou_threshold(most_overlap)
     first, second = boxes[..., :2], boxes[..., 2:]
     if center_point_box:
         first, second = first - second / 2, first + second / 2

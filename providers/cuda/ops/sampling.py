@@ -121,7 +121,7 @@ def affine_grid(theta: Tensor, size: HostArray, *, align_corners: int) -> Tensor
     def coordinate(at: Index, count: Size) -> Scalar:
         """From -1 to 1. The numerator is exact."""
         if not align_corners:
-            return value_of(2 * at + 1 - count, real) / count
+            return value_of(2 * at + 1 - count, real) / value_of(count, real)
         gaps = maximum(value_of(count - 1, real), 1)
         return (value_of(2 * at, real) - gaps) / gaps
 

@@ -90,6 +90,8 @@ def stft(
     step = only_element(frame_step, "frame_step")
     stated_length = None if frame_length is None else only_element(frame_length, "frame_length")
     count, length = stft_frames(signal.shape, step, shapes_of(window)[0], stated_length, onesided)
+    if window is not None or frame_length is not None:
+        length = int(length)  # it belongs to the model rather than to the signal, and a known length is much quicker
     batch, parts = signal.shape[0], 1 if signal.rank == 2 else int(signal.shape[2])
     samples = reshape(signal, (*signal.shape[:2], parts))
 
