@@ -19,6 +19,7 @@ from onnx_gpu.errors import (
 )
 from onnx_gpu.errors import NotImplemented as NotImplemented  # not in __all__: `import *` would hide the built-in
 from onnx_gpu.model.signature import NodeArg
+from onnx_gpu.operators.seeds import set_seed
 from onnx_gpu.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
 from onnx_gpu.provider import get_available_providers
 from onnx_gpu.session import InferenceSession
@@ -48,4 +49,5 @@ __all__ = [
     "__version__",
     "get_arena",
     "get_available_providers",
+    "set_seed",
 ]

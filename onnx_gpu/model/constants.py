@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_gpu import errors
 from onnx_gpu.errors import InvalidGraph
 from onnx_gpu.graph.structure import (
     all_graphs,
@@ -49,6 +50,8 @@ def lift_constants(graph: ir.Graph, external_data: ExternalData) -> dict[str, ND
 
 
 def _read(tensor: ir.TensorProtocol, external_data: ExternalData) -> NDArray[Any]:
+    if isinstance(tensor.raw, onnx.TensorProto) and tensor.raw.HasField("segment"):
+        raise errors.NotImplemented(f"tensor {tensor.name!r} is stored in segments, which is not supported")
     try:
         return external_data.read(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor_to_array(tensor)
     except (ValueError, TypeError, AssertionError) as error:  # onnx-ir asserts that the data is in the right field

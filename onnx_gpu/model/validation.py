@@ -9,10 +9,7 @@ from onnx_gpu.errors import Fail, InvalidGraph
 from onnx_gpu.graph.structure import all_graphs, captured_values, describe
 from onnx_gpu.operators.schemas import newest_opsets
 
-# The newest that the operators here were written against. A later onnx package knows later schemas, whose meaning
-# may have changed.
-_NEWEST_OPSET = 29
-_NEWEST_IR_VERSION = 14
+NEWEST_IR_VERSION = min(onnx.IR_VERSION, 14)  # a later one may store tensors in ways that the loader does not know
 
 
 def imported_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -20,9 +17,8 @@ def imported_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int
 
 
 def check_versions(model: onnx.ModelProto) -> None:
-    newest_ir = min(onnx.IR_VERSION, _NEWEST_IR_VERSION)
-    if model.ir_version > newest_ir:
-        raise Fail(f"the model has IR version {model.ir_version}, and the newest supported is {newest_ir}")
+    if model.ir_version > NEWEST_IR_VERSION:
+        raise Fail(f"the model has IR version {model.ir_version}, and the newest supported is {NEWEST_IR_VERSION}")
     if not model.opset_import:
         raise InvalidGraph("the model imports no opset")
     _check_opset("", imported_opsets(model.opset_import).get("", 0))
@@ -30,7 +26,6 @@ def check_versions(model: onnx.ModelProto) -> None:
 
 def _check_opset(domain: str, opset: int) -> None:
     newest = newest_opsets().get(domain, opset)
-    newest = min(newest, _NEWEST_OPSET) if domain == "" else newest
     if opset > newest:
         raise Fail(f"the model uses opset {opset} of {domain or 'ai.onnx'}, and the newest supported is {newest}")
 

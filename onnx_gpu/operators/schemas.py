@@ -9,6 +9,9 @@ from onnx.defs import OpSchema
 from onnx_gpu.graph.structure import all_graphs, is_operator, subgraphs
 from onnx_gpu.operators.contrib import DEFINITIONS
 
+# What the operators here were written against. A later onnx package knows later schemas, whose meaning may differ.
+_NEWEST_OPSET = 29
+
 _RANDOM_OPERATORS = (
     "Bernoulli",
     "Multinomial",
@@ -37,7 +40,8 @@ def schema_of(node: ir.Node) -> OpSchema | None:
 @functools.cache
 def newest_opsets() -> dict[str, int]:
     """By domain, for the domains whose schemas are known."""
-    return {domain: newest for domain, (_, newest) in onnx.defs.C.schema_version_map().items()}
+    known = {domain: newest for domain, (_, newest) in onnx.defs.C.schema_version_map().items()}
+    return known | {"": min(known[""], _NEWEST_OPSET)}
 
 
 def is_random(node: ir.Node) -> bool:

@@ -61,7 +61,9 @@ def test_conv(node, provider):
     transposed((1, 1, 3), (1, 1, 1), 1, strides=[3]),
     *(transposed((1, 2, 3, 4), (2, 2, 3, 3), auto_pad=mode, strides=[2, 2]) for mode in ("SAME_UPPER", "SAME_LOWER")),
     transposed((1, 1, 3, 3), (1, 2, 3, 3), strides=[2, 2], output_shape=[6, 7]),
-    transposed((1, 4, 3, 3), (4, 4, 3, 3), 4, dtype=np.float16, strides=[2, 2]),
+    transposed((1, 4, 3, 3), (4, 4, 3, 3), dtype=np.float16, strides=[2, 2]),
+    # cuDNN cannot fuse this bias, so on CUDA the sum is rounded before it is added. Whole numbers are exact either way.
+    case("ConvTranspose", *(rand(s, np.int8).astype(np.float16) for s in [(1, 4, 3, 3), (4, 4, 3, 3), (4,)])),
     transposed((0, 1, 3), (1, 2, 2), want=np.zeros((0, 2, 4), np.float32)),
     transposed((1, 3, 4), (2, 1, 3), error="channels of the input and of the weights differ"),
     transposed((1, 1, 2), (1, 1, 2), pads=[3, 3], error="negative size"),

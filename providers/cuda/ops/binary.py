@@ -13,13 +13,22 @@ from onnx_gpu.providers.cuda.values.views import elementwise, reshape, rounded, 
 _Binary = Callable[[Scalar, Scalar], Scalar]
 
 _MAX_FUSED_INPUTS = 16
+_POW_ERROR = 2.0**-50  # four units in the last place of a float64
 
 
 def _power(base: Scalar, exponent: Scalar) -> Scalar:
-    if base.dtype.kind == "f":
-        return apply("power", base, cast(exponent, base.dtype))
-    common = FLOAT64 if exponent.dtype.kind == "f" else INT64
-    return cast(apply("power", cast(base, common), cast(exponent, common)), base.dtype)
+    match base.dtype.kind == "f", exponent.dtype.kind == "f":
+        case True, True:
+            return apply("power", base, cast(exponent, base.dtype))
+        case True, False:  # as a float, a large exponent would lose its parity
+            size = apply("power", abs(base), cast(exponent, base.dtype))
+            is_negative = (base < 0) | (1 / base < 0)
+            return select(is_negative & equal(exponent & 1, 1), -size, size)
+        case False, True:  # CUDA's pow may be a little low, which truncating would turn into a whole unit
+            power = apply("power", cast(base, FLOAT64), cast(exponent, FLOAT64))
+            whole = apply("round", power)
+            return cast(select(abs(power - whole) <= abs(whole) * _POW_ERROR, whole, power), base.dtype)
+    return cast(apply("power", cast(base, INT64), cast(exponent, INT64)), base.dtype)
 
 
 _ARITHMETIC: dict[str, _Binary] = {

@@ -35,15 +35,22 @@ def swap_last_axes(x: Tensor) -> Tensor:
     return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
+def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Shape, Size, Shape]:
+    """A product's operands with at least two axes, its batch axes, the size that it sums over, and its shape."""
+    if a.rank == 0 or b.rank == 0:
+        raise ValueError("both inputs must have a rank of at least 1")
+    left, right = a if a.rank > 1 else reshape(a, (1, *a.shape)), b if b.rank > 1 else reshape(b, (*b.shape, 1))
+    k = same_size(left.shape[-1], right.shape[-2], "the inner sizes")
+    batch, m, n = broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]
+    shape = (*batch, *[m] * (a.rank > 1), *[n] * (b.rank > 1))
+    return left, right, batch, k, shape
+
+
 @operators.register("MatMul")
 def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
     """The product as numpy defines it. If a library is to compute it, the result's `call` is set."""
-    if a.rank == 0 or b.rank == 0:
-        raise ValueError("neither input may be a scalar")
-    left, right = a if a.rank > 1 else reshape(a, (1, *a.shape)), b if b.rank > 1 else reshape(b, (*b.shape, 1))
-    k = same_size(left.shape[-1], right.shape[-2], "the sizes to be summed over")
-    batch, m, n = broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]
-    shape = (*batch, *[m] * (a.rank > 1), *[n] * (b.rank > 1))
+    left, right, batch, k, shape = as_matrices(a, b)
+    m, n = left.shape[-2], right.shape[-1]
     if left.is_empty or right.is_empty:
         return define(shape, a.dtype, lambda _: 0)
     if plain(k) == 1:

@@ -1,12 +1,14 @@
 """Places a plan's activations in one slab, so that those never alive together share their bytes."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from onnx_gpu.device.arena import align
 
 _TOLERATED_WASTE = 1.03  # beyond this much over the peak of live bytes, another arrangement is tried
+_MAX_RETRIES = 6
+_RETRY_BUDGET = 2000  # buffers times retries
 
 
 class Lifetime(NamedTuple):
@@ -33,19 +35,31 @@ class SlabPlanner:
         self._lifetimes = lifetimes
         self._overlapping = _find_overlaps(lifetimes)
         self._stacking: _Stacking | None = None
+        self._waste = 1.0  # the least that the last search could reach, over the peak of live bytes
 
     def lay_out(self, nbytes: Sequence[int]) -> SlabLayout:
         sizes = [align(size) for size in nbytes]
-        good_enough = max(self._live_bytes(sizes), default=0) * _TOLERATED_WASTE
+        least = max(self._live_bytes(sizes), default=0)
         best = None if self._stacking is None else _offsets_of(self._stacking, sizes)
-        for priority in self._priorities(sizes):
-            if best is not None and _height(best, sizes) <= good_enough:
-                break
-            offsets = self._place_greedily(sizes, priority)
-            if best is None or _height(offsets, sizes) < _height(best, sizes):
-                best, self._stacking = offsets, self._stacking_of(offsets)
-        assert best is not None
+        if best is None or _height(best, sizes) > least * self._waste * _TOLERATED_WASTE:
+            for offsets in self._arrangements(sizes):
+                if best is None or _height(offsets, sizes) < _height(best, sizes):
+                    best = offsets
+                if _height(best, sizes) <= least * _TOLERATED_WASTE:
+                    break
+            assert best is not None
+            self._stacking, self._waste = self._stacking_of(best), _height(best, sizes) / least if least else 1
         return SlabLayout(best, _height(best, sizes), max(self._live_bytes(nbytes), default=0))
+
+    def _arrangements(self, sizes: Sequence[int]) -> Iterator[list[int]]:
+        """Each order is tried, and then again with the buffers that ended up highest placed first."""
+        orders = [sorted(range(len(sizes)), key=priority) for priority in self._priorities(sizes)]
+        for _ in range(1 + min(_MAX_RETRIES, _RETRY_BUDGET // max(len(sizes), 1))):
+            for order in orders:
+                offsets = self._place_greedily(sizes, order)
+                yield offsets
+                height = _height(offsets, sizes)
+                order.sort(key=lambda buffer: offsets[buffer] + sizes[buffer] < height)
 
     def _live_bytes(self, sizes: Sequence[int]) -> list[int]:
         """At each step."""
@@ -71,10 +85,10 @@ class SlabPlanner:
             lambda buffer: (lives[buffer].first - lives[buffer].last, -sizes[buffer]),
         ]
 
-    def _place_greedily(self, sizes: Sequence[int], priority: Callable[[int], tuple[int, ...]]) -> list[int]:
+    def _place_greedily(self, sizes: Sequence[int], order: Sequence[int]) -> list[int]:
         """Each buffer goes into the lowest gap that those placed before it leave."""
         offsets: dict[int, int] = {}
-        for buffer in sorted(range(len(sizes)), key=priority):
+        for buffer in order:
             taken = sorted((offsets[other], sizes[other]) for other in self._overlapping[buffer] if other in offsets)
             offset = 0
             for start, size in taken:

@@ -1,0 +1,79 @@
+"""When a library or a capture fails, the run is still right, warns once, and `explain` says what happened."""
+
+import numpy as np
+import pytest
+
+from onnx_gpu import FallbackWarning
+from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
+from onnx_gpu.providers.cuda.planning import library_steps
+from tests.cuda.small_models import cuda_part, encoder, encoder_feed, image_feed, launch_names, residual_network
+from tests.emulator import statuses
+from tests.support import CPU, CUDA, assert_same, node_model, open_session, random_array
+
+pytestmark = pytest.mark.cuda
+
+
+def refuse(monkeypatch, planner, refuses=lambda problem: True):
+    real = getattr(library_steps, planner)
+
+    def plan(problem, device):
+        if refuses(problem):
+            raise LibraryRefusal("it has no algorithm")
+        return real(problem, device)
+
+    monkeypatch.setattr(library_steps, planner, plan)
+
+
+def run_degraded(model, feed, warning):
+    session, want = open_session(model, CUDA), open_session(model, CPU).run(None, feed)
+    with pytest.warns(FallbackWarning, match=warning) as warned:
+        results = [session.run(None, feed) for _ in range(3)]
+    assert len(warned) == 1
+    assert_same(results, [want] * 3, atol=1e-5)
+    assert cuda_part(session)["fallbacks"]
+    return session
+
+
+def test_without_an_algorithm_for_its_epilogue_a_product_runs_plain(monkeypatch):
+    refuse(monkeypatch, "plan_gemm", lambda problem: problem.bias)
+    session = run_degraded(encoder(), encoder_feed(2, 7), "cuBLASLt refused .* without its fused epilogue")
+    assert "tiled_gemm_kernel" not in launch_names(session)
+
+
+def test_without_cublaslt_products_run_on_our_own_kernel(monkeypatch):
+    refuse(monkeypatch, "plan_gemm")
+    assert "cublaslt_gemm" not in launch_names(run_degraded(encoder(), encoder_feed(2, 7), "cuBLASLt refused"))
+
+
+def test_without_a_fused_engine_a_convolution_runs_plain(monkeypatch):
+    refuse(monkeypatch, "plan_conv", lambda problem: problem.residual)
+    session = run_degraded(residual_network(), image_feed(2), "cuDNN refused .* without its fused epilogue")
+    assert launch_names(session).count("cudnn_convolution") == 3
+
+
+def test_without_cudnn_convolutions_run_on_our_own_kernel(monkeypatch):
+    refuse(monkeypatch, "plan_conv")
+    assert "cudnn_convolution" not in launch_names(run_degraded(residual_network(), image_feed(2), "cuDNN refused"))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "x", "w", "attributes"),
+    [
+        ("Conv", (2, 6, 9), (4, 3, 3), {"group": 2, "dilations": [2], "pads": [3, 1]}),
+        ("Conv", (1, 20, 9, 11), (70, 20, 3, 2), {"strides": [2, 1], "auto_pad": "SAME_LOWER"}),
+        ("Conv", (1, 3, 4, 5, 4), (6, 1, 2, 3, 2), {"group": 3}),
+        ("ConvTranspose", (2, 4, 3, 5), (4, 3, 3, 2), {"group": 2, "strides": [2, 3], "output_padding": [1, 0]}),
+        ("ConvTranspose", (1, 2, 5), (2, 3, 4), {"dilations": [2], "pads": [2, 1]}),
+    ],
+)
+def test_our_own_convolution_has_every_geometry(monkeypatch, op_type, x, w, attributes):
+    refuse(monkeypatch, "plan_conv")
+    model, feed = node_model(op_type, [random_array(x), random_array(w) * np.float32(0.2)], dynamic=True, **attributes)
+    run_degraded(model, feed, "cuDNN refused .* own")
+
+
+@pytest.mark.parametrize("call", ["streamBeginCapture", "graphInstantiate"])
+def test_after_a_failed_capture_kernels_are_launched_directly(emulator, call):
+    emulator.fail_next(call, statuses.INVALID_VALUE)
+    session = run_degraded(encoder(), encoder_feed(2, 7), "could not be captured")
+    assert cuda_part(session)["captures"] == 0

@@ -1,0 +1,25 @@
+"""The slab planner, on random lifetimes."""
+
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, SlabPlanner
+from tests.properties.settings import examples
+
+
+@examples(60)
+@given(st.randoms(use_true_random=True))
+def test_buffers_that_are_alive_together_never_share_a_byte_at_any_sizes(random):
+    lives = [Lifetime(first, first + random.choice([0, 1, 1, 2, 9])) for first in random.choices(range(20), k=25)]
+    planner = SlabPlanner(lives)
+    for _ in range(4):
+        sizes = [random.choice([0, 1, 300, 4096, 100_000]) for _ in lives]
+        offsets, nbytes, peak = planner.lay_out(sizes)
+        assert all(offset % 256 == 0 and offset + size <= nbytes for offset, size in zip(offsets, sizes, strict=True))
+        alive = [[at for at, life in enumerate(lives) if life.first <= time <= life.last] for time in range(30)]
+        assert peak == max(sum(sizes[at] for at in buffers) for buffers in alive)
+        for buffers in alive:
+            spans = sorted((offsets[at], offsets[at] + sizes[at]) for at in buffers if sizes[at])
+            assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))

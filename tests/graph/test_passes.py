@@ -1,0 +1,57 @@
+"""What the passes remove, and the look-alikes that they must leave."""
+
+import numpy as np
+import pytest
+
+from tests.support import CPU, assert_same, open_session, parse_model, random_array
+
+CONSTANTS = {
+    "w": random_array((3, 3, 1, 1)),
+    "vector": abs(random_array((3,))),
+    "per_channel": random_array((3, 1, 1)),
+    "huge": [4096, 4096],
+    "two": np.float32(2),
+    "also_two": np.float32(2),
+}
+NORM = "BatchNormalization (c, vector, vector, vector, vector)"
+
+
+def optimized(nodes, outputs="y"):
+    model = parse_model(f"g (float[2, 3, 3, 3] x) => ({outputs}) {{ {nodes} }}", **CONSTANTS)
+    return model, open_session(model, CPU)
+
+
+def operators(session):
+    return " ".join(node["op_type"] for node in session.explain()["nodes"])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "outputs", "left"),
+    [
+        ("unused = Exp (x)  i = Identity (x)  c = Cast <to = 1> (i)  d = Dropout (c)  y = Neg (d)", "y", "Neg"),
+        ("h = Cast <to = 10> (x)  y = Cast <to = 1> (h)", "y", "Cast Cast"),
+        ("n = Neg (vector)  e = Exp (n)  y = Add (x, e)", "y", "Add"),
+        ("a = Mul (x, two)  b = Mul (x, also_two)  y = Add (a, b)", "y, b", "Mul Add"),
+        ("a = Softmax <axis = 0> (x)  b = Softmax <axis = 1> (x)  y = Add (a, b)", "y", "Softmax Softmax Add"),
+        (f"c = Conv (x, w)  n = {NORM}  m = Mul (per_channel, n)  y = Add (m, two)", "y", "Conv"),
+        (f"c = ConvTranspose (x, w, vector)  y = {NORM}", "y", "ConvTranspose"),
+        (f"c = Conv (x, w)  y = {NORM}", "y, c", "Conv BatchNormalization"),
+        ("c = Conv (x, w)  y = Add (c, vector)", "y", "Conv Add"),  # along the width, not the channels
+        ("c = Conv (x, w)  y = Mul (c, c)", "y", "Conv Mul"),
+    ],
+)
+def test_the_passes_leave_these_nodes_and_the_same_results(nodes, outputs, left):
+    model, session = optimized(nodes, outputs)
+    assert operators(session) == left
+    feed = {"x": random_array((2, 3, 3, 3))}
+    assert_same(session.run(None, feed), open_session(model, CPU, optimize=False).run(None, feed), atol=1e-5)
+
+
+def test_random_nodes_are_neither_folded_nor_merged():
+    _, session = optimized("a = RandomUniformLike (w)  b = RandomUniformLike (w)  y = Sub (a, b)")
+    assert operators(session) == "RandomUniformLike RandomUniformLike Sub"
+
+
+def test_a_huge_constant_is_not_made_at_load():
+    _, session = optimized("y = ConstantOfShape (huge)")
+    assert operators(session) == "ConstantOfShape"

@@ -1,0 +1,36 @@
+"""`onnx_gpu.backend`, as ONNX's tools call it."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from onnx_gpu import InvalidArgument, backend
+from tests.support import parse_model
+
+on_both_devices = pytest.mark.parametrize("device", ["CPU", pytest.param("CUDA", marks=pytest.mark.cuda)])
+
+MODEL = parse_model("g (float[2] a, float[2] b) => (total, difference) { total = Add (a, b)  difference = Sub (a, b) }")
+A, B = np.float32([3, 4]), np.float32([1, 2])
+
+
+@on_both_devices
+def test_a_prepared_model_takes_a_list_or_a_mapping_and_names_its_results(device):
+    assert backend.supports_device(device) and backend.is_compatible(MODEL, device)
+    prepared = backend.prepare(MODEL, device, intra_op_num_threads=1)
+    assert [each.tolist() for each in prepared.run([A, B])] == [[4, 6], [2, 2]]
+    assert prepared.run({"b": A, "a": B})["difference"].tolist() == [-2, -2]
+    assert backend.run_model(MODEL, [A, B], device).total.tolist() == [4, 6]
+
+
+@on_both_devices
+def test_a_node_runs_in_the_opset_asked_for(device):
+    node, x = helper.make_node("Softmax", ["x"], ["y"]), np.zeros((1, 2, 4), np.float32)
+    assert backend.run_node(node, [x], device)[0].max() == 1 / 4
+    assert backend.run_node(node, [x], device, opset_version=11)[0].max() == 1 / 8
+
+
+def test_what_cannot_run_is_said_so():
+    assert not backend.supports_device("TPU") and not backend.supports_device("CUDA:99")
+    assert not backend.is_compatible(parse_model("g (float x) => (y) { y = Nothing (x) }"))
+    with pytest.raises(InvalidArgument, match="1 inputs came, but the model has 2"):
+        backend.run_model(MODEL, [A])
