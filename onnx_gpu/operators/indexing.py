@@ -1,9 +1,13 @@
-"""What the shapes of a gather's or a scatter's inputs must satisfy."""
+"""What the inputs of a gather, a scatter or a selection must satisfy."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from onnx_gpu.operators.shapes import normalize_axis
-from onnx_gpu.operators.sizes import Size
+import numpy as np
+
+from onnx_gpu.operators.shapes import checked_shape, normalize_axis
+from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.operators.windows import transposed_window
 
 SCATTER_REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
 
@@ -36,3 +40,37 @@ def check_updates(updates: Sequence[Size], wanted: Sequence[Size]) -> None:
 def check_reduction(reduction: str) -> None:
     if reduction not in SCATTER_REDUCTIONS:
         raise ValueError(f"reduction cannot be {reduction!r}")
+
+
+def check_has_mean(dtype: np.dtype[Any]) -> None:
+    if dtype.kind in "Obc":
+        raise ValueError("only integers and floats have a mean")
+
+
+def unpooled_shape(
+    x: Sequence[Size],
+    indices: Sequence[Size],
+    output_shape: Sequence[Size] | None,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None,
+    strides: Sequence[int] | None,
+) -> Shape:
+    if tuple(indices) != tuple(x):
+        raise ValueError("the values and the indices must have one shape")
+    window = transposed_window(x[2:], kernel_shape, pads=pads, strides=strides)
+    if output_shape is None:
+        return (*x[:2], *window.output)
+    shape = checked_shape(output_shape)
+    if len(shape) != len(x):
+        raise ValueError(f"output_shape must have {len(x)} values, not {len(shape)}")
+    return shape
+
+
+def check_top_k(count: Size, size: Size) -> None:
+    if not 0 <= count <= size:
+        raise ValueError(f"k must be between 0 and the axis's size of {size}, not {count}")
+
+
+def check_compress_condition(condition: Sequence[Size]) -> None:
+    if len(condition) != 1:
+        raise ValueError("the condition must have rank 1")

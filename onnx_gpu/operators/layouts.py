@@ -1,4 +1,4 @@
-"""Where Pad, Tile and the operators that move blocks put each element."""
+"""Where Pad, Tile and the other operators that arrange elements put each one, and what their inputs must satisfy."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -116,3 +116,28 @@ def check_reverse_sequence(shape: Sequence[Size], lengths: Sequence[Size], batch
     if len(shape) < 2 or len(lengths) != 1:
         raise ValueError("the input must have a rank of at least 2, and sequence_lens a rank of 1")
     same_size(shape[batch_axis], lengths[0], "the batch size and the number of sequence lengths")
+
+
+def check_pad_value(size: Size) -> None:
+    """One with no elements stands for the default."""
+    if size > 1:
+        raise ValueError(f"constant_value must have one element, not {size}")
+
+
+def check_trilu(shape: Sequence[Size]) -> None:
+    if len(shape) < 2:
+        raise ValueError("the input must have a rank of at least 2")
+
+
+def check_eye_like(shape: Sequence[Size]) -> None:
+    if len(shape) != 2:
+        raise ValueError("the input must have rank 2")
+
+
+def one_hot_classes(depth: Size | float, values: Sequence[Size]) -> Size:
+    classes = int(depth) if isinstance(depth, float) else depth
+    if classes < 1:
+        raise ValueError(f"depth must be positive, not {classes}")
+    if tuple(values) != (2,):
+        raise ValueError("values must have two elements: off and on")
+    return classes

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnx_gpu.operators import shapes
+from onnx_gpu.operators import layouts, shapes
 from onnx_gpu.operators.slices import range_length
 from onnx_gpu.providers.cpu.arrays import Array, listed, only_element
 from onnx_gpu.providers.cpu.conversion import convert
@@ -27,19 +27,14 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 
 @operators.register("EyeLike")
 def eye_like(x: Array, *, k: int, dtype: int | None = None) -> Array:
-    if x.ndim != 2:
-        raise ValueError("the input must have rank 2")
+    layouts.check_eye_like(x.shape)
     return np.asarray(np.arange(x.shape[1]) - np.arange(x.shape[0])[:, None] == k)
 
 
 @operators.register("OneHot")
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int, version: int) -> Array:
     axis = shapes.normalize_axis(axis, indices.ndim + 1)
-    classes = int(only_element(depth, "depth"))
-    if classes < 1:
-        raise ValueError(f"depth must be positive, not {classes}")
-    if values.shape != (2,):
-        raise ValueError("values must have two elements: off and on")
+    classes = layouts.one_hot_classes(only_element(depth, "depth"), values.shape)
     hot = np.expand_dims(convert(indices, np.dtype(np.int64)), axis)
     if version >= 11:
         hot = np.where(hot < 0, hot + classes, hot)

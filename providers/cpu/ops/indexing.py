@@ -86,8 +86,7 @@ def _scattered(data: Array, coordinates: tuple[Array, ...], updates: Array, redu
 
 def _scattered_mean(data: Array, coordinates: tuple[Array, ...], updates: Array) -> Array:
     """Unlike Div and ReduceMean, it rounds integers down."""
-    if data.dtype.kind in "Obc":
-        raise ValueError("only integers and floats have a mean")
+    indexing.check_has_mean(data.dtype)
     is_whole = is_integer(data.dtype)
     totals = data.astype(f"{data.dtype.kind}8" if is_whole else np.float64)
     np.add.at(totals, coordinates, updates.astype(totals.dtype))

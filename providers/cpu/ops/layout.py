@@ -8,7 +8,16 @@ import numpy as np
 
 from onnx_gpu.operators import layouts, shapes
 from onnx_gpu.operators.slices import slice_axes
-from onnx_gpu.providers.cpu.arrays import Array, along, listed, listed_or_none, only_element, subscript, zero_of
+from onnx_gpu.providers.cpu.arrays import (
+    Array,
+    along,
+    check_unsigned_indices,
+    listed,
+    listed_or_none,
+    only_element,
+    subscript,
+    zero_of,
+)
 from onnx_gpu.providers.cpu.registry import operators
 
 
@@ -102,8 +111,7 @@ def pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = 
     plan = layouts.padded_axes(x.shape, listed(pads), listed_or_none(axes), mode)
     x = np.asarray(x[subscript(slice(each.start, each.start + each.length) for each in plan)])
     if mode == "constant":
-        if value is not None and value.size > 1:
-            raise ValueError(f"constant_value must have one element, not {value.size}")
+        layouts.check_pad_value(0 if value is None else value.size)
         fill = zero_of(x.dtype) if value is None or value.size == 0 else value.reshape(())
         return _surrounded(x, plan, fill)
     for axis, each in enumerate(plan):
@@ -140,8 +148,7 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
 
 @operators.register("Trilu")
 def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
-    if x.ndim < 2:
-        raise ValueError("the input must have a rank of at least 2")
+    layouts.check_trilu(x.shape)
     diagonal = 0 if k is None else only_element(k, "k")
     offsets = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
     return np.where(offsets >= diagonal if upper else offsets <= diagonal, x, zero_of(x.dtype))
@@ -152,7 +159,6 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: in
     layouts.check_reverse_sequence(x.shape, lengths.shape, batch_axis, time_axis)
     by_time = x.swapaxes(0, time_axis)
     steps, batch = by_time.shape[:2]
-    if (wrong := lengths[(lengths < 0) | (lengths > steps)]).size:
-        raise IndexError(f"sequence length {wrong[0]} is out of range [0, {steps}]")
+    check_unsigned_indices(lengths, steps + 1)
     time = np.arange(steps)[:, None]
     return by_time[np.where(time < lengths, lengths - 1 - time, time), np.arange(batch)].swapaxes(0, time_axis)

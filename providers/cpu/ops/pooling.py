@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnx_gpu.operators import shapes
-from onnx_gpu.operators.windows import Window, sliding_window, transposed_window
-from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, listed
+from onnx_gpu.operators.indexing import unpooled_shape
+from onnx_gpu.operators.windows import Window, sliding_window
+from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, listed_or_none
 from onnx_gpu.providers.cpu.ops.reductions import lowest_value, max_over, mean_over, sum_over
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
@@ -128,13 +128,7 @@ def max_unpool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Array:
-    if indices.shape != x.shape:
-        raise ValueError("the values and the indices must have one shape")
-    shape = (*x.shape[:2], *transposed_window(x.shape[2:], kernel_shape, pads=pads, strides=strides).output)
-    if output_shape is not None:
-        shape = shapes.checked_shape(listed(output_shape))
-        if len(shape) != x.ndim:
-            raise ValueError(f"output_shape must have {x.ndim} values, not {len(shape)}")
+    shape = unpooled_shape(x.shape, indices.shape, listed_or_none(output_shape), kernel_shape, pads, strides)
     result = np.zeros(math.prod(shape), x.dtype)
     check_indices(indices, result.size)
     result[indices.ravel()] = x.ravel()

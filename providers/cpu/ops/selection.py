@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnx_gpu.operators import shapes
+from onnx_gpu.operators import indexing, shapes
 from onnx_gpu.providers.cpu.arrays import Array, along, only_element, zero_of
 from onnx_gpu.providers.cpu.precision import widened
 from onnx_gpu.providers.cpu.registry import operators
@@ -12,9 +12,8 @@ from onnx_gpu.providers.cpu.registry import operators
 def top_k(x: Array, k: Array, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
     """Always sorted. NaN ranks highest, and the lower index wins a tie."""
     axis = shapes.normalize_axis(axis, x.ndim)
-    count, size = only_element(k, "k"), x.shape[axis]
-    if not 0 <= count <= size:
-        raise ValueError(f"k must be between 0 and the axis's size of {size}, not {count}")
+    count = only_element(k, "k")
+    indexing.check_top_k(count, x.shape[axis])
     keys = _ascending_keys(np.moveaxis(widened(x), axis, -1))
     indices = np.moveaxis(_smallest(~keys if largest else keys, count), -1, axis)
     return np.take_along_axis(x, indices, axis), indices
@@ -48,8 +47,7 @@ def non_zero(x: Array) -> Array:
 
 @operators.register("Compress")
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
-    if condition.ndim != 1:
-        raise ValueError("the condition must have rank 1")
+    indexing.check_compress_condition(condition.shape)
     x, axis = _flat_unless_given(x, axis)
     return np.asarray(x[along(axis, np.flatnonzero(condition[: x.shape[axis]]))])
 

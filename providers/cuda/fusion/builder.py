@@ -82,11 +82,12 @@ class Builder:
         if tensor.is_lazy and not _rearranges_memory(tensor):
             tensor.view = view
 
-    def copy(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
-        """The tensor in a buffer that nothing else reads, which a written kernel may change. Row-major by default."""
+    def copy(self, tensor: Tensor, order: Sequence[int] | None = None, *, may_change: bool = True) -> Tensor:
+        """The tensor in a new buffer, row-major by default. If a kernel `may_change` it, nothing else reads it."""
         result = self.empty(tensor.shape, tensor.dtype, order)
         assert result.view is not None
-        self._write(define(tensor.shape, tensor.dtype, tensor.__getitem__), result.view.buffer, _order(tensor, order))
+        source = define(tensor.shape, tensor.dtype, tensor.__getitem__)
+        self._write(source, result.view.buffer, _order(tensor, order), may_change=may_change)
         return result
 
     def dense(self, tensor: Tensor, order: Sequence[int] | None = None, *, for_library: bool = False) -> Tensor:
@@ -100,7 +101,7 @@ class Builder:
         if view.strides == strides and view.offset == 0 and not (for_library and view.buffer.kind == "external"):
             return in_buffer(view.buffer, tensor.shape, order)
         if (tensor, strides) not in self._copies:
-            self._copies[tensor, strides] = _repacked(tensor, view, order) or self.copy(tensor, order)
+            self._copies[tensor, strides] = _repacked(tensor, view, order) or self.copy(tensor, order, may_change=False)
         return self._copies[tensor, strides]
 
     def library_buffer(self, tensor: Tensor, order: Sequence[int] | None = None) -> Buffer:
@@ -158,7 +159,7 @@ class Builder:
                 needed = request.tensor
             self.store(needed)
 
-    def _write(self, tensor: Tensor, buffer: Buffer, order: Sequence[int] | None) -> View:
+    def _write(self, tensor: Tensor, buffer: Buffer, order: Sequence[int] | None, *, may_change: bool = False) -> View:
         if tensor.is_empty:
             return View(buffer, dense_strides(tensor.shape, order))
         axes = new_variables(tensor.shape)
@@ -173,13 +174,13 @@ class Builder:
         view = View(buffer, dense_strides(tensor.shape, order))
         main = Store(buffer, view.position(coordinates(axes)), value)
         loop_order = tuple(variable for axis in order if (variable := axes[axis]) is not None)
-        stores = (main, *_keep_shared_values(inliner, tensor, main))
+        stores = (main, *_keep_shared_values(inliner, tensor, main, may_change))
         self.steps.append(FusedKernel(variables, loop_order, rows, stores, self._nodes_of(inliner.inlined)))
         return view
 
     def _nodes_of(self, tensors: Iterable[Tensor]) -> tuple[ir.Node, ...]:
-        nodes = [tensor.node for tensor in tensors if tensor.node is not None][::-1] or [self.node]
-        return tuple(node for node in dict.fromkeys(nodes) if node is not None)
+        nodes = dict.fromkeys(tensor.node for tensor in tensors if tensor.node is not None)
+        return tuple(reversed(nodes)) if nodes or self.node is None else (self.node,)
 
 
 def _order(tensor: Tensor, order: Sequence[int] | None) -> Sequence[int]:
@@ -209,12 +210,13 @@ def _repacked(tensor: Tensor, view: View, order: Sequence[int]) -> Tensor | None
     return in_buffer(packed.buffer, tensor.shape, order)
 
 
-def _keep_shared_values(inliner: Inliner, result: Tensor, main: Store) -> list[Store]:
+def _keep_shared_values(inliner: Inliner, result: Tensor, main: Store, main_may_change: bool) -> list[Store]:
     """Also store the values on the way to `result` that have other readers, such as a residual stream.
 
     Whether those readers are in this kernel is not known yet. A store that nothing loads is dropped later.
     """
     stores = []
+    may_share_main = main.buffer.kind == "activation" and not main_may_change
     for tensor, indices in inliner.inlined.items():
         if tensor is result or tensor.readers < 2 or not tensor.is_lazy:
             continue
@@ -225,7 +227,7 @@ def _keep_shared_values(inliner: Inliner, result: Tensor, main: Store) -> list[S
             strides = _strides_giving(main.position, tensor, index)
             if value is None or strides is None:
                 continue
-            if value is main.value and tensor.dtype == result.dtype and main.buffer.kind == "activation":
+            if value is main.value and tensor.dtype == result.dtype and may_share_main:
                 tensor.view = View(main.buffer, strides)
             elif _is_worth_keeping(value, tensor):
                 tensor.view = View(Buffer("activation", tensor.dtype, element_count(tensor)), strides)

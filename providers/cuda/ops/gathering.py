@@ -3,11 +3,12 @@
 import onnx_ir as ir
 
 from onnx_gpu.operators.indexing import element_axis
+from onnx_gpu.operators.layouts import check_reverse_sequence
 from onnx_gpu.operators.shapes import gather_nd_shape, normalize_axis
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
-from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, checked_index
+from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, checked_index, clamp, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 
 
@@ -50,3 +51,18 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0, node: ir.No
         return data[(*index[:batch_dims], *picked, *index[outer:])]
 
     return define(shape, data.dtype, element)
+
+
+@operators.register("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int, node: ir.Node) -> Tensor:
+    check_reverse_sequence(x.shape, lengths.shape, batch_axis, time_axis)
+    steps = x.shape[time_axis]
+
+    def element(index: Coordinates) -> Scalar:
+        length = checked_index(lengths[(index[batch_axis],)], steps + 1, node, from_end=False)
+        time = value_of(index[time_axis])
+        # Clamped, since under a reader's mask `index` may lie outside the output.
+        source = as_index(clamp(select(time < length, length - 1 - time, time), 0, steps - 1), steps)
+        return x[(*index[:time_axis], source, *index[time_axis + 1 :])]
+
+    return define(x.shape, x.dtype, element)

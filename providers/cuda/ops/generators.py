@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx_gpu.operators.shapes import checked_shape
+from onnx_gpu.operators.layouts import check_eye_like, one_hot_classes
+from onnx_gpu.operators.shapes import checked_shape, normalize_axis
 from onnx_gpu.operators.slices import range_length
 from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed, only_element
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, INT64, DType, compute_type, is_float
-from onnx_gpu.providers.cuda.values.scalars import as_scalar, cast, value_of
-from onnx_gpu.providers.cuda.values.tensor import Tensor, define, from_host_values
+from onnx_gpu.providers.cuda.values.scalars import Scalar, as_scalar, cast, equal, select, value_of
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_host_values
 
 
 @operators.register("Shape")
@@ -45,3 +46,24 @@ def range_(
         dtype,
         lambda index: cast(value_of(index[0], exact) * step + as_scalar(first, exact), compute_type(dtype)),
     )
+
+
+@operators.register("EyeLike")
+def eye_like(x: Tensor, *, k: int, dtype: int | None = None, output_dtypes: Sequence[DType]) -> Tensor:
+    check_eye_like(x.shape)
+    (result_type,) = output_dtypes
+    return define(x.shape, result_type, lambda index: cast(equal(value_of(index[1] - index[0]), k), result_type))
+
+
+@operators.register("OneHot", host=["depth"])
+def one_hot(indices: Tensor, depth: HostArray, values: Tensor, *, axis: int, version: int) -> Tensor:
+    axis = normalize_axis(axis, indices.rank + 1)
+    classes = one_hot_classes(only_element(depth, "depth"), values.shape)
+
+    def element(index: Coordinates) -> Scalar:
+        hot = cast(cast(indices[(*index[:axis], *index[axis + 1 :])], indices.dtype), INT64)
+        if version >= 11:
+            hot = select(hot < 0, hot + classes, hot)
+        return select(equal(hot, value_of(index[axis])), values[(1,)], values[(0,)])
+
+    return define((*indices.shape[:axis], classes, *indices.shape[axis:]), values.dtype, element)

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from onnx_gpu.operators import shapes
+from onnx_gpu.operators import layouts, shapes
 from onnx_gpu.operators.slices import slice_axes
 from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed, listed_or_none
 from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import remainder
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values import views
-from onnx_gpu.providers.cuda.values.scalars import Scalar, at_least, choose
+from onnx_gpu.providers.cuda.values.element_types import INT64
+from onnx_gpu.providers.cuda.values.scalars import Scalar, at_least, choose, constant, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 
 # Every element of a concatenation tests each of its pieces, so more than these are first joined in groups.
@@ -100,3 +102,36 @@ def concat(*inputs: Tensor, axis: int) -> Tensor:
         return choose(at_least(position, boundary), later, element(first, index, position))
 
     return define(shape, inputs[0].dtype, lambda index: element(pieces, index, index[axis]))
+
+
+@operators.register("Tile", since=6, host=["repeats"])
+def tile(x: Tensor, repeats: HostArray) -> Tensor:
+    counts = layouts.tile_repeats(listed(repeats), x.rank)
+    shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
+    return define(shape, x.dtype, lambda index: x[list(map(remainder, index, x.shape))])
+
+
+@operators.register("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return _rearranged(x, layouts.depth_to_space(x.shape, blocksize, mode))
+
+
+@operators.register("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return _rearranged(x, layouts.space_to_depth(x.shape, blocksize, mode))
+
+
+def _rearranged(x: Tensor, how: layouts.Rearrangement) -> Tensor:
+    return views.reshape(views.transpose(views.reshape(x, how.split_shape), how.perm), how.shape)
+
+
+@operators.register("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
+    layouts.check_trilu(x.shape)
+    diagonal = constant(0, INT64) if k is None else views.as_single(k, "k")
+
+    def element(index: Coordinates) -> Scalar:
+        offset = value_of(index[-1] - index[-2])
+        return select(offset >= diagonal if upper else offset <= diagonal, x[index], 0)
+
+    return define(x.shape, x.dtype, element)

@@ -1,0 +1,147 @@
+"""Running sums and products, by `scan.cuh`."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from onnx_gpu.operators.shapes import normalize_axis
+from onnx_gpu.operators.sizes import ceil_div
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, only_element
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import divide
+from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.values.element_types import FLOAT64, compute_type, is_float
+from onnx_gpu.providers.cuda.values.scalars import (
+    Scalar,
+    apply,
+    at_least,
+    choose,
+    constant,
+    equal,
+    maximum,
+    select,
+    within,
+)
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import convert, reshape
+
+_THREADS = 256
+_WARP = 32
+_SPAN = 4  # elements for each thread in a step
+
+# A group of threads walks along a row. A few long rows would leave most of the GPU idle, so they are cut into pieces.
+_PIECE = 1 << 11
+_LONG_ROW = 4 * _PIECE
+_FEW_ROWS = 1 << 10
+
+_WIDE_ENOUGH_TO_INTERLEAVE = 8  # neighbouring rows, which then fill a sector of memory
+
+
+class Accumulation(NamedTuple):
+    """An associative operation: its struct in `scan.cuh`, and the same as a formula."""
+
+    struct: str
+    combine: Callable[[Scalar, Scalar], Scalar]
+    identity: float
+
+
+def _log_add_exp(first: Scalar, second: Scalar) -> Scalar:
+    gap = select(equal(first, second), 0, -abs(first - second))  # equal infinities have no difference
+    return maximum(first, second) + apply("log1p", apply("exp", gap))
+
+
+SUM = Accumulation("RunningSum", Scalar.__add__, 0)
+PRODUCT = Accumulation("RunningProduct", Scalar.__mul__, 1)
+LOG_SUM_EXP = Accumulation("RunningLogSumExp", _log_add_exp, -math.inf)
+
+
+@operators.register("CumSum", host=["axis"])
+def cumulative_sum(x: Tensor, axis: HostArray, *, exclusive: int, reverse: int, builder: Builder) -> Tensor:
+    return convert(_directed_scan(x, only_element(axis, "axis"), SUM, exclusive, reverse, builder), x.dtype)
+
+
+@operators.register("CumProd", host=["axis"])
+def cumulative_product(x: Tensor, axis: HostArray, *, exclusive: int, reverse: int, builder: Builder) -> Tensor:
+    # In float64, since the product of a stretch of a row may overflow where no product from the row's start does.
+    wide = convert(x, FLOAT64) if is_float(x.dtype) else x
+    return convert(_directed_scan(wide, only_element(axis, "axis"), PRODUCT, exclusive, reverse, builder), x.dtype)
+
+
+@operators.register("LogCumSumExp")
+def log_cumulative_sum_exp(x: Tensor, *, axis: int, builder: Builder) -> Tensor:
+    # In float64, since each step rounds a logarithm that is large beside what the step adds to it.
+    return convert(scan(convert(x, FLOAT64), normalize_axis(axis, x.rank), LOG_SUM_EXP, builder), x.dtype)
+
+
+def _directed_scan(x: Tensor, axis: int, how: Accumulation, exclusive: int, reverse: int, builder: Builder) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+
+    def moved(tensor: Tensor, source: Callable[[Index], Index]) -> Tensor:
+        def element(index: Coordinates) -> Scalar:
+            at = source(index[axis])
+            return choose(at_least(at, 0), tensor[(*index[:axis], at, *index[axis + 1 :])], how.identity)
+
+        return define(tensor.shape, tensor.dtype, element)
+
+    def directed(tensor: Tensor) -> Tensor:
+        return moved(tensor, lambda at: x.shape[axis] - 1 - at) if reverse else tensor
+
+    terms = moved(directed(x), lambda at: at - 1) if exclusive else directed(x)
+    return directed(scan(terms, axis, how, builder))
+
+
+def scan(x: Tensor, axis: int, how: Accumulation, builder: Builder) -> Tensor:
+    """Each element combined with all those before it on `axis`. The result has the compute type."""
+    if x.is_empty:
+        return define(x.shape, compute_type(x.dtype), lambda _: 0)
+    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    scan_rows = _scan_in_pieces if length > _LONG_ROW and outer * inner < _FEW_ROWS else _scan_whole_rows
+    return reshape(scan_rows(reshape(x, (outer, length, inner)), how, builder), x.shape)
+
+
+def _scan_in_pieces(x: Tensor, how: Accumulation, builder: Builder) -> Tensor:
+    """Scans each piece, and then the pieces' totals. Whatever reads the result puts the two together."""
+    outer, length, inner = x.shape
+    count = ceil_div(length, _PIECE)
+
+    def element_of_piece(index: Coordinates) -> Scalar:
+        at = index[1] * _PIECE + index[2]
+        return choose(within(at, length), x[index[0], at, index[3]], how.identity)
+
+    pieces = define((outer, count, _PIECE, inner), x.dtype, element_of_piece)
+    local = reshape(_scan_whole_rows(reshape(pieces, (outer * count, _PIECE, inner)), how, builder), pieces.shape)
+
+    def total_of_previous_piece(index: Coordinates) -> Scalar:
+        return choose(at_least(index[1], 1), local[index[0], index[1] - 1, _PIECE - 1, index[2]], how.identity)
+
+    carried = _scan_whole_rows(define((outer, count, inner), local.dtype, total_of_previous_piece), how, builder)
+
+    def element(index: Coordinates) -> Scalar:
+        piece, at = divide(index[1], _PIECE)
+        return how.combine(carried[index[0], piece, index[2]], local[index[0], piece, at, index[2]])
+
+    return define(x.shape, local.dtype, element)
+
+
+def _scan_whole_rows(x: Tensor, how: Accumulation, builder: Builder) -> Tensor:
+    outer, length, inner = x.shape
+    is_interleaved = inner >= _WIDE_ENOUGH_TO_INTERLEAVE
+    if isinstance(length, int) and length <= _WARP:
+        group_size = 1
+    elif is_interleaved:
+        group_size = _THREADS // _WARP
+    else:
+        group_size = _WARP if length <= _THREADS * _SPAN else _THREADS
+    rows = _THREADS // group_size
+    result = builder.empty(x.shape, compute_type(x.dtype))
+    identity = constant(how.identity, result.dtype)
+    builder.launch(
+        "scan.cuh",
+        f"scan_rows<{how.struct}, {group_size}, {rows}, {str(is_interleaved).lower()}, {_SPAN}>",
+        [Pointer(result, read=False, written=True), Elements(x), identity, outer, length, inner],
+        blocks=ceil_div(outer * inner, rows),
+        threads=_THREADS,
+    )
+    return result

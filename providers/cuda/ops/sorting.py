@@ -1,0 +1,101 @@
+"""A stable sort of rows of any length, by `sort.cuh`, and TopK."""
+
+import math
+
+import numpy as np
+
+from onnx_gpu.operators.indexing import check_top_k
+from onnx_gpu.operators.shapes import normalize_axis
+from onnx_gpu.operators.sizes import Size, ceil_div
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, only_element
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import ravel
+from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type
+from onnx_gpu.providers.cuda.values.positions import position_type
+from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, cast
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import reshape, rounded, transpose
+
+_TILE = 2048  # entries of up to 16 bytes, in shared memory
+_TILE_THREADS = 512
+_MERGE_THREADS = 256
+
+# A wider merge saves launches, but each entry is looked up in more runs. With a small k there are few entries.
+_FAN_IN = 8
+_SHORT_RUN = 128
+_FAN_IN_OF_SHORT_RUNS = 64
+
+
+@operators.register("TopK", host=["k"])
+def top_k(
+    x: Tensor, k: HostArray, *, axis: int, largest: int = 1, sorted: int = 1, builder: Builder
+) -> tuple[Tensor, Tensor]:
+    """Always sorted. NaN ranks highest, and the lower index wins a tie."""
+    axis = normalize_axis(axis, x.rank)
+    count, length = only_element(k, "k"), x.shape[axis]
+    check_top_k(count, length)
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    if x.is_empty or count == 0:
+        return define(shape, x.dtype, lambda _: 0), define(shape, INT64, lambda _: 0)
+    x = settled(x, builder)
+    others = [other for other in range(x.rank) if other != axis]
+    row_shape = [x.shape[other] for other in others]
+    items = reshape(transpose(x, [*others, axis]), (math.prod(row_shape), length, 1))
+    order = sorted_positions(items, count, builder, descending=bool(largest))
+
+    def position(index: Coordinates) -> Scalar:
+        return order[ravel([index[other] for other in others], row_shape), index[axis]]
+
+    def value(index: Coordinates) -> Scalar:
+        return x[(*index[:axis], as_index(position(index), length), *index[axis + 1 :])]
+
+    return define(shape, x.dtype, value), define(shape, INT64, lambda index: cast(position(index), INT64))
+
+
+def settled(x: Tensor, builder: Builder) -> Tensor:
+    """The tensor with the very same values in every kernel that reads it, which a fused formula does not promise."""
+    builder.materialize(x)
+    return rounded(x)
+
+
+def sorted_positions(items: Tensor, count: Size, builder: Builder, *, descending: bool = False) -> Tensor:
+    """[rows, count]: where in each row its first items in sorted order are. NaN is highest, and ties keep their order.
+
+    `items` is [rows, length, parts] and not empty. Items compare part by part; if they have several, `settled` must
+    have made them, since an order that changed between launches would leave places unwritten.
+    """
+    rows, length, parts = items.shape
+    key_type = np.dtype(np.uint64 if compute_type(items.dtype).itemsize == 8 else np.uint32)
+    direction = str(descending).lower()
+
+    def new_runs(runs: Size, run_length: Size) -> list[Tensor]:
+        return [builder.empty((rows, runs, run_length), dtype) for dtype in (key_type, position_type(length))]
+
+    def written(tensors: list[Tensor]) -> list[Pointer]:
+        return [Pointer(tensor, read=False, written=True) for tensor in tensors]
+
+    runs, run_length = 1 if length <= _TILE else ceil_div(length, _TILE), min(count, _TILE)
+    entries = new_runs(runs, run_length)
+    builder.launch(
+        "sort.cuh",
+        f"sort_tiles<{direction}, {_TILE}>",
+        [*written(entries), Elements(items), rows, length, parts, run_length],
+        blocks=ceil_div(2 * rows * length, _TILE),  # padding at most doubles a row
+        threads=_TILE_THREADS,
+    )
+    while runs > 1:
+        fan_in = _FAN_IN_OF_SHORT_RUNS if run_length <= _SHORT_RUN else _FAN_IN
+        groups, kept = 1 if runs <= fan_in else ceil_div(runs, fan_in), min(count, run_length * fan_in)
+        merged = new_runs(groups, kept)
+        builder.launch(
+            "sort.cuh",
+            f"merge_runs<{direction}>",
+            [*written(merged), *map(Pointer, entries), Elements(items), rows, runs, run_length, parts, fan_in, kept],
+            blocks=ceil_div(rows * runs * run_length, _MERGE_THREADS),
+            threads=_MERGE_THREADS,
+        )
+        entries, runs, run_length = merged, groups, kept
+    _, positions = entries
+    return reshape(positions, (rows, count))
