@@ -85,7 +85,8 @@ template <class To, class From> INLINE To saturate(From x) {
 // To an integer, a float truncates and saturates, and NaN gives 0. Between integers, the low bits are kept.
 template <class To, class From> INLINE To convert(From x) {
   if constexpr (__is_class(To)) {
-    if constexpr (is_same<From, float> || sizeof(From) < 4) return To::nearest(float(x));
+    if constexpr (!is_float<decltype(widen(To{}))>) return To::nearest(x);
+    else if constexpr (is_same<From, float> || sizeof(From) < 4) return To::nearest(float(x));
     else return To::nearest(round_to_odd(double(x)));
   } else if constexpr (is_float<From> && !is_float<To> && !is_same<To, bool>) {
     return saturate<To>(x);

@@ -19,6 +19,9 @@ template <class T> INLINE T multiply(T a, T b) {
   else return T(Wrapping<T>(a) * Wrapping<T>(b));
 }
 
+INLINE float rounded_multiply(float a, float b) { return __fmul_rn(a, b); }
+INLINE double rounded_multiply(double a, double b) { return __dmul_rn(a, b); }
+
 template <class T> INLINE T negate(T a) {
   if constexpr (is_float<T>) return -a;
   else return subtract(T(0), a);

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx_gpu.graph.types import numpy_dtype
-from onnx_gpu.operators.shapes import normalize_axis, same_size
+from onnx_gpu import errors
+from onnx_gpu.graph.types import dtype_name, numpy_dtype
+from onnx_gpu.operators.shapes import aligned_at_axis, check_broadcasts_to, normalize_axis, same_size
 from onnx_gpu.operators.sizes import Shape, Size, ceil_div
 
 
@@ -37,6 +38,11 @@ def granularity(
     return Granularity(axis, block_size)
 
 
+def check_output_dtype(output_dtype: int, codes: np.dtype[Any]) -> None:
+    if output_dtype and numpy_dtype(output_dtype) != codes:
+        raise ValueError(f"output_dtype differs from the zero point's type, {dtype_name(codes)}")
+
+
 def division_dtype(scale: np.dtype[Any], precision: int, version: int) -> np.dtype[Any]:
     """The type in which QuantizeLinear divides. Opset 23 is the first to say, so earlier ones use float32."""
     if precision:
@@ -57,6 +63,13 @@ def matmul_parameter_shape(shape: Sequence[Size], operand: Sequence[Size], is_le
     return aligned
 
 
+def conv_parameter_shape(shape: Sequence[Size], name: str, tensor: Sequence[Size], axis: int) -> Shape:
+    """How a scale, zero point or bias broadcasts to a tensor whose output channels are on `axis`."""
+    if math.prod(shape) != 1 and tuple(shape) != (tensor[axis],):
+        raise ValueError(f"{name} must have one value, or one for each of the {tensor[axis]} output channels")
+    return aligned_at_axis([math.prod(shape)], len(tensor), axis)
+
+
 @dataclass(frozen=True)
 class Packing:
     """Each `group_size` codes are the digits of one number, lowest first, which takes `width` bits."""
@@ -71,6 +84,11 @@ class Packing:
     def word_count(self, codes: Size, word_bits: int) -> Size:
         return ceil_div(ceil_div(codes, self.group_size) * self.width, word_bits)
 
+    def check_word_count(self, words: Size, codes: Size, word_bits: int) -> None:
+        if codes < 0:
+            raise ValueError(f"count cannot be {codes}")
+        same_size(words, self.word_count(codes, word_bits), f"the words given and those that {codes} codes take")
+
 
 def packing(bits: int | None, radix: int | None, group_size: int | None) -> Packing:
     if bits is not None and radix is None and group_size is None:
@@ -82,6 +100,11 @@ def packing(bits: int | None, radix: int | None, group_size: int | None) -> Pack
     if not (2 <= radix <= 256 and 1 <= group_size < 63 and radix**group_size < 1 << 63):
         raise ValueError(f"{group_size} digits of radix {radix} do not make a group: it must fit an int64")
     return Packing(radix, group_size)
+
+
+def check_not_prepacked(weight_prepacked: int) -> None:
+    if weight_prepacked:
+        raise errors.NotImplemented("MatMulNBits cannot read weights that were prepacked for onnxruntime's kernels")
 
 
 def nbits_block_count(
@@ -104,3 +127,42 @@ def nbits_block_count(
     if group_indices is not None and math.prod(group_indices) not in (k, blocks * block_size):
         raise ValueError(f"g_idx must have {k} elements")
     return int(blocks)
+
+
+@dataclass(frozen=True)
+class BlockGather:
+    """The geometry of GatherBlockQuantized."""
+
+    gathered: int
+    blocked: int
+    block_size: Size
+    is_packed: bool  # whether a byte holds several codes, along the last axis
+    shape: Shape  # of the codes, unpacked
+    grid: Shape  # of the blocks, which the scales broadcast to
+    zero_grid: Shape  # the same, packed as the zero points are
+
+
+def block_gather(
+    data: Sequence[Size],
+    scales: Sequence[Size],
+    zero_points: Sequence[Size] | None,
+    is_bytes: bool,
+    bits: int,
+    block_size: int,
+    gather_axis: int,
+    quantize_axis: int,
+) -> BlockGather:
+    gathered, blocked = normalize_axis(gather_axis, len(data)), normalize_axis(quantize_axis, len(data))
+    is_packed = is_bytes and bits != 8
+    if is_bytes and (bits not in (2, 4, 8) or (is_packed and gathered in (blocked, len(data) - 1))):
+        raise ValueError("bytes hold codes of 2, 4 or 8 bits, and packed ones cannot be gathered along their blocks")
+    if block_size < 0:
+        raise ValueError(f"block_size cannot be {block_size}")
+    shape = (*data[:-1], data[-1] * (8 // bits)) if is_packed else tuple(data)
+    block_size = block_size or max(shape[blocked], 1)
+    grid = (*shape[:blocked], ceil_div(shape[blocked], block_size), *shape[blocked + 1 :])
+    zero_grid = (*grid[:-1], ceil_div(grid[-1], 8 // bits)) if is_packed else grid
+    check_broadcasts_to(scales, grid)
+    if zero_points is not None:
+        check_broadcasts_to(zero_points, zero_grid)
+    return BlockGather(gathered, blocked, block_size, is_packed, shape, grid, zero_grid)

@@ -32,6 +32,12 @@ def same_size(first: Size, second: Size, what: str) -> Size:
     return second if isinstance(second, int) else first
 
 
+def square_side(shape: Sequence[Size]) -> Size:
+    if len(shape) < 2 or shape[-1] != shape[-2]:
+        raise ValueError("the last two axes must form square matrices")
+    return shape[-1]
+
+
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
     rank = max(map(len, shapes))
     result: list[Size] = [1] * rank

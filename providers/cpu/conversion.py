@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from onnx_gpu.operators.casts import check_round_mode, is_float8
 from onnx_gpu.providers.cpu.arrays import Array, is_integer, listed
 
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -14,8 +15,7 @@ _E8M0_BIAS, _E8M0_LARGEST_CODE, _E8M0_NAN_CODE = 127, 254, 255
 
 def convert(x: Array, dtype: np.dtype[Any], *, saturate: bool = True, round_mode: str = "up") -> Array:
     """`saturate` concerns only the float8 types, and `round_mode` only float8e8m0."""
-    is_float8 = dtype.itemsize == 1 and dtype.name.startswith("float8")
-    if x.dtype == dtype and not is_float8:
+    if x.dtype == dtype and not is_float8(dtype):
         return x
     if x.dtype.kind == "O":
         x = _parsed(x, dtype)
@@ -30,7 +30,7 @@ def convert(x: Array, dtype: np.dtype[Any], *, saturate: bool = True, round_mode
     if dtype == _E8M0:
         return _to_power_of_two(x, saturate, round_mode)
     x = _to_float32_rounding_to_odd(x)
-    if is_float8 and saturate:
+    if saturate and is_float8(dtype):
         largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = np.clip(x, -largest, largest)
     return np.asarray(x).astype(dtype)
@@ -78,8 +78,7 @@ def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     magnitude = np.abs(x.astype(np.float64))
     fraction, exponent = np.frexp(magnitude)  # the fraction is in [0.5, 1)
     rounds_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}
-    if round_mode not in rounds_up:
-        raise ValueError(f"round_mode cannot be {round_mode!r}")
+    check_round_mode(round_mode)
     code = exponent - 1 + rounds_up[round_mode] + _E8M0_BIAS
     code = np.where(magnitude < 2.0**-_E8M0_BIAS, 0 if saturate else _E8M0_NAN_CODE, code)
     code = np.where(magnitude > 2.0**_E8M0_BIAS, _E8M0_LARGEST_CODE if saturate else _E8M0_NAN_CODE, code)

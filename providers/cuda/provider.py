@@ -15,7 +15,12 @@ from onnx_gpu.providers.cuda.options import CudaOptions
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.running.part import CudaPart
 from onnx_gpu.providers.cuda.running.resources import Resources
-from onnx_gpu.providers.cuda.values.element_types import is_supported
+from onnx_gpu.providers.cuda.values.element_types import is_complex, is_supported
+
+# Of the operators that take complex numbers, those that may do more than move them.
+_LOOKS_INTO_ELEMENTS = frozenset(
+    ["Col2Im", "GridSample", "NonZero", "Resize", "Scatter", "ScatterElements", "ScatterND", "Unique", "Upsample"]
+)
 
 
 class CudaProvider:
@@ -46,6 +51,8 @@ class CudaProvider:
         for value in (*values_read(node), *present_outputs(node), *passed_on):
             if not _fits_the_device(type_of(value)):
                 return f"it keeps no {type_of(value)} on the device"
+            if node.op_type in _LOOKS_INTO_ELEMENTS and is_complex(type_of(value).leaf_dtype):
+                return "it only moves complex numbers, and cannot compute with them"
         return None
 
     def compile(self, part: Part) -> CompiledPart:

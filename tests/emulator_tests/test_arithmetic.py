@@ -219,3 +219,16 @@ def test_rounding_to_bfloat16(compute):
       return __uint_as_float((u32)bits << 16);
     }"""
     check_exact(compute, "float", "float", {"through_bfloat16(a)": lambda a, b: a.astype(ml_dtypes.bfloat16)}, head)
+
+
+@pytest.mark.parametrize(("source", "sign"), [("int", "i"), ("u32", "u")])
+def test_dot_products_within_words(compute, source, sign):
+    def dot(count, first_byte):
+        def reference(a, b):
+            parts, all_bytes = a.view(f"{sign}{4 // count}").reshape(-1, count), b.view(f"{sign}1").reshape(-1, 4)
+            return (parts.astype(np.int64) * all_bytes[:, first_byte : first_byte + count]).sum(axis=1) + a
+
+        return reference
+
+    references = {"__dp4a(a, b, a)": dot(4, 0), "__dp2a_lo(a, b, a)": dot(2, 0), "__dp2a_hi(a, b, a)": dot(2, 2)}
+    check_exact(compute, source, source, references)

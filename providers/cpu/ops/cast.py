@@ -1,9 +1,9 @@
 """Operators that change the element type."""
 
 import numpy as np
-import onnx_ir as ir
 
-from onnx_gpu.graph.types import dtype_name, numpy_dtype, onnx_dtype
+from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.operators.casts import bit_cast_target
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.registry import operators
@@ -21,7 +21,5 @@ def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up
 
 @operators.register("BitCast")
 def bit_cast(x: Array, *, to: int) -> Array:
-    target = numpy_dtype(to)
-    if ir.DataType(onnx_dtype(x.dtype)).bitwidth != ir.DataType(to).bitwidth:
-        raise ValueError(f"{dtype_name(x.dtype)} and {dtype_name(target)} differ in width")
+    target = bit_cast_target(x.dtype, to)
     return x.view(np.uint8) != 0 if target == np.bool_ else x.view(target)

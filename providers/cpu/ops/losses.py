@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.losses import check_loss
 from onnx_gpu.operators.shapes import normalize_axis
-from onnx_gpu.providers.cpu.arrays import Array, check_indices
+from onnx_gpu.providers.cpu.arrays import Array, check_indices, shapes_of
 from onnx_gpu.providers.cpu.ops.softmax import log_softmax
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
@@ -15,11 +15,7 @@ from onnx_gpu.providers.cpu.registry import operators
 def negative_log_likelihood_loss(
     x: Array, target: Array, class_weights: Array | None = None, *, reduction: str, ignore_index: int | None = None
 ) -> Array:
-    one_of("reduction", reduction, "none", "sum", "mean")
-    if x.ndim < 2 or target.shape != (len(x), *x.shape[2:]):
-        raise ValueError("the target must have the input's shape, without the class axis")
-    if class_weights is not None and class_weights.shape != x.shape[1:2]:
-        raise ValueError(f"there must be a weight for each of the {x.shape[1]} classes")
+    check_loss(x.shape, target.shape, shapes_of(class_weights)[0], reduction)
     counts = np.ones(target.shape, bool) if ignore_index is None else target != ignore_index
     classes = np.where(counts, target, 0)
     check_indices(classes, x.shape[1])

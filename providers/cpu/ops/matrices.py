@@ -65,6 +65,5 @@ def einsum(*inputs: Array, equation: str) -> Array:
 @operators.register("Det")
 @widens
 def determinant(x: Array) -> Array:
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
-        raise ValueError("the last two axes must form square matrices")
+    shapes.square_side(x.shape)
     return np.asarray(np.linalg.det(x))

@@ -6,6 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_gpu.operators import shapes
+from onnx_gpu.operators.normalization import (
+    channel_count,
+    channels_per_group,
+    check_norm_order,
+    per_channel_shape,
+    response_window,
+)
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.ops.reductions import l1_norm, l2_norm, mean_over
 from onnx_gpu.providers.cpu.precision import widens
@@ -42,11 +49,9 @@ def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: floa
 def group_normalization(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float, stash_type: int = 1, version: int
 ) -> Array:
-    channels = _channel_count(x)
-    if num_groups < 1 or channels % num_groups:
-        raise ValueError(f"num_groups {num_groups} does not divide {channels} channels")
+    members = channels_per_group(x.shape, num_groups)
     if version < 21:  # one value for each group
-        scale, bias = scale.repeat(channels // num_groups), bias.repeat(channels // num_groups)
+        scale, bias = scale.repeat(members), bias.repeat(members)
     result, _, variance = _centered(x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups), (2,))
     result /= np.sqrt(variance + epsilon)
     return _scale_and_shift(result.reshape(x.shape), _per_channel(x, scale, "scale"), _per_channel(x, bias, "the bias"))
@@ -94,8 +99,7 @@ def mean_variance_normalization(x: Array, *, axes: Sequence[int], epsilon: float
 @operators.register("LpNormalization")
 @widens
 def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
-    if p not in (1, 2):
-        raise ValueError(f"p must be 1 or 2, not {p}")
+    check_norm_order(p)
     norm = (l1_norm if p == 1 else l2_norm)(x, (shapes.normalize_axis(axis, x.ndim),))
     return np.asarray(x / np.where(norm == 0, np.inf, norm))
 
@@ -103,13 +107,12 @@ def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
 @operators.register("LRN")
 @widens
 def local_response_normalization(x: Array, *, size: int, alpha: float, beta: float, bias: float) -> Array:
-    if size < 1:
-        raise ValueError(f"size must be positive, not {size}")
-    channels, squares = _channel_count(x), x * x
+    below, above = response_window(size)
+    channels, squares = channel_count(x.shape), x * x
     total = squares.copy()
-    for distance in range(1, min(size // 2 + 1, channels)):
+    for distance in range(1, min(above + 1, channels)):
         total[:, :-distance] += squares[:, distance:]
-        if distance <= (size - 1) // 2:  # an even window reaches further up than down
+        if distance <= below:
             total[:, distance:] += squares[:, :-distance]
     return np.asarray(x / (bias + alpha / size * total) ** beta)
 
@@ -135,13 +138,5 @@ def _trailing_axes(x: Array, axis: int) -> tuple[int, ...]:
     return tuple(range(shapes.normalize_axis(axis, x.ndim), x.ndim))
 
 
-def _channel_count(x: Array) -> int:
-    if x.ndim < 2:
-        raise ValueError("the input must have a batch axis and a channel axis")
-    return int(x.shape[1])
-
-
 def _per_channel(x: Array, values: Array, name: str) -> Array:
-    if values.shape != (_channel_count(x),):
-        raise ValueError(f"{name} must have one value for each of {x.shape[1]} channels")
-    return values.reshape(shapes.aligned_at_axis(values.shape, x.ndim, 1))
+    return values.reshape(per_channel_shape(x.shape, values.shape, name))

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnx_gpu.graph.types import numpy_dtype
 from onnx_gpu.operators.quantization import packing
-from onnx_gpu.operators.shapes import normalize_axis, same_size
+from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cpu.arrays import Array, only_element
 from onnx_gpu.providers.cpu.registry import operators
@@ -41,11 +41,7 @@ def unpack(
     group_size: int | None = None,
 ) -> Array:
     layout, axis, length = packing(bits, radix, group_size), normalize_axis(axis, x.ndim), only_element(count, "count")
-    if length < 0:
-        raise ValueError(f"count cannot be {length}")
-    same_size(
-        x.shape[axis], layout.word_count(length, 8 * x.itemsize), f"the words given and those that {length} codes take"
-    )
+    layout.check_word_count(x.shape[axis], length, 8 * x.itemsize)
     stream = _to_bits(np.moveaxis(x, axis, -1), 8 * x.itemsize)
     numbers = _from_bits(stream, ceil_div(length, layout.group_size), layout.width)
     digits = numbers[..., None] // layout.radix ** np.arange(layout.group_size, dtype=np.uint64) % layout.radix

@@ -5,8 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from onnx_gpu.graph.types import dtype_name, numpy_dtype
-from onnx_gpu.operators.quantization import Granularity, division_dtype, granularity
+from onnx_gpu.operators.quantization import Granularity, check_output_dtype, division_dtype, granularity
 from onnx_gpu.operators.shapes import aligned_at_axis
 from onnx_gpu.providers.cpu.arrays import Array, is_integer, shapes_of
 from onnx_gpu.providers.cpu.conversion import convert
@@ -29,8 +28,7 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Array:
     (dtype,) = output_dtypes
-    if output_dtype and numpy_dtype(output_dtype) != dtype:
-        raise ValueError(f"output_dtype differs from the zero point's type, {dtype_name(dtype)}")
+    check_output_dtype(output_dtype, dtype)
     grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
     working = division_dtype(scale.dtype, precision, version)
     divisor = _spread(widened(convert(scale, working)), x, grain)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.operators.quantization import matmul_parameter_shape
-from onnx_gpu.operators.shapes import aligned_at_axis, same_size
+from onnx_gpu.operators.quantization import conv_parameter_shape, matmul_parameter_shape
+from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.operators.windows import convolution_kernel, sliding_window
 from onnx_gpu.providers.cpu.arrays import Array, blocks, is_integer, only_element
 from onnx_gpu.providers.cpu.conversion import convert
@@ -150,6 +150,4 @@ def qlinear_conv(
 
 
 def _per_channel(parameter: Array, name: str, tensor: Array, axis: int) -> Array:
-    if parameter.size != 1 and parameter.shape != (tensor.shape[axis],):
-        raise ValueError(f"{name} must have one value, or one for each of the {tensor.shape[axis]} output channels")
-    return parameter.reshape(aligned_at_axis([parameter.size], tensor.ndim, axis))
+    return parameter.reshape(conv_parameter_shape(parameter.shape, name, tensor.shape, axis))

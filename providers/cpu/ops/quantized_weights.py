@@ -5,12 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu import errors
 from onnx_gpu.operators.contrib import MICROSOFT
-from onnx_gpu.operators.quantization import nbits_block_count
-from onnx_gpu.operators.shapes import check_broadcasts_to, normalize_axis
-from onnx_gpu.operators.sizes import ceil_div
-from onnx_gpu.providers.cpu.arrays import Array, along, shapes_of
+from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
+from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, shapes_of
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.prepared import prepared
 from onnx_gpu.providers.cpu.registry import operators
@@ -35,8 +32,7 @@ def matmul_nbits(
     weight_prepacked: int,
 ) -> Array:
     """Constant weights are kept as float32: numpy takes far longer to unpack them than to multiply by them."""
-    if weight_prepacked:
-        raise errors.NotImplemented("MatMulNBits cannot read weights that were prepacked for onnxruntime's kernels")
+    check_not_prepacked(weight_prepacked)
     are_packed = zero_points is not None and zero_points.dtype == np.uint8
     shapes = shapes_of(a, b, scales, zero_points, group_indices, bias)
     block_count = nbits_block_count(shapes, are_packed, K, N, bits, block_size)
@@ -45,6 +41,7 @@ def matmul_nbits(
         if b.size == 0:
             return np.zeros((N, K), np.float32)
         blocks = np.arange(K) // block_size if group_indices is None else group_indices.ravel()[:K]
+        check_indices(blocks, block_count)
         weights = _unpacked(b.reshape(N, -1), bits)[:, :K].astype(np.float32)
         if zero_points is None:
             weights -= 1 << (bits - 1)
@@ -72,29 +69,25 @@ def gather_block_quantized(
     quantize_axis: int,
 ) -> Array:
     """Only the rows that are asked for are unpacked. An index out of range gives zeros, as in onnxruntime."""
-    gathered, blocked = normalize_axis(gather_axis, data.ndim), normalize_axis(quantize_axis, data.ndim)
     is_bytes = data.dtype == np.uint8
-    is_packed = is_bytes and bits != 8
-    if is_bytes and (bits not in (2, 4, 8) or (is_packed and gathered in (blocked, data.ndim - 1))):
-        raise ValueError("bytes hold codes of 2, 4 or 8 bits, and packed ones cannot be gathered along their blocks")
-    shape = (*data.shape[:-1], data.shape[-1] * 8 // bits) if is_packed else data.shape
-    block_size = block_size or shape[blocked]
-    grid = (*shape[:blocked], ceil_div(shape[blocked], block_size), *shape[blocked + 1 :])
-    check_broadcasts_to(scales.shape, grid)
+    shapes = data.shape, scales.shape, shapes_of(zero_points)[0]
+    layout = block_gather(*shapes, is_bytes, bits, block_size, gather_axis, quantize_axis)
+    gathered, blocked, block_size, shape = layout.gathered, layout.blocked, layout.block_size, layout.shape
     is_valid = (indices.ravel() >= -shape[gathered]) & (indices.ravel() < shape[gathered])
     rows = np.where(is_valid, indices.ravel() % shape[gathered], 0)
 
     def select(tensor: Array, positions: Array) -> Array:
         part = tensor[along(gathered, positions)]
-        return (_unpacked(part, bits) if is_packed and part.dtype == np.uint8 else part).astype(np.float32)
+        return (_unpacked(part, bits) if layout.is_packed and part.dtype == np.uint8 else part).astype(np.float32)
 
     def spread(parameter: Array) -> Array:
         if gathered == blocked:
             return select(parameter, rows // block_size)
-        return select(parameter, rows).take(np.arange(shape[blocked]) // block_size, blocked)
+        return np.asarray(select(parameter, rows).take(np.arange(shape[blocked]) // block_size, blocked))
 
-    zero = spread(zero_points) if zero_points is not None else 1 << (bits - 1) if is_bytes else 0
-    y: Array = (select(data, rows) - zero) * spread(np.broadcast_to(scales, grid))
+    zeros = None if zero_points is None else np.broadcast_to(zero_points, layout.zero_grid)
+    zero = spread(zeros) if zeros is not None else 1 << (bits - 1) if is_bytes else 0
+    y: Array = (select(data, rows) - zero) * spread(np.broadcast_to(scales, layout.grid))
     y[along(gathered, ~is_valid)] = 0
     return y.reshape(*shape[:gathered], *indices.shape, *shape[gathered + 1 :])
 

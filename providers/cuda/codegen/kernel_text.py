@@ -90,7 +90,7 @@ class KernelText:
         for buffer, pointer in self._pointers.items():
             element = ("" if buffer in self._writes else "const ") + c_type(buffer.dtype)
             if buffer.kind == "external":
-                prologue.append(f"{element}* __restrict__ {pointer} = in_global<{element}>({self.parameter(buffer)});")
+                prologue.append(f"{element}* __restrict__ {pointer} = at_address<{element}>({self.parameter(buffer)});")
             else:
                 arguments.append(f"{element}* __restrict__ {pointer}")
         if self._parameters:

@@ -1,7 +1,7 @@
 """Convolutions: channels-last through cuDNN, and otherwise as a product of the weights with gathered patches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -91,7 +91,7 @@ def convolve(
     if result.is_empty or x.is_empty or w.is_empty:
         result.define(lambda _: 0)
     elif use == LibraryUse.NONE or not suits_library or pads_after is None:
-        _convolve_by_product(result, x, w, window, groups, transposed, builder)
+        convolve_by_product(result, x, w, window, groups, transposed, builder)
     else:
         fused_bias = bias if use == LibraryUse.FUSED and not transposed else None
         order, lacking = channels_last(x.rank), (1,) * (x.rank == 3)  # cuDNN wants at least two spatial axes
@@ -136,8 +136,16 @@ def _backward_padding(window: Window) -> Shape | None:
     return tuple(pads)
 
 
-def _convolve_by_product(
-    result: Tensor, x: Tensor, w: Tensor, window: Window, groups: int, transposed: bool, builder: Builder
+def convolve_by_product(
+    result: Tensor,
+    x: Tensor,
+    w: Tensor,
+    window: Window,
+    groups: int,
+    transposed: bool,
+    builder: Builder,
+    multiply: Callable[[Tensor, Tensor, Builder], Tensor] = own_product,
+    padding: Scalar | int = 0,
 ) -> None:
     builder.materialize(x)
     builder.materialize(w)
@@ -154,14 +162,14 @@ def _convolve_by_product(
             )
             sources.append(source)
             conditions += [within(source, size), within(missed, 1)]
-        return choose(all_of(conditions), x[(image, group * inputs + channel, *sources)], 0)
+        return choose(all_of(conditions), x[(image, group * inputs + channel, *sources)], padding)
 
     def weight(index: Coordinates) -> Scalar:
         group, (*tap, channel), output = index[0], unravel(index[1], taps), index[2]
         return w[(group * inputs + channel, output, *tap) if transposed else (group * outputs + output, channel, *tap)]
 
     patches = define((groups, math.prod(places), math.prod(taps)), x.dtype, patch)
-    product = own_product(patches, define((groups, math.prod(taps), outputs), w.dtype, weight), builder)
+    product = multiply(patches, define((groups, math.prod(taps), outputs), w.dtype, weight), builder)
 
     def element(index: Coordinates) -> Scalar:
         group, output = unravel(index[1], (groups, outputs))

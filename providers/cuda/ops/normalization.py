@@ -1,14 +1,23 @@
 """Normalisations. Statistics are never computed in less than float32, whatever `stash_type` says."""
 
+import math
 from collections.abc import Sequence
 
 from onnx_gpu.operators import shapes
-from onnx_gpu.providers.cuda.ops.reductions import mean_over
+from onnx_gpu.operators.normalization import (
+    channel_count,
+    channels_per_group,
+    check_norm_order,
+    per_channel_shape,
+    response_window,
+)
+from onnx_gpu.providers.cuda.ops.reductions import l1_norm, l2_norm, mean_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import DType, compute_type
-from onnx_gpu.providers.cuda.values.scalars import Scalar, apply
-from onnx_gpu.providers.cuda.values.tensor import Tensor
-from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, widened
+from onnx_gpu.providers.cuda.values.reductions import reduce_window
+from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, choose, equal, select, within
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import broadcast_to, convert, elementwise, reshape, widened
 
 
 @operators.register("LayerNormalization")
@@ -26,6 +35,36 @@ def layer_normalization(
     inverse = inverse_deviation(variance, epsilon)
     result = scale_and_shift(elementwise(Scalar.__mul__, centered, inverse), scale, bias, x.dtype)
     return result, *_as_outputs([mean, inverse], output_dtypes[1:])
+
+
+@operators.register("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int, output_dtypes: Sequence[DType]
+) -> Tensor:
+    x, (dtype,) = widened(x), output_dtypes
+    squares = elementwise(lambda value: value * value, x)
+    inverse = inverse_deviation(mean_over(squares, range(shapes.normalize_axis(axis, x.rank), x.rank)), epsilon)
+    normalized = convert(elementwise(Scalar.__mul__, x, inverse), compute_type(dtype))
+    return scale_and_shift(normalized, scale, None, dtype)
+
+
+@operators.register("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    scale, bias = per_channel(x, scale, "scale"), per_channel(x, bias, "the bias")
+    return scale_and_shift(_standardized(x, range(2, x.rank), epsilon), scale, bias, x.dtype)
+
+
+@operators.register("GroupNormalization")
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float, stash_type: int = 1, version: int
+) -> Tensor:
+    members = channels_per_group(x.shape, num_groups)
+    if version < 21:  # one value for each group
+        scale, bias = _repeated(scale, members), _repeated(bias, members)
+    scale, bias = per_channel(x, scale, "scale"), per_channel(x, bias, "the bias")
+    grouped = reshape(x, (x.shape[0], num_groups, members, *x.shape[2:]))
+    normalized = reshape(_standardized(grouped, range(2, grouped.rank), epsilon), x.shape)
+    return scale_and_shift(normalized, scale, bias, x.dtype)
 
 
 @operators.register("BatchNormalization")
@@ -64,6 +103,44 @@ def batch_normalization(
     return result, *_as_outputs([reshape(each, statistics_shape) for each in statistics], output_dtypes[1:])
 
 
+@operators.register("MeanVarianceNormalization")
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9) -> Tensor:
+    centered, _, variance = moments(x, shapes.reduced_axes(axes, x.rank, noop_with_empty_axes=0))
+    deviation = elementwise(lambda value: apply("sqrt", value) + epsilon, variance)
+    return elementwise(Scalar.__truediv__, centered, deviation, dtype=x.dtype)
+
+
+@operators.register("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
+    check_norm_order(p)
+    norm = (l1_norm if p == 1 else l2_norm)(widened(x), [shapes.normalize_axis(axis, x.rank)])
+    return elementwise(lambda value, length: value / select(equal(length, 0), math.inf, length), x, norm)
+
+
+@operators.register("LRN")
+def local_response_normalization(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    (below, _), channels = response_window(size), channel_count(x.shape)
+
+    def element(index: Coordinates) -> Scalar:
+        def square(tap: Coordinates) -> Scalar:
+            channel = index[1] + tap[0] - below
+            neighbour = choose(within(channel, channels), x[(index[0], channel, *index[2:])], 0)
+            return neighbour * neighbour
+
+        return x[index] / apply("power", bias + alpha / size * reduce_window([size], "add", square), beta)
+
+    return define(x.shape, x.dtype, element)
+
+
+def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    centered, _, variance = moments(x, axes)
+    return elementwise(Scalar.__mul__, centered, inverse_deviation(variance, epsilon))
+
+
+def _repeated(values: Tensor, times: int) -> Tensor:
+    return reshape(broadcast_to(reshape(values, (values.size, 1)), (values.size, times)), [values.size * times])
+
+
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """`x` less its mean, the mean, and the variance. Two passes, so that a large mean does no harm."""
     x = widened(x)
@@ -85,11 +162,7 @@ def scale_and_shift(x: Tensor, scale: Tensor, bias: Tensor | None, dtype: DType)
 
 def per_channel(x: Tensor, values: Tensor, name: str) -> Tensor:
     """`values` in the compute type of `x`, and shaped to broadcast along its channels."""
-    if x.rank < 2:
-        raise ValueError("the input must have a batch axis and a channel axis")
-    if values.shape != (x.shape[1],):
-        raise ValueError(f"{name} must have one value for each of {x.shape[1]} channels")
-    return reshape(convert(values, compute_type(x.dtype)), shapes.aligned_at_axis(values.shape, x.rank, 1))
+    return reshape(convert(values, compute_type(x.dtype)), per_channel_shape(x.shape, values.shape, name))
 
 
 def _as_outputs(tensors: Sequence[Tensor], dtypes: Sequence[DType | None]) -> list[Tensor]:

@@ -25,7 +25,16 @@ from onnx_gpu.providers.cuda.sizes.polynomial import (
     plain,
     variables_of,
 )
-from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, compute_type, highest, is_narrow, lowest, nearest
+from onnx_gpu.providers.cuda.values.element_types import (
+    BOOL,
+    INT64,
+    DType,
+    compute_type,
+    highest,
+    is_narrow,
+    lowest,
+    nearest,
+)
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES, SLOW
 
@@ -382,7 +391,7 @@ def reinterpret(value: Scalar, source: DType, target: DType) -> Scalar:
     if not isinstance(value, Constant):
         return interned(Reinterpret, value, source, target)
     with np.errstate(all="ignore"):
-        return constant(np.asarray(value.value).astype(source).view(target)[()], target)
+        return constant(np.asarray([value.value]).astype(source).view(target)[0], target)
 
 
 def at_least(index: Operand, least: Operand) -> Scalar:

@@ -72,6 +72,16 @@ def _product(instruction: Instruction, scope: Scope) -> tuple[str, str]:
     return ptx_type, f"(({sign}64){left}*({sign}64){right}>>{width})"
 
 
+@rule("dp4a dp2a", modifiers="lo hi", types="s32 u32")
+def _dot_product(instruction: Instruction, scope: Scope) -> str:
+    """Four bytes or two halves of `a`, times as many bytes of `b`. The two types say which of them are signed."""
+    a, b, addend = (scope.read(operand, "u32") for operand in instruction.operands[1:])
+    count, first_byte = int(instruction.opcode[2]), 2 * ("hi" in instruction.modifiers)
+    a_part, b_byte = f"{instruction.types[0][0]}{32 // count}", f"{instruction.types[1][0]}8"
+    products = [f"({a_part})({a}>>{at * 32 // count})*({b_byte})({b}>>{8 * (first_byte + at)})" for at in range(count)]
+    return scope.write(instruction.operands[0], "u32", "+".join([addend, *products]))
+
+
 @rule("div rem", types=INTEGERS)
 def _divide(instruction: Instruction, scope: Scope) -> str:
     """The host traps on a zero divisor and on the lowest value over -1. A GPU gives some value and goes on."""

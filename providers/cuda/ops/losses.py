@@ -1,0 +1,64 @@
+"""The two classification losses."""
+
+import onnx_ir as ir
+
+from onnx_gpu.operators.losses import check_loss
+from onnx_gpu.operators.shapes import normalize_axis
+from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
+from onnx_gpu.providers.cuda.ops.reductions import sum_over
+from onnx_gpu.providers.cuda.ops.softmax import log_softmax
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type
+from onnx_gpu.providers.cuda.values.scalars import TRUE, Scalar, cast, choose, constant, equal
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, shape_of
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, widened
+
+
+@operators.register("NegativeLogLikelihoodLoss")
+def negative_log_likelihood_loss(
+    x: Tensor,
+    target: Tensor,
+    class_weights: Tensor | None = None,
+    *,
+    reduction: str,
+    ignore_index: int | None = None,
+    node: ir.Node,
+) -> Tensor:
+    check_loss(x.shape, target.shape, shape_of(class_weights), reduction)
+
+    def counts(index: Coordinates) -> Scalar:
+        return TRUE if ignore_index is None else ~equal(cast(target[index], INT64), ignore_index)
+
+    def label(index: Coordinates) -> Index:
+        return position_on_axis(target[index], x.shape[1], node)
+
+    def weight(index: Coordinates) -> Scalar:
+        return choose(counts(index), class_weights[[label(index)]] if class_weights else constant(1, x.dtype), 0)
+
+    def loss(index: Coordinates) -> Scalar:
+        return choose(counts(index), -x[(index[0], label(index), *index[1:])] * weight(index), 0)
+
+    if reduction == "none":
+        return define(target.shape, x.dtype, loss)
+    terms = (loss,) if reduction == "sum" else (loss, weight)
+    totals = [sum_over(define(target.shape, compute_type(x.dtype), term), range(target.rank)) for term in terms]
+    result = elementwise(lambda total, *weights: total / weights[0] if weights else total, *totals, dtype=x.dtype)
+    return reshape(result, ())
+
+
+@operators.register("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy_loss(
+    scores: Tensor,
+    labels: Tensor,
+    class_weights: Tensor | None = None,
+    *,
+    reduction: str,
+    ignore_index: int | None = None,
+    node: ir.Node,
+) -> tuple[Tensor, Tensor]:
+    logs = log_softmax(widened(scores), [normalize_axis(1, scores.rank)])
+    loss = negative_log_likelihood_loss(
+        logs, labels, class_weights, reduction=reduction, ignore_index=ignore_index, node=node
+    )
+    return convert(loss, scores.dtype), convert(logs, scores.dtype)

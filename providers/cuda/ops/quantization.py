@@ -1,0 +1,114 @@
+"""Converting to and from linearly quantised tensors."""
+
+from collections.abc import Sequence
+
+from onnx_gpu.operators.quantization import Granularity, check_output_dtype, division_dtype, granularity
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.ops.cast import to_small_float
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import floor_divide
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, UINT8, DType, highest, is_float, lowest
+from onnx_gpu.providers.cuda.values.reductions import reduce
+from onnx_gpu.providers.cuda.values.reproducibility import make_reproducible, round_every_product, rounded_product
+from onnx_gpu.providers.cuda.values.scalars import (
+    Scalar,
+    apply,
+    at_least,
+    cast,
+    constant,
+    equal,
+    maximum,
+    minimum,
+    select,
+)
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, shape_of
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, rounded, transpose
+
+
+@operators.register("QuantizeLinear")
+def quantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    version: int,
+    output_dtypes: Sequence[DType],
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    (dtype,) = output_dtypes
+    check_output_dtype(output_dtype, dtype)
+    grain = granularity(x.shape, scale.shape, shape_of(zero_point), axis, block_size)
+    working = division_dtype(scale.dtype, precision, version)
+    x, scale = convert(rounded(x), working), convert(rounded(scale), working)
+
+    def element(index: Coordinates) -> Scalar:
+        quotient = cast(x[index] / _parameter_at(scale, index, grain), working)
+        shift = cast(_parameter_at(zero_point, index, grain) if zero_point else constant(0, INT32), quotient.dtype)
+        if not is_float(dtype):
+            return round_to_code(quotient, shift, dtype)
+        # Adding a zero would lose the sign of -0.
+        return to_small_float(select(equal(shift, 0), quotient, quotient + shift), dtype, saturate)
+
+    return make_reproducible(define(x.shape, dtype, element))
+
+
+def round_to_code(value: Scalar, zero_point: Scalar | int, dtype: DType) -> Scalar:
+    """Ties go to even before the zero point is added. NaN becomes the lowest code."""
+    code = apply("round", value) + zero_point
+    return cast(select(code > lowest(dtype), minimum(code, highest(dtype)), lowest(dtype)), dtype)
+
+
+@operators.register("DequantizeLinear")
+def dequantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    output_dtypes: Sequence[DType],
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    grain = granularity(x.shape, scale.shape, shape_of(zero_point), axis, block_size)
+    exact = FLOAT32 if is_float(x.dtype) else INT64 if x.dtype == INT32 else INT32
+
+    def element(index: Coordinates) -> Scalar:
+        code = cast(x[index], exact)
+        centered = code - cast(_parameter_at(zero_point, index, grain), exact) if zero_point else code
+        return rounded_product(cast(centered, FLOAT32), _parameter_at(scale, index, grain))
+
+    return define(x.shape, output_dtypes[0], element)
+
+
+def _parameter_at(parameter: Tensor, index: Coordinates, grain: Granularity) -> Scalar:
+    if grain.axis is None:
+        return parameter[[0] * parameter.rank]
+    if not grain.block_size:
+        return parameter[[index[grain.axis]]]
+    block = floor_divide(index[grain.axis], grain.block_size)
+    return parameter[(*index[: grain.axis], block, *index[grain.axis + 1 :])]
+
+
+@operators.register("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Tensor, *, builder: Builder) -> tuple[Tensor, Tensor, Tensor]:
+    round_every_product(x)
+    builder.materialize(x)  # the range must be that of the very values that are quantised
+    reach = _reach_from_zero(transpose(x, builder.natural_order(x)))
+    below, above = maximum(reach[[0]], 0), maximum(reach[[1]], 0)
+    step = select(equal(below + above, 0), 1, (below + above) / highest(UINT8))
+    shift = round_to_code(below / step, 0, UINT8)
+    scale, zero_point = define((), FLOAT32, lambda _: step), define((), UINT8, lambda _: shift)
+    codes = elementwise(lambda value: round_to_code(value / step, cast(shift, FLOAT32), UINT8), x, dtype=UINT8)
+    return codes, scale, zero_point
+
+
+def _reach_from_zero(x: Tensor) -> Tensor:
+    """The negated minimum and the maximum, as two rows of one reduction, so that they share their kernels."""
+    both = define((2, *x.shape), x.dtype, lambda index: select(at_least(index[0], 1), x[index[1:]], -x[index[1:]]))
+    reach = reduce(both, range(1, both.rank), "maximum")
+    reach.prefers_memory = True
+    return reshape(reach, [2])

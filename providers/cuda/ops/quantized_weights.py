@@ -1,0 +1,116 @@
+"""onnxruntime's operators on weights that are quantised in blocks. The weights stay packed in device memory."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from onnx_gpu.operators.contrib import MICROSOFT
+from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
+from onnx_gpu.providers.cuda.ops.matrices import matmul, swap_last_axes
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
+from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, UINT8
+from onnx_gpu.providers.cuda.values.reductions import reduce
+from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, as_index, cast, select, value_of
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, shape_of
+from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, reshape
+
+# Up to this many rows, each unpacks the weights for itself, which is cheaper than writing and reading them as floats.
+_FEW_ROWS = 8
+
+
+@operators.register("MatMulNBits", domain=MICROSOFT)
+def matmul_nbits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    group_indices: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    bits: int,
+    block_size: int,
+    accuracy_level: int,  # the least that will do; the input's own type meets them all
+    weight_prepacked: int,
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    check_not_prepacked(weight_prepacked)
+    are_packed = zero_points is not None and zero_points.dtype == UINT8
+    shapes = [shape_of(each) for each in (a, b, scales, zero_points, group_indices, bias)]
+    block_count = nbits_block_count(shapes, are_packed, K, N, bits, block_size)
+
+    def by_column(tensor: Tensor) -> Tensor:
+        return reshape(tensor, (N, tensor.size // N))
+
+    def weight(column: Index, at: Index) -> Scalar:
+        block = floor_divide(at, block_size)
+        if group_indices is not None:
+            block = position_on_axis(reshape(group_indices, [group_indices.size])[[at]], block_count, node)
+        zero = _code(by_column(zero_points), (column, block), bits) if zero_points else 1 << (bits - 1)
+        return (_code(by_column(b), (column, at), bits) - zero) * by_column(scales)[column, block]
+
+    if a.is_empty or b.is_empty:
+        product = define((*a.shape[:-1], N), a.dtype, lambda _: 0)
+    elif math.prod(a.shape[:-1]) <= _FEW_ROWS:
+        product = _product_of_few_rows(a, weight, N, builder)
+    else:
+        weights = builder.dense(define((N, K), a.dtype, lambda index: weight(*index)))  # only for this product's time
+        product = matmul(a, swap_last_axes(weights), builder=builder, node=node)
+    return product if bias is None else elementwise(Scalar.__add__, product, reshape(bias, [N]))
+
+
+def _product_of_few_rows(a: Tensor, weight: Callable[[Index, Index], Scalar], n: int, builder: Builder) -> Tensor:
+    builder.materialize(a)
+    rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+    terms = define((n, *rows.shape), FLOAT32, lambda index: rows[index[1:]] * weight(index[0], index[2]))
+    sums = reduce(terms, [2], "add")
+    builder.store(sums, range(3))  # a column's rows run one after another, and find its weights in the cache
+    return reshape(define((rows.shape[0], n), a.dtype, lambda index: sums[index[1], index[0], 0]), (*a.shape[:-1], n))
+
+
+@operators.register("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    bits: int,
+    block_size: int,
+    gather_axis: int,
+    quantize_axis: int,
+) -> Tensor:
+    """An index out of range gives zeros, as in onnxruntime."""
+    is_bytes = data.dtype == UINT8
+    shapes = data.shape, scales.shape, shape_of(zero_points)
+    layout = block_gather(*shapes, is_bytes, bits, block_size, gather_axis, quantize_axis)
+    axis, blocked, after = layout.gathered, layout.blocked, layout.gathered + indices.rank
+    scales, zeros = broadcast_to(scales, layout.grid), zero_points and broadcast_to(zero_points, layout.zero_grid)
+
+    def element(index: Coordinates) -> Scalar:
+        given, size = cast(indices[index[axis:after]], INT64), value_of(layout.shape[axis])
+        is_valid = (given >= -size) & (given < size)
+        row = as_index(select(is_valid, select(given < 0, given + size, given), 0), layout.shape[axis])
+        source = (*index[:axis], row, *index[after:])
+        block = (*source[:blocked], floor_divide(source[blocked], layout.block_size), *source[blocked + 1 :])
+        zero = _code(zeros, block, bits) if zeros else 1 << (bits - 1) if is_bytes else 0
+        return select(is_valid, (_code(data, source, bits) - zero) * scales[block], 0)
+
+    shape = (*layout.shape[:axis], *indices.shape, *layout.shape[axis + 1 :])
+    return define(shape, scales.dtype, lambda index: 0 if data.is_empty else element(index))
+
+
+def _code(tensor: Tensor, index: Sequence[Index], bits: int) -> Scalar:
+    """As a float. Bytes hold several codes along the last axis, lowest bits first."""
+    if tensor.dtype != UINT8 or bits == 8:
+        return cast(tensor[index], FLOAT32)
+    byte, place = divide(index[-1], 8 // bits)
+    shifted = apply("shift_right", cast(tensor[(*index[:-1], byte)], INT32), value_of(place * bits, INT32))
+    return cast(shifted & ((1 << bits) - 1), FLOAT32)

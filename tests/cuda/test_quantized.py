@@ -1,0 +1,104 @@
+"""What only the CUDA versions of the quantised operators have: tiles, fusion, and a choice of kernels."""
+
+import numpy as np
+import pytest
+
+from onnx_gpu import errors
+from tests.operators.onnxruntime_oracle import MICROSOFT, random_codes
+from tests.support import CPU, CUDA, assert_same, node_model, open_session, parse_model, random_array, run_node
+
+pytestmark = pytest.mark.cuda
+
+
+def check_node(op_type, inputs, rtol=0, atol=0, **details):
+    got, want = (run_node(provider, op_type, inputs, **details) for provider in (CUDA, CPU))
+    assert_same(got, want, rtol=rtol, atol=atol)
+
+
+def launches_of(session):
+    return session.explain()["parts"][0]["launches"]
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "a_type", "b_type", "details"),
+    [
+        ((70, 131), (131, 67), np.uint8, np.int8, {"constant": [1, 3]}),
+        ((2, 9, 128), (128, 20), np.int8, np.uint8, {"dynamic": True}),
+        ((2, 1, 3, 66), (3, 66, 17), np.int8, np.int8, {}),
+        ((2, 33, 65), (2, 65, 3), np.uint8, np.uint8, {"dynamic": True}),
+    ],
+)
+def test_partial_tiles_with_a_zero_point_for_each_row_and_column(left, right, a_type, b_type, details):
+    zeros = random_codes((*left[:-1], 1), a_type), random_codes((*right[:-2], 1, right[-1]), b_type)
+    check_node("MatMulInteger", [random_codes(left, a_type), random_codes(right, b_type), *zeros], **details)
+
+
+def test_a_sum_beyond_int32_wraps():
+    a = np.full((1, 40000), 255, np.uint8)
+    assert_same(run_node(CUDA, "MatMulInteger", [a, a.T]), [np.array([[255 * 255 * 40000]]).astype(np.int32)])
+
+
+@pytest.mark.parametrize(("channels", "filters", "group"), [(8, 18, 1), (10, 8, 2), (6, 6, 6)])
+def test_convolutions_pad_with_the_zero_point(channels, filters, group):
+    x, w = random_codes((2, channels, 6, 7), np.uint8), random_codes((filters, channels // group, 3, 3), np.int8)
+    window = {"group": group, "pads": [1, 2, 0, 1], "strides": [1, 2], "dilations": [2, 1]}
+    check_node("ConvInteger", [x, w, np.uint8(77), random_codes((filters,), np.int8)], constant=[1], **window)
+
+
+def test_a_product_that_is_quantised_is_rounded_before_it_is_added():
+    """a * a is 1 + 2**-11 + 2**-24, and loses its last term. Fused with the sum it would keep it, and pass the tie."""
+    model = parse_model(
+        "g (float[4] a, float[4] b) => (uint8[4] y) { p = Mul(a, a)  s = Add(p, b)  y = QuantizeLinear(s, scale) }",
+        scale=np.float32(2**-10),
+    )
+    feed = {"a": np.full(4, 1 + 2**-12, np.float32), "b": np.full(4, -1, np.float32)}
+    session = open_session(model, CUDA)
+    assert session.run(None, feed)[0].tolist() == [0] * 4
+    assert len(launches_of(session)) == 1
+
+
+def test_codes_that_follow_from_a_library_function_are_computed_once():
+    model = parse_model(
+        """g (float[64] x) => (float[64] y, float[64] z) {
+            t = Tanh(x)  q = QuantizeLinear(t, scale)  d = DequantizeLinear(q, scale)
+            y = ReduceMax(d)  z = Neg(d)
+        }""",
+        scale=np.float32(0.01),
+    )
+    session = open_session(model, CUDA)
+    session.run(None, {"x": random_array((64,))})
+    assert [region["bytes"] for region in launches_of(session)[0]["writes"]] == [64]
+
+
+@pytest.mark.parametrize("x", [random_array((3, 20000)), -np.abs(random_array((7,))), random_array((0, 2))])
+def test_dynamic_quantization(x):
+    check_node("DynamicQuantizeLinear", [x], outputs=3, dynamic=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_few_rows_never_store_unpacked_weights(dtype):
+    k, n = 256, 48
+    weights = [random_codes((n, 8, 16), np.uint8), random_array((n, 8), dtype) / 64, random_codes((n, 4), np.uint8)]
+    attributes = {"K": k, "N": n, "block_size": 32, "constant": (1, 2, 3), "dynamic": True}
+    model, _ = node_model("MatMulNBits", [random_array((1, k), dtype), *weights], **attributes, **MICROSOFT)
+    session, oracle = open_session(model, CUDA), open_session(model, CPU)
+    for rows in (1, 3, 20):
+        feed = {"in0": random_array((rows, k), dtype)}
+        tolerance = 8 * float(np.finfo(dtype).eps)
+        assert_same(session.run(None, feed), oracle.run(None, feed), rtol=tolerance, atol=tolerance)
+        largest = max(region["bytes"] for launch in launches_of(session) for region in launch["writes"])
+        assert (largest >= k * n) == (rows == 20)
+
+
+@pytest.mark.parametrize("provider", [CPU, CUDA])
+def test_a_block_index_out_of_range(provider):
+    inputs = [random_array((1, 32)), random_codes((2, 2, 8), np.uint8), random_array((4,)), None, np.int32([2] * 32)]
+    with pytest.raises(errors.InvalidArgument, match=r"index 2 is out of range \[-2, 1\]"):
+        run_node(provider, "MatMulNBits", inputs, K=32, N=2, block_size=16, **MICROSOFT)
+
+
+@pytest.mark.parametrize("provider", [CPU, CUDA])
+def test_too_few_zero_points_to_gather(provider):
+    inputs = [random_codes((5, 16), np.uint8), [4], random_array((5, 2)), random_codes((3, 1), np.uint8)]
+    with pytest.raises(errors.Fail, match=r"does not broadcast to \[5, 1\]"):
+        run_node(provider, "GatherBlockQuantized", inputs, block_size=16, **MICROSOFT)
