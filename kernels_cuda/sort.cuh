@@ -120,8 +120,8 @@ INLINE void merge_runs(Key* keys, Position* positions, const Key* run_keys, cons
         while (low < high) {
           const index_t middle = low + (high - low) / 2;
           const E other{run_keys[first + middle], run_positions[first + middle]};
-          const bool is_before = other.position == entry.position ? run < own_run : ordering.precedes(row, other, entry);
-          if (is_before) low = middle + 1;
+          const bool both_are_padding = other.position == entry.position;
+          if (both_are_padding ? run < own_run : ordering.precedes(row, other, entry)) low = middle + 1;
           else high = middle;
         }
         rank += low;

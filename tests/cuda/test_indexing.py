@@ -231,3 +231,20 @@ def test_non_max_suppression_of_a_detector_needs_little_memory():
     boxes, scores = detections(1, 8, 8400)
     part = assert_like_cpu("NonMaxSuppression", [boxes, scores, ints(INT64_MAX), floats(0.5), floats(0.98)])
     assert part["memory"]["slab_bytes"] < 8 * scores.nbytes
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs_of", "details"),
+    [
+        ("CumSum", lambda size: [rand((size,), BFLOAT16), np.int64(0)], {"constant": (1,), "rtol": 0.01}),
+        ("TopK", lambda size: [rand((3, size), np.float16), ints(4)], {"constant": (1,), "outputs": 2}),
+        ("ScatterElements", lambda size: [rand((size,)), indices_into(size, (9,)), rand((9,))], {}),
+        ("Unique", lambda size: [rand((size,), bool)], {"outputs": 4}),
+        ("NonMaxSuppression", lambda size: [*detections(1, 2, size), ints(7), floats(10 / size)], {"constant": (2,)}),
+    ],
+)
+def test_another_size_compiles_nothing(op_type, inputs_of, details):
+    few, more = (
+        assert_like_cpu(op_type, *map(inputs_of, sizes), **details) for sizes in ((40, 40), (40, 77, 130, 900))
+    )
+    assert more["kernels"] == few["kernels"]

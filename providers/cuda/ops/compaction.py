@@ -1,7 +1,7 @@
 """Operators that keep some elements. Each gives room for all, and then a count: see `planning/data_dependent.py`."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from onnx_gpu.operators.indexing import check_compress_condition
 from onnx_gpu.operators.shapes import normalize_axis
@@ -30,7 +30,8 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, narrow, reshape, rounded, transpose
 
 
-class Partition(NamedTuple):
+@dataclass(frozen=True)
+class Partition:
     """A vector's positions with the chosen ones first, and otherwise in order. Beyond `count` they are in range too."""
 
     sources: Tensor  # for each new position, the old one

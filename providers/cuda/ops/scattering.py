@@ -126,7 +126,7 @@ def _modulo(value: Scalar, size: Size) -> Scalar:
 def _checked_start(start: Scalar, length: Size, size: Size, node: ir.Node) -> Scalar:
     """If `length` places from `start` do not all lie below `size`, the first that does not is reported."""
     last_or_first_bad = select((start < 0) | (start >= size), start, clamp(start + (length - 1), 0, size))
-    return checked_index(last_or_first_bad, size, node, from_end=False) - (length - 1)
+    return checked_index(last_or_first_bad, size, node, from_end=False) - value_of(length - 1)
 
 
 def _scattered(data: Tensor, depth: int, places: Tensor, updates: Tensor, reduction: str, builder: Builder) -> Tensor:
