@@ -273,3 +273,14 @@ def test_a_count_is_a_symbol_from_the_first_run(queue_run):
         waits, results = queue_run(session, feed)
         assert_same(results, [-np.array(np.nonzero(each)) for each in feed.values()])
         assert (waits, counts(session)["lowerings"]) == (1, 2)
+
+
+def test_sizes_stay_symbolic_from_one_segment_to_the_next():
+    model = parse_model("""g (float[N] x) => (y) {
+        e = Abs(x)  p = NonZero(e)  q = Neg(p)  r = NonZero(q)  n = Shape(e)  wide = Expand(e, n)
+        f = Cast <to = 1> (r)  total = ReduceMax(f)  y = Add(wide, total)
+    }""")
+    session = open_session(model, CUDA)
+    for length in (35, 39, 43):
+        assert_agrees(session, model, {"x": rand((length,))})
+        assert counts(session)["lowerings"] == 3

@@ -17,6 +17,7 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import fuse_epilogue
 from onnx_gpu.providers.cuda.planning.operations import reads_only_shape
 from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
+from onnx_gpu.providers.cuda.planning.signature import pass_on_symbols
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.host import host_values
@@ -46,7 +47,10 @@ class Lowering:
 
     def run(self) -> list[Output]:
         self._lower_all(self._segment.operations)
-        return [output for output in self._outputs.values() if output is not None]
+        outputs = {value: output for value, output in self._outputs.items() if output is not None}
+        for value, output in outputs.items():
+            pass_on_symbols(value, output.shape, output.values)
+        return list(outputs.values())
 
     def _lower_all(self, operations: Sequence[Operation]) -> None:
         for operation in operations:

@@ -1,6 +1,6 @@
 """What a plan must know of a run's inputs, and which of their sizes it treats as symbols."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,18 +8,31 @@ import onnx_ir as ir
 
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.operators.sizes import Size
-from onnx_gpu.providers.cuda.sizes.dim import Guards
+from onnx_gpu.providers.cuda.sizes.dim import Dim, Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array, from_host_values, in_buffer
 
 _MOST_SYMBOLS_IN_A_VALUE = 16
 _VARIES = "cuda.varies"
+_AXIS_NAMES = "cuda.axis_names"
+_ELEMENT_NAMES = "cuda.element_names"
 
 
 def expect_to_vary(value: ir.Value) -> None:
     """Make a symbol of this integer from the first run on, rather than once it has been seen to change."""
     value.meta[_VARIES] = True
+
+
+def pass_on_symbols(value: ir.Value, shape: Sequence[Size], elements: np.ndarray[Any, Any] | None) -> None:
+    """What is symbolic in the segment that makes a value starts as a symbol in those that read it."""
+
+    def names(sizes: Iterable[Any]) -> list[Hashable]:
+        return [("size", size.polynomial) if isinstance(size, Dim) else None for size in sizes]
+
+    value.meta[_AXIS_NAMES] = names(shape)
+    if elements is not None and elements.dtype == object:
+        value.meta[_ELEMENT_NAMES] = names(elements.flat)
 
 
 class InputFacts(NamedTuple):
@@ -47,7 +60,7 @@ class Signature:
                 structure.append((len(shape), is_aligned))
             elif _holds_sizes(array := _array(value, shape, content)):
                 self.sizes += array.reshape(-1).tolist()
-                self.names += [value if value.meta.get(_VARIES) else None] * array.size
+                self.names += _element_names(value, array.size)
                 structure.append(shape)
             else:
                 structure.append((shape, content))
@@ -104,10 +117,19 @@ def _holds_sizes(array: np.ndarray[Any, Any]) -> bool:
     return array.dtype.kind == "i" and array.size <= _MOST_SYMBOLS_IN_A_VALUE
 
 
+def _element_names(value: ir.Value, count: int) -> list[Hashable]:
+    return _inherited(value, _ELEMENT_NAMES, count) or [value if value.meta.get(_VARIES) else None] * count
+
+
+def _inherited(value: ir.Value, key: str, count: int) -> list[Hashable]:
+    names: list[Hashable] = value.meta.get(key, [])
+    return names if len(names) == count else []
+
+
 def _dynamic_axis_names(value: ir.Value, rank: int) -> list[Hashable]:
     declared = value.shape if value.is_graph_input() else None
     if declared is None or len(declared) != rank:
-        return [None] * rank
+        return _inherited(value, _AXIS_NAMES, rank) or [None] * rank
     return [
         None if isinstance(size, int) and size >= 0 else getattr(size, "value", None) or ("axis", axis)
         for axis, size in enumerate(declared)
