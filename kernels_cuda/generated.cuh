@@ -10,8 +10,9 @@ INLINE index_t unsigned_mod(index_t a, index_t b) { return Bits<index_t>(a) % Bi
 INLINE index_t floor_div(index_t a, index_t b) { return a < 0 ? ~unsigned_div(~a, b) : unsigned_div(a, b); }
 INLINE index_t floor_mod(index_t a, index_t b) { return a - floor_div(a, b) * b; }
 
-// Without this the compiler cannot tell that an address from the parameter block is in global memory.
-template <class T> INLINE T* in_global(int64_t address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
+// An address from the parameter block stays a generic pointer. Told that it is global, by `__cvta_global_to_generic`,
+// NVRTC 12.9 never finishes compiling some kernels, such as a padding of float16.
+template <class T> INLINE T* at_address(int64_t address) { return reinterpret_cast<T*>(address); }
 
 template <class T, int Width> struct Pack { T lane[Width]; };
 

@@ -6,7 +6,7 @@
 template <int Bytes, bool Joining>
 INLINE void copy_pieces(int64_t whole_address, const int64_t* __restrict__ table, index_t count, index_t rows) {
   using Unit = typename BitsOf<Bytes>::type;
-  Unit* whole = in_global<Unit>(whole_address);
+  Unit* whole = at_address<Unit>(whole_address);
   const index_t width = table[count];
   for (index_t at = first_thread(); at < rows * width; at += threads()) {
     const index_t row = rows == 1 ? 0 : unsigned_div(at, width), column = at - row * width;
@@ -17,7 +17,7 @@ INLINE void copy_pieces(int64_t whole_address, const int64_t* __restrict__ table
       else end = middle;
     }
     const index_t start = table[piece];
-    Unit* in_piece = in_global<Unit>(table[count + 1 + piece]) + row * (table[piece + 1] - start) + (column - start);
+    Unit* in_piece = at_address<Unit>(table[count + 1 + piece]) + row * (table[piece + 1] - start) + (column - start);
     if constexpr (Joining) whole[at] = *in_piece;
     else *in_piece = whole[at];
   }
