@@ -52,6 +52,7 @@ class ModelFile:
         self._inputs, self._overridable, self._outputs = read_signature(self._proto)
         for graph in _graph_protos(self._proto.graph):
             _forget_map_types(graph)
+            _forget_negative_sizes(graph)
 
     def load(self) -> LoadedModel:
         try:
@@ -126,6 +127,14 @@ def _forget_map_types(graph: onnx.GraphProto) -> None:
     for value in (*graph.input, *graph.output):
         if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField("map_type"):
             value.ClearField("type")
+
+
+def _forget_negative_sizes(graph: onnx.GraphProto) -> None:
+    """Some exporters write -1 for a dynamic axis."""
+    for value in (*graph.input, *graph.output):
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_value < 0:
+                axis.ClearField("dim_value")
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -18,6 +18,7 @@ from onnx_gpu.providers.cuda.planning.lowering import Lowering
 from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, SlabPlanner
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
+from onnx_gpu.providers.cuda.sizes.division import forget_divisions
 from onnx_gpu.providers.cuda.values.element_types import INT64
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
@@ -38,6 +39,7 @@ class Plan:
         self.outputs = lowering.run()
         self.error_record = Buffer("external", INT64, ERROR_RECORD_FIELDS)
         self.steps = self._write_live_steps(builder.steps)
+        forget_divisions()
 
         lifetimes = _lifetimes(self.steps)
         self.inputs = [

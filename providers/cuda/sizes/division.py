@@ -106,6 +106,11 @@ def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     return whole + _quotient_atom(rest, divisor), _remainder_atom(rest, divisor)
 
 
+def forget_divisions() -> None:
+    """A cached index can refer to the weights that it reads, and the next lowering has other variables anyway."""
+    _divide.cache_clear()
+
+
 def _split(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     """`whole` and `rest` with `dividend == whole * divisor + rest`, and in `whole` all that plainly can be."""
     multiples: list[Index] = []
