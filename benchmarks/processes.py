@@ -22,6 +22,8 @@ _OUTCOME_FILE = "ONNX_GPU_OUTCOME_FILE"
 _KEPT_CHARACTERS = 4000
 _SECONDS_TO_DIE = 2
 
+_running_groups: set[int] = set()
+
 
 class NotRun(Exception):
     """This machine lacks what the work needs. The text says what."""
@@ -49,17 +51,35 @@ def run_limited(command: Sequence[str], limit_s: float, variables: Mapping[str, 
             stderr=output,
             process_group=0,
         )
+        _running_groups.add(process.pid)
         try:
             code: int | None = process.wait(limit_s)
         except subprocess.TimeoutExpired:
             code = None
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill_group(process.pid)
             with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in the driver may never die
                 process.wait(_SECONDS_TO_DIE)
         output.seek(0)
         return Exit(code, output.read().decode(errors="replace"))
+
+
+def stop_children_on_interrupt() -> None:
+    """They are in process groups of their own, which neither Ctrl-C nor a caller's time limit reaches."""
+
+    def stop(number: int, frame: object) -> None:
+        for group in list(_running_groups):
+            _kill_group(group)
+        os._exit(128 + number)  # at once, or a waiting thread would start the next child
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, stop)
+
+
+def _kill_group(group: int) -> None:
+    _running_groups.discard(group)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
 
 
 def collect_outcome(command: Sequence[str], limit_s: float) -> Outcome:

@@ -10,7 +10,7 @@ from benchmarks.gpu.runtimes import OURS, RUNTIMES
 from benchmarks.gpu.schedule import run_row
 from benchmarks.gpu.table import format_rows
 from benchmarks.machine import FOUND, describe_machine
-from benchmarks.processes import Outcome, python_module
+from benchmarks.processes import Outcome, python_module, stop_children_on_interrupt
 from benchmarks.results import results_path, save_json
 
 _TIMED = "Host time from one call until the GPU has finished it, with inputs and outputs on the GPU."
@@ -26,14 +26,14 @@ def main() -> int:
         parser.error(str(error))
 
     machine = describe_machine(arguments.emulate)
-    outcomes: dict[str, dict[str, Outcome]] = {}
-    timed = _NOT_TIMED if arguments.emulate else _TIMED
-    record = {"machine": machine, "emulated": arguments.emulate, "small": arguments.small, "timed": timed}
-    path = results_path("gpu-bench.json")
     if machine["status"] != FOUND:
         print(f"There is no usable GPU: {machine['detail']}. --emulate --small tries the benchmark without one.")
         return 1
 
+    outcomes: dict[str, dict[str, Outcome]] = {}
+    timed = _NOT_TIMED if arguments.emulate else _TIMED
+    record = {"machine": machine, "emulated": arguments.emulate, "small": arguments.small, "timed": timed}
+    path = results_path("gpu-bench.json")
     flags = [*["--small"] * arguments.small, *["--emulate"] * arguments.emulate]
     limits_s = {name: runtime.limit_s for name, runtime in RUNTIMES.items() if name not in arguments.skip}
     for row in rows:
@@ -60,4 +60,5 @@ def _parser() -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
+    stop_children_on_interrupt()
     sys.exit(main())

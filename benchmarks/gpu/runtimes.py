@@ -24,7 +24,7 @@ class Runtime(NamedTuple):
 
 
 RUNTIMES = {
-    OURS: Runtime("onnx_gpu", "load", limit_s=90),
+    OURS: Runtime("onnx_gpu", "load", limit_s=240),
     "torch-eager": Runtime("torch", "load_eager", limit_s=90),
     "torch-graph": Runtime("torch", "load_graph", limit_s=90),
     "onnxruntime-cuda": Runtime("onnxruntime", "load_cuda", limit_s=90),

@@ -1,5 +1,8 @@
 import fcntl
+import signal
 import sys
+
+import pytest
 
 from benchmarks.gpu.schedule import run_row
 from benchmarks.gpu.table import format_rows
@@ -48,7 +51,8 @@ def test_the_limit_of_the_row_ends_it():
     assert collect_outcome(child("{'status': 'agrees'}"), -1)["status"] == "timed out"
 
 
-def test_what_a_process_started_ends_with_it(tmp_path):
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_what_a_process_started_ends_with_it(tmp_path, interrupted):
     lock, survived = tmp_path / "lock", tmp_path / "survived"
     script = f"""if True:
         import fcntl, os, time
@@ -57,8 +61,12 @@ def test_what_a_process_started_ends_with_it(tmp_path):
         if os.fork() == 0:
             time.sleep(60)
             open({str(survived)!r}, "w")
+        elif {interrupted}:
+            os.kill(os.getppid(), {signal.SIGTERM})
+            os.wait()
     """
-    assert run_limited([sys.executable, "-c", script], AMPLE_S, {}).code == 0
+    parent = child(f"stop_children_on_interrupt() or run_limited({[sys.executable, '-c', script]!r}, {AMPLE_S}, {{}})")
+    assert run_limited(parent, AMPLE_S, {}).code == (128 + signal.SIGTERM if interrupted else 0)
     with lock.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # granted once the forked process is gone
     assert not survived.exists()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from benchmarks.machine import FOUND, describe_machine
-from benchmarks.processes import Outcome, collect_outcome, python_module
+from benchmarks.processes import Outcome, collect_outcome, python_module, stop_children_on_interrupt
 from benchmarks.results import results_path, save_json
 from tests.gpu_check.cuda_tests import run_cuda_tests
 from tests.gpu_check.probe import PROBES
@@ -76,4 +76,5 @@ def _parser() -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
+    stop_children_on_interrupt()
     sys.exit(main())

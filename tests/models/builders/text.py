@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import transformers
 from huggingface_hub import hf_hub_download
-from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.optimizer import optimize_model
 
@@ -48,6 +47,9 @@ def _to_float16(source, path):
 
 
 def _to_four_bits(source, path):
+    # Imported here, since importing it turns on every library's logging.
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
     quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)
     quantizer.process()
     onnx.save(quantizer.model.model, path)
