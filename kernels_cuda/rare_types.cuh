@@ -18,7 +18,6 @@ template <int ExponentBits, int MantissaBits, int Bias, Specials Has> struct Sma
   static constexpr int dropped_bits = 23 - MantissaBits;
   static constexpr uint32_t rebias = (127 - Bias) << MantissaBits;
   // The last place of this float is worth one subnormal step, so adding it rounds, and leaves the code in the low bits.
-  // Converting to an integer instead has sent NVRTC's assembler into an endless loop.
   static constexpr float subnormal_ruler = 1 << (24 - Bias - MantissaBits);
 
   // Ties go to even. What is too large becomes infinite, or else NaN, or else the largest number.

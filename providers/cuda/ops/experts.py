@@ -13,8 +13,8 @@ from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.values.element_types import INT32, compute_type
 from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, at_least, cast, equal, select, value_of
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, shape_of
-from onnx_gpu.providers.cuda.values.views import elementwise, reshape
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import elementwise, reshape, shapes_of
 
 _TILE_ROWS = 64  # of `own_product`
 _THREADS = 256
@@ -34,7 +34,7 @@ def grouped_matmul(
     builder: Builder,
     node: ir.Node,
 ) -> Tensor:
-    shape = grouped_matmul_shape(x.shape, weights.shape, indices.shape, shape_of(bias), transB)
+    shape = grouped_matmul_shape(x.shape, weights.shape, indices.shape, shapes_of(bias)[0], transB)
     group_count = weights.shape[0]
 
     def checked(index: Coordinates) -> Scalar:

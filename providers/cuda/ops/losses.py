@@ -11,8 +11,8 @@ from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Scalar, cast, choose, constant, equal
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, shape_of
-from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, widened
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, shapes_of, widened
 
 
 @operators.register("NegativeLogLikelihoodLoss")
@@ -25,7 +25,7 @@ def negative_log_likelihood_loss(
     ignore_index: int | None = None,
     node: ir.Node,
 ) -> Tensor:
-    check_loss(x.shape, target.shape, shape_of(class_weights), reduction)
+    check_loss(x.shape, target.shape, shapes_of(class_weights)[0], reduction)
 
     def counts(index: Coordinates) -> Scalar:
         return TRUE if ignore_index is None else ~equal(cast(target[index], INT64), ignore_index)

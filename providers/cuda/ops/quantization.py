@@ -21,8 +21,8 @@ from onnx_gpu.providers.cuda.values.scalars import (
     minimum,
     select,
 )
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, shape_of
-from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, rounded, transpose
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, rounded, shapes_of, transpose
 
 
 @operators.register("QuantizeLinear")
@@ -41,7 +41,7 @@ def quantize_linear(
 ) -> Tensor:
     (dtype,) = output_dtypes
     check_output_dtype(output_dtype, dtype)
-    grain = granularity(x.shape, scale.shape, shape_of(zero_point), axis, block_size)
+    grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
     working = division_dtype(scale.dtype, precision, version)
     x, scale = convert(rounded(x), working), convert(rounded(scale), working)
 
@@ -73,7 +73,7 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    grain = granularity(x.shape, scale.shape, shape_of(zero_point), axis, block_size)
+    grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
     exact = FLOAT32 if is_float(x.dtype) else INT64 if x.dtype == INT32 else INT32
 
     def element(index: Coordinates) -> Scalar:

@@ -16,8 +16,8 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, UINT8
 from onnx_gpu.providers.cuda.values.reductions import reduce
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, as_index, cast, select, value_of
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, shape_of
-from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, reshape
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, reshape, shapes_of
 
 # Up to this many rows, each unpacks the weights for itself, which is cheaper than writing and reading them as floats.
 _FEW_ROWS = 8
@@ -43,7 +43,7 @@ def matmul_nbits(
 ) -> Tensor:
     check_not_prepacked(weight_prepacked)
     are_packed = zero_points is not None and zero_points.dtype == UINT8
-    shapes = [shape_of(each) for each in (a, b, scales, zero_points, group_indices, bias)]
+    shapes = shapes_of(a, b, scales, zero_points, group_indices, bias)
     block_count = nbits_block_count(shapes, are_packed, K, N, bits, block_size)
 
     def by_column(tensor: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def gather_block_quantized(
 ) -> Tensor:
     """An index out of range gives zeros, as in onnxruntime."""
     is_bytes = data.dtype == UINT8
-    shapes = data.shape, scales.shape, shape_of(zero_points)
+    shapes = data.shape, scales.shape, shapes_of(zero_points)[0]
     layout = block_gather(*shapes, is_bytes, bits, block_size, gather_axis, quantize_axis)
     axis, blocked, after = layout.gathered, layout.blocked, layout.gathered + indices.rank
     scales, zeros = broadcast_to(scales, layout.grid), zero_points and broadcast_to(zero_points, layout.zero_grid)

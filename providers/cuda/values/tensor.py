@@ -118,10 +118,6 @@ def from_host_values(values: NDArray[Any], dtype: DType) -> Tensor:
     return define(values.shape, dtype, lambda index: lookup(entries, ravel(index, values.shape)))
 
 
-def shape_of(tensor: Tensor | None) -> Shape | None:
-    return None if tensor is None else tensor.shape
-
-
 def element_count(tensor: Tensor) -> Index:
     return multiply_all(tensor.shape)
 
