@@ -190,7 +190,7 @@ def destroy_graph(graph: int) -> None:
 
 @_translated
 def load_kernel(cubin: Path | bytes, name: str) -> Any:
-    """Load a kernel on the current device. Only a file can become a RawKernel; bytes give a function that acts alike."""
+    """Load a kernel on the current device. Only a file becomes a RawKernel; bytes give one that acts alike."""
     if isinstance(cubin, Path):
         return _cupy().RawModule(path=str(cubin)).get_function(name)
     module = _cupy().cuda.Module()

@@ -31,7 +31,7 @@ class NodeCheck:
         self._schema = schema
         self._inputs = [_Parameter(formal) for formal in schema.inputs]
         self._outputs = [_Parameter(formal) for formal in schema.outputs]
-        self._attribute_types = {name: attribute.type.value for name, attribute in schema.attributes.items()}
+        self._attribute_types = {name: ir.AttributeType(each.type) for name, each in schema.attributes.items()}
         self._required = {name for name, attribute in schema.attributes.items() if attribute.required}
 
     def check(self, node: ir.Node) -> dict[str, ValueType]:
@@ -86,7 +86,7 @@ class NodeCheck:
             if name not in self._attribute_types:
                 raise InvalidGraph(f"{describe(node)} has the attribute {name!r}, which opset {node.version} lacks")
             if attribute.type != self._attribute_types[name]:
-                wanted = ir.AttributeType(self._attribute_types[name])
+                wanted = self._attribute_types[name]
                 raise InvalidGraph(f"{describe(node)}: attribute {name!r} is {attribute.type}, but must be {wanted}")
         if missing := self._required.difference(node.attributes):
             raise InvalidGraph(f"{describe(node)} lacks the attribute {min(missing)!r}")

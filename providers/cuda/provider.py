@@ -49,14 +49,20 @@ class CudaProvider:
                 return f"{reason}, for {describe(inner)} in its subgraph"
         passed_on = (value for graph in subgraphs(node) for value in graph.outputs)
         for value in (*values_read(node), *present_outputs(node), *passed_on):
-            if not _fits_the_device(type_of(value)):
-                return f"it keeps no {type_of(value)} on the device"
-            if node.op_type in _LOOKS_INTO_ELEMENTS and is_complex(type_of(value).leaf_dtype):
-                return "it only moves complex numbers, and cannot compute with them"
+            if reason := why_not_on_device(node.op_type, type_of(value)):
+                return reason
         return None
 
     def compile(self, part: Part) -> CompiledPart:
         return CudaPart(part, self._resources)
+
+
+def why_not_on_device(op_type: str, value_type: ValueType) -> str | None:
+    if not _fits_the_device(value_type):
+        return f"it keeps no {value_type} on the device"
+    if op_type in _LOOKS_INTO_ELEMENTS and is_complex(value_type.leaf_dtype):
+        return "it only moves complex numbers, and cannot compute with them"
+    return None
 
 
 def _fits_the_device(value_type: ValueType) -> bool:

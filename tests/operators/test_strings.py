@@ -8,7 +8,7 @@ import pytest
 
 from onnx_gpu import errors
 from tests.operators.onnxruntime_oracle import assert_like_onnxruntime, random_codes
-from tests.support import CPU, assert_same, run_node
+from tests.support import CPU, CUDA, assert_same, run_node
 
 
 def texts(*items):
@@ -58,13 +58,15 @@ def test_an_invalid_pattern():
 
 
 @pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
-@pytest.mark.parametrize("as_text", [False, True])
-def test_n_grams_with_skips(mode, as_text):
+@pytest.mark.parametrize(
+    ("provider", "as_text"), [(CPU, False), (CPU, True), pytest.param(CUDA, False, marks=pytest.mark.cuda)]
+)
+def test_n_grams_with_skips(mode, provider, as_text):
     x, pool = (random_codes((3, 30), np.uint8) % 4).astype(np.int64), [2, 0, 1, 2, 3, 3, 0, 1, 2]
     attributes = {"pool_strings": list(map(str, pool))} if as_text else {"pool_int64s": pool}
     attributes |= {"ngram_counts": [0, 2, 6], "ngram_indexes": [4, 0, 2, 1, 3], "weights": [1.0, 2.0, 3.0, 4.0, 5.0]}
     attributes |= {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2, "mode": mode}
-    assert_like_onnxruntime(CPU, "TfIdfVectorizer", [x.astype(str).astype(object) if as_text else x], **attributes)
+    assert_like_onnxruntime(provider, "TfIdfVectorizer", [x.astype(str).astype(object) if as_text else x], **attributes)
 
 
 def test_images_lose_their_alpha_and_a_corrupt_one_is_empty():

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_gpu.graph.types import STRING
 from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.ngrams import check_vectorizer, read_pool
 from onnx_gpu.operators.shapes import broadcast_shapes
 from onnx_gpu.providers.cpu.arrays import Array, listed
 from onnx_gpu.providers.cpu.prepared import prepared
@@ -74,9 +75,7 @@ def tf_idf_vectorizer(
     pool_strings: Sequence[str] = (),
     weights: Sequence[float] = (),
 ) -> Array:
-    one_of("mode", mode, "TF", "IDF", "TFIDF")
-    if x.ndim not in (1, 2) or not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
-        raise ValueError("the input must have rank 1 or 2, the gram lengths must be in order, and skips not negative")
+    check_vectorizer(x.ndim, mode, min_gram_length, max_gram_length, max_skip_count)
     pool = pool_strings if x.dtype == STRING else pool_int64s
     numbers, tables, factors = prepared(node, lambda: _gram_tables(pool, ngram_counts, ngram_indexes, weights))
     tokens: Array = np.array([numbers.get(token, -1) for token in listed(x)], np.int64).reshape(np.atleast_2d(x).shape)
@@ -93,18 +92,12 @@ def _gram_tables(
     pool: Sequence[int | str], starts: Sequence[int], columns: Sequence[int], weights: Sequence[float]
 ) -> tuple[dict[int | str, int], list[_Grams], Array]:
     numbers = {token: number for number, token in enumerate(pool)}
-    tables, seen = [], 0
-    for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)], strict=True), 1):
-        if not 0 <= start <= end <= len(pool) or (end - start) % length:
-            raise ValueError(f"ngram_counts does not divide the pool into grams of length {length}")
-        keys = _as_keys(np.array([numbers[token] for token in pool[start:end]], np.int64).reshape(-1, length))
-        order = np.argsort(keys)
-        tables += [_Grams(length, keys[order], np.array(columns, np.int64)[seen + order])] if keys.size else []
-        seen += len(keys)
-    if min(columns, default=0) < 0 or len(weights) not in (0, len(columns)):
-        raise ValueError("ngram_indexes cannot be negative, and weights must be as many")
-    factors = np.ones(max(columns, default=-1) + 1, np.float32)
-    factors[list(columns)] = weights or 1
+    pooled, factors = read_pool([numbers[token] for token in pool], starts, columns, weights)
+    tables = []
+    for grams in pooled:
+        keys = _as_keys(grams.tokens)
+        order = np.argsort(keys, kind="stable")
+        tables.append(_Grams(grams.tokens.shape[1], keys[order], grams.columns[order]))
     return numbers, tables, factors
 
 

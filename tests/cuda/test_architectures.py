@@ -1,0 +1,92 @@
+"""Every family of kernels builds for every supported architecture, whichever card the tests run on."""
+
+import importlib.resources
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from onnx_gpu.device import nvrtc
+from onnx_gpu.providers.cuda import kernel_cache
+from tests.support import BFLOAT16, CUDA, node_model, open_session
+from tests.support import random_array as rand
+
+pytestmark = [pytest.mark.cuda, pytest.mark.slow]
+
+ARCHITECTURES = (75, 80, 89, 90, 120)
+
+# An operator, its inputs and its details, chosen to reach each generator and each header.
+NODES = [
+    ("Gelu", [rand((4, 64), np.float16)], {}),
+    ("Cast", [rand((64,), np.float64)], {"to": 16}),
+    ("Cast", [rand((64,)).astype(ml_dtypes.float8_e4m3fn)], {"to": 19}),
+    ("Gather", [rand((9, 8), BFLOAT16), np.int64([1, -1])], {}),
+    ("Softmax", [rand((4, 768), BFLOAT16)], {}),
+    ("ReduceMax", [rand((70, 40), np.int64), np.int64([0])], {}),
+    ("MaxPool", [rand((1, 8, 6, 6), BFLOAT16)], {"opset": 22, "kernel_shape": [3, 3], "pads": [1] * 4}),
+    ("Pad", [rand((3, 8), np.float16), np.int64([1, 1, 1, 1])], {}),
+    ("MatMul", [rand((20, 5), np.int32), rand((5, 20), np.int32)], {}),
+    ("MatMulInteger", [rand((20, 8), np.uint8), rand((8, 20), np.int8)], {}),
+    ("Det", [rand((2, 5, 5))], {}),
+    ("CumSum", [rand((2, 300), np.float16), np.int64(1)], {}),
+    ("TopK", [rand((2, 300)), np.int64([3])], {"outputs": 2}),
+    ("ScatterND", [rand((4, 3), np.float16), np.int64([[1], [1]]), rand((2, 3), np.float16)], {"reduction": "add"}),
+    ("NonMaxSuppression", [rand((1, 9, 4)), rand((1, 2, 9)), np.int64([3])], {}),
+    ("RandomNormalLike", [rand((8,))], {}),
+    ("SplitToSequence", [rand((300, 3))], {"axis": 1}),
+    ("GroupedMatMul", [rand((20, 4)), rand((2, 4, 3)), np.zeros((20, 1), np.int64)], {"opset": 29}),
+    ("LSTM", [rand((2, 1, 3)), rand((1, 8, 3)), rand((1, 8, 2))], {"hidden_size": 2}),
+    ("RoiAlign", [rand((1, 2, 5, 5)), np.float32([[0, 0, 3, 3]]), np.int64([0])], {}),
+    ("DFT", [rand((1, 12, 1))], {}),
+    ("Col2Im", [rand((1, 4, 4)), np.int64([3, 3]), np.int64([2, 2])], {}),
+    ("DeformConv", [rand((1, 1, 3, 3)), rand((1, 1, 2, 2)), rand((1, 8, 2, 2))], {}),
+    (
+        "LinearAttention",
+        [rand((1, 3, 8))] * 3,
+        {"opset": 27, "q_num_heads": 2, "kv_num_heads": 2, "update_rule": "linear", "outputs": 2},
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def sources():
+    """The text of each kernel that the nodes need, seen as it is looked up in the cache."""
+    texts, build = set(), kernel_cache._build
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel_cache, "_loaded", {})
+        patch.setattr(kernel_cache, "_build", lambda source, options: texts.add(source.text) or build(source, options))
+        for op_type, inputs, details in NODES:
+            if details.get("opset", 0) > onnx.defs.onnx_opset_version():
+                continue
+            model, feed = node_model(op_type, inputs, **details)
+            open_session(model, CUDA).run(None, feed)
+    return sorted(texts)
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="one header serves only an operator of opset 29")
+def test_the_nodes_reach_every_header(sources):
+    headers = [each for each in importlib.resources.files("onnx_gpu.kernels_cuda").iterdir() if each.suffix == ".cuh"]
+    first_lines = {header.name: header.read_text().splitlines()[0] for header in headers}
+    assert [name for name, line in first_lines.items() if not any(line in text for text in sources)] == []
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kernel_builds(sources, architecture):
+    options = kernel_cache.compile_options(architecture)
+    with ThreadPoolExecutor(2) as pool:
+        cubins = list(pool.map(lambda text: nvrtc.compile_cubin(text, options), sources))
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+
+
+@pytest.mark.parametrize(("op_type", "dtype"), [("Gelu", np.float32), ("Gelu", np.float16), ("Softmax", BFLOAT16)])
+def test_maps_and_rows_access_memory_sixteen_bytes_at_a_time(op_type, dtype):
+    model, feed = node_model(op_type, [rand((4, 768), dtype)])
+    session = open_session(model, CUDA)
+    session.run(None, feed)
+    (source,) = session._executor.stages[0].compiled._statistics.kernels
+    ptx = nvrtc.compile_ptx(source.text, ["--gpu-architecture=compute_90", "--std=c++17"])
+    accesses = re.findall(r"^\s*(?:@\S+\s+)?((?:ld|st)\.(?!param|shared|global\.nc\.[ub]64)\S+)", ptx, re.MULTILINE)
+    assert accesses and all(re.search(r"\.v4\.[ubf]32$|\.v2\.[ub]64$", access) for access in accesses), accesses
