@@ -99,10 +99,56 @@ def test_fused_conv(provider, activation, parameters):
 
 
 @pytest.mark.parametrize(
+    "attributes",
+    [
+        {"activation": "Tanh", "transB": 1, "alpha": 0.5, "beta": 2.0},
+        {"activation": "LeakyRelu", "activation_alpha": 0.2, "transA": 1},
+        {"activation": "HardSigmoid", "activation_alpha": 0.3, "activation_beta": 0.4},
+        {"activation": "Selu", "activation_alpha": 1.5, "activation_gamma": 0.7},
+    ],
+)
+def test_fused_gemm(provider, attributes):
+    inputs = [random_array((8, 8)), random_array((8, 8), seed=1), BIAS]
+    assert_like_onnxruntime(provider, "FusedGemm", inputs, **attributes, **MICROSOFT)
+
+
+def test_gemm_fast_gelu(provider):
+    w = random_array((8, 8))
+    want = onnxruntime_node("FastGelu", [X @ w, BIAS], **MICROSOFT)
+    assert_same(run_node(provider, "GemmFastGelu", [X, w, BIAS], **MICROSOFT), want, atol=1e-5)
+
+
+def test_bias_split_gelu_and_bias_add(provider):
+    values, gates = np.split(X + BIAS, 2, axis=-1)
+    assert_same(
+        run_node(provider, "BiasSplitGelu", [X, BIAS], **MICROSOFT), [values * onnxruntime_node("Gelu", [gates])[0]]
+    )
+    assert_same(run_node(provider, "BiasAdd", [X, BIAS, SKIP], **MICROSOFT), [X + BIAS + SKIP])
+
+
+def test_nhwc_conv(provider):
+    x, w, bias = map(random_array, [(2, 4, 5, 6), (6, 2, 3, 2), (6,)])
+    attributes = {"group": 2, "pads": [1, 0, 1, 1], "strides": [2, 1]}
+    (want,) = onnxruntime_node("Conv", [x, w, bias], **attributes)
+    x, w, want = (np.moveaxis(each, 1, -1) for each in (x, w, want))
+    assert_same(run_node(provider, "NhwcConv", [x, w, bias], **attributes, **MICROSOFT), [want], atol=1e-5)
+
+
+@pytest.mark.parametrize("skip_shape", [(2, 3, 2, 8), (2, 1, 1, 8), (2, 8)])
+def test_skip_group_norm(provider, skip_shape):
+    x, skip = random_array((2, 3, 2, 8), seed=1), random_array(skip_shape)
+    total = x + (skip if skip.ndim == 4 else skip[:, None, None]) + BIAS
+    attributes = {"groups": 4, "activation": 1, **MICROSOFT}
+    want = [*run_node(provider, "GroupNorm", [total, GAMMA, BETA], **attributes), total]
+    assert_same(run_node(provider, "SkipGroupNorm", [x, GAMMA, BETA, skip, BIAS], outputs=2, **attributes), want)
+
+
+@pytest.mark.parametrize(
     ("op_type", "inputs", "attributes", "reason"),
     [
         ("BiasGelu", [X, BIAS.astype(np.float16)], {}, "must be tensor.float."),
         ("GroupNorm", [X, GAMMA, BETA], {"groups": 2}, "lacks the attribute 'activation'"),
+        ("FusedGemm", [X, X], {"activation": "Exp"}, "activation must be one of"),
         ("FusedConv", [X, X], {"activation": "Exp"}, "activation must be one of"),
     ],
 )

@@ -63,6 +63,33 @@ def test_arithmetic(provider, op_type, dtype, zero_point):
     assert_like_onnxruntime(provider, op_type, inputs, **MICROSOFT)
 
 
+def test_where(provider):
+    choices = [*quantised((2, 3), np.uint8), *quantised((3,), np.uint8, 0.0213, 1)]
+    inputs = [random_array((2, 3), bool), *choices, np.float32(0.0517), np.uint8(90)]
+    assert_like_onnxruntime(provider, "QLinearWhere", inputs, **MICROSOFT)
+
+
+@pytest.mark.parametrize("shape", [(), (24,)])
+def test_attention(provider, shape):
+    x, x_scale, x_zero = quantised((2, 3, 8), np.uint8, 0.01)
+    w, w_scale, w_zero = random_codes((8, 24), np.uint8), random_array(shape) / 300, random_codes(shape, np.uint8)
+    mask, past = np.array([5, 3], np.int32), random_array((2, 2, 2, 2, 4))
+    inputs = [x, w, random_array((24,)), x_scale, w_scale, mask, x_zero, w_zero, past]
+    assert_like_onnxruntime(provider, "QAttention", inputs, num_heads=2, unidirectional=1, outputs=2, **MICROSOFT)
+
+
+@pytest.mark.parametrize("has_segments", [False, True])
+def test_embed_layer_normalization(provider, has_segments):
+    ids, flags = np.array([[1, 5, 2], [0, 6, 6]], np.int32), np.array([[1, 1, 0], [1, 0, 0]], np.int32)
+    shapes = [(7, 8), (4, 8), (2, 8), (8,), (8,)]
+    weights = [quantised(shape, np.uint8, 0.01 + seed / 100, seed) for seed, shape in enumerate(shapes)]
+    if not has_segments:
+        weights[2] = [None] * 3
+    codes, scales, zero_points = zip(*weights, strict=True)
+    inputs = [ids, flags if has_segments else None, *codes, flags, *scales, *zero_points]
+    assert_like_onnxruntime(provider, "QEmbedLayerNormalization", inputs, epsilon=1e-5, outputs=2, **MICROSOFT)
+
+
 def test_concat(provider):
     inputs = [np.float32(0.0517), np.uint8(90), *quantised((2, 3), np.uint8), *quantised((2, 4), np.uint8, 0.0213, 1)]
     assert_like_onnxruntime(provider, "QLinearConcat", inputs, axis=-1, **MICROSOFT)

@@ -1,12 +1,14 @@
-"""The three attention operators, each as a rearrangement of its inputs for the standard Attention."""
+"""The attention operators, each as a rearrangement of its inputs for the standard Attention."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from onnx_gpu.operators.contrib.body import Body, Value, refuse
-from onnx_gpu.operators.contrib.definition import FLOAT, FLOATS, INT, INTS, Required, define
+from onnx_gpu.operators.contrib.definition import BYTES, FLOAT, FLOATS, INT, INTS, Required, define
+from onnx_gpu.operators.contrib.quantized import matmul_integer_to_float
 from onnx_gpu.operators.contrib.rotary import heads_before_sequence, rotate
 
 _COMMON = {"num_heads": Required(INT), "scale": 0.0, "mask_filter_value": -10000.0, "unidirectional": 0}
@@ -28,6 +30,43 @@ def attention(
     past: Value | None = None,
     attention_bias: Value | None = None,
     past_sequence_length: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, Value]:
+    projected = op.Add(op.MatMul(x, weights), bias) if bias else op.MatMul(x, weights)
+    return _attend_to_projection(op, projected, op.dtype(x), mask, past, attention_bias, **attributes)
+
+
+@define(
+    "QAttention",
+    "input:T1 weight:T2 bias:T input_scale:T weight_scale:T mask_index?:int32 input_zero_point?:T1 "
+    "weight_zero_point?:T2 past?:T -> output:T present?:T",
+    {"T1": BYTES, "T2": BYTES, "T": "float float16"},
+    _COMMON | {"do_rotary": 0, "past_present_share_buffer": 0},
+)
+def quantized_attention(
+    op: Body,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, Value]:
+    projected = matmul_integer_to_float(op, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return _attend_to_projection(op, projected, op.dtype(bias), mask, past, None, **attributes)
+
+
+def _attend_to_projection(
+    op: Body,
+    projected: Value,
+    dtype: np.dtype,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
     *,
     num_heads: int,
     scale: float,
@@ -35,17 +74,17 @@ def attention(
     unidirectional: int,
     qkv_hidden_sizes: Sequence[int] = (),
     do_rotary: int,
-    rotary_embedding_dim: int,
+    rotary_embedding_dim: int = 0,
     past_present_share_buffer: int,
 ) -> tuple[Value, Value]:
+    """`projected` has the queries, keys and values side by side."""
     refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     if len(qkv_hidden_sizes) not in (0, 3):
         raise ValueError(f"qkv_hidden_sizes must be 3 values, not {list(qkv_hidden_sizes)}")
-    projected = op.Add(op.MatMul(x, weights), bias) if bias else op.MatMul(x, weights)
-    widths = list(qkv_hidden_sizes) or op.Expand(op.Div(op.size(weights, 1), [3]), [3])
+    widths = list(qkv_hidden_sizes) or op.Expand(op.Div(op.size(projected, 2), [3]), [3])
     q, k, v = (_split_heads(op, part, num_heads) for part in op.outputs_of("Split", 3, projected, widths, axis=2))
     past_k, past_v = (op.Gather(past, 0), op.Gather(past, 1)) if past else (None, None)
-    total_bias = _with_padding_mask(op, attention_bias, mask, k, past_k, mask_filter_value, op.dtype(x))
+    total_bias = _with_padding_mask(op, attention_bias, mask, k, past_k, mask_filter_value, dtype)
     y, *present = op.outputs_of(
         "Attention", 3, q, k, v, total_bias, past_k, past_v, is_causal=unidirectional, scale=scale or None
     )

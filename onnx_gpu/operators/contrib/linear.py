@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnx_gpu.operators.contrib.body import Body, Value
-from onnx_gpu.operators.contrib.definition import FLOAT_LIST, FLOATS_AND_DOUBLE, INTS, STRING, define
+from onnx_gpu.operators.contrib.definition import FLOAT, FLOAT_LIST, FLOATS_AND_DOUBLE, INTS, STRING, define
 
 # The names of the values in FusedConv's `activation_params`.
 _ACTIVATION_PARAMETERS = {
@@ -16,6 +16,39 @@ _ACTIVATION_PARAMETERS = {
     "HardSigmoid": ("alpha", "beta"),
     "Clip": ("min", "max"),
 }
+# The attributes of FusedGemm's activations, which it has with `activation_` before them.
+_ACTIVATION_ATTRIBUTES = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+_CONVOLUTION = {"auto_pad": "NOTSET", "group": 1} | dict.fromkeys(
+    ("dilations", "kernel_shape", "pads", "strides"), INTS
+)
+
+
+@define(
+    "FusedGemm",
+    "A:T B:T C?:T -> Y:T",
+    {"T": FLOATS_AND_DOUBLE},
+    {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0, "activation": STRING}
+    | dict.fromkeys(("activation_alpha", "activation_beta", "activation_gamma"), FLOAT),
+)
+def fused_gemm(op: Body, *inputs: Value | None, activation: str = "", **attributes: Any) -> Value:
+    y = op.Gemm(*inputs, **{name: attributes[name] for name in ("alpha", "beta", "transA", "transB")})
+    if not activation:
+        return y
+    if activation not in _ACTIVATION_ATTRIBUTES:
+        raise ValueError(f"activation must be one of {', '.join(_ACTIVATION_ATTRIBUTES)}, not {activation!r}")
+    parameters = {name: attributes.get(f"activation_{name}") for name in _ACTIVATION_ATTRIBUTES[activation]}
+    return op.outputs_of(activation, 1, y, **parameters)[0]
+
+
+@define("GemmFastGelu", "X:T W:T bias?:T -> Y:T", {"T": FLOATS_AND_DOUBLE})
+def gemm_fast_gelu(op: Body, x: Value, w: Value, bias: Value | None = None) -> Value:
+    product = op.MatMul(x, w)
+    return op.Gelu(op.Add(product, bias) if bias else product, approximate="tanh")
 
 
 @define(
@@ -50,8 +83,7 @@ def _transposed(op: Body, x: Value, batch: int, matrix: int) -> Value:
     "FusedConv",
     "X:T W:T B?:T Z?:T -> Y:T",
     {"T": FLOATS_AND_DOUBLE},
-    {"activation": STRING, "activation_params": FLOAT_LIST, "auto_pad": "NOTSET", "group": 1}
-    | dict.fromkeys(("dilations", "kernel_shape", "pads", "strides"), INTS),
+    {"activation": STRING, "activation_params": FLOAT_LIST} | _CONVOLUTION,
 )
 def fused_conv(
     op: Body,
@@ -76,3 +108,9 @@ def fused_conv(
     if activation == "Clip":
         return op.Clip(y, *(op.cast(op.constant(bound, float), op.dtype(x)) for bound in activation_params))
     return op.outputs_of(activation, 1, y, **dict(zip(names, activation_params, strict=False)))[0]
+
+
+@define("NhwcConv", "X:T W:T B?:T -> Y:T", {"T": FLOATS_AND_DOUBLE}, _CONVOLUTION)
+def nhwc_conv(op: Body, x: Value, w: Value, bias: Value | None = None, **convolution: Any) -> Value:
+    x, w = (op.Transpose(each, perm=[0, 3, 1, 2]) for each in (x, w))
+    return op.Transpose(fused_conv(op, x, w, bias, **convolution), perm=[0, 2, 3, 1])

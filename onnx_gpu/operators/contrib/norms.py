@@ -1,12 +1,16 @@
 """Normalisations, and the sums that come before them. 16-bit inputs are summed and normalised in float32."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from onnx_gpu.graph.types import numpy_dtype
-from onnx_gpu.operators.contrib.body import Body, Value
-from onnx_gpu.operators.contrib.definition import FLOATS, FLOATS_AND_DOUBLE, INT, Required, define
+from onnx_gpu.operators.contrib.body import Body, Value, refuse
+from onnx_gpu.operators.contrib.definition import BYTES, FLOATS, FLOATS_AND_DOUBLE, INT, Required, define
 
 _SKIP_OUTPUTS = "output:T mean?:float inv_std_var?:float input_skip_bias_sum?:T"
+_GROUP_NORM = {"activation": Required(INT), "groups": Required(INT), "channels_last": 1, "epsilon": 1e-5}
 
 
 @define(
@@ -105,25 +109,69 @@ def embed_layer_normalization(
     if segments and segment_ids:
         total = op.Add(total, look_up(segments, segment_ids))
     y = op.LayerNormalization(total, op.widen(gamma), op.widen(beta), epsilon=epsilon)
-    if mask:
-        lengths = op.ReduceSum(op.cast(op.Equal(mask, op.constant(1, np.int32)), np.int32), [1], keepdims=0)
-    else:
-        lengths = op.Expand(op.constant(0, np.int32), op.size(input_ids, 0))
-    return op.narrow(y, words), lengths, op.narrow(total, words)
+    return op.narrow(y, words), _lengths(op, input_ids, mask), op.narrow(total, words)
 
 
 @define(
-    "GroupNorm",
-    "X:T gamma:M beta:M -> Y:T",
-    {"T": FLOATS, "M": FLOATS},
-    {"activation": Required(INT), "groups": Required(INT), "channels_last": 1, "epsilon": 1e-5},
+    "QEmbedLayerNormalization",
+    "input_ids:int32 segment_ids?:int32 word_embedding:T position_embedding:T segment_embedding?:T gamma:T beta:T "
+    "mask?:int32 word_scale:float position_scale:float segment_scale?:float gamma_scale:float beta_scale:float "
+    "word_zero_point:T position_zero_point:T segment_zero_point?:T gamma_zero_point:T beta_zero_point:T "
+    "-> output:float mask_index?:int32",
+    {"T": BYTES},
+    {"epsilon": 1e-12, "mask_index_type": INT},
 )
-def group_norm(
+def quantized_embed_layer_normalization(
+    op: Body,
+    input_ids: Value,
+    segment_ids: Value | None,
+    *inputs: Value | None,
+    epsilon: float,
+    mask_index_type: int = 1,
+) -> tuple[Value, Value]:
+    codes, mask, scales, zero_points = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
+    words, positions, segments, gamma, beta = zip(codes, scales, zero_points, strict=True)
+    if segment_ids and None in segments:
+        raise ValueError("segment_ids needs segment_embedding, with its scale and its zero point")
+
+    def look_up(table: Sequence[Value | None], ids: Value) -> Value:
+        return op.DequantizeLinear(op.Gather(table[0], ids), *table[1:])
+
+    total = op.Add(look_up(words, input_ids), look_up(positions, op.positions(op.size(input_ids, 1))))
+    if segment_ids:
+        total = op.Add(total, look_up(segments, segment_ids))
+    y = op.LayerNormalization(total, op.DequantizeLinear(*gamma), op.DequantizeLinear(*beta), epsilon=epsilon)
+    return y, _lengths(op, input_ids, mask)
+
+
+def _lengths(op: Body, input_ids: Value, mask: Value | None) -> Value:
+    if mask is None:
+        return op.Expand(op.constant(0, np.int32), op.size(input_ids, 0))
+    return op.ReduceSum(op.cast(op.Equal(mask, op.constant(1, np.int32)), np.int32), [1], keepdims=0)
+
+
+@define("GroupNorm", "X:T gamma:M beta:M -> Y:T", {"T": FLOATS, "M": FLOATS}, _GROUP_NORM)
+def group_norm(op: Body, x: Value, gamma: Value, beta: Value, **attributes: Any) -> Value:
+    return op.narrow(_normalize_groups(op, op.widen(x), gamma, beta, **attributes), x)
+
+
+@define("SkipGroupNorm", "X:T gamma:M beta:M skip:T bias?:T -> Y:T S?:T", {"T": FLOATS, "M": FLOATS}, _GROUP_NORM)
+def skip_group_norm(
+    op: Body, x: Value, gamma: Value, beta: Value, skip: Value, bias: Value | None = None, **attributes: Any
+) -> tuple[Value, Value]:
+    refuse(channels_first=not attributes["channels_last"])
+    height_and_width = op.slice(op.sizes(1, 1, op.Shape(skip, start=1, end=-1)), 0, -2)  # it may be [batch, channels]
+    images = op.reshape(op.widen(skip), op.size(skip, 0), height_and_width, op.size(skip, -1))
+    total = op.add_present(op.Add(op.widen(x), images), bias)
+    return op.narrow(_normalize_groups(op, total, gamma, beta, **attributes), x), op.narrow(total, x)
+
+
+def _normalize_groups(
     op: Body, x: Value, gamma: Value, beta: Value, *, activation: int, groups: int, channels_last: int, epsilon: float
 ) -> Value:
     if activation not in (0, 1):
         raise ValueError(f"activation must be 0 (none) or 1 (SiLU), not {activation}")
-    y = op.Transpose(op.widen(x), perm=[0, 3, 1, 2]) if channels_last else op.widen(x)
+    y = op.Transpose(x, perm=[0, 3, 1, 2]) if channels_last else x
     y = op.GroupNormalization(y, op.widen(gamma), op.widen(beta), num_groups=groups, epsilon=epsilon)
     y = op.Mul(y, op.Sigmoid(y)) if activation else y
-    return op.narrow(op.Transpose(y, perm=[0, 2, 3, 1]) if channels_last else y, x)
+    return op.Transpose(y, perm=[0, 2, 3, 1]) if channels_last else y

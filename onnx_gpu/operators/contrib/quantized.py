@@ -52,6 +52,17 @@ def qlinear_mul(op: Body, *inputs: Value) -> Value:
     return _quantize(op, product, inputs[0], *inputs[6:])
 
 
+@define(
+    "QLinearWhere",
+    "condition:bool X:T x_scale:float x_zero_point:T Y:T y_scale:float y_zero_point:T z_scale:float z_zero_point:T "
+    "-> Z:T",
+    _T,
+)
+def qlinear_where(op: Body, condition: Value, *inputs: Value) -> Value:
+    chosen = op.Where(condition, op.DequantizeLinear(*inputs[:3]), op.DequantizeLinear(*inputs[3:6]))
+    return _quantize(op, chosen, inputs[0], *inputs[6:])
+
+
 @define("QLinearSigmoid", _UNARY, _T)
 def qlinear_sigmoid(op: Body, *inputs: Value) -> Value:
     return _quantize(op, op.Sigmoid(op.DequantizeLinear(*inputs[:3])), inputs[0], *inputs[3:])
