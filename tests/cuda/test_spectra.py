@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.cuda.node_runs import assert_like_cpu
-from tests.support import random_array
+from tests.support import CUDA, random_array, run_node
 
 pytestmark = pytest.mark.cuda
 
@@ -26,6 +26,14 @@ def test_nearby_lengths_share_a_plan(parts, inverse):
 def test_a_longer_signal_needs_no_new_plan():
     runs = [[random_array((2, length, 1)), 16, random_array((40,))] for length in (100, 1001)]
     assert assert_like_cpu("STFT", *runs, constant=(1, 2))["lowerings"] == 1
+
+
+def test_the_weak_bins_of_a_short_steady_frame_keep_their_phase():
+    window = (0.5 - 0.5 * np.cos(np.arange(20, dtype=np.float32) * np.float32(np.pi / 10))).astype(np.float32)
+    signal = np.full((1, 20, 1), -0.0253, np.float32)
+    (got,) = run_node(CUDA, "STFT", [signal, 5, window], constant=(1, 2))
+    want = np.fft.rfft(signal.ravel().astype(np.float64) * window)
+    np.testing.assert_allclose(got[0, 0] @ [1, 1j], want, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("shape", "length"), [((0, 6, 1), 6), ((0, 6, 1), 67), ((2, 0, 2), 4)])

@@ -34,6 +34,10 @@ from onnx_gpu.providers.cuda.values.scalars import (
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_array
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, narrow, reshape, shapes_of, transpose, widened
 
+# Vocoders take `atan(imaginary / real)` of frames this short. In float32 the weak bins of a steady frame cancel to
+# exactly 0 / 0, where the true values are not zero; and such a frame costs only a few products for each bin.
+_LONGEST_FLOAT64_FRAME = 64
+
 
 @operators.register("DFT", host=["length", "axis"])
 def dft(
@@ -94,13 +98,15 @@ def stft(
         length = int(length)  # it belongs to the model rather than to the signal, and a known length is much quicker
     batch, parts = signal.shape[0], 1 if signal.rank == 2 else int(signal.shape[2])
     samples = reshape(signal, (*signal.shape[:2], parts))
+    is_short = isinstance(length, int) and length <= _LONGEST_FLOAT64_FRAME
+    working = FLOAT64 if is_short else compute_type(signal.dtype)
 
     def element(index: Coordinates) -> Scalar:
         row, frame = unravel(index[0], (batch, count))
-        sample = samples[row, frame * step + index[1], index[2]]
-        return sample if window is None else sample * window[index[1:2]]
+        sample = cast(samples[row, frame * step + index[1], index[2]], working)
+        return sample if window is None else sample * cast(window[index[1:2]], working)
 
-    frames = define((batch * count, length, parts), compute_type(signal.dtype), element)
+    frames = define((batch * count, length, parts), working, element)
     bins = length // 2 + 1 if onesided else length
     spectra = narrow(fourier_transform(frames, -1, builder), 1, 0, bins)
     return convert(reshape(spectra, (batch, count, bins, 2)), signal.dtype)
