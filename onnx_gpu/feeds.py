@@ -85,13 +85,14 @@ def _from_python(argument: NodeArg, value: Any, dtype: np.dtype[Any]) -> NDArray
         found = np.array(value)
         if dtype == STRING:
             return _native(np.array(value, STRING))
-        if found.dtype.kind in "OSU":
-            raise ValueError("they are not all numbers")
+        if found.dtype.kind in "OSU" or (found.dtype.kind == "c" and dtype.kind != "c"):
+            raise ValueError("they are not all numbers of its kind")
         with np.errstate(invalid="ignore"):
             converted = found.astype(dtype)
     except (ValueError, TypeError, OverflowError) as error:
         raise _mismatch(argument, f"has values that form no tensor ({error})") from error
-    if dtype.kind in "biu" and not np.array_equal(converted, found):
+    is_exact = dtype.kind == "b" or "int" in dtype.name  # by name, since numpy gives int4 no integer kind
+    if is_exact and converted.tolist() != found.tolist():
         raise _mismatch(argument, f"has values that {dtype} cannot hold")
     return converted
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 256  # what cuBLASLt assumes unless told otherwise
 _CHUNK_GRANULE = 2 << 20  # the driver's page size: it would round a smaller request up anyway
+_MOST_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a little is left alone
 
 
 def align(nbytes: int, alignment: int = ALIGNMENT) -> int:
@@ -84,7 +85,11 @@ class Block:
 class Arena:
     """Best-fit allocation from chunks that are kept until `shrink`. `stats`, `limit` and `shrink` are public."""
 
-    def __init__(self, name: str, reserve: Callable[[int], int], unreserve: Callable[[int], None]) -> None:
+    def __init__(
+        self, name: str, reserve: Callable[[int], int], unreserve: Callable[[int], None], staging: Arena | None = None
+    ) -> None:
+        """`staging` is the arena of pinned memory that shrinks along with this one."""
+        self._staging = staging
         self._name = name
         self._reserve = reserve
         self._unreserve = unreserve
@@ -120,12 +125,20 @@ class Arena:
         """Give every wholly unused chunk back to the driver, and return the number of bytes."""
         with self._lock:
             self._reclaim(wait=True)
-            unused = [span for span in self._free if span.before is None and span.after is None]
-            for span in unused:
-                self._take_from_free_list(span)
-                self._reserved -= span.nbytes
-                self._unreserve(span.address)
-            return sum(span.nbytes for span in unused)
+            freed = self._give_back(self._unused_chunks())
+        if self._staging:
+            self._staging.shrink()
+        return freed
+
+    def _unused_chunks(self) -> list[_Span]:
+        return [span for span in self._free if span.before is None and span.after is None]
+
+    def _give_back(self, chunks: list[_Span]) -> int:
+        for span in chunks:
+            self._take_from_free_list(span)
+            self._reserved -= span.nbytes
+            self._unreserve(span.address)
+        return sum(span.nbytes for span in chunks)
 
     def _allocate(self, nbytes: int, budget: Budget | None = None) -> Block:
         wanted = align(max(nbytes, 1))
@@ -161,6 +174,10 @@ class Arena:
         return self._free[position] if position < len(self._free) else None
 
     def _grow(self, wanted: int) -> _Span:
+        # Every unused chunk is too small for this request. As sizes keep growing, such chunks would pile up.
+        outgrown = self._unused_chunks()
+        if sum(span.nbytes for span in outgrown) > max(_MOST_OUTGROWN_BYTES, 2 * wanted):
+            self._give_back(outgrown)
         span = self._reserve_chunk(align(wanted, _CHUNK_GRANULE))
         if span is None:
             self.shrink()

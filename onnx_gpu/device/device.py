@@ -37,8 +37,8 @@ class Device:
             threads_per_multiprocessor=found["maxThreadsPerMultiProcessor"],
             memory_bytes=found["totalGlobalMem"],
         )
-        self.arena = Arena(f"memory on GPU {device_id}", self._reserve, self._unreserve)
         self.pinned_arena = Arena("pinned host memory", self._reserve_pinned, driver.free_pinned_memory)
+        self.arena = Arena(f"memory on GPU {device_id}", self._reserve, self._unreserve, self.pinned_arena)
 
     @contextmanager
     def current(self) -> Iterator[None]:

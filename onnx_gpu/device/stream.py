@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from onnx_gpu.device import driver
 from onnx_gpu.device.device import get_device
@@ -140,23 +141,32 @@ _reported_faults: weakref.WeakSet[OnnxGpuError] = weakref.WeakSet()
 class Work:
     """All that has been queued on a stream up to now.
 
-    `read_fault` is called once the work has run, and `keep_alive` is referenced until then.
+    `read_fault` is called once the work has run, and `keep_alive` is referenced until then. If any of the work that it
+    `follows` has failed, so has this.
     """
 
+    _serials = itertools.count()
+
     def __init__(
-        self, stream: Stream, read_fault: Callable[[], OnnxGpuError | None] | None = None, keep_alive: object = None
+        self,
+        stream: Stream,
+        read_fault: Callable[[], OnnxGpuError | None] | None = None,
+        keep_alive: object = None,
+        follows: Iterable[Work | None] = (),
     ) -> None:
         self.event = stream.record()
         self.stream_ptr = stream.ptr
+        self._serial = next(self._serials)
         self._read_fault = read_fault
         self._keep_alive = keep_alive
+        self._suspects = tuple(work for work in dict.fromkeys(follows) if work and work.may_fail)
         self._fault: OnnxGpuError | None = None
-        if read_fault or keep_alive is not None:
+        if self.may_fail or keep_alive is not None:
             stream._unchecked.add(self)
 
     @property
     def may_fail(self) -> bool:
-        return self._read_fault is not None or self._fault is not None
+        return bool(self._suspects) or self._read_fault is not None or self._fault is not None
 
     @property
     def reported(self) -> bool:
@@ -168,11 +178,21 @@ class Work:
 
     def finish(self) -> OnnxGpuError | None:
         """Wait for the work, and return its fault."""
-        self.event._wait()
-        if read_fault := self._read_fault:
-            self._fault = read_fault()
-        self._read_fault = self._keep_alive = None
+        chain, pending = {self}, [self]  # without recursion, since the host may be thousands of runs ahead
+        while pending:
+            earlier = [work for work in pending.pop()._suspects if work not in chain]
+            chain.update(earlier)
+            pending += earlier
+        for work in sorted(chain, key=lambda work: work._serial):
+            work._settle()
         return self._fault
+
+    def _settle(self) -> None:
+        self.event._wait()
+        read_fault, inherited = self._read_fault, next((work._fault for work in self._suspects if work._fault), None)
+        if fault := inherited or (read_fault() if read_fault else None):
+            self._fault = self._fault or fault
+        self._read_fault, self._keep_alive, self._suspects = None, None, ()
 
     def wait(self) -> None:
         """Wait for the work, and raise its fault. Every call raises it, so that no reader trusts the results."""

@@ -129,7 +129,7 @@ class DeviceTensor:
         if self.nbytes:
             with get_device(self._device_id).current():
                 driver.copy_within_device(target.ptr, self.ptr, self.nbytes, queue.ptr)
-        work = Work(queue, source_write.finish if source_write else None, keep_alive=self)
+        work = Work(queue, keep_alive=self._block.owner, follows=[source_write])
         self._block.mark_used(work)
         target._block.mark_written(work)
         if stream is None:

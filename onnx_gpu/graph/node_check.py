@@ -31,7 +31,10 @@ class NodeCheck:
         self._schema = schema
         self._inputs = [_Parameter(formal) for formal in schema.inputs]
         self._outputs = [_Parameter(formal) for formal in schema.outputs]
-        self._attribute_types = {name: ir.AttributeType(each.type) for name, each in schema.attributes.items()}
+        self._attribute_types = {
+            name: ir.AttributeType(attribute.type)  # type: ignore[arg-type]
+            for name, attribute in schema.attributes.items()
+        }
         self._required = {name for name, attribute in schema.attributes.items() if attribute.required}
 
     def check(self, node: ir.Node) -> dict[str, ValueType]:

@@ -23,7 +23,11 @@ from onnx_gpu.graph.types import STRING
 from onnx_gpu.model.external_data import ExternalData
 from onnx_gpu.operators.attributes import decode_attributes, tensor_to_array
 
-_CONSTANT_DTYPES: dict[str, Any] = {"float": np.float32, "int": np.int64, "string": STRING}
+_CONSTANT_ATTRIBUTES: dict[tuple[str, ir.AttributeType], Any] = {
+    (f"value_{kind.lower()}", ir.AttributeType[kind]): dtype
+    for single, dtype in (("FLOAT", np.float32), ("INT", np.int64), ("STRING", STRING))
+    for kind in (single, single + "S")
+}
 
 
 def lift_constants(graph: ir.Graph, external_data: ExternalData) -> dict[str, NDArray[Any]]:
@@ -45,7 +49,7 @@ def lift_constants(graph: ir.Graph, external_data: ExternalData) -> dict[str, ND
                 replace_value(node.outputs[0], new_constant(node.outputs[0].name, array))
                 remove_node(node)
             else:
-                _inline_external_attributes(node, external_data)
+                _read_tensor_attributes(node, external_data)
     return defaults
 
 
@@ -64,17 +68,21 @@ def _constant_value(node: ir.Node, external_data: ExternalData) -> NDArray[Any]:
     ((name, attribute),) = node.attributes.items()
     if attribute.type == ir.AttributeType.TENSOR:
         return _read(attribute.value, external_data)
-    dtype = _CONSTANT_DTYPES.get(name.removeprefix("value_").removesuffix("s"))
+    dtype = _CONSTANT_ATTRIBUTES.get((name, attribute.type))
     if dtype is None:
-        raise InvalidGraph(f"{describe(node)} has the unknown attribute {name!r}")
+        raise InvalidGraph(f"{describe(node)} cannot have an attribute {name!r} of type {attribute.type}")
     return np.array(decode_attributes(node)[name], dtype)
 
 
-def _inline_external_attributes(node: ir.Node, external_data: ExternalData) -> None:
-    """Left alone, onnx-ir would open their files itself, without our checks on the path."""
+def _read_tensor_attributes(node: ir.Node, external_data: ExternalData) -> None:
+    """Left alone, one would keep the whole parsed file in memory, or be read by onnx-ir without our path checks."""
     for name, attribute in list(node.attributes.items()):
-        if isinstance(attribute.value, ir.ExternalTensor):
+        if _is_numeric_tensor(attribute):
             node.attributes[name] = ir.AttrTensor(name, ir.Tensor(_read(attribute.value, external_data)))
+
+
+def _is_numeric_tensor(attribute: ir.Attr) -> bool:
+    return attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype != ir.DataType.STRING
 
 
 def densify_sparse_tensors(graph: onnx.GraphProto) -> None:

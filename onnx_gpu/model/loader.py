@@ -74,7 +74,7 @@ class ModelFile:
 def _read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):  # the second for a NUL in the name
         raise errors.NoSuchFile(f"there is no model file {str(path)!r}") from None
     except IsADirectoryError:
         raise errors.InvalidProtobuf(f"{str(path)!r} is a folder; name the .onnx file in it") from None

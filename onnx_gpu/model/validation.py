@@ -26,6 +26,8 @@ def check_versions(model: onnx.ModelProto) -> None:
 
 def _check_opset(domain: str, opset: int) -> None:
     newest = newest_opsets().get(domain, opset)
+    if not 0 <= opset < 2**31:
+        raise InvalidGraph(f"the model imports opset {opset} of {domain or 'ai.onnx'}, which is no version")
     if opset > newest:
         raise Fail(f"the model uses opset {opset} of {domain or 'ai.onnx'}, and the newest supported is {newest}")
 
@@ -43,6 +45,9 @@ def stamp_opsets(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
 
 def sort_and_check_definitions(graph: ir.Graph) -> None:
     """Put the nodes in an order that they can run in, or say why there is none."""
+    for node in (node for nested in all_graphs(graph) for node in nested):
+        for name in (name for name, attribute in node.attributes.items() if attribute.is_ref()):
+            raise InvalidGraph(f"{describe(node)} takes its attribute {name!r} from a function, but is in none")
     for value in captured_values(graph):
         readers = [describe(use.node) for use in value.uses()]
         raise InvalidGraph(f"{value.name!r} is never defined, but is read by {readers[0] if readers else 'the caller'}")

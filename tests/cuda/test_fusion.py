@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnx_gpu import InvalidArgument
 from tests.cuda.small_models import cuda_part, launch_names
 from tests.support import CPU, CUDA, assert_same, open_session, parse_model, random_array
 
@@ -175,3 +176,49 @@ def test_axes_of_one_name_may_differ_or_broadcast():
     for x_shape, z_shape in ((3, 3), (3,)), ((2, 5), (5,)), ((4, 4), (1,)), ((1, 1), (6,)), ((0, 2), (2,)):
         x, z = random_array(x_shape), random_array(z_shape)
         assert_same(session.run(None, {"x": x, "z": z}), [x + z])
+
+
+def test_a_result_that_the_host_computed_is_fresh_in_every_run():
+    model = parse_model("g (float[2, 3] x) => (s, y) { s = Shape (x)  n = Neg (x)  y = Reshape (n, s) }")
+    session, feed = open_session(model, CUDA), {"x": random_array((2, 3))}
+    session.run(None, feed)[0][:] = 99
+    assert session.run(None, feed)[0].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Gather (x, at)",
+        "f = Flatten <axis = 0> (x)  u = Unsqueeze (at, first)  y = GatherElements (f, u)",
+        "y = GatherND (x, at)",
+        "e = Expand (x, three_rows)  y = Gather (e, at)",
+        "c = ConstantOfShape (three_rows)  y = Gather (c, at)",
+        "r = Reshape (x, last)  s = Shape (r)  g = Gather (s, at)  y = Reshape (x, g)",
+    ],
+)
+def test_an_index_is_checked_even_where_every_choice_gives_the_same(nodes):
+    model = parse_model(f"g (float[1, 4] x, int64[1] at) => (y) {{ {nodes} }}", three_rows=[3, 4], **WEIGHTS)
+    session, x = open_session(model, CUDA), random_array((1, 4))
+    good = {"x": x, "at": np.int64([-1])}
+    assert_same(session.run(None, good), open_session(model, CPU).run(None, good))
+    with pytest.raises(InvalidArgument, match="index 7 is out of range"):
+        session.run(None, {"x": x, "at": np.int64([7])})
+
+
+def test_a_tensor_that_is_never_stored_may_have_over_four_billion_elements():
+    model = parse_model(
+        """g (float[n, 1] a, float[1, n] b, int64[2] at) => (y) {
+            s = Add (a, b)  f = Reshape (s, last)  y = Gather (f, at)
+        }""",
+        last=[-1],
+    )
+    session = open_session(model, CUDA)
+    for size in 5, 70_000:
+        counts = np.arange(size, dtype=np.float32)
+        feed = {"a": counts[:, None], "b": 2 * counts[None], "at": np.int64([size * (size - 1) + 3, -1])}
+        assert session.run(None, feed)[0].tolist() == [size - 1 + 6, 3 * (size - 1)]
+
+
+def test_a_looped_pool_can_be_read_at_an_index_computed_from_itself():
+    pool = "p = MaxPool <kernel_shape = [33]> (x)  i = Cast <to = 7> (p)"
+    run(f"{pool}  y = GatherElements <axis = 2> (p, i)", (1, 1, 64))

@@ -9,6 +9,7 @@ import pytest
 
 import onnx_gpu
 from onnx_gpu import DeviceTensor, InvalidArgument, OutOfMemory, Stream
+from onnx_gpu.device.device import get_device
 from tests.cuda.small_models import VOCABULARY, cuda_part, encoder, encoder_feed, image_feed, residual_network
 from tests.emulator import install
 from tests.support import CPU, CUDA, assert_same, open_session, parse_model, random_array
@@ -234,3 +235,24 @@ def test_past_its_memory_limit_a_session_says_so_and_still_runs_smaller_inputs()
     with pytest.raises(OutOfMemory, match="gpu_mem_limit allows 1,048,576"):
         session.run(None, {"x": np.zeros(1 << 20, np.float32)})
     assert session.run(None, {"x": np.float32([-1, 1])})[0].tolist() == [0, 1]
+
+
+def test_a_fault_reaches_the_end_of_a_chain_deeper_than_pythons_stack():
+    stream = Stream()
+    (tensor,) = open_session(encoder(), CUDA).run(None, bad_feed(), device_outputs=True, stream=stream)
+    for _ in range(1500):
+        tensor = tensor.copy(stream=stream)
+    with pytest.raises(InvalidArgument, match=BAD_INDEX):
+        tensor.numpy()
+
+
+@pytest.mark.slow
+def test_ever_larger_feeds_do_not_pile_up_memory_and_shrinking_frees_the_pinned_too():
+    pinned = get_device().pinned_arena
+    session = open_session(parse_model("g (float[n] x) => (y) { y = Gather (x, last) }", last=-1), CUDA)
+    settled_stats()
+    for megabytes in range(2, 42, 2):
+        session.run(None, {"x": np.zeros(megabytes << 18, np.float32)})
+    assert pinned.stats().reserved_bytes < 130 << 20  # the sizes add up to 420 MiB
+    settled_stats()
+    assert pinned.stats().reserved_bytes < 40 << 20

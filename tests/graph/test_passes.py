@@ -55,3 +55,13 @@ def test_random_nodes_are_neither_folded_nor_merged():
 def test_a_huge_constant_is_not_made_at_load():
     _, session = optimized("y = ConstantOfShape (huge)")
     assert operators(session) == "ConstantOfShape"
+
+
+@pytest.mark.parametrize(("weight", "scale"), [(300, 300), (0.01, 1e-4)])
+def test_a_scale_that_would_push_float16_weights_out_of_range_is_not_folded(weight, scale):
+    model = parse_model(
+        "g (float16[1, 1, 2] x) => (y) { c = Conv (x, w)  y = Mul (c, scale) }",
+        w=np.full((1, 1, 1), weight, np.float16),
+        scale=np.float16(scale),
+    )
+    assert operators(open_session(model, CPU)) == "Conv Mul"

@@ -31,6 +31,7 @@ X, IDS = np.float32([[1, 2], [3, 4]]), np.int64([5, 6])
         ({"x": {}, "ids": IDS}, "'x' is a dict"),
         ({"x": [[1, 2], [3]], "ids": IDS}, "'x' has values that form no tensor"),
         ({"x": [["a", "b"]], "ids": IDS}, "'x' has values that form no tensor"),
+        ({"x": [[1j, 2]], "ids": IDS}, "'x' has values that form no tensor"),
         ({"x": X, "ids": [1.7, 2]}, "'ids' has values that int64 cannot hold"),
     ],
 )
@@ -71,6 +72,13 @@ def test_an_output_never_aliases_a_feed_or_a_weight(provider):
     for result in session.run(None, {"x": x}):
         result[:] = 0
     assert_same(session.run(None, {"x": x}), [X.T, X])
+
+
+def test_a_list_must_fit_even_a_four_bit_type():
+    session = open_session(parse_model("g (int4[1] x) => (y) { y = Cast <to = 6> (x) }"), CPU)
+    assert session.run(None, {"x": [-8]})[0] == -8
+    with pytest.raises(InvalidArgument, match="int4 cannot hold"):
+        session.run(None, {"x": [100]})
 
 
 def test_wrong_output_names():

@@ -126,6 +126,8 @@ def test_too_new_a_model_is_refused_with_the_limit():
         ("y = Sqrt (ids)", InvalidGraph, r"X cannot be tensor\(int64\)"),
         ("y = Relu <alpha = 1.0> (x)", InvalidGraph, "attribute 'alpha'"),
         ("y = Softmax <axis = 1.0> (x)", InvalidGraph, "'axis' is FLOAT, but must be INT"),
+        ('y = Constant <value_float = "a"> ()', InvalidGraph, "'value_float' of type STRING"),
+        ("y = Softmax <axis: int = @outer> (x)", InvalidGraph, "from a function, but is in none"),
         ("y = Concat (x, x)", InvalidGraph, "lacks the attribute 'axis'"),
         ("y = Neg (ids)", Fail, r"'y' is declared as tensor\(float\), but is tensor\(int64\)"),
     ],

@@ -11,6 +11,8 @@ from onnx_gpu.operators.old_opsets import newest_form
 
 _Vector = NDArray[np.float64]
 
+_LEAST_PRECISE_FLOAT16 = 2.0**-14  # the smallest that has all its bits
+
 
 def fold_into_convolution(graph: ir.Graph) -> bool:
     changed = False
@@ -41,8 +43,8 @@ def _fold_reader(convolution: ir.Node) -> bool:
     with np.errstate(all="ignore"):
         new_weights = _scale_weights(weights, scale, groups, transposed)
         new_bias = (shift if bias is None else bias.astype(np.float64) * scale + shift).astype(weights.dtype)
-        if not (np.isfinite(new_weights).all() and np.isfinite(new_bias).all()):
-            return False  # the products overflow a 16-bit type, where the convolution's own result may not
+        if not (_fits(new_weights, scale, weights) and np.isfinite(new_bias).all()):
+            return False
     convolution.resize_inputs(3)
     convolution.replace_input_with(1, new_constant(f"{convolution.name}/weights", new_weights))
     convolution.replace_input_with(2, new_constant(f"{convolution.name}/bias", new_bias))
@@ -77,6 +79,15 @@ def _batch_normalization_affine(node: ir.Node, channels: int) -> tuple[_Vector, 
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + attributes["epsilon"])
         return scale, shift - mean * scale
+
+
+def _fits(scaled: NDArray[Any], scale: _Vector, weights: NDArray[Any]) -> bool:
+    """Scaled weights may overflow or underflow float16, where the convolution's own result does not."""
+    if scaled.dtype == np.float16:
+        largest = float(np.abs(weights).max()) * np.abs(scale)
+        if np.any((scale != 0) & (np.abs(scale) < 1) & (largest < _LEAST_PRECISE_FLOAT16)):
+            return False
+    return bool(np.isfinite(scaled).all())
 
 
 def _scale_weights(weights: NDArray[Any], scale: _Vector, groups: int, transposed: bool) -> NDArray[Any]:

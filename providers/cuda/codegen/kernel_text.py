@@ -21,7 +21,7 @@ from onnx_gpu.providers.cuda.values.scalars import PerRun
 Parameter: TypeAlias = Polynomial | Buffer | ir.Node | PerRun
 
 # Well below 2**31, which leaves room for a loop's last step and for the masked indices just outside a tensor.
-_INT32_ELEMENTS = 1 << 30
+INT32_ELEMENTS = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ class KernelText:
         if self._parameters:
             arguments.append("const int64_t* __restrict__ parameters")
         prologue[:0] = [f"const int64_t parameter{slot} = parameters[{slot}];" for slot in self._parameters.values()]
-        is_small = all(self.guards.wrap(extent) <= _INT32_ELEMENTS for extent in self._extents)
+        is_small = all(self.guards.wrap(extent) <= INT32_ELEMENTS for extent in self._extents)
         type_headers = headers_for_types("\n".join([*arguments, *prologue, *self._lines]))
         text = "\n".join(
             [

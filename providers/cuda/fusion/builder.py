@@ -47,6 +47,7 @@ class Builder:
         self.architecture = architecture
         self.allow_tf32 = allow_tf32
         self.steps: list[FusedKernel | WrittenKernel | LibraryCall] = []
+        self.fused_sizes: dict[Index, None] = {}  # of the tensors that kernels index without storing them
         self.node: ir.Node | None = None  # the one being lowered
         self._library_use = library_use
         self._copies: dict[tuple[Tensor, tuple[Index, ...]], Tensor] = {}
@@ -153,10 +154,14 @@ class Builder:
 
     def _fuse(self, roots: Sequence[Tensor], build: Callable[[Inliner], _Result]) -> _Result:
         while True:
+            inliner = Inliner(roots, self.store)
             try:
-                return build(Inliner(roots, self.store))
+                result = build(inliner)
             except StoreFirst as request:
                 needed = request.tensor
+            else:
+                self.fused_sizes.update(dict.fromkeys(map(element_count, inliner.inlined)))
+                return result
             self.store(needed)
 
     def _write(self, tensor: Tensor, buffer: Buffer, order: Sequence[int] | None, *, may_change: bool = False) -> View:

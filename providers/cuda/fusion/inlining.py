@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, multiply_all
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, example_of, multiply_all
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import FALSE, TRUE, Reduction, Scalar
@@ -82,12 +82,32 @@ class _Expansion(Rewriter):
 
     def visit(self, node: Scalar) -> Scalar:
         if isinstance(node, scalars.Read):
-            return self._inliner.read(node.tensor, tuple(map(self.index, node.indices)), self._mask)
+            value = self._inliner.read(node.tensor, tuple(map(self.index, node.indices)), self._mask)
+            return self._with_checks(value, node) if any(map(scalars.is_computed, node.indices)) else value
         if isinstance(node, scalars.Masked):
             mask = self._mask & self.scalar(node.operands[0])
             if mask is FALSE:
                 return scalars.constant(0, node.dtype)
             return _Expansion(self._inliner, dict(self.substitutions), mask).scalar(node.operands[1])
+        if isinstance(node, Reduction) and node.origin is None:
+            # With new variables, since a tensor read at an index computed from itself puts its loop within itself.
+            fresh = tuple(Variable(variable.extent) for variable in node.over)
+            renamed = {old: new.as_index() for old, new in zip(node.over, fresh, strict=True)}
+            body = _Expansion(self._inliner, {**self.substitutions, **renamed}, self._mask).scalar(node.body)
+            return Reduction(node.combine, body, fresh, None)
         if isinstance(node, scalars.CheckedIndex):
             return node.rebuild((self.scalar(node.operands[0]), self._mask), node.indices)
         return super().visit(node)
+
+    def _with_checks(self, value: Scalar, read: Scalar) -> Scalar:
+        """An element that is the same all along an axis has lost its index there, and with it the index's check."""
+        checks = [self.scalar(node) for node in _index_checks(read)]
+        present = set(scalars.walk([value]))
+        lost = [check for check in checks if isinstance(check, scalars.CheckedIndex) and check not in present]
+        return scalars.select(scalars.all_of([check >= 0 for check in lost]), value, 0)
+
+
+def _index_checks(read: Scalar) -> list[Scalar]:
+    atoms = (atom for index in read.indices if isinstance(index, Polynomial) for atom in index.atoms)
+    values = (atom.value for atom in atoms if isinstance(atom, scalars.Indirect))
+    return [value for value in values if isinstance(value, scalars.CheckedIndex)]

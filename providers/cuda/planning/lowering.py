@@ -102,7 +102,7 @@ class Lowering:
             values = host_values(tensor, self._builder.guards)
             self._tensors[value] = from_host_values(values, tensor.dtype)
             if value in self._outputs:
-                self._outputs[value] = Output(values.shape, tensor.dtype, values=np.asarray(values))
+                self._outputs[value] = Output(values.shape, tensor.dtype, values=_read_only(values))
             return
         self._tensors[value] = tensor
         tensor.node = tensor.node or node
@@ -114,3 +114,10 @@ class Lowering:
             self._outputs[value] = Output(tensor.shape, tensor.dtype, buffer)
         elif len(lazy_ancestry(tensor)) > _MAX_FUSED_FORMULAS:
             self._builder.store(tensor)
+
+
+def _read_only(values: NDArray[Any]) -> NDArray[Any]:
+    """The plan keeps it, so the executor must hand out copies."""
+    view = np.asarray(values).view()
+    view.flags.writeable = False
+    return view

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, Parameter
+from onnx_gpu.providers.cuda.codegen.kernel_text import INT32_ELEMENTS, Kernel, KernelText, Parameter
 from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
 from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
 from onnx_gpu.providers.cuda.codegen.written_kernel import write_entry_point
@@ -38,7 +38,7 @@ class Plan:
         lowering = Lowering(segment, inputs, builder)
         self.outputs = lowering.run()
         self.error_record = Buffer("external", INT64, ERROR_RECORD_FIELDS)
-        self.steps = self._write_live_steps(builder.steps)
+        self.steps = self._write_live_steps(builder)
         forget_divisions()
 
         lifetimes = _lifetimes(self.steps)
@@ -67,12 +67,15 @@ class Plan:
     def serves(self, signature: Signature) -> bool:
         return signature.structure == self.structure and self.guards.hold(signature.sizes)
 
-    def _write_live_steps(self, steps: Sequence[FusedKernel | WrittenKernel | LibraryCall]) -> list[Step]:
+    def _write_live_steps(self, builder: Builder) -> list[Step]:
         """From the outputs backwards, so that a store which nothing loads is never written."""
         needed = {output.buffer for output in self.outputs}
         live: list[Step] = []
-        for step in reversed(steps):
+        huge_sizes = [size for size in builder.fused_sizes if self.guards.wrap(size) > INT32_ELEMENTS]
+        for step in reversed(builder.steps):
             text = KernelText(self.guards, self.error_record)
+            for size in huge_sizes:
+                text.must_index(size)
             if isinstance(step, FusedKernel):
                 stores = tuple(store for store in step.stores if store.buffer in needed)
                 if stores:

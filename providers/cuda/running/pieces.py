@@ -15,7 +15,6 @@ from onnx_gpu.device import driver
 from onnx_gpu.device.arena import align
 from onnx_gpu.device.stream import Work
 from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
@@ -92,23 +91,13 @@ def _submit(run: Run, record: launch.Launch, read: Sequence[DeviceTensor], writt
         work.order_before(run.stream)
     launch.issue_all([record], run.stream)
 
-    suspects = [work for work in earlier if work.may_fail]
     owners = [block.owner for block in sources if block.owner is not None]
-    work = run.last_work = Work(
-        run.stream, functools.partial(_first_fault, suspects) if suspects else None, owners or None
-    )
+    work = run.last_work = Work(run.stream, keep_alive=owners or None, follows=earlier)
     run.state.end(work, pinned_bytes=0)
     for block in sources:
         block.mark_used(work)
     for tensor in written:
         tensor._block.mark_written(work)
-
-
-def _first_fault(suspects: Sequence[Work]) -> OnnxGpuError | None:
-    for work in suspects:
-        if fault := work.finish():
-            return fault
-    return None
 
 
 @functools.cache

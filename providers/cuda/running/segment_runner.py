@@ -67,12 +67,13 @@ class SegmentRunner:
                 driver.copy_to_host(
                     pinned.address + start, state.staging.address + start, layout.download_bytes, stream.ptr
                 )
-            suspects = [work for work in dict.fromkeys((run.last_work, *producers)) if work and work.may_fail]
-            if suspects or binding.plan.checks_indices:
-                read_fault = functools.partial(_read_fault, suspects, binding, pinned, layout)
+            if binding.plan.checks_indices:
+                read_fault = functools.partial(_read_fault, binding, pinned, layout)
         finally:  # even after a failure, something may be queued that uses this memory
             owners = [tensor._block.owner for tensor in read.values() if tensor._block.owner is not None]
-            work = run.last_work = Work(stream, read_fault, keep_alive=owners or None)
+            work = run.last_work = Work(
+                stream, read_fault, keep_alive=owners or None, follows=(run.last_work, *producers)
+            )
             state.end(work, layout.nbytes)
             for block in (pinned, *executable.weights.blocks, *(tensor._block for tensor in read.values())):
                 block.mark_used(work)
@@ -158,13 +159,6 @@ def _outputs(
     return results
 
 
-def _read_fault(
-    suspects: Sequence[Work], binding: Binding, pinned: Block, layout: StagingLayout
-) -> OnnxGpuError | None:
-    """A run that read a failed run's results has failed too."""
-    for work in suspects:
-        if fault := work.finish():
-            return fault
-    return binding.fault_of(
-        np.ndarray(ERROR_RECORD_FIELDS, np.int64, host_bytes(pinned), layout.download_start).tolist()
-    )
+def _read_fault(binding: Binding, pinned: Block, layout: StagingLayout) -> OnnxGpuError | None:
+    record = np.ndarray(ERROR_RECORD_FIELDS, np.int64, host_bytes(pinned), layout.download_start)
+    return binding.fault_of(record.tolist())

@@ -429,6 +429,10 @@ def as_index(value: Scalar, extent: Operand) -> Index:
     return interned(Indirect, value, plain(extent)).as_index()
 
 
+def is_computed(index: Index) -> bool:
+    return isinstance(index, Polynomial) and any(isinstance(atom, Indirect) for atom in index.atoms)
+
+
 def checked_index(value: Scalar, size: Operand, node: ir.Node, *, from_end: bool = True) -> Scalar:
     """A position on an axis of `size`, from a value in the model's data. If it is out of range, `node` fails."""
     return interned(CheckedIndex, cast(value, INT64), plain(size), node, TRUE, from_end)

@@ -18,7 +18,7 @@ from onnx_gpu.providers.cuda.sizes.interning import interned
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Variable, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
-from onnx_gpu.providers.cuda.values.scalars import Number, Read, Scalar, as_scalar, constant, lookup, walk
+from onnx_gpu.providers.cuda.values.scalars import Number, Read, Scalar, as_scalar, constant, is_computed, lookup, walk
 
 if TYPE_CHECKING:
     from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
@@ -74,7 +74,9 @@ class Tensor:
         if self.is_empty:
             return constant(0, self.dtype)
         pairs = zip(index, self.shape, strict=True)
-        return interned(Read, self, tuple(0 if plain(size) == 1 else plain(at) for at, size in pairs))
+        # A computed index stays even on an axis of size 1, since it may have to be checked.
+        kept = (0 if plain(size) == 1 and not is_computed(plain(at)) else plain(at) for at, size in pairs)
+        return interned(Read, self, tuple(kept))
 
     def define(self, element: Callable[[Coordinates], Number]) -> Tensor:
         variables = new_variables(self.shape)
