@@ -47,13 +47,14 @@ def _padded_axis(axis: int, size: Size, before: Size, after: Size, mode: str) ->
     output = before + size + after
     if output < 0:
         raise ValueError(f"the pads leave a negative size on axis {axis}")
-    start = max(-before, 0)
-    length = size - start - max(-after, 0)
+    # Not with `max`, which would tell a symbolic pad of 0 from a positive one.
+    start, before = (0, before) if before >= 0 else (-before, 0)
+    cropped, after = (0, after) if after >= 0 else (-after, 0)
+    length = size - start - cropped
     if length <= 0:
         if mode != "constant" and output != 0:
             raise ValueError(f"axis {axis} has no element to {mode}-pad with")
         return PaddedAxis(0, 0, output, 0)
-    before, after = max(before, 0), max(after, 0)
     if mode == "reflect" and (before >= length or after >= length):
         raise ValueError(f"a reflecting pad must be smaller than the {length} elements of axis {axis}")
     return PaddedAxis(start, length, before, after)

@@ -284,3 +284,50 @@ def test_sizes_stay_symbolic_from_one_segment_to_the_next():
     for length in (35, 39, 43):
         assert_agrees(session, model, {"x": rand((length,))})
         assert counts(session)["lowerings"] == 3
+
+
+SIZES_THROUGH_FLOATS = {
+    "rounded up": "q = Div(f, three)  c = Ceil(q)  g = Mul(c, three)",
+    "scaled, as float32 rounds it": "q = Mul(f, ratio)  g = Floor(q)",
+    "negative": "q = Mul(f, ratio)  g = Neg(q)",
+    "compared": "q = Sqrt(f)  long = Greater(q, three)  g = Where(long, q, f)",
+    "in float16": "h = Cast <to = 10> (f)  q = Mul(h, h)  r = Cast <to = 1> (q)  g = Mod <fmod = 1> (r, odd)",
+}
+
+
+@pytest.mark.parametrize("steps", SIZES_THROUGH_FLOATS.values(), ids=SIZES_THROUGH_FLOATS)
+def test_a_size_worked_out_in_floats_needs_no_new_plan(steps):
+    text = """g (float[N] x) => (float[?] y) {
+        n = Shape(x)  f = Cast <to = 1> (n)  %s  end = Cast <to = 7> (g)
+        twice = Concat <axis = 0> (x, x)  part = Slice(twice, zero, end)  y = Mul(part, g)
+    }"""
+    model = parse_model(text % steps, zero=ints(0), three=floats(3), ratio=floats(0.7), odd=floats(13))
+    session = open_session(model, CUDA)
+    for length in (10, 11, 20, 31, 47, 90):
+        assert_agrees(session, model, {"x": rand((length,))})
+    assert counts(session)["lowerings"] == 1
+
+
+@pytest.mark.parametrize(
+    ("bounds", "lowerings"), [("zero, f, two", 1), ("f, zero, minus_one", 1), ("half, f, two", 3), ("zero, f, half", 3)]
+)
+def test_a_range_of_whole_floats_needs_no_new_plan(bounds, lowerings):
+    text = "g (float[N] x) => (float[?] y) { n = Size(x)  f = Cast <to = 1> (n)  y = Range(%s) }"
+    numbers = {"zero": 0, "two": 2, "minus_one": -1, "half": 0.5}
+    model = parse_model(text % bounds, **{name: np.float32(number) for name, number in numbers.items()})
+    session = open_session(model, CUDA)
+    for length in (10, 13, 31):
+        assert_agrees(session, model, {"x": rand((length,))})
+    assert counts(session)["lowerings"] == lowerings
+
+
+def test_padding_to_a_multiple_has_one_plan_whether_or_not_it_adds_anything():
+    text = """g (float[N] x) => (float[?] y) {
+        n = Shape(x)  over = Mod(n, four)  short = Sub(four, over)  extra = Mod(short, four)
+        pads = Concat <axis = 0> (extra, extra)  y = Pad(x, pads)
+    }"""
+    model = parse_model(text, four=ints(4))
+    session = open_session(model, CUDA)
+    for length in (8, 9, 11, 12):
+        assert_agrees(session, model, {"x": rand((length,))})
+    assert counts(session)["lowerings"] == 1

@@ -97,9 +97,10 @@ def floored_remainder(a: Scalar, b: Scalar) -> Scalar:
     rest = apply("fmod", a, b)
     if a.dtype.kind == "u":
         return rest
+    if a.dtype.kind != "f":  # with no test for 0, which on sizes would be a guard
+        return select(select(b < 0, rest > 0, rest < 0), rest + b, rest)
     adjusted = select((rest < 0) ^ (b < 0), rest + b, rest)
-    zero = select(b < 0, -abs(rest), abs(rest)) if a.dtype.kind == "f" else rest
-    return select(equal(rest, 0), zero, adjusted)
+    return select(equal(rest, 0), select(b < 0, -abs(rest), abs(rest)), adjusted)
 
 
 @operators.register("Mod")

@@ -1,6 +1,7 @@
 """Operators that make a tensor from a few numbers. Constant is not among them: the loader has read those."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from onnx_gpu.operators.shapes import checked_shape, normalize_axis
 from onnx_gpu.operators.slices import range_length
 from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed, only_element
 from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.dim import Dim
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, INT64, DType, compute_type, is_float
 from onnx_gpu.providers.cuda.values.scalars import Scalar, as_scalar, cast, equal, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_host_values
@@ -38,14 +40,23 @@ def range_(
 ) -> Tensor:
     """Each element is computed from its index, so no error accumulates and `stash_type` has nothing to decide."""
     (dtype,) = output_dtypes
-    first, step = only_element(start, "start"), only_element(delta, "delta")
-    length = range_length(first, only_element(limit, "limit"), step)
+    bounds = [only_element(start, "start"), only_element(limit, "limit"), only_element(delta, "delta")]
+    if is_float(dtype) and any(isinstance(bound, Dim) for bound in bounds):
+        bounds = _all_sizes_or_all_floats(bounds)
+    first, end, step = bounds
+    length = range_length(first, end, step)
     exact = FLOAT64 if is_float(dtype) else INT64
     return define(
         [length],
         dtype,
         lambda index: cast(value_of(index[0], exact) * step + as_scalar(first, exact), compute_type(dtype)),
     )
+
+
+def _all_sizes_or_all_floats(numbers: Sequence[Any]) -> list[Any]:
+    if all(isinstance(number, Dim) or number.is_integer() for number in numbers):
+        return [number if isinstance(number, Dim) else int(number) for number in numbers]
+    return [float(int(number)) if isinstance(number, Dim) else number for number in numbers]
 
 
 @operators.register("EyeLike")

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.structure import constant_of, describe
+from onnx_gpu.graph.structure import constant_of, describe, is_operator
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
@@ -20,9 +20,9 @@ from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
 from onnx_gpu.providers.cuda.planning.signature import pass_on_symbols
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
 from onnx_gpu.providers.cuda.values.element_types import DType
-from onnx_gpu.providers.cuda.values.host import host_values
+from onnx_gpu.providers.cuda.values.host import host_tensor, host_values
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count, from_array, from_host_values, lazy_ancestry
+from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count, from_array, lazy_ancestry
 
 # A kernel fuses at most about this many formulas, which bounds its arguments, its compile time, and our recursion.
 _MAX_FUSED_FORMULAS = 48
@@ -86,7 +86,9 @@ class Lowering:
         if value is None:
             return None
         tensor = self._tensor(value)
-        return host_values(tensor, self._builder.guards) if position in operation.host_positions else tensor
+        if position not in operation.host_positions:
+            return tensor
+        return host_values(tensor, self._builder.guards, floats_as_sizes=is_operator(operation.node, "Range"))
 
     def _tensor(self, value: ir.Value) -> Tensor:
         if value not in self._tensors:
@@ -99,9 +101,9 @@ class Lowering:
         if tensor.dtype != type_of(value).leaf_dtype:
             raise TypeError(f"{describe(node)} was lowered to {tensor.dtype}, but its output is {type_of(value)}")
         if value in self._segment.host_values:
-            values = host_values(tensor, self._builder.guards)
-            self._tensors[value] = from_host_values(values, tensor.dtype)
+            tensor = self._tensors[value] = host_tensor(tensor, self._builder.guards)
             if value in self._outputs:
+                values = host_values(tensor, self._builder.guards)
                 self._outputs[value] = Output(values.shape, tensor.dtype, values=_read_only(values))
             return
         self._tensors[value] = tensor

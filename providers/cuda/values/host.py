@@ -11,12 +11,16 @@ from numpy.typing import NDArray
 from onnx_gpu.operators.failures import index_out_of_range
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.dim import Dim, Guards
+from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import BOOL, DType, highest, lowest
+from onnx_gpu.providers.cuda.values.float_sizes import size_of, with_sizes
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Constant, IndexValue, Scalar
-from onnx_gpu.providers.cuda.values.tensor import Tensor
+from onnx_gpu.providers.cuda.values.tensor import Tensor, define, from_host_values
+
+_MOST_SYMBOLIC_NODES = 64  # in a tensor of floats, beyond which its sizes are pinned
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -34,23 +38,37 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def host_values(tensor: Tensor, guards: Guards) -> NDArray[Any]:
+def host_values(tensor: Tensor, guards: Guards, *, floats_as_sizes: bool = False) -> NDArray[Any]:
     """The elements of a tensor that depends only on constants and sizes.
 
-    Where any is symbolic, the array's type is `object`. Arithmetic that sizes do not have pins its operands.
+    Where any is symbolic, the array's type is `object`. Arithmetic that sizes do not have pins its operands. So does a
+    float, unless it is a size that was only cast and `floats_as_sizes` is set.
     """
     if tensor.view and tensor.view.buffer.array is not None and tensor.formula is None:
         return tensor.view.buffer.array
     shape = tuple(map(int, tensor.shape))
     evaluation = _Evaluation({}, guards)
-    entries = [evaluation.number(evaluation.scalar(tensor[index])) for index in np.ndindex(shape)]
+    nodes = [evaluation.scalar(tensor[index]) for index in np.ndindex(shape)]
+    entries = [evaluation.number(evaluation.uncast(node) if floats_as_sizes else node) for node in nodes]
     values = np.empty(len(entries), object)
     values[:] = entries
     return values.reshape(shape).astype(object if any(isinstance(each, Dim) for each in entries) else tensor.dtype)
 
 
+def host_tensor(tensor: Tensor, guards: Guards) -> Tensor:
+    """`host_values` as a tensor. Floats that follow from sizes stay formulas, since they may become sizes again."""
+    if tensor.dtype.kind == "f" and tensor.formula and tensor.size <= _MOST_SYMBOLIC_NODES:
+        shape, evaluation = tuple(map(int, tensor.shape)), _Evaluation({}, guards)
+        entries = [evaluation.scalar(tensor[index]) for index in np.ndindex(shape)]
+        if not all(isinstance(each, Constant) for each in entries):
+            entries = [scalars.cast(each, tensor.dtype) for each in entries]
+            if len(list(scalars.walk(entries))) <= _MOST_SYMBOLIC_NODES:
+                return define(shape, tensor.dtype, lambda index: scalars.lookup(entries, ravel(index, shape)))
+    return from_host_values(host_values(tensor, guards), tensor.dtype)
+
+
 class _Evaluation(Rewriter):
-    """Reduces every node to a constant, or to the value of a size."""
+    """Reduces every node to a constant, to the value of a size, or to a float that follows from those."""
 
     def __init__(self, substitutions: Mapping[Variable, Index], guards: Guards) -> None:
         super().__init__(substitutions)
@@ -59,8 +77,7 @@ class _Evaluation(Rewriter):
     def number(self, node: Scalar) -> Size:
         if isinstance(node, IndexValue):
             return self._guards.wrap(node.indices[0])
-        assert isinstance(node, Constant), "the host was asked for a value that only the device has"
-        return node.value.item()
+        return self._pinned(node).value.item()
 
     def visit(self, node: Scalar) -> Scalar:
         match node:
@@ -83,6 +100,17 @@ class _Evaluation(Rewriter):
                 return self._reduce(node)
         return self._fold(node, [self.scalar(operand) for operand in node.operands])
 
+    def uncast(self, node: Scalar) -> Scalar:
+        """The size that a float holds exactly, or else the node itself."""
+        if isinstance(node, scalars.Convert) and node.target.kind == "f":
+            (size,) = node.operands
+            if isinstance(size, IndexValue) and abs(self.number(size)) <= 2 << np.finfo(node.target).nmant:
+                return size
+        return node
+
+    def _pinned(self, node: Scalar) -> Constant:
+        return node if isinstance(node, Constant) else with_sizes(node, lambda size: int(self._guards.wrap(size)))
+
     def _pinned_index(self, index: Index) -> int:
         return int(self._guards.wrap(self.index(index)))
 
@@ -101,18 +129,24 @@ class _Evaluation(Rewriter):
         return total
 
     def _fold(self, node: Scalar, operands: list[Scalar]) -> Scalar:
-        if any(isinstance(operand, IndexValue) for operand in operands):
+        if node.dtype.kind == "f" or all(isinstance(operand, Constant) for operand in operands):
+            return node.rebuild(operands, ())
+        if operands[0].dtype.kind != "f":
             numbers = [self.number(operand) for operand in operands]
             if isinstance(node, scalars.Convert) and node.target.kind in "biu":
                 return self._typed(numbers[0] != 0 if node.target == BOOL else numbers[0], node.dtype)
             compute = _ON_SIZES.get(node.name) if isinstance(node, scalars.Apply) else None
             if compute and (result := compute(*numbers)) is not None:
                 return self._typed(result, node.dtype)
-            operands = [scalars.constant(int(n), old.dtype) for n, old in zip(numbers, operands, strict=True)]
-        return node.rebuild(operands, ())
+        elif node.dtype.kind in "bi":
+            size = size_of(node.rebuild(operands, ()), self._guards)
+            return self._typed(size != 0 if node.dtype == BOOL else size, node.dtype)
+        return node.rebuild(list(map(self._pinned, operands)), ())
 
     def _typed(self, number: Size, dtype: DType) -> Scalar:
         if isinstance(number, Dim) and dtype.kind in "iu" and lowest(dtype) <= number <= highest(dtype):  # type: ignore[operator]
             return scalars.value_of(number, dtype)
+        if isinstance(number, Dim) and dtype.kind == "f":
+            return scalars.cast(scalars.value_of(number), dtype)
         wrapped = (int(number) + 2**63) % 2**64 - 2**63
         return scalars.constant(wrapped, dtype)
