@@ -222,3 +222,16 @@ def test_a_tensor_that_is_never_stored_may_have_over_four_billion_elements():
 def test_a_looped_pool_can_be_read_at_an_index_computed_from_itself():
     pool = "p = MaxPool <kernel_shape = [33]> (x)  i = Cast <to = 7> (p)"
     run(f"{pool}  y = GatherElements <axis = 2> (p, i)", (1, 1, 64))
+
+
+@pytest.mark.slow
+def test_wide_accesses_to_dynamic_sizes_are_used_only_while_their_guard_holds():
+    model = parse_model(
+        """g (float[rows, columns] x, float[columns] z) => (mapped, normalized, total) {
+            mapped = Add (x, z)  normalized = LayerNormalization (x, z)  total = ReduceMax (x)
+        }"""
+    )
+    session, oracle = open_session(model, CUDA), open_session(model, CPU)
+    for shape in (36, 2048), (33, 2051), (36, 2051), (3, 24_000), (2, 1028), (1, 70_002), (5, 7), (36, 2052):
+        feed = {"x": random_array(shape), "z": random_array(shape[1:])}
+        assert_same(session.run(None, feed), oracle.run(None, feed), atol=1e-5)

@@ -121,7 +121,10 @@ def test_missing_wait_for_an_asynchronous_copy():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ('int v; asm("dp4a.s32.s32 %0, %1, %1, %1;" : "=r"(v) : "r"(t)); y[0] = v;', "does not know dp4a"),
+        (
+            'int v; asm("vabsdiff4.s32.s32.s32 %0, %1, %1, %1;" : "=r"(v) : "r"(t)); y[0] = v;',
+            "does not know vabsdiff4",
+        ),
         ('int v; asm("add.sat.s32 %0, %1, %1;" : "=r"(v) : "r"(t)); y[0] = v;', "does not know add.sat.s32"),
         ("y[0] = clock();", "unknown operand %clock"),
         ('printf("%d", t);', "cannot call vprintf"),
