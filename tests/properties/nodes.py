@@ -140,13 +140,14 @@ def selection(d):
     shape = d.shape(1, empty=False)
     x, axis = d.array(shape, d.pick(NUMBERS)), d.axis(shape)
     k = int64s([d.integer(1, min(shape[axis], 40))])
+    older = x.astype(np.float16) if x.dtype == BFLOAT16 else x  # for the operators that lack bfloat16 in this opset
     return d.pick(
         [
             Node("TopK", [x, k], {"axis": axis, "largest": d.integer(0, 1)}, outputs=2),
             Node(d.pick(["ArgMax", "ArgMin"]), [x], {"axis": axis, "select_last_index": d.integer(0, 1)}),
             Node("NonZero", [x]),
-            Node("Compress", [x, d.array((shape[axis],), np.dtype(np.bool_))], {"axis": axis}),
-            Node("Unique", [x.reshape(-1)[:300]], {"sorted": d.integer(0, 1)}, outputs=4),
+            Node("Compress", [older, d.array((shape[axis],), np.dtype(np.bool_))], {"axis": axis}),
+            Node("Unique", [older.reshape(-1)[:300]], {"sorted": d.integer(0, 1)}, outputs=4),
         ]
     )
 
