@@ -15,6 +15,8 @@ OPERATOR_ERRORS = (ValueError, IndexError, ArithmeticError)
 
 
 def index_out_of_range(index: int, size: int, *, from_end: bool = True) -> IndexError:
+    if size == 0:
+        return IndexError("every index is out of range, since the axis is empty")
     return IndexError(f"index {index} is out of range [{-size if from_end else 0}, {size - 1}]")
 
 

@@ -3,7 +3,6 @@
 import ml_dtypes
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 from onnx import helper
 
@@ -25,7 +24,7 @@ def code_of(dtype):
 
 
 def every_pattern(dtype):
-    width = ir.DataType(code_of(dtype)).bitwidth
+    width = (ml_dtypes.finfo if "float" in dtype.name else ml_dtypes.iinfo)(dtype).bits
     return np.arange(1 << width).astype(f"u{dtype.itemsize}").view(dtype)
 
 

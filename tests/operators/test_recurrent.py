@@ -97,7 +97,7 @@ def test_malformed_nodes(provider, attributes, reason):
 
 
 def test_a_length_beyond_the_sequence(provider):
-    with pytest.raises(errors.InvalidArgument, match="5 is out of range"):
+    with pytest.raises(errors.InvalidArgument, match="index 5 is out of range"):
         run_node(provider, "GRU", recurrent_inputs("GRU", lengths=(5, 1)), **details("GRU"))
 
 

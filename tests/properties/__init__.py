@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("hypothesis")  # an offline GPU host may lack it

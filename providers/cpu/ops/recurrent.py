@@ -227,7 +227,7 @@ def _recur(
     steps, batch, features = x.shape
     if lengths is None:
         lengths = np.full(batch, steps)
-    check_unsigned_indices(lengths, steps + 1, "sequence length")
+    check_unsigned_indices(lengths, steps + 1)
     y = np.zeros((steps, len(ways), batch, hidden), x.dtype)
     final = np.zeros((len(initial), len(ways), batch, hidden), x.dtype)
     for way, direction in enumerate(ways):

@@ -27,7 +27,7 @@ def roi_align(
 ) -> Array:
     pooled = output_height, output_width
     check_roi_align(x.shape, rois.shape, batch_indices.shape, pooled, mode, coordinate_transformation_mode)
-    check_unsigned_indices(batch_indices, len(x), "batch index")
+    check_unsigned_indices(batch_indices, len(x))
     is_half_pixel = coordinate_transformation_mode == "half_pixel"
     corners = rois * spatial_scale - (0.5 if is_half_pixel else 0)
     extents = np.maximum(corners[:, 2:] - corners[:, :2], -np.inf if is_half_pixel else 1)
@@ -79,7 +79,7 @@ def _weight_matrix(pixels: Array, weights: Array) -> Array:
 def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float) -> Array:
     check_regions(x.shape, rois.shape, 5, pooled_shape)
     images = rois[:, 0].astype(np.int64)
-    check_unsigned_indices(images, len(x), "batch index")
+    check_unsigned_indices(images, len(x))
     scaled = rois[:, 1:] * spatial_scale
     nearest = np.trunc(scaled + np.copysign(0.5, scaled))  # halves round away from zero
     corners = np.nan_to_num(nearest).clip(-FAR_OUTSIDE, FAR_OUTSIDE).astype(np.int64)

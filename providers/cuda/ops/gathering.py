@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from onnx_gpu.operators.failures import index_out_of_range
 from onnx_gpu.operators.indexing import element_axis
 from onnx_gpu.operators.layouts import check_reverse_sequence
 from onnx_gpu.operators.shapes import gather_nd_shape, normalize_axis
@@ -14,7 +15,7 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 
 def position_on_axis(value: Scalar, size: Size, node: ir.Node, *, from_end: bool = True) -> Index:
     if size == 0:
-        raise IndexError("every index is out of range, since the axis is empty")
+        raise index_out_of_range(0, size)
     return as_index(checked_index(value, size, node, from_end=from_end), size)
 
 
