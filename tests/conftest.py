@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
 
 os.environ.setdefault("ONNX_GPU_CACHE_DIR", str(TEST_CACHE))
 
+# Each CUDA case in these folders compiles its own kernels, so the quick subset has only one in this many.
+_SAMPLED_FOLDERS = ("tests/operators/", "tests/cases/")
+_QUICK_SAMPLE = 10
+
 
 def pytest_configure(config: pytest.Config) -> None:
     if "PYTEST_XDIST_WORKER" in os.environ:
@@ -26,11 +31,14 @@ def pytest_configure(config: pytest.Config) -> None:
         threadpoolctl.threadpool_limits(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if isinstance(item, pytest.Function) and item.get_closest_marker("cuda"):
             # First, so that fixtures of any scope find the GPU. A new list, since a test's cases share the old one.
             item.fixturenames = ["gpu", *(name for name in item.fixturenames if name != "gpu")]
+            if item.nodeid.startswith(_SAMPLED_FOLDERS) and zlib.crc32(item.nodeid.encode()) % _QUICK_SAMPLE:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

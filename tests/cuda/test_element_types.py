@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import helper
 
@@ -14,7 +15,9 @@ pytestmark = pytest.mark.cuda
 
 OPSET = min(onnx.defs.onnx_opset_version(), 28)
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
-FLOAT6 = ["float6_e2m3fn", "float6_e3m2fn"] * hasattr(onnx.TensorProto, "FLOAT6E2M3")
+FLOAT6 = ["float6_e2m3fn", "float6_e3m2fn"] * all(
+    hasattr(types, "FLOAT6E2M3") for types in (onnx.TensorProto, ir.DataType)
+)
 SMALL = [np.dtype(name) for name in (*FLOAT8, *FLOAT6, "float4_e2m1fn", "int4", "uint4", "int2", "uint2")]
 COMPLEX = [np.dtype(np.complex64), np.dtype(np.complex128)]
 
