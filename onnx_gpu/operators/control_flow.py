@@ -16,6 +16,12 @@ def empty_scan_shape(body_output: ir.Value) -> tuple[int, ...]:
     return (0, *(max(size, 0) if isinstance(size, int) else 0 for size in body_output.shape or ()))
 
 
+def scan_state_count(input_count: int, num_scan_inputs: int) -> int:
+    if not 1 <= num_scan_inputs <= input_count:
+        raise ValueError(f"num_scan_inputs must be between 1 and {input_count}, not {num_scan_inputs}")
+    return input_count - num_scan_inputs
+
+
 def scan_length(lengths: Sequence[Size]) -> Size:
     for length in lengths[1:]:
         same_size(lengths[0], length, "the lengths of the scanned inputs")

@@ -52,6 +52,21 @@ def sliding_window(
     return Window(kernel, strides, dilations, *zip(*axes, strict=True))
 
 
+def pool_window(
+    shape: Sequence[Size],
+    kernel: Sequence[int],
+    auto_pad: str,
+    pads: Sequence[int] | None,
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    ceil_mode: int,
+) -> Window:
+    """The window over a whole input shape, from the attributes that all pools have."""
+    return sliding_window(
+        shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations, ceil_mode=ceil_mode
+    )
+
+
 def transposed_window(
     spatial: Sequence[Size],
     kernel: Sequence[int],

@@ -14,26 +14,6 @@ Array: TypeAlias = NDArray[Any]
 CACHED_ELEMENTS = 1 << 15
 
 
-def listed(array: Array) -> list[Any]:
-    """The elements as Python values."""
-    values: list[Any] = array.ravel().tolist()
-    return values
-
-
-def listed_or_none(array: Array | None) -> list[Any] | None:
-    return None if array is None else listed(array)
-
-
-def shapes_of(*arrays: Array | None) -> list[tuple[int, ...] | None]:
-    return [None if array is None else array.shape for array in arrays]
-
-
-def only_element(array: Array, name: str) -> Any:
-    if array.size != 1:
-        raise ValueError(f"{name} must have one element, not {array.size}")
-    return array.item()
-
-
 def is_integer(dtype: np.dtype[Any]) -> bool:
     """Unlike `dtype.kind`, this knows the 4- and 2-bit types."""
     return dtype.kind in "iu" or (dtype.kind == "V" and "int" in dtype.name)

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from onnx_gpu.operators.casts import check_round_mode, is_float8
-from onnx_gpu.providers.cpu.arrays import Array, is_integer, listed
+from onnx_gpu.operators.inputs import listed
+from onnx_gpu.providers.cpu.arrays import Array, is_integer
 
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 _E8M0_BIAS, _E8M0_LARGEST_CODE, _E8M0_NAN_CODE = 127, 254, 255

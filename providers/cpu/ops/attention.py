@@ -13,7 +13,8 @@ from onnx_gpu.operators.attention import (
     reported_stage,
     rotary_pairs,
 )
-from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, shapes_of
+from onnx_gpu.operators.inputs import shapes_of
+from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.precision import widened, widens
 from onnx_gpu.providers.cpu.registry import operators
 

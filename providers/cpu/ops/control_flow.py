@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.operators import shapes
-from onnx_gpu.operators.control_flow import empty_scan_shape, per_scan_value, scan_length
-from onnx_gpu.providers.cpu.arrays import Array, listed, only_element, zero_of
+from onnx_gpu.operators.control_flow import empty_scan_shape, per_scan_value, scan_length, scan_state_count
+from onnx_gpu.operators.inputs import listed, only_element
+from onnx_gpu.providers.cpu.arrays import Array, zero_of
 from onnx_gpu.providers.cpu.program import Subgraph
 from onnx_gpu.providers.cpu.registry import operators
 
@@ -45,7 +46,7 @@ def scan(
     scan_output_axes: Sequence[int] | None = None,
     scan_output_directions: Sequence[int] | None = None,
 ) -> tuple[Array, ...]:
-    state_count = _state_count(inputs, num_scan_inputs)
+    state_count = scan_state_count(len(inputs), num_scan_inputs)
     output_count = len(body.graph.outputs) - state_count
     sources = [
         np.moveaxis(source, shapes.normalize_axis(axis, source.ndim), 0)[:: -1 if backward else 1]
@@ -78,7 +79,7 @@ def batched_scan(
     lengths: Array | None, *inputs: Array, body: Subgraph, num_scan_inputs: int, directions: Sequence[int] | None = None
 ) -> tuple[Array, ...]:
     """Every input has a batch axis first. Each row is scanned alone, and its outputs are zero past its length."""
-    state_count = _state_count(inputs, num_scan_inputs)
+    state_count = scan_state_count(len(inputs), num_scan_inputs)
     if any(each.ndim < 1 + (position >= state_count) for position, each in enumerate(inputs)):
         raise ValueError("every input needs a batch axis, and a scanned one a sequence axis too")
     batch, steps = len(inputs[0]), scan_length([each.shape[1] for each in inputs[state_count:]])
@@ -102,12 +103,6 @@ def sequence_map(first: list[Array], *others: list[Array] | Array, body: Subgrap
     scan_length([len(each) for each in sequences])
     results = [body(*elements) for elements in zip(*sequences, strict=True)]
     return tuple([result[position] for result in results] for position in range(len(body.graph.outputs)))
-
-
-def _state_count(inputs: Sequence[Array], num_scan_inputs: int) -> int:
-    if not 1 <= num_scan_inputs <= len(inputs):
-        raise ValueError(f"num_scan_inputs must be between 1 and {len(inputs)}, not {num_scan_inputs}")
-    return len(inputs) - num_scan_inputs
 
 
 def _stacked(iterations: Sequence[Sequence[Array]], outputs: Sequence[ir.Value]) -> list[Array]:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from onnx_gpu.operators import layouts, shapes
+from onnx_gpu.operators.inputs import listed, only_element
 from onnx_gpu.operators.slices import range_length
-from onnx_gpu.providers.cpu.arrays import Array, listed, only_element
+from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.registry import operators
 

@@ -7,17 +7,9 @@ from typing import Any
 import numpy as np
 
 from onnx_gpu.operators import layouts, shapes
+from onnx_gpu.operators.inputs import listed, listed_or_none, only_element
 from onnx_gpu.operators.slices import slice_axes
-from onnx_gpu.providers.cpu.arrays import (
-    Array,
-    along,
-    check_unsigned_indices,
-    listed,
-    listed_or_none,
-    only_element,
-    subscript,
-    zero_of,
-)
+from onnx_gpu.providers.cpu.arrays import Array, along, check_unsigned_indices, subscript, zero_of
 from onnx_gpu.providers.cpu.registry import operators
 
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.losses import check_loss
 from onnx_gpu.operators.shapes import normalize_axis
-from onnx_gpu.providers.cpu.arrays import Array, check_indices, shapes_of
+from onnx_gpu.providers.cpu.arrays import Array, check_indices
 from onnx_gpu.providers.cpu.ops.softmax import log_softmax
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators

@@ -3,10 +3,11 @@
 import numpy as np
 
 from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.operators.quantization import packing
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.operators.sizes import ceil_div
-from onnx_gpu.providers.cpu.arrays import Array, only_element
+from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.registry import operators
 
 

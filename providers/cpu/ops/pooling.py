@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from onnx_gpu.operators.indexing import unpooled_shape
-from onnx_gpu.operators.windows import Window, sliding_window
-from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, listed_or_none
+from onnx_gpu.operators.inputs import listed_or_none
+from onnx_gpu.operators.windows import Window, pool_window
+from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
 from onnx_gpu.providers.cpu.ops.reductions import lowest_value, max_over, mean_over, sum_over
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
@@ -34,7 +35,7 @@ def max_pool(
     storage_order: int = 0,
     output_dtypes: Sequence[np.dtype[Any] | None],
 ) -> tuple[Array, ...]:
-    window = _pool_window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     surrounded = padded(x, window, lowest_value(x.dtype))
     maxima = _pooled(np.maximum, surrounded, window)
     if len(output_dtypes) == 1 or output_dtypes[1] is None:
@@ -69,7 +70,7 @@ def average_pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> Array:
-    window = _pool_window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     counts = [_taps_counted(window, axis, size, count_include_pad) for axis, size in enumerate(x.shape[2:])]
     divisors = np.maximum(functools.reduce(np.multiply.outer, counts), 1).astype(x.dtype)
     return np.asarray(_pooled(np.add, padded(x, window), window) / divisors)
@@ -96,7 +97,7 @@ def lp_pool(
     dilations: Sequence[int] | None = None,
     ceil_mode: int = 0,
 ) -> Array:
-    window = _pool_window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     return np.asarray(_pooled(np.add, padded(_powers(x, p), window), window) ** (1 / p))
 
 
@@ -133,20 +134,6 @@ def max_unpool(
     check_indices(indices, result.size)
     result[indices.ravel()] = x.ravel()
     return result.reshape(shape)
-
-
-def _pool_window(
-    x: Array,
-    kernel: Sequence[int],
-    auto_pad: str,
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    ceil_mode: int,
-) -> Window:
-    return sliding_window(
-        x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations, ceil_mode=ceil_mode
-    )
 
 
 def _pooled(combine: np.ufunc, surrounded: Array, window: Window) -> Array:

@@ -5,9 +5,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import Granularity, check_output_dtype, division_dtype, granularity
 from onnx_gpu.operators.shapes import aligned_at_axis
-from onnx_gpu.providers.cpu.arrays import Array, is_integer, shapes_of
+from onnx_gpu.providers.cpu.arrays import Array, is_integer
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.precision import widened
 from onnx_gpu.providers.cpu.registry import operators

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.operators.quantization import conv_parameter_shape, matmul_parameter_shape
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.operators.windows import convolution_kernel, sliding_window
-from onnx_gpu.providers.cpu.arrays import Array, blocks, is_integer, only_element
+from onnx_gpu.providers.cpu.arrays import Array, blocks, is_integer
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ops.convolution import convolve
 from onnx_gpu.providers.cpu.ops.quantization import round_to_codes

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.operators.contrib import MICROSOFT
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
-from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, shapes_of
+from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.prepared import prepared
 from onnx_gpu.providers.cpu.registry import operators

@@ -11,7 +11,8 @@ from numpy.random import Generator
 
 from onnx_gpu.graph.types import numpy_dtype
 from onnx_gpu.operators import shapes
-from onnx_gpu.providers.cpu.arrays import Array, only_element
+from onnx_gpu.operators.inputs import only_element
+from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ops.softmax import softmax
 from onnx_gpu.providers.cpu.precision import widened

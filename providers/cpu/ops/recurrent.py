@@ -8,8 +8,9 @@ import onnx_ir as ir
 from scipy.special import expit
 
 from onnx_gpu.operators.contrib import MICROSOFT
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.recurrence import Activation, Direction, check_quantized_weights, directions, recurrent_sizes
-from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, shapes_of
+from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.ops.quantization import dynamic_quantize_linear
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.prepared import prepared

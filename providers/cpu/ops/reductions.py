@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from onnx_gpu.operators import shapes
-from onnx_gpu.providers.cpu.arrays import Array, along, listed_or_none, only_element
+from onnx_gpu.operators.inputs import listed_or_none, only_element
+from onnx_gpu.providers.cpu.arrays import Array, along
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ops.binary import divide
 from onnx_gpu.providers.cpu.precision import widened, widens

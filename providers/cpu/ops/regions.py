@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.operators.sampling import FAR_OUTSIDE, check_boxes, check_iou_threshold, check_regions, check_roi_align
-from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, only_element
+from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
 

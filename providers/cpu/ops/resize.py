@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from onnx_gpu.operators import shapes
+from onnx_gpu.operators.inputs import listed_or_none
 from onnx_gpu.operators.resizing import ResizedAxis, resized_axes
-from onnx_gpu.providers.cpu.arrays import Array, listed_or_none
+from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert, saturated
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_gpu.operators.inputs import listed, shapes_of
 from onnx_gpu.operators.sampling import (
     FAR_OUTSIDE,
     GRID_CUBIC_COEFFICIENT,
@@ -17,7 +18,7 @@ from onnx_gpu.operators.sampling import (
     grid_sample_mode,
     grid_sample_shape,
 )
-from onnx_gpu.providers.cpu.arrays import Array, listed, shapes_of, zero_of
+from onnx_gpu.providers.cpu.arrays import Array, zero_of
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
 

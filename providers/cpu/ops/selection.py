@@ -3,7 +3,8 @@
 import numpy as np
 
 from onnx_gpu.operators import indexing, shapes
-from onnx_gpu.providers.cpu.arrays import Array, along, only_element, zero_of
+from onnx_gpu.operators.inputs import only_element
+from onnx_gpu.providers.cpu.arrays import Array, along, zero_of
 from onnx_gpu.providers.cpu.precision import widened
 from onnx_gpu.providers.cpu.registry import operators
 

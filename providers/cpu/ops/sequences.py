@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from onnx_gpu.operators import shapes
+from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.operators.sequences import piece_lengths, sequence_position
-from onnx_gpu.providers.cpu.arrays import Array, only_element
+from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.ops.layout import concat, pieces
 from onnx_gpu.providers.cpu.registry import operators
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.operators.spectra import (
     BLACKMAN,
     HANN,
@@ -14,7 +15,7 @@ from onnx_gpu.operators.spectra import (
     stft_frames,
     window_period,
 )
-from onnx_gpu.providers.cpu.arrays import Array, only_element
+from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
 

@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from onnx_gpu.graph.types import STRING
 from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.inputs import listed
 from onnx_gpu.operators.ngrams import check_vectorizer, read_pool
 from onnx_gpu.operators.shapes import broadcast_shapes
-from onnx_gpu.providers.cpu.arrays import Array, listed
+from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.prepared import prepared
 from onnx_gpu.providers.cpu.re2_syntax import compile_re2
 from onnx_gpu.providers.cpu.registry import operators

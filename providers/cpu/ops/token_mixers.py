@@ -6,7 +6,8 @@ import numpy as np
 from scipy.special import expit
 
 from onnx_gpu.operators.attention import causal_history, grouped_matmul_shape, linear_attention_sizes
-from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, shapes_of
+from onnx_gpu.operators.inputs import shapes_of
+from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
 

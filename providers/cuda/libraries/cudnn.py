@@ -3,9 +3,6 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from onnx_gpu.device.device import Device
 from onnx_gpu.device.stream import Stream
@@ -14,7 +11,7 @@ from onnx_gpu.providers.cuda.libraries.cudnn_api import Attribute, Descriptor, K
 from onnx_gpu.providers.cuda.libraries.cudnn_engines import build_execution_plan, choose_engine
 from onnx_gpu.providers.cuda.libraries.cudnn_graph import DATA_TYPES, Operand, build_graph
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
-from onnx_gpu.providers.cuda.libraries.planner import AMPERE, Planner
+from onnx_gpu.providers.cuda.libraries.planner import Planner
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, LibraryRefusal
 
 
@@ -72,16 +69,6 @@ class ConvPlan:
 def plan_conv(problem: ConvProblem, device: Device) -> ConvPlan:
     """Raises LibraryRefusal if cuDNN is missing, failed its known-answer check, or has no engine."""
     return _planner.plan(problem, device)
-
-
-def can_fuse(dtype: np.dtype[Any], architecture: int, *, residual: bool, bias: bool, relu: bool) -> bool:
-    """Whether cuDNN has precompiled engines for a forward convolution with these steps after it.
-
-    All its fused engines add a bias. To fuse a residual or a ReLU where the model has none, pass one of zeros.
-    """
-    if dtype.name not in DATA_TYPES or (dtype.name == "bfloat16" and architecture < AMPERE):
-        return False
-    return bias or not (residual or relu)
 
 
 def _check_known_answer(handles: LibraryHandles) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.operators.attention import attention_sizes, head_shape, key_window, reported_stage, rotary_pairs
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
@@ -35,7 +36,6 @@ from onnx_gpu.providers.cuda.values.views import (
     elementwise,
     narrow,
     reshape,
-    shapes_of,
     transpose,
     widened,
 )

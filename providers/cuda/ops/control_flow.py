@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.graph.types import type_of
-from onnx_gpu.operators.control_flow import empty_scan_shape, per_scan_value, scan_length
+from onnx_gpu.operators.control_flow import empty_scan_shape, per_scan_value, scan_length, scan_state_count
+from onnx_gpu.operators.inputs import HostArray, listed, only_element
 from onnx_gpu.operators.shapes import normalize_axis
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed, only_element
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.running.pieces import cut, join
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
@@ -51,7 +51,7 @@ def scan(
     scan_output_directions: Sequence[int] | None = None,
     run: Run,
 ) -> tuple[AnyTensor, ...]:
-    state_count = _state_count(inputs, num_scan_inputs)
+    state_count = scan_state_count(len(inputs), num_scan_inputs)
     output_count = len(body.graph.outputs) - state_count
     sources = [
         _directed(_slices(run, source, axis), backward)
@@ -86,7 +86,7 @@ def batched_scan(
     run: Run,
 ) -> tuple[AnyTensor, ...]:
     """Every input has a batch axis first. Each row is scanned alone, and its outputs are zero past its length."""
-    state_count = _state_count(inputs, num_scan_inputs)
+    state_count = scan_state_count(len(inputs), num_scan_inputs)
     if any(each.ndim < 1 + (position >= state_count) for position, each in enumerate(inputs)):
         raise ValueError("every input needs a batch axis, and a scanned one a sequence axis too")
     batch, steps = inputs[0].shape[0], int(scan_length([each.shape[1] for each in inputs[state_count:]]))
@@ -130,12 +130,6 @@ def _iterate(
         for values, result in zip(scanned, results[len(states) :], strict=True):
             values.append(result)
     return states, scanned
-
-
-def _state_count(inputs: Sequence[AnyTensor], num_scan_inputs: int) -> int:
-    if not 1 <= num_scan_inputs <= len(inputs):
-        raise ValueError(f"num_scan_inputs must be between 1 and {len(inputs)}, not {num_scan_inputs}")
-    return len(inputs) - num_scan_inputs
 
 
 def _slices(run: Run, x: AnyTensor, axis: int) -> Sequence[AnyTensor]:

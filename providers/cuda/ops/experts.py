@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from onnx_gpu.operators.attention import grouped_matmul_shape
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
@@ -14,7 +15,7 @@ from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.values.element_types import INT32, compute_type
 from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, at_least, cast, equal, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import elementwise, reshape, shapes_of
+from onnx_gpu.providers.cuda.values.views import elementwise, reshape
 
 _TILE_ROWS = 64  # of `own_product`
 _THREADS = 256

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from onnx_gpu.operators import layouts, shapes
+from onnx_gpu.operators.inputs import HostArray, listed, listed_or_none
 from onnx_gpu.operators.slices import slice_axes
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed, listed_or_none
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import remainder
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain

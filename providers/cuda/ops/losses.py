@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.losses import check_loss
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
@@ -12,7 +13,7 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Scalar, cast, choose, constant, equal
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, shapes_of, widened
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, widened
 
 
 @operators.register("NegativeLogLikelihoodLoss")

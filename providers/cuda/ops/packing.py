@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.quantization import packing
 from onnx_gpu.operators.shapes import normalize_axis
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, only_element
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from onnx_gpu.operators.inputs import HostArray, listed, listed_or_none
 from onnx_gpu.operators.layouts import PaddedAxis, centering_pads, check_pad_value, padded_axes
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed, listed_or_none
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import remainder
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain

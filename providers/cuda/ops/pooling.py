@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnx_gpu.operators.sizes import Size
-from onnx_gpu.operators.windows import Window, sliding_window
+from onnx_gpu.operators.windows import Window, pool_window
 from onnx_gpu.providers.cuda.ops.reductions import max_over, mean_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
@@ -30,7 +30,7 @@ def max_pool(
     storage_order: int = 0,
     output_dtypes: Sequence[DType | None],
 ) -> tuple[Tensor, ...]:
-    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     if len(output_dtypes) == 1 or output_dtypes[1] is None:
         return (_pooled(x, window, "maximum"),)
     x = rounded(x)
@@ -68,7 +68,7 @@ def average_pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> Tensor:
-    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     totals = _pooled(widened(x), window, "add")
 
     def taps_counted(axis: int, at: Index) -> Scalar:
@@ -99,7 +99,7 @@ def lp_pool(
     dilations: Sequence[int] | None = None,
     ceil_mode: int = 0,
 ) -> Tensor:
-    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     return _lp_norm(x, p, lambda powers: _pooled(powers, window, "add"))
 
 
@@ -123,20 +123,6 @@ def _lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
         raise ValueError(f"p must be positive, not {p}")
     totals = add_up(elementwise(lambda value: apply("power", abs(value), p), widened(x)))
     return elementwise(lambda total: apply("power", total, 1 / p), totals, dtype=x.dtype)
-
-
-def _window(
-    x: Tensor,
-    kernel: Sequence[int],
-    auto_pad: str,
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    ceil_mode: int,
-) -> Window:
-    return sliding_window(
-        x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations, ceil_mode=ceil_mode
-    )
 
 
 def _pooled(x: Tensor, window: Window, combine: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import Granularity, check_output_dtype, division_dtype, granularity
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.ops.cast import to_small_float
@@ -22,7 +23,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
     select,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, rounded, shapes_of, transpose
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, rounded, transpose
 
 
 @operators.register("QuantizeLinear")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnx_gpu.operators.contrib import MICROSOFT
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
@@ -17,7 +18,7 @@ from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, 
 from onnx_gpu.providers.cuda.values.reductions import reduce
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, as_index, cast, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, reshape, shapes_of
+from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, reshape
 
 # Up to this many rows, each unpacks the weights for itself, which is cheaper than writing and reading them as floats.
 _FEW_ROWS = 8

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.shapes import checked_shape
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, only_element
 from onnx_gpu.providers.cuda.ops.scans import SUM, scan
 from onnx_gpu.providers.cuda.ops.softmax import softmax
 from onnx_gpu.providers.cuda.registry import operators

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.recurrence import GATE_COUNTS, Activation, Direction, directions, recurrent_sizes
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -15,7 +16,7 @@ from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, c_type, compute_type
 from onnx_gpu.providers.cuda.values.scalars import Scalar, at_least, checked_index, constant, lookup, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import narrow, reshape, shapes_of, transpose, widened
+from onnx_gpu.providers.cuda.values.views import narrow, reshape, transpose, widened
 
 _WARP = 32
 _MAX_THREADS = 1024

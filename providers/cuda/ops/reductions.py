@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+from onnx_gpu.operators.inputs import HostArray, listed_or_none
 from onnx_gpu.operators.shapes import normalize_axis, reduced_axes
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed_or_none
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, INT64, UINT64, compute_type, highest, is_float
 from onnx_gpu.providers.cuda.values.reductions import reduce

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+from onnx_gpu.operators.inputs import HostArray, listed_or_none
 from onnx_gpu.operators.resizing import ResizedAxis, resized_axes
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed_or_none
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index

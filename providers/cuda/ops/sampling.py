@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnx_gpu.operators.inputs import HostArray, listed, shapes_of
 from onnx_gpu.operators.sampling import (
     FAR_OUTSIDE,
     GRID_CUBIC_COEFFICIENT,
@@ -19,7 +20,6 @@ from onnx_gpu.operators.sampling import (
 from onnx_gpu.operators.shapes import aligned_at_axis
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed
 from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.ops.resize import filter_weight
 from onnx_gpu.providers.cuda.registry import operators
@@ -44,7 +44,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
     within,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, shapes_of, widened
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, widened
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}  # along each axis
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, only_element
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from onnx_gpu.operators import indexing
 from onnx_gpu.operators.attention import cache_axis
+from onnx_gpu.operators.inputs import HostArray, listed_or_none, shapes_of
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, listed_or_none
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, INT32, INT64, UINT64, compute_type, is_float
@@ -33,7 +33,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
     value_of,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, shapes_of
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape
 
 _THREADS = 256
 

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from onnx_gpu.operators.indexing import check_top_k
+from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, only_element
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from onnx_gpu.operators.inputs import HostArray, only_element, shapes_of
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.operators.spectra import (
     BLACKMAN,
@@ -15,7 +16,6 @@ from onnx_gpu.operators.spectra import (
 )
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.ops.fourier import conjugate_part, fourier_transform, with_length
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, only_element
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import unravel
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, DType, compute_type
@@ -32,7 +32,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
     within,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_array
-from onnx_gpu.providers.cuda.values.views import convert, elementwise, narrow, reshape, shapes_of, transpose, widened
+from onnx_gpu.providers.cuda.values.views import convert, elementwise, narrow, reshape, transpose, widened
 
 # Vocoders take `atan(imaginary / real)` of frames this short. In float32 the weak bins of a steady frame cancel to
 # exactly 0 / 0, where the true values are not zero; and such a frame costs only a few products for each bin.

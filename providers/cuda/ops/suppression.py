@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.sampling import check_boxes, check_iou_threshold
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.ops.compaction import partition
-from onnx_gpu.providers.cuda.ops.host_inputs import HostArray, only_element
 from onnx_gpu.providers.cuda.ops.sorting import settled, sorted_positions
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from onnx_gpu.operators.attention import causal_history, linear_attention_sizes
+from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
@@ -15,7 +16,7 @@ from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
 from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, narrow, reshape, shapes_of
+from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, narrow, reshape
 
 _WARP = 32
 _THREADS = 128

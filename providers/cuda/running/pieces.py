@@ -13,7 +13,6 @@ import numpy as np
 
 from onnx_gpu.device import driver
 from onnx_gpu.device.arena import align
-from onnx_gpu.device.stream import Work
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
@@ -85,19 +84,10 @@ def _copy(run: Run, whole: DeviceTensor, pieces: Sequence[DeviceTensor], rows: i
 
 def _submit(run: Run, record: launch.Launch, read: Sequence[DeviceTensor], written: Sequence[DeviceTensor]) -> None:
     sources = dict.fromkeys(tensor._block for tensor in read)
-    earlier = dict.fromkeys(work for work in (run.last_work, *(block.last_write for block in sources)) if work)
     run.state.begin(run.stream, slab_bytes=0, staging_bytes=0)  # which keeps the host from running too far ahead
-    for work in earlier:
-        work.order_before(run.stream)
+    run.order_after_writers(sources)
     launch.issue_all([record], run.stream)
-
-    owners = [block.owner for block in sources if block.owner is not None]
-    work = run.last_work = Work(run.stream, keep_alive=owners or None, follows=earlier)
-    run.state.end(work, pinned_bytes=0)
-    for block in sources:
-        block.mark_used(work)
-    for tensor in written:
-        tensor._block.mark_written(work)
+    run.record_work(sources, [tensor._block for tensor in written])
 
 
 @functools.cache

@@ -1,15 +1,17 @@
 """One run of a part: what its segments and the host's steps share, in every graph that is nested in it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnx_gpu.device import transfer
+from onnx_gpu.device.arena import Block
 from onnx_gpu.device.stream import Stream, Work
 from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.plan_cache import Statistics
 from onnx_gpu.providers.cuda.running.resources import Resources
@@ -44,6 +46,30 @@ class Run:
 
     def on_host(self, tensor: AnyTensor) -> NDArray[Any]:
         return tensor.numpy(stream=self.stream) if isinstance(tensor, DeviceTensor) else tensor
+
+    def order_after_writers(self, read: Iterable[Block]) -> None:
+        for block in read:
+            if block.last_write:
+                block.last_write.order_before(self.stream)
+
+    def record_work(
+        self,
+        read: Collection[Block],
+        written: Iterable[Block],
+        *,
+        pinned_bytes: int = 0,
+        read_fault: Callable[[], OnnxGpuError | None] | None = None,
+    ) -> Work:
+        """Mark the end of what has been queued, so that its memory, its owners and its fault all wait for it."""
+        owners = [block.owner for block in read if block.owner is not None]
+        earlier = (self.last_work, *(block.last_write for block in read))
+        work = self.last_work = Work(self.stream, read_fault, keep_alive=owners or None, follows=earlier)
+        self.state.end(work, pinned_bytes)
+        for block in read:
+            block.mark_used(work)
+        for block in written:
+            block.mark_written(work)
+        return work
 
     def for_many_reads(self, value: Any) -> Any:
         """A value of any kind with its large arrays uploaded, since each segment that reads one would do that anew."""

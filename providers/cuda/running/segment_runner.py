@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from onnx_gpu.device import driver
 from onnx_gpu.device.arena import Block
-from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
@@ -55,9 +55,8 @@ class SegmentRunner:
         pinned = self._resources.device.allocate_pinned(layout.nbytes)
         _fill(host_bytes(pinned), binding, layout, inputs, external)
 
-        producers = [work for tensor in read.values() if (work := tensor._block.last_write)]
-        for work in producers:
-            work.order_before(stream)
+        sources = [tensor._block for tensor in read.values()]
+        run.order_after_writers(sources)
         read_fault = None
         try:
             driver.copy_to_device(state.staging.address, pinned.address, layout.upload_bytes, stream.ptr)
@@ -70,15 +69,12 @@ class SegmentRunner:
             if binding.plan.checks_indices:
                 read_fault = functools.partial(_read_fault, binding, pinned, layout)
         finally:  # even after a failure, something may be queued that uses this memory
-            owners = [tensor._block.owner for tensor in read.values() if tensor._block.owner is not None]
-            work = run.last_work = Work(
-                stream, read_fault, keep_alive=owners or None, follows=(run.last_work, *producers)
+            work = run.record_work(
+                [*sources, pinned, *executable.weights.blocks],
+                [tensor._block for tensor in written.values()],
+                pinned_bytes=layout.nbytes,
+                read_fault=read_fault,
             )
-            state.end(work, layout.nbytes)
-            for block in (pinned, *executable.weights.blocks, *(tensor._block for tensor in read.values())):
-                block.mark_used(work)
-            for tensor in written.values():
-                tensor._block.mark_written(work)
         if layout.has_host_outputs:
             work.wait()
         return _outputs(binding, layout, host_bytes(pinned), written)

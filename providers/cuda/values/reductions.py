@@ -8,7 +8,7 @@ from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.sizes.division import unravel
 from onnx_gpu.providers.cuda.sizes.interning import interned
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all
-from onnx_gpu.providers.cuda.values.element_types import compute_type
+from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, choose, combine_all, identity_of, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, coordinates, define, new_variables
 
@@ -38,15 +38,15 @@ def reduce(tensor: Tensor, axes: Sequence[int], combine: str) -> Tensor:
         return define(shape, identity.dtype, lambda _: identity)
     length = math.prod(extents)
     if not (length > _LONG_ROW and math.prod(shape) < _FEW_ROWS):
-        return _reduce_rows(shape, extents, combine, element, identity)
+        return _reduce_rows(shape, extents, combine, element, identity.dtype)
 
     def element_of_piece(index: Coordinates, reduced: Sequence[Index]) -> Scalar:
         position = index[-1] * _PIECE + reduced[0]
         return choose(within(position, length), element(index[:-1], unravel(position, extents)), identity)
 
     count = ceil_div(length, _PIECE)
-    pieces = _reduce_rows([*shape, count], [_PIECE], combine, element_of_piece, identity)
-    return _reduce_rows(shape, [count], combine, lambda index, reduced: pieces[(*index, *reduced)], identity)
+    pieces = _reduce_rows([*shape, count], [_PIECE], combine, element_of_piece, identity.dtype)
+    return _reduce_rows(shape, [count], combine, lambda index, reduced: pieces[(*index, *reduced)], identity.dtype)
 
 
 def _reduce_rows(
@@ -54,9 +54,9 @@ def _reduce_rows(
     extents: Sequence[Size],
     combine: str,
     element: Callable[[Coordinates, Coordinates], Scalar],
-    identity: Scalar,
+    dtype: DType,
 ) -> Tensor:
-    result = Tensor(shape, compute_type(identity.dtype))
+    result = Tensor(shape, dtype)
     return result.define(lambda index: _reduction(extents, combine, lambda at: element(index, at), result))
 
 

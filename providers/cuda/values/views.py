@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from onnx_gpu.operators.shapes import broadcast_shapes, check_broadcasts_to
-from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of, plain
 from onnx_gpu.providers.cuda.values.element_types import DType, compute_type, is_narrow
@@ -14,11 +14,6 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 def has_shape(tensor: Tensor, shape: Sequence[Size]) -> bool:
     """Whether the shapes are the same expressions, which records no guard."""
     return list(map(plain, tensor.shape)) == list(map(plain, shape))
-
-
-def shapes_of(*tensors: Tensor | None) -> list[Shape | None]:
-    """For the shared checks, which take None for an input that is absent."""
-    return [None if tensor is None else tensor.shape for tensor in tensors]
 
 
 def reshape(tensor: Tensor, shape: Sequence[Size]) -> Tensor:

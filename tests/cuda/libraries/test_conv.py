@@ -5,9 +5,9 @@ import pytest
 
 from onnx_gpu.device.device import get_device
 from onnx_gpu.providers.cuda.libraries import cudnn_engines
-from onnx_gpu.providers.cuda.libraries.cudnn import can_fuse, plan_conv
+from onnx_gpu.providers.cuda.libraries.cudnn import plan_conv
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
-from tests.cuda.libraries.harness import BFLOAT16, FLOAT16, FLOAT64, check, conv_case, conv_problem
+from tests.cuda.libraries.harness import FLOAT16, FLOAT64, check, conv_case, conv_problem
 
 pytestmark = pytest.mark.cuda
 
@@ -52,18 +52,14 @@ def test_transposed(dtype, geometry):
 
 
 @pytest.mark.parametrize("steps", EPILOGUES, ids=lambda steps: "+".join(filter(steps.get, steps)) or "none")
-def test_can_fuse_says_which_epilogues_plan(dtype, steps):
+def test_an_epilogue_plans_only_with_a_bias(dtype, steps):
+    """This is why fusion passes a bias of zeros where a model has none."""
     problem = conv_problem(dtype, **steps)
-    if can_fuse(dtype, get_device().properties.architecture, **steps):
+    if steps["bias"] or not any(steps.values()):
         check(conv_case(problem))
     else:
         with pytest.raises(LibraryRefusal, match="cuDNN has no plan"):
             plan_conv(problem, get_device())
-
-
-@pytest.mark.parametrize(("element_type", "architecture"), [(BFLOAT16, 75), (FLOAT64, 90)])
-def test_nothing_fuses_in_a_type_without_engines(element_type, architecture):
-    assert not can_fuse(element_type, architecture, residual=False, bias=True, relu=False)
 
 
 @pytest.mark.parametrize("allow_tf32", [False, True])
