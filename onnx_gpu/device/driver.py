@@ -199,6 +199,8 @@ def load_kernel(cubin: Path | bytes, name: str) -> Any:
 
 
 @_translated
-def launch_kernel(kernel: Any, blocks: int, threads: int, arguments: tuple[Any, ...], stream: Any) -> None:
+def launch_kernel(
+    kernel: Any, blocks: int, threads: int, arguments: tuple[Any, ...], stream: Any, shared_bytes: int = 0
+) -> None:
     """`arguments` are numpy scalars of the parameters' exact types, and `stream` is anything with a `ptr`."""
-    kernel((blocks,), (threads,), arguments, shared_mem=0, stream=stream)
+    kernel((blocks,), (threads,), arguments, shared_mem=shared_bytes, stream=stream)

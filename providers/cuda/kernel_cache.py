@@ -20,6 +20,7 @@ from onnx_gpu.device.device import Device
 class KernelSource:
     name: str
     text: str
+    shared_bytes: int = 0  # of dynamic shared memory
 
 
 def cache_folder() -> Path:

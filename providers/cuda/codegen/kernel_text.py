@@ -85,7 +85,7 @@ class KernelText:
         """Make `index_t` wide enough to count to `extent`."""
         self._extents[extent] = None
 
-    def finish(self, name: str, threads: int, blocks: Index, nodes: Sequence[ir.Node]) -> Kernel:
+    def finish(self, name: str, threads: int, blocks: Index, nodes: Sequence[ir.Node], shared_bytes: int = 0) -> Kernel:
         arguments, prologue = [], []
         for buffer, pointer in self._pointers.items():
             element = ("" if buffer in self._writes else "const ") + c_type(buffer.dtype)
@@ -109,7 +109,7 @@ class KernelText:
             ]
         )
         return Kernel(
-            KernelSource(name, text),
+            KernelSource(name, text, shared_bytes),
             threads,
             blocks,
             tuple(buffer for buffer in self._pointers if buffer.kind != "external"),

@@ -18,6 +18,7 @@ from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Load, Scalar
 
 WIDEST_ACCESS = 16  # bytes
+SUPPLIED_NAME = "supplied"
 
 
 class Named(Scalar):
@@ -156,6 +157,8 @@ class Printer:
             return literal(node.value)
         if isinstance(node, Named):
             return node.name
+        if isinstance(node, scalars.Supplied):
+            return SUPPLIED_NAME
         if node not in self._names:
             self._declare(node, c_type(node.dtype), self._code(node))
         return self._names[node]

@@ -1,7 +1,7 @@
 """The entry point of a kernel written by hand: it builds the arguments and calls the header's function."""
 
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
-from onnx_gpu.providers.cuda.codegen.printer import Printer
+from onnx_gpu.providers.cuda.codegen.printer import SUPPLIED_NAME, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, ElementFunction, Pointer, WrittenKernel
 from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import c_type
@@ -14,7 +14,7 @@ def write_entry_point(kernel: WrittenKernel, text: KernelText) -> Kernel:
     arguments = [_argument(argument, printer) for argument in kernel.arguments]
     text.line(f"{kernel.function}({', '.join(arguments)});")
     name = kernel.function.partition("<")[0] + "_kernel"
-    return text.finish(name, kernel.threads, plain(kernel.blocks), kernel.nodes)
+    return text.finish(name, kernel.threads, plain(kernel.blocks), kernel.nodes, kernel.shared_bytes)
 
 
 def _argument(argument: Argument, printer: Printer) -> str:
@@ -36,6 +36,8 @@ def _element_function(function: ElementFunction, printer: Printer) -> str:
     indices = [
         f"index_t {printer.name_variable(variable)}" if variable else "index_t" for variable in function.variables
     ]
+    if function.supplied is not None:
+        indices.append(f"{c_type(function.supplied.dtype)} {SUPPLIED_NAME}")
     with printer.scope(f"const auto {name} = [&]({', '.join(indices)}) -> {c_type(function.value.dtype)}", "};"):
         (value,) = printer.values([function.value])
         printer.text.line(f"return {value};")

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.inlining import Inliner, StoreFirst
@@ -31,7 +32,6 @@ from onnx_gpu.providers.cuda.values.tensor import (
     coordinates,
     define,
     element_count,
-    from_array,
     in_buffer,
     new_variables,
 )
@@ -130,15 +130,28 @@ class Builder:
         value = self._fuse([tensor], lambda inliner: inliner.read(tensor, coordinates(variables)))
         return inherited_order(value, variables)
 
-    def launch(self, header: str, function: str, arguments: Sequence[Argument], *, blocks: Size, threads: int) -> None:
-        """Add a kernel written by hand. `WrittenKernel` explains the arguments."""
+    def launch(
+        self,
+        header: str,
+        function: str,
+        arguments: Sequence[Argument],
+        *,
+        blocks: Size,
+        threads: int,
+        shared_bytes: int = 0,
+        nodes: Sequence[ir.Node] = (),
+    ) -> None:
+        """Add a kernel written by hand, for `nodes` or the node being lowered. `WrittenKernel` explains the rest."""
         expanded = tuple(map(self._expand_argument, arguments))
-        self.steps.append(WrittenKernel(header, function, expanded, blocks, threads, self._nodes_of(())))
+        behind = tuple(nodes) or self._nodes_of(())
+        self.steps.append(WrittenKernel(header, function, expanded, blocks, threads, behind, shared_bytes))
 
     def _expand_argument(self, argument: Argument) -> Argument:
         if isinstance(argument, Scalar):
             return self._element_function(define((), argument.dtype, lambda _: argument)).value
-        return self._element_function(argument.tensor) if isinstance(argument, Elements) else argument
+        if isinstance(argument, Elements):
+            return dataclasses.replace(self._element_function(argument.tensor), supplied=argument.supplied)
+        return argument
 
     def _element_function(self, tensor: Tensor) -> ElementFunction:
         variables = new_variables(tensor.shape)
@@ -204,15 +217,21 @@ def _rearranges_memory(tensor: Tensor) -> bool:
 def _repacked(tensor: Tensor, view: View, order: Sequence[int]) -> Tensor | None:
     """A weight in another layout. The host rearranges it once, as it uploads it."""
     source, layout = view.buffer, (view.offset, *view.strides, *tensor.shape)
-    if source.array is None or not all(isinstance(size, int) for size in layout):
+    if source.kind != "weight" or not all(isinstance(size, int) for size in layout):
         return None
-    strides = [example_of(stride) * source.dtype.itemsize for stride in view.strides]
-    start = np.ascontiguousarray(source.array).reshape(-1)[example_of(view.offset) :]
-    bits = np.lib.stride_tricks.as_strided(start.view(f"u{start.itemsize}"), tensor.shape, strides, writeable=False)
+
+    def rearranged() -> NDArray[Any]:
+        strides = [example_of(stride) * source.dtype.itemsize for stride in view.strides]
+        start = np.ascontiguousarray(source.host_array()).reshape(-1)[example_of(view.offset) :]
+        bits = np.lib.stride_tricks.as_strided(start.view(f"u{start.itemsize}"), tensor.shape, strides, writeable=False)
+        return bits.view(source.dtype).transpose(order)
+
     key = None if source.key is None else (source.key, layout, tuple(order))
-    packed = from_array(bits.view(source.dtype).transpose(order), key).view
-    assert packed is not None
-    return in_buffer(packed.buffer, tensor.shape, order)
+    if source.array is None:
+        packed = Buffer("weight", source.dtype, element_count(tensor), key=key, make_array=rearranged)
+    else:
+        packed = Buffer("weight", source.dtype, element_count(tensor), key=key, array=rearranged())
+    return in_buffer(packed, tensor.shape, order)
 
 
 def _keep_shared_values(inliner: Inliner, result: Tensor, main: Store, main_may_change: bool) -> list[Store]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.scalars import Scalar
+from onnx_gpu.providers.cuda.values.scalars import Scalar, Supplied
 from onnx_gpu.providers.cuda.values.tensor import Tensor
 
 
@@ -31,14 +31,18 @@ class FusedKernel:
 
 @dataclass(frozen=True)
 class Elements:
-    """Passes a tensor as a function from one index for each axis to an element, with its formula fused in."""
+    """Passes a tensor as a function from one index for each axis to an element, with its formula fused in.
+
+    If the formula uses a value that is `supplied`, the function takes that as its last argument.
+    """
 
     tensor: Tensor
+    supplied: Supplied | None = None
 
 
 @dataclass(frozen=True)
 class Pointer:
-    """Passes the address of a tensor that fills its buffer: one from `Builder.empty`, `copy` or `dense`."""
+    """Passes the address of a stored tensor's buffer. One from `Builder.empty`, `copy` or `dense` starts there."""
 
     tensor: Tensor
     read: bool = True
@@ -51,6 +55,7 @@ class ElementFunction:
 
     variables: tuple[Variable | None, ...]
     value: Scalar
+    supplied: Supplied | None = None
 
 
 # A size is passed as an `index_t`. A scalar, such as `constant(0.5, FLOAT32)` or `tensor[()]`, keeps its type.
@@ -70,3 +75,4 @@ class WrittenKernel:
     blocks: Size
     threads: int
     nodes: tuple[ir.Node, ...] = ()
+    shared_bytes: int = 0  # of dynamic shared memory

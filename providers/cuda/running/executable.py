@@ -66,7 +66,8 @@ class Executable:
             regions.append(Region(start, _PARAMETER_BYTES * len(kernel.parameters), read=True, written=False))
         geometry = self.binding.blocks[kernel], kernel.threads
         pointers = tuple(map(np.uint64, arguments))
-        issue = functools.partial(driver.launch_kernel, self._kernels[kernel.source], *geometry, pointers)
+        loaded, shared_bytes = self._kernels[kernel.source], kernel.source.shared_bytes
+        issue = functools.partial(driver.launch_kernel, loaded, *geometry, pointers, shared_bytes=shared_bytes)
         return Launch(kernel.source.name, tuple(regions), issue)
 
     def _call(self, call: LibraryCall, addresses: Mapping[Buffer, int], state: RunState) -> Launch:

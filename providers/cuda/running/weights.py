@@ -9,6 +9,7 @@ from onnx_gpu.device import transfer
 from onnx_gpu.device.arena import Block, align
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.running.resources import Resources
+from onnx_gpu.providers.cuda.sizes.polynomial import example_of
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
 
@@ -41,15 +42,14 @@ class WeightStore:
 
     def _upload(self, weights: Sequence[Buffer]) -> list[tuple[Block, int]]:
         """Into one block, so that a run has few to mark as in use."""
-        arrays = [weight.array for weight in weights if weight.array is not None]
-        if not arrays:
+        if not weights:
             return []
-        *offsets, total = itertools.accumulate((align(array.nbytes) for array in arrays), initial=0)
+        sizes = (align(example_of(weight.size) * weight.dtype.itemsize) for weight in weights)
+        *offsets, total = itertools.accumulate(sizes, initial=0)
         block, stream = self._resources.allocate(total), Stream(self._resources.device.id)
         try:
-            transfer.upload_all(
-                [(block.address + at, array) for at, array in zip(offsets, arrays, strict=True)], stream
-            )
+            places = zip(offsets, weights, strict=True)
+            transfer.upload_all(((block.address + at, weight.host_array()) for at, weight in places), stream)
         finally:
             stream.synchronize()
         return [(block, offset) for offset in offsets]

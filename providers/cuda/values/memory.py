@@ -1,6 +1,6 @@
 """Buffers, and strided views of them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,6 +26,14 @@ class Buffer:
     is_aligned: bool = True  # to 16 bytes; only a caller's tensor may not be
     array: NDArray[Any] | None = None  # a weight's elements, in row-major order
     key: Hashable = None  # plans share the upload of weights with one key
+    # Instead of `array`, for a weight that is derived from others: it exists on the host only while it is uploaded.
+    make_array: Callable[[], NDArray[Any]] | None = None
+
+    def host_array(self) -> NDArray[Any]:
+        """A weight's elements."""
+        array = self.make_array() if self.make_array else self.array
+        assert array is not None
+        return array
 
 
 @dataclass(frozen=True)

@@ -262,6 +262,10 @@ class PerRun(Scalar):
         self.draw = draw
 
 
+class Supplied(Scalar):
+    """A value that a written kernel has in its registers, and hands to one of its element functions."""
+
+
 class Indirect(Atom):
     """A computed value used as an index. It must lie below `extent`, even where it is masked."""
 

@@ -107,9 +107,20 @@ def in_buffer(buffer: Buffer, shape: Sequence[Size], order: Sequence[int] | None
     return tensor
 
 
+def in_view(view: View, shape: Sequence[Size]) -> Tensor:
+    tensor = Tensor(shape, view.buffer.dtype)
+    tensor.view = view
+    return tensor
+
+
 def from_array(array: NDArray[Any], key: Hashable = None) -> Tensor:
     """A constant. It is uploaded only if a launch turns out to read it."""
     return in_buffer(Buffer("weight", array.dtype, array.size, array=array, key=key), array.shape)
+
+
+def derived_weight(shape: Sequence[int], dtype: DType, make_array: Callable[[], NDArray[Any]], key: Hashable) -> Tensor:
+    """A constant that is padded, joined or converted from others, as it is uploaded."""
+    return in_buffer(Buffer("weight", dtype, math.prod(shape), key=key, make_array=make_array), shape)
 
 
 def from_host_values(values: NDArray[Any], dtype: DType) -> Tensor:
