@@ -43,7 +43,7 @@ def fuse_epilogue(operation: Operation, arguments: Sequence[Any], builder: Build
 
 
 def _with_addend(call: LibraryCall, result: Tensor, addend: Tensor, builder: Builder) -> LibraryCall | None:
-    if isinstance(call, GemmCall):
+    if not isinstance(call, ConvCall):
         # Anything but a bias is better added by the kernel that follows, which is nearly always a norm.
         if call.has_epilogue or not is_bias(addend, result, call, builder):
             return None
@@ -74,7 +74,7 @@ def _is_residual(addend: Tensor, result: Tensor) -> bool:
 
 
 def _with_activation(call: LibraryCall, result: Tensor, activation: Activation) -> LibraryCall | None:
-    if isinstance(call, GemmCall):
+    if not isinstance(call, ConvCall):
         return None if call.activation else dataclasses.replace(call, activation=activation)
     if call.transposed or activation != "relu":
         return None
