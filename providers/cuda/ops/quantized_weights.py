@@ -8,20 +8,29 @@ import onnx_ir as ir
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
+from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
 from onnx_gpu.providers.cuda.ops.matrices import matmul, swap_last_axes
+from onnx_gpu.providers.cuda.ops.matrix_vector import ROWS_AT_ONCE, WeightLayout, multiply_few_rows
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, UINT8
+from onnx_gpu.providers.cuda.values.memory import View, dense_strides
 from onnx_gpu.providers.cuda.values.reductions import reduce
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, as_index, cast, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, reshape
 
-# Up to this many rows, each unpacks the weights for itself, which is cheaper than writing and reading them as floats.
-_FEW_ROWS = 8
+# Up to this many rows, unpacking the weights for every four is cheaper than writing and reading them as floats.
+_FEW_ROWS = 4 * ROWS_AT_ONCE
+_FEW_ROWS_BY_FORMULA = 8  # the same, where each row unpacks them for itself
+
+# How a warp of `PackedWeights` covers a tile.
+_TILE_COLUMNS = 16
+_LANES_ALONG = 8
 
 
 @operators.register("MatMulNBits", domain=MICROSOFT)
@@ -57,14 +66,47 @@ def matmul_nbits(
         zero = _code(by_column(zero_points), (column, block), bits) if zero_points else 1 << (bits - 1)
         return (_code(by_column(b), (column, at), bits) - zero) * by_column(scales)[column, block]
 
+    rows = math.prod(a.shape[:-1])
+    has_whole_packs = block_count * block_size * bits % (8 * WIDEST_ACCESS) == 0
+    suits_kernel = has_whole_packs and group_indices is None and _is_whole_weight(b)
     if a.is_empty or b.is_empty:
         product = define((*a.shape[:-1], N), a.dtype, lambda _: 0)
-    elif math.prod(a.shape[:-1]) <= _FEW_ROWS:
+    elif suits_kernel and rows <= _FEW_ROWS:
+        layout = _packed_layout(b, by_column(scales), zero_points and by_column(zero_points), bits, block_size)
+        x, addend = reshape(a, (rows, K)), bias and reshape(bias, [N])
+        return reshape(multiply_few_rows(x, layout, N, addend, builder=builder, nodes=[node]), (*a.shape[:-1], N))
+    elif not suits_kernel and rows <= _FEW_ROWS_BY_FORMULA:
         product = _product_of_few_rows(a, weight, N, builder)
     else:
         weights = builder.dense(define((N, K), a.dtype, lambda index: weight(*index)))  # only for this product's time
         product = matmul(a, swap_last_axes(weights), builder=builder, node=node)
     return product if bias is None else elementwise(Scalar.__add__, product, reshape(bias, [N]))
+
+
+def _is_whole_weight(codes: Tensor) -> bool:
+    view = codes.view
+    return view is not None and view.buffer.kind == "weight" and view == View(view.buffer, dense_strides(codes.shape))
+
+
+def _packed_layout(
+    codes: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int, block_size: int
+) -> WeightLayout:
+    """Zero points that are integers stay so, which saves the kernel an addition for each weight."""
+    if zero_points is None:
+        zeros = define(scales.shape, INT32, lambda _: 1 << (bits - 1))
+    elif zero_points.dtype == UINT8:
+        zeros = define(scales.shape, INT32, lambda index: _unpacked(zero_points, index, bits))
+    else:
+        zeros = zero_points
+    return WeightLayout(
+        "packed_matrix_vector.cuh",
+        "packed_matrix_vector",
+        (bits, block_size),
+        (Pointer(codes), Elements(scales), Elements(zeros)),
+        tile=_TILE_COLUMNS,
+        span=_LANES_ALONG * WIDEST_ACCESS * 8 // bits,
+        free_cost=ROWS_AT_ONCE,  # a cast, but no more: unpacking leaves no time to spare
+    )
 
 
 def _product_of_few_rows(a: Tensor, weight: Callable[[Index, Index], Scalar], n: int, builder: Builder) -> Tensor:
@@ -109,9 +151,14 @@ def gather_block_quantized(
 
 
 def _code(tensor: Tensor, index: Sequence[Index], bits: int) -> Scalar:
-    """As a float. Bytes hold several codes along the last axis, lowest bits first."""
-    if tensor.dtype != UINT8 or bits == 8:
-        return cast(tensor[index], FLOAT32)
+    """As a float."""
+    return cast(_unpacked(tensor, index, bits) if tensor.dtype == UINT8 else tensor[index], FLOAT32)
+
+
+def _unpacked(packed: Tensor, index: Sequence[Index], bits: int) -> Scalar:
+    """Bytes hold several codes along the last axis, lowest bits first."""
+    if bits == 8:
+        return cast(packed[index], INT32)
     byte, place = divide(index[-1], 8 // bits)
-    shifted = apply("shift_right", cast(tensor[(*index[:-1], byte)], INT32), value_of(place * bits, INT32))
-    return cast(shifted & ((1 << bits) - 1), FLOAT32)
+    shifted = apply("shift_right", cast(packed[(*index[:-1], byte)], INT32), value_of(place * bits, INT32))
+    return shifted & ((1 << bits) - 1)

@@ -1,0 +1,147 @@
+// The product of a few rows with a large matrix of weights, which takes as long as reading the weights does.
+//
+// A block computes a tile of columns over the whole of k, so no sum crosses blocks. Its warps take turns at spans of k,
+// and meet only to add up their sums. A layout of weights says how a warp covers a span of a tile: its lanes form a
+// grid of `Along` by `Across`, and each takes `Run` neighbouring values of k in `Owned` neighbouring columns.
+#include "generated.cuh"
+
+// A warp's span of x, in shared memory. The gaps put the runs of neighbouring lanes in different banks.
+template <int Rows, int Span> struct alignas(16) StagedRows {
+  float values[Rows][Span + Span / 8];
+  INLINE float* at(int row, int position) { return &values[row][position + position / 32 * 4]; }
+};
+
+// sums[row][column] += x[row][start + step] * weight(column, step), for `Steps` steps.
+template <int Steps, int Rows, int Span, int Owned, class Weight>
+INLINE void add_products(float (&sums)[Rows][Owned], StagedRows<Rows, Span>& x, int start, Weight weight) {
+#pragma unroll
+  for (int step = 0; step < Steps; step += 4) {
+    Pack<float, 4> factors[Rows];
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) factors[row] = load_pack<4>(x.at(row, start + step));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+#pragma unroll
+      for (int column = 0; column < Owned; ++column) {
+        const float value = weight(column, step + i);
+#pragma unroll
+        for (int row = 0; row < Rows; ++row) sums[row][column] = fmaf(factors[row].lane[i], value, sums[row][column]);
+      }
+    }
+  }
+}
+
+// Floats in lines that are `stride` apart: a line holds one column if `ColumnMajor`, and otherwise one value of k.
+// A lane loads 16 bytes from each of eight lines. Neighbouring lanes read along the lines.
+template <class T, bool ColumnMajor, int LanesAcross> struct FloatWeights {
+  static constexpr int Lines = 8, Width = 16 / sizeof(T);
+  static constexpr int Across = LanesAcross, Along = 32 / Across;
+  static constexpr int Run = ColumnMajor ? Width : Lines, Owned = ColumnMajor ? Lines : Width;
+  static constexpr bool NeighboursShareColumns = ColumnMajor;
+  struct Loaded { Pack<T, Width> lines[Lines]; };
+
+  const T* first;
+  index_t stride;
+
+  // `column` and `at` are the lane's first. What lies outside the matrix is zero.
+  INLINE Loaded load(index_t column, index_t at, index_t n, index_t k) const {
+    const bool has_whole_tiles = n % (Owned * Across) == 0, has_whole_spans = k % (Run * Along) == 0;
+    const T* corner = first + (ColumnMajor ? column * stride + at : at * stride + column);
+    Loaded loaded = {};
+#pragma unroll
+    for (int i = 0; i < Lines; ++i) {
+      const index_t own_column = ColumnMajor ? column + i : column, own_at = ColumnMajor ? at : at + i;
+      if ((has_whole_tiles || own_column < n) && (has_whole_spans || own_at < k))
+        loaded.lines[i] = load_pack<Width>(corner + i * stride);
+    }
+    return loaded;
+  }
+
+  template <int Rows, class Staged>
+  INLINE void accumulate(float (&sums)[Rows][Owned], const Loaded& loaded, Staged& x, int start) const {
+    add_products<Run>(sums, x, start, [&](int column, int step) {
+      return widen(ColumnMajor ? loaded.lines[column].lane[step] : loaded.lines[step].lane[column]);
+    });
+  }
+};
+
+// out[row][column] = bias(column) + sum over k of x(row, k) * weights[k][column], for `Rows` rows at a time.
+template <int Rows, int Warps, class Out, class X, class Bias, class Weights>
+INLINE void multiply_few_rows(Out* out, X x, Bias bias, Weights weights, index_t rows, index_t n, index_t k) {
+  constexpr int Along = Weights::Along, Across = Weights::Across, Run = Weights::Run, Owned = Weights::Owned;
+  constexpr int Span = Along * Run, Tile = Across * Owned;
+  static_assert(Span % 32 == 0 && Tile <= 32 * Warps);
+  __shared__ StagedRows<Rows, Span> staged[Warps];
+  __shared__ float warp_sums[Warps][Rows][Tile];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int along = Weights::NeighboursShareColumns ? lane % Along : lane / Across;
+  const int across = Weights::NeighboursShareColumns ? lane / Along : lane % Across;
+  const index_t passes = (rows + Rows - 1) / Rows, tiles = (n + Tile - 1) / Tile;
+
+  // The passes over a tile are neighbours, so that all but the first find its weights in the cache.
+  for (index_t job = blockIdx.x; job < tiles * passes; job += gridDim.x) {
+    const index_t first_row = job % passes * Rows, first_column = job / passes * Tile;
+    const index_t result_column = first_column + threadIdx.x;
+    const bool has_result = threadIdx.x < Tile && result_column < n;
+    const float addend = bias(min(first_column + index_t(threadIdx.x % Tile), n - 1));  // early, to hide its latency
+    float sums[Rows][Owned] = {};
+#pragma unroll 1
+    for (index_t first_k = warp * Span; first_k < k; first_k += Warps * Span) {
+      // All of a span's loads are in flight before anything waits for one.
+      const auto loaded = weights.load(first_column + across * Owned, first_k + along * Run, n, k);
+      float values[Rows][Span / 32];
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) {
+#pragma unroll
+        for (int i = 0; i < Span / 32; ++i) {
+          const index_t at = first_k + 32 * i + lane;
+          const bool is_inside = k % Span == 0 || at < k;
+          const float value = x(min(first_row + row, rows - 1), is_inside ? at : 0);
+          values[row][i] = is_inside ? value : 0;
+        }
+      }
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) {
+#pragma unroll
+        for (int i = 0; i < Span / 32; ++i) *staged[warp].at(row, 32 * i + lane) = values[row][i];
+      }
+      __syncwarp();
+      weights.accumulate(sums, loaded, staged[warp], along * Run);
+      __syncwarp();
+    }
+
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) {
+#pragma unroll
+      for (int column = 0; column < Owned; ++column) {
+#pragma unroll
+        for (int distance = Along / 2; distance > 0; distance /= 2) {
+          const int lanes_apart = Weights::NeighboursShareColumns ? distance : distance * Across;
+          sums[row][column] += __shfl_xor_sync(0xffffffff, sums[row][column], lanes_apart);
+        }
+      }
+    }
+    if (along == 0) {
+#pragma unroll
+      for (int i = 0; i < Rows * Owned; ++i)
+        warp_sums[warp][i / Owned][across * Owned + i % Owned] = sums[i / Owned][i % Owned];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) {
+      if (!has_result || first_row + row >= rows) break;
+      float sum = 0;
+#pragma unroll
+      for (int other = 0; other < Warps; ++other) sum += warp_sums[other][row][threadIdx.x];
+      out[(first_row + row) * n + result_column] = convert<Out>(sum + addend);
+    }
+    __syncthreads();  // the next job reuses `warp_sums`
+  }
+}
+
+template <int Rows, int Warps, bool ColumnMajor, int Across, class Out, class X, class Bias, class T>
+INLINE void matrix_vector(Out* out, X x, Bias bias, index_t rows, index_t n, index_t k, const T* weights,
+                          index_t offset, index_t stride) {
+  const FloatWeights<T, ColumnMajor, Across> layout{weights + offset, stride};
+  multiply_few_rows<Rows, Warps>(out, x, bias, layout, rows, n, k);
+}
