@@ -189,13 +189,23 @@ def destroy_graph(graph: int) -> None:
 
 
 @_translated
-def load_kernel(cubin: Path | bytes, name: str) -> Any:
-    """Load a kernel on the current device. Only a file becomes a RawKernel; bytes give one that acts alike."""
+def load_kernel(cubin: Path | bytes, name: str, shared_bytes: int = 0) -> Any:
+    """Load a kernel on the current device, and let it have `shared_bytes` of dynamic shared memory.
+
+    Only a file becomes a RawKernel; bytes give the bare function that a RawKernel wraps, which is launched alike.
+    """
+    cuda = _cupy().cuda
     if isinstance(cubin, Path):
-        return _cupy().RawModule(path=str(cubin)).get_function(name)
-    module = _cupy().cuda.Module()
-    module.load(cubin)
-    return module.get_function(name)
+        kernel = _cupy().RawModule(path=str(cubin)).get_function(name)
+    else:
+        module = cuda.Module()
+        module.load(cubin)
+        kernel = module.get_function(name)
+    if shared_bytes:  # a kernel gets over 48 KB only by asking
+        function = kernel.kernel if isinstance(cubin, Path) else kernel
+        attribute = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        cuda.driver.funcSetAttribute(function.ptr, attribute, shared_bytes)
+    return kernel
 
 
 @_translated

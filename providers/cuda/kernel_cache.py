@@ -49,7 +49,7 @@ def load_kernels(sources: Iterable[KernelSource], device: Device) -> dict[Kernel
         with _loading, device.current():
             for source, cubin in zip(missing, cubins, strict=True):
                 if (device.id, source) not in _loaded:
-                    _loaded[device.id, source] = driver.load_kernel(cubin, source.name)
+                    _loaded[device.id, source] = driver.load_kernel(cubin, source.name, source.shared_bytes)
     return {source: _loaded[device.id, source] for source in wanted}
 
 

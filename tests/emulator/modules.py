@@ -3,8 +3,10 @@
 import math
 import operator
 import re
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -23,17 +25,33 @@ from tests.emulator.streams import Command
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_BLOCK = (1024, 1024, 64)
 
+_kernels_by_ptr: "weakref.WeakValueDictionary[int, Kernel]" = weakref.WeakValueDictionary()
+
 
 class Kernel:
     """Makes the checks of a launch that CuPy leaves out."""
 
-    def __init__(self, gpu: EmulatedGpu, name: str, compilation: Compilation, signature: Signature) -> None:
+    def __init__(
+        self, gpu: EmulatedGpu, name: str, compilation: Compilation, signature: Signature, *, is_raw: bool
+    ) -> None:
         self.name = name
         self._gpu = gpu
         self._device = gpu.thread.device
         self._signature = signature
         self._identity = cache.digest(compilation.ptx.encode())[:12]
         self._host_kernel = HostKernel(name, compilation)
+        self._most_dynamic_shared_bytes = gpu.properties["sharedMemPerBlock"]
+        # Of these, a RawKernel has only `kernel`, and the bare function that a Module gives only `ptr`.
+        if is_raw:
+            self.kernel = SimpleNamespace(ptr=id(self))
+        else:
+            self.ptr = id(self)
+        _kernels_by_ptr[id(self)] = self
+
+    def allow_dynamic_shared_bytes(self, nbytes: int) -> None:
+        if not 0 <= nbytes <= self._gpu.properties["sharedMemPerBlockOptin"]:
+            raise CUDARuntimeError(statuses.INVALID_VALUE)
+        self._most_dynamic_shared_bytes = nbytes
 
     def __call__(
         self,
@@ -91,7 +109,7 @@ class Kernel:
             raise self._fault(f"invalid block {call.block}")
         if math.prod(call.block) > self._signature.most_threads:
             raise self._fault(f"invalid block {call.block}: its bound is {self._signature.most_threads} threads")
-        if not 0 <= call.dynamic_shared_bytes <= self._gpu.properties["sharedMemPerBlock"]:
+        if not 0 <= call.dynamic_shared_bytes <= self._most_dynamic_shared_bytes:
             raise self._fault(f"{call.dynamic_shared_bytes} bytes of dynamic shared memory are over the limit")
 
     def _fault(self, problem: str) -> EmulatorFault:
@@ -116,6 +134,7 @@ def replace_modules(gpu: EmulatedGpu) -> None:
             return _load_kernel(gpu, self._path.read_bytes(), self._path, name)
 
     cupy.cuda.Module, cupy.RawModule = Module, RawModule
+    cupy.cuda.driver.funcSetAttribute = _set_function_attribute
     gpu.failable_calls.update(("moduleLoad", "launchKernel"))
 
 
@@ -133,7 +152,13 @@ def _load_kernel(gpu: EmulatedGpu, cubin: bytes, path: Path | None, name: str) -
         raise CUDARuntimeError(statuses.SYMBOL_NOT_FOUND)
     with gpu.lock:
         gpu.kernels_loaded += 1
-    return Kernel(gpu, name, compilation, signature)
+    return Kernel(gpu, name, compilation, signature, is_raw=path is not None)
+
+
+def _set_function_attribute(ptr: int, attribute: int, value: int) -> None:
+    if attribute != cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
+        raise EmulatorFault(f"the emulator does not know function attribute {attribute}")
+    _kernels_by_ptr[ptr].allow_dynamic_shared_bytes(value)
 
 
 def _fits(sizes: Dim3, largest: Dim3) -> bool:

@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.attention import attention_sizes, head_shape, key_window, reported_stage, rotary_pairs
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.operators.sizes import Size
+from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
 from onnx_gpu.providers.cuda.ops.layout import concat
 from onnx_gpu.providers.cuda.ops.matrices import matmul, swap_last_axes
@@ -18,13 +19,13 @@ from onnx_gpu.providers.cuda.sizes.division import divide
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
-    all_of,
     apply,
     at_least,
     cast,
     choose,
     constant,
     maximum,
+    minimum,
     select,
     value_of,
     within,
@@ -52,6 +53,34 @@ class Scoring:
     past: Size  # the first query's position among the keys. If it is 0, the queries end where `lengths` does
     window: tuple[int | None, int | None]  # how many keys a query sees before and after its position
     softmax_type: DType
+    shape: Shape  # [batch, heads, queries, keys]
+
+    def capped(self, score: Scalar) -> Scalar:
+        return self.softcap * apply("tanh", score * (1 / self.softcap)) if self.softcap else score
+
+    def biased(self, score: Scalar, index: Coordinates) -> Scalar:
+        if (mask := self.mask) is None:
+            return score
+        reach = mask.shape[-1] if mask.rank else self.shape[3]
+        given = broadcast_read(mask, index, (*self.shape[:3], reach))
+        bias = select(given, 0, constant(-np.inf, score.dtype)) if mask.dtype == BOOL else cast(given, score.dtype)
+        return choose(within(index[3], reach), score + bias, -np.inf)
+
+    @property
+    def limits_keys(self) -> bool:
+        return self.lengths is not None or self.window != (None, None)
+
+    def key_range(self, index: Coordinates) -> tuple[Scalar, Scalar]:
+        """The keys, as [first, end), that the lengths and the window leave to a (batch, query)."""
+        row, query = index
+        position, end = value_of(query + self.past), value_of(self.shape[3])
+        if self.lengths is not None:
+            end = self.lengths[row,]
+            position = position if self.past else position + (end - self.shape[2])
+        # No wider than any tensor, so that adding them cannot overflow.
+        before, after = (None if side is None else min(side, 1 << 62) for side in self.window)
+        first = value_of(0) if before is None else position - before
+        return first, end if after is None else minimum(end, position + after + 1)
 
 
 @operators.register("Attention")
@@ -90,22 +119,51 @@ def attention(
         sizes.past,
         key_window(is_causal, left_window_size, right_window_size),
         FLOAT64 if softmax_precision == ir.DataType.DOUBLE else real,
+        (sizes.batch, sizes.heads, sizes.queries, k.shape[2]),
     )
-    y, stages = attend(_as_heads(q, sizes.heads), k, v, scoring, builder, node)
-    return _as_given(convert(y, q.dtype), q.rank), k, v, convert(stages[reported], q.dtype)
+    heads = _as_heads(q, sizes.heads)
+    if _can_fuse(heads, k, v, scoring) and not _are_scores_read(node):
+        y, scores = _attend_fused(heads, k, v, scoring, builder, node), define(scoring.shape, q.dtype, lambda _: 0)
+    else:
+        y, stages = _attend_in_steps(heads, k, v, scoring, builder, node)
+        scores = stages[reported]
+    return _as_given(convert(y, q.dtype), q.rank), k, v, convert(scores, q.dtype)
 
 
-def attend(
+def _are_scores_read(node: ir.Node) -> bool:
+    """MultiHeadAttention's body names the fourth output whether or not the model wants it."""
+    return any(scores.uses() or scores.is_graph_output() for scores in node.outputs[3:] if scores.name)
+
+
+def _can_fuse(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
+    if scoring.softmax_type == FLOAT64 or q.dtype != v.dtype or any(x.is_empty for x in (q, k, v)):
+        return False
+    return can_fuse_attention(q.dtype, q.shape[3], v.shape[3])
+
+
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, builder: Builder, node: ir.Node) -> Tensor:
+    return fused_attention(
+        q,
+        k,
+        v,
+        lambda product, index: scoring.biased(scoring.capped(product * scoring.scale), index),
+        hidden_rows_are_zero=True,
+        builder=builder,
+        nodes=[node],
+        key_range=scoring.key_range if scoring.limits_keys else None,
+    )
+
+
+def _attend_in_steps(
     q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, builder: Builder, node: ir.Node
 ) -> tuple[Tensor, list[Tensor]]:
-    """The core, on tensors of [batch, heads, sequence, size], in the compute type: scores outgrow float16.
+    """On tensors of [batch, heads, sequence, size], in the compute type: scores outgrow float16.
 
     Also gives the scores as scaled, capped, masked and normalised, which cost nothing unless they are read.
     """
     products = _grouped_product(widened(q), swap_last_axes(widened(k)), builder, node)
     scaled = elementwise(lambda product: product * scoring.scale, products)
-    cap = scoring.softcap
-    capped = elementwise(lambda score: cap * apply("tanh", score / cap), scaled) if cap else scaled
+    capped = elementwise(scoring.capped, scaled) if scoring.softcap else scaled
     masked = define(capped.shape, capped.dtype, lambda index: _masked_score(capped, index, scoring))
     weights = convert(_softmax_or_zeros(convert(masked, scoring.softmax_type)), masked.dtype)
     values = convert(v if scoring.lengths is None else _zeroed_beyond(v, scoring.lengths), weights.dtype)
@@ -122,24 +180,11 @@ def _grouped_product(left: Tensor, shared: Tensor, builder: Builder, node: ir.No
 
 
 def _masked_score(scores: Tensor, index: Coordinates, scoring: Scoring) -> Scalar:
-    score, (row, _, query, key) = scores[index], index
-    visible = []
-    if (mask := scoring.mask) is not None:
-        reach = mask.shape[-1] if mask.rank else scores.shape[3]
-        given = broadcast_read(mask, index, (*scores.shape[:3], reach))
-        bias = select(given, 0, constant(-np.inf, score.dtype)) if mask.dtype == BOOL else cast(given, score.dtype)
-        score = choose(within(key, reach), score + bias, -np.inf)
-    distance = value_of(key - query - scoring.past)
-    if scoring.lengths is not None:
-        end = scoring.lengths[row,]
-        visible.append(value_of(key) < end)
-        distance = distance if scoring.past else distance - (end - scores.shape[2])
-    before, after = scoring.window
-    if before is not None:
-        visible.append(distance >= -before)
-    if after is not None:
-        visible.append(distance <= after)
-    return select(all_of(visible), score, -np.inf)
+    score, (row, _, query, key) = scoring.biased(scores[index], index), index
+    if not scoring.limits_keys:
+        return score
+    first, end = scoring.key_range((row, query))
+    return select((first <= value_of(key)) & (value_of(key) < end), score, -np.inf)
 
 
 def _zeroed_beyond(v: Tensor, lengths: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 
 #include "runtime.h"
 
-enum { MOST_COPIES = 64 };
+enum { MOST_COPIES = 256 };
 
 typedef struct { void *target; const void *source; u32 size, source_size, group; } Copy;
 

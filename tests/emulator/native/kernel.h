@@ -45,7 +45,7 @@ u32 emu_barrier(int line, u32 vote);  // returns how many threads voted yes
 // checker.c
 
 enum { READ = 1, WRITE = 2 };  // an atomic is both
-enum { DYNAMIC_SHARED_OFFSET = 200 << 10, SHARED_BYTES = 256 << 10 };  // static arrays lie below the dynamic one
+enum { DYNAMIC_SHARED_OFFSET = 200 << 10, SHARED_BYTES = 428 << 10 };  // static arrays lie below the dynamic one
 extern u8 emu_shared[];
 
 void emu_check(int line, Site *site, const void *at, u32 size, int kind);

@@ -5,7 +5,12 @@ from tests.emulator.ptx.rules import rule, unsupported
 from tests.emulator.ptx.scope import Scope, c_name
 from tests.emulator.ptx.syntax import Instruction, elements
 
-_MMA_INPUTS = {("m16n8k16", "f16"): "MMA_F16", ("m16n8k16", "bf16"): "MMA_BF16", ("m16n8k8", "tf32"): "MMA_TF32"}
+_MMA_INPUTS = {
+    ("m16n8k16", "f16"): "MMA_F16",
+    ("m16n8k16", "bf16"): "MMA_BF16",
+    ("m16n8k8", "f16"): "MMA_F16",
+    ("m16n8k8", "tf32"): "MMA_TF32",
+}
 
 
 @rule("ret", modifiers="uni")
@@ -102,8 +107,9 @@ def _multiply_matrices(instruction: Instruction, scope: Scope) -> str:
         return "{" + ",".join(scope.read(register, ptx_type) for register in registers) + "}"
 
     stores = "".join(scope.write(result, "f32", f"sums[{number}]") for number, result in enumerate(results))
+    # Of 16-bit inputs, m16n8k8 has the first half of m16n8k16's fragments. C fills the rest with zeros.
     return (
-        f"{{u32 a[]={array(a, 'u32')},b[]={array(b, 'u32')};f32 sums[]={array(sums, 'f32')};"
+        f"{{u32 a[4]={array(a, 'u32')},b[2]={array(b, 'u32')};f32 sums[]={array(sums, 'f32')};"
         f"emu_mma({instruction.line},{_MMA_INPUTS[shape, input_type]},sums,a,b);{stores}}}"
     )
 

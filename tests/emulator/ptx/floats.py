@@ -142,6 +142,13 @@ def _convert_pair(instruction: Instruction, scope: Scope) -> str:
     return scope.write(instruction.operands[0], "u32", f"(u32){high}<<16|{low}")
 
 
+@rule("cvt", modifiers="rna", types="tf32 f32")
+def _convert_to_tf32(instruction: Instruction, scope: Scope) -> str:
+    """Ties go away from zero."""
+    value, bits = (scope.read(instruction.operands[1], ptx_type) for ptx_type in ("f32", "u32"))
+    return scope.write(instruction.operands[0], "u32", f"({value}!={value}?0x7fffffffu:{bits}+0x1000u)&~0x1fffu")
+
+
 def _inputs(instruction: Instruction, scope: Scope) -> list[str]:
     """16-bit floats are computed in f64, which is wide enough that rounding twice does no harm."""
     ptx_type, values = instruction.types[0], sources(instruction, scope)

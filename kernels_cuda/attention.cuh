@@ -1,0 +1,240 @@
+// Attention in one pass over the keys, with a running softmax, so that the scores never leave registers.
+//
+// The query heads that share a key head are stacked as the rows of one problem, query by query. docs/attention.md has
+// the design.
+#include "attention_partials.cuh"
+#include "attention_products.cuh"
+
+// A block is RowWarps x KeyWarps warps. Each takes `WarpRows` of the block's rows, and `WarpKeys` of each tile of keys.
+// With two `Stages`, the next tile is copied while this one is used.
+template <class Multiplier, class Element, int HeadSize, int ValueSize, int RowWarps, int KeyWarps, int WarpRows,
+          int WarpKeys, int Stages, int SharedBytes>
+struct AttentionTiling {
+  using Products = Multiplier;
+  using T = Element;
+  using KeyRows = SharedRows<T, HeadSize>;
+  using ValueRows = SharedRows<T, ValueSize>;
+  using Part = PartialRow<chunk_size<T>>;
+  static constexpr int value_size = ValueSize, key_warps = KeyWarps, warp_rows = WarpRows, warp_keys = WarpKeys;
+  static constexpr int stages = Stages, threads = 32 * RowWarps * KeyWarps;
+  static constexpr int rows = RowWarps * WarpRows, keys = KeyWarps * WarpKeys;
+  static constexpr int record_size = ValueRows::width + record_padding;
+
+  // Shared memory holds the queries, the keys and the values; and once those are done with, each warp's records.
+  static_assert(((rows + Stages * keys) * KeyRows::pitch + Stages * keys * ValueRows::pitch) * sizeof(T) <= SharedBytes);
+  static_assert(KeyWarps * rows * record_size * sizeof(float) <= SharedBytes);
+};
+
+struct AttentionRow { index_t batch, head, query; };
+
+// Q, K or V. `elements` is either a pointer, with each row whole, aligned and at `row_start`; or a function.
+template <class Elements, class RowStart> struct AttentionInput {
+  Elements elements;
+  RowStart row_start;
+
+  // Fills a tile from the rows that `locate` gives for 0 to count - 1. The rest is zeros, and is not read.
+  template <int Rows, int Threads, class T, int Size, class Locate>
+  INLINE void copy_to(SharedRows<T, Size> tile, index_t count, Locate locate) const {
+    constexpr int Width = chunk_size<T>, Chunks = tile.width / Width;
+    constexpr bool is_pointer = is_same<Elements, const T*>;
+#pragma unroll(is_pointer ? 32 : 1)
+    for (unsigned first = 0; first < Rows * Chunks; first += Threads) {
+      const unsigned chunk = first + threadIdx.x % Threads;
+      if (Rows * Chunks % Threads && chunk >= Rows * Chunks) break;
+      const int row = chunk / Chunks, column = chunk % Chunks * Width;
+      const bool is_read = row < count && column < Size;
+      const auto [batch, head, position] = locate(row < count ? row : 0);
+      if constexpr (is_pointer) {
+        start_copy(tile.at(row, column), elements + row_start(batch, head, position) + (column < Size ? column : 0), is_read);
+      } else {
+        Pack<T, Width> pack{};
+        if (is_read) {
+#pragma unroll
+          for (int at = 0; at < Width; ++at)
+            if (Size % Width == 0 || column + at < Size) pack.lane[at] = convert<T>(elements(batch, head, position, column + at));
+        }
+        store_pack(tile.at(row, column), pack);
+      }
+    }
+  }
+};
+
+// One warp's rows, over the keys that it has seen. A lane has a share in rows g, g + 8, and so on.
+template <class Tiling> struct RunningSoftmax {
+  static constexpr int RowTiles = Tiling::warp_rows / 16, KeyTiles = Tiling::warp_keys / 8;
+  static constexpr int ValueTiles = Tiling::ValueRows::width / 8;
+  using Scores = float[RowTiles][KeyTiles][4];
+  float peaks[2 * RowTiles], totals[RowTiles][4] = {}, sums[RowTiles][ValueTiles][4] = {};
+
+  INLINE RunningSoftmax() {
+#pragma unroll
+    for (int row = 0; row < 2 * RowTiles; ++row) peaks[row] = lowest_peak;
+  }
+
+  // Replaces each score by `change(which of the lane's rows, which of the warp's keys, score)`.
+  template <class Change> static INLINE void update(Scores& scores, Change change) {
+#pragma unroll
+    for (int own = 0; own < 2 * KeyTiles; ++own) {
+#pragma unroll
+      for (int row = 0; row < 2 * RowTiles; ++row) {
+        float& score = scores[row / 2][own / 2][row % 2 * 2 + own % 2];
+        score = change(row, int(own / 2 * 8 + threadIdx.x % 4 * 2 + own % 2), score);
+      }
+    }
+  }
+
+  INLINE void take_in(Scores& logits, typename Tiling::ValueRows values) {
+#pragma unroll
+    for (int row = 0; row < 2 * RowTiles; ++row) {
+      const int i = row / 2, at = row % 2 * 2;
+      float peak = peaks[row];
+#pragma unroll
+      for (int j = 0; j < KeyTiles; ++j) peak = fmaxf(peak, fmaxf(logits[i][j][at], logits[i][j][at + 1]));
+      peak = fmaxf(peak, __shfl_xor_sync(0xffffffff, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(0xffffffff, peak, 2));
+      const float fading = weight_below(peak, peaks[row]);
+      peaks[row] = peak;
+      totals[i][at + 1] = totals[i][at] *= fading;
+#pragma unroll
+      for (int n = 0; n < ValueTiles; ++n) sums[i][n][at] *= fading, sums[i][n][at + 1] *= fading;
+    }
+    update(logits, [&](int row, int, float logit) { return weight_below(peaks[row], logit); });
+    Tiling::Products::accumulate(sums, totals, logits, values);
+  }
+
+  INLINE void store(float* records) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int row = 0; row < 2 * RowTiles; ++row) {
+      const int i = row / 2, at = row % 2 * 2;
+      float* record = records + (8 * row + lane / 4) * Tiling::record_size;
+      if (lane % 4 == 0) store_pack(record + 8 * ValueTiles, Pack<float, 2>{{peaks[row], totals[i][at]}});
+#pragma unroll
+      for (int n = 0; n < ValueTiles; ++n)
+        store_pack(record + 8 * n + lane % 4 * 2, Pack<float, 2>{{sums[i][n][at], sums[i][n][at + 1]}});
+    }
+  }
+};
+
+// Calls `finish(row of the result, split, column, part)` for each chunk of each row, over each of `splits` runs of keys.
+// A query sees the keys from `first_key` up to `end_key`, which lie within the tensor and never decrease with the query.
+template <class Tiling, class Finish, class Q, class QStart, class K, class KStart, class V, class VStart, class Logit,
+          class FirstKey, class EndKey>
+INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart q_start, K k_elements, KStart k_start,
+                            V v_elements, VStart v_start, Logit logit, FirstKey first_key, EndKey end_key,
+                            index_t batches, index_t kv_heads, index_t group, index_t queries) {
+  using T = typename Tiling::T;
+  using Softmax = RunningSoftmax<Tiling>;
+  constexpr int Rows = Tiling::rows, Keys = Tiling::keys, Threads = Tiling::threads;
+  const AttentionInput<Q, QStart> q{q_elements, q_start};
+  const AttentionInput<K, KStart> k{k_elements, k_start};
+  const AttentionInput<V, VStart> v{v_elements, v_start};
+
+  extern __shared__ uint4 attention_memory[];
+  const typename Tiling::KeyRows q_tile{reinterpret_cast<T*>(attention_memory)}, k_tiles = q_tile.from(Rows);
+  const typename Tiling::ValueRows v_tiles{k_tiles.at(Tiling::stages * Keys)};
+  float* const records = reinterpret_cast<float*>(attention_memory);
+
+  const int warp = threadIdx.x % Threads / 32, key_warp = warp % Tiling::key_warps;
+  const int warp_row = warp / Tiling::key_warps * Tiling::warp_rows, warp_key = key_warp * Tiling::warp_keys;
+  const index_t rows = queries * group, row_tiles = unsigned_div(rows + Rows - 1, Rows);
+
+  for (index_t task = blockIdx.x; task < batches * kv_heads * splits * row_tiles; task += gridDim.x) {
+    // The last rows go first, since under a causal mask they take longest.
+    const index_t first_row = (row_tiles - 1 - unsigned_mod(task, row_tiles)) * Rows, row_count = rows - first_row;
+    const index_t split = unsigned_mod(unsigned_div(task, row_tiles), splits), problem = unsigned_div(task, row_tiles * splits);
+    const index_t batch = unsigned_div(problem, kv_heads), kv_head = unsigned_mod(problem, kv_heads);
+    // Rows beyond the last repeat it, so that no function is called out of range.
+    const auto locate = [&](int row) -> AttentionRow {
+      const index_t stacked = min(first_row + row, rows - 1);
+      return {batch, kv_head * group + unsigned_mod(stacked, group), unsigned_div(stacked, group)};
+    };
+    const auto first_of = [&](int row) { return index_t(first_key(batch, locate(row).query)); };
+    const auto end_of = [&](int row) { return index_t(end_key(batch, locate(row).query)); };
+
+    const index_t seen = max(end_of(Rows - 1) - first_of(0), index_t(0));
+    const index_t share = unsigned_div(unsigned_div(seen + Keys - 1, Keys) + splits - 1, splits) * Keys;
+    const index_t begin = first_of(0) + split * share, end = min(begin + share, end_of(Rows - 1));
+    const auto fetch = [&](index_t first, int stage) {
+      const auto locate_key = [&](int row) { return AttentionRow{batch, kv_head, first + row}; };
+      k.template copy_to<Keys, Threads>(k_tiles.from(stage * Keys), end - first, locate_key);
+      v.template copy_to<Keys, Threads>(v_tiles.from(stage * Keys), end - first, locate_key);
+    };
+    if (begin < end) {
+      if constexpr (Tiling::stages == 2) fetch(begin, 0);
+      q.template copy_to<Rows, Threads>(q_tile, row_count, locate);
+    }
+
+    // Some row of the warp sees the keys in the first range, and every row those in the second.
+    const int last_row = warp_row + Tiling::warp_rows - 1;
+    const index_t some_first = first_of(warp_row), some_end = warp_row < row_count ? end_of(last_row) : 0;
+    const index_t all_first = first_of(last_row), all_end = end_of(warp_row);
+    const int lane_row = warp_row + threadIdx.x % 32 / 4;
+    Softmax softmax;
+    int stage = 0;
+    for (index_t first = begin; first < end; first += Keys, stage = (stage + 1) % Tiling::stages) {
+      if constexpr (Tiling::stages == 1) {
+        __syncthreads();
+        fetch(first, 0);
+      }
+      await_copies();
+      __syncthreads();
+      if (Tiling::stages == 2 && first + Keys < end) fetch(first + Keys, stage ^ 1);
+
+      const index_t own_first = first + warp_key, own_end = own_first + Tiling::warp_keys;
+      if (own_first >= some_end || own_end <= some_first) continue;
+      typename Softmax::Scores scores = {};
+      Tiling::Products::score(scores, q_tile.from(warp_row), k_tiles.from(stage * Keys + warp_key));
+      const auto logit_at = [&](int row, index_t key, float product) {
+        const AttentionRow at = locate(lane_row + 8 * row);
+        return logit(batch, at.head, at.query, key, product);
+      };
+      if (own_first >= all_first && own_end <= all_end) {
+        Softmax::update(scores, [&](int row, int key, float product) { return logit_at(row, own_first + key, product); });
+      } else {
+        Softmax::update(scores, [&](int row, int own, float product) {
+          const index_t key = own_first + own;
+          const float value = logit_at(row, min(key, end - 1), product);
+          const bool is_seen = (key >= first_of(lane_row + 8 * row)) & (key < end_of(lane_row + 8 * row));
+          return is_seen ? value : -__int_as_float(0x7f800000);
+        });
+      }
+      softmax.take_in(scores, v_tiles.from(stage * Keys + warp_key));
+    }
+
+    // Going through shared memory joins the warps that shared the keys, and gives each thread 16 bytes of the result.
+    __syncthreads();
+    softmax.store(records + (key_warp * Rows + warp_row) * Tiling::record_size);
+    __syncthreads();
+    constexpr int Width = chunk_size<T>, Chunks = (Tiling::value_size + Width - 1) / Width;
+    for (unsigned chunk = threadIdx.x; chunk < min(row_count, index_t(Rows)) * Chunks; chunk += Threads) {
+      const int row = chunk / Chunks, column = chunk % Chunks * Width;
+      const auto part_of = [&](int which) {
+        const float* record = records + (which * Rows + row) * Tiling::record_size;
+        return Tiling::Part::template load<Tiling::ValueRows::width>(record, column);
+      };
+      typename Tiling::Part part = part_of(0);
+#pragma unroll
+      for (int other = 1; other < Tiling::key_warps; ++other) part.merge(part_of(other));
+      const AttentionRow at = locate(row);
+      finish((batch * queries + at.query) * kv_heads * group + at.head, split, column, part);
+    }
+    __syncthreads();
+  }
+}
+
+// `out` is [batches, queries, heads, value size].
+template <class Tiling, ZeroRows Zeros, class... Problem> INLINE void attention(typename Tiling::T* out, Problem... problem) {
+  const auto finish = [&](index_t row, index_t, int column, const typename Tiling::Part& part) {
+    part.template finish<Tiling::value_size, Zeros>(out + row * Tiling::value_size, column);
+  };
+  attend_in_tiles<Tiling>(finish, 1, problem...);
+}
+
+// For few rows and many keys. `records` is [batches, queries, heads, splits], for `merge_attention`.
+template <class Tiling, class... Problem> INLINE void split_attention(float* records, index_t splits, Problem... problem) {
+  const auto finish = [&](index_t row, index_t split, int column, const typename Tiling::Part& part) {
+    part.template store<Tiling::ValueRows::width>(records + (row * splits + split) * Tiling::record_size, column);
+  };
+  attend_in_tiles<Tiling>(finish, splits, problem...);
+}
