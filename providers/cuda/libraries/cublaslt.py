@@ -2,61 +2,73 @@
 
 import ctypes
 from collections.abc import Callable
+from typing import Any
 
 from onnx_gpu.device.device import Device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.libraries import cublaslt_api, known_answers
+from onnx_gpu.providers.cuda.libraries.cublaslt_algorithms import choose_algorithm
+from onnx_gpu.providers.cuda.libraries.cublaslt_api import DataType
 from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import (
     DATA_TYPES,
-    FULL_ALIGNMENT,
-    Layouts,
+    arithmetic_of,
     describe_layouts,
     describe_matmul,
-    describe_preference,
 )
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.planner import Planner
 from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal
 
+_SCALARS: dict[DataType, Callable[[float], Any]] = {
+    DataType.R_32F: ctypes.c_float,
+    DataType.R_64F: ctypes.c_double,
+    DataType.R_32I: lambda value: ctypes.c_int32(int(value)),
+}
+
 
 class GemmPlan:
-    """The algorithm that cuBLASLt's heuristic ranks first for a problem. Threads and layers share it."""
+    """The algorithm and the descriptors for a problem. Threads and layers share it."""
 
     def __init__(self, problem: GemmProblem, handles: LibraryHandles) -> None:
-        if problem.dtype.name not in DATA_TYPES:
+        if problem.dtype not in DATA_TYPES:
             raise LibraryRefusal(f"it does not multiply {problem.dtype}")
-        self._problem = problem
-        self._layouts = describe_layouts(problem)
-        # The heuristic reads nothing from the bias's address but its alignment.
-        self._matmul = describe_matmul(problem, bias_address=FULL_ALIGNMENT)
-        best = _ask_heuristic(problem, handles, self._matmul, self._layouts)
-        self._algorithm = best.algo
-        self.workspace_bytes: int = best.workspaceSize
-        scalar = ctypes.c_double if problem.dtype.name == "float64" else ctypes.c_float
-        self._alpha, self._beta = scalar(problem.alpha), scalar(problem.beta if problem.c else 0.0)
+        self._has_c = problem.c is not None
+        self._arithmetic = arithmetic = arithmetic_of(problem)
+        self._layouts = layouts = describe_layouts(problem)
+        algorithm, workspace_bytes = choose_algorithm(problem, arithmetic, layouts, handles)
+        self.workspace_bytes: int = workspace_bytes
+        self._algorithm = ctypes.byref(algorithm)
+        scalar = _SCALARS[arithmetic.scale_type]
+        self._alpha = ctypes.byref(scalar(problem.alpha))
+        self._beta = ctypes.byref(scalar(problem.beta if problem.c else 0.0))
 
     def prepare(
         self, handles: LibraryHandles, *, a: int, b: int, out: int, c: int = 0, bias: int = 0, workspace: int = 0
     ) -> Callable[[Stream], None]:
         """A function that queues the product, for use while the device is current. Align `workspace` to 256 bytes."""
-        problem, layouts = self._problem, self._layouts
-        matmul = describe_matmul(problem, bias) if problem.bias else self._matmul
+        library, matmul = cublaslt_api.library(), describe_matmul(self._arithmetic, bias)
+        layout_a, layout_b, layout_c, layout_d = self._layouts
         arguments = (
             handles.cublaslt(),
             matmul.ptr,
-            ctypes.byref(self._alpha),
-            *(b, layouts.a.ptr),
-            *(a, layouts.b.ptr),
-            ctypes.byref(self._beta),
-            *(c if problem.c else out, layouts.c.ptr),
-            *(out, layouts.d.ptr),
-            ctypes.byref(self._algorithm),
+            self._alpha,
+            b,
+            layout_a.ptr,
+            a,
+            layout_b.ptr,
+            self._beta,
+            c if self._has_c else out,
+            layout_c.ptr,
+            out,
+            layout_d.ptr,
+            self._algorithm,
             workspace if self.workspace_bytes else None,
             self.workspace_bytes,
         )
 
         def issue(stream: Stream, _keep_alive: object = (self, matmul, handles)) -> None:
-            cublaslt_api.call("cublasLtMatmul", *arguments, stream.ptr)
+            if status := library.cublasLtMatmul(*arguments, stream.ptr):
+                raise cublaslt_api.failure("cublasLtMatmul", status)
 
         return issue
 
@@ -64,26 +76,6 @@ class GemmPlan:
 def plan_gemm(problem: GemmProblem, device: Device) -> GemmPlan:
     """Raises LibraryRefusal if cuBLASLt is missing, failed its known-answer check, or has no algorithm."""
     return _planner.plan(problem, device)
-
-
-def _ask_heuristic(
-    problem: GemmProblem, handles: LibraryHandles, matmul: cublaslt_api.Descriptor, layouts: Layouts
-) -> cublaslt_api.HeuristicResult:
-    preference = describe_preference(problem)
-    best, found = cublaslt_api.HeuristicResult(), ctypes.c_int()
-    cublaslt_api.call(
-        "cublasLtMatmulAlgoGetHeuristic",
-        handles.cublaslt(),
-        matmul.ptr,
-        *(layout.ptr for layout in layouts),
-        preference.ptr,
-        1,
-        ctypes.byref(best),
-        ctypes.byref(found),
-    )
-    if found.value == 0 or best.state != 0:
-        raise LibraryRefusal("its heuristic offers no algorithm")
-    return best
 
 
 def _check_known_answer(handles: LibraryHandles) -> None:

@@ -2,26 +2,28 @@
 
 import ctypes
 import functools
-import weakref
 from collections.abc import Mapping
 from ctypes import c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
 
 from onnx_gpu.device.libraries import load_library
-from onnx_gpu.providers.cuda.libraries.native import StatusError, declare
+from onnx_gpu.providers.cuda.libraries.native import Owned, StatusError, declare
 
 
 class DataType(IntEnum):
     R_32F = 0
     R_64F = 1
     R_16F = 2
+    R_8I = 3
+    R_32I = 10
     R_16BF = 14
 
 
 class ComputeType(IntEnum):
     COMPUTE_32F = 68
     COMPUTE_64F = 70
+    COMPUTE_32I = 72
     COMPUTE_32F_FAST_TF32 = 77
 
 
@@ -106,6 +108,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cublasLtMatmulPreferenceSetAttribute": _SET_ATTRIBUTE,
     "cublasLtMatmulPreferenceDestroy": (c_int, c_void_p),
     "cublasLtMatmulAlgoGetHeuristic": (c_int, *[c_void_p] * 7, c_int, c_void_p, c_void_p),
+    "cublasLtMatmulAlgoCheck": (c_int, *[c_void_p] * 8),
     "cublasLtMatmul": (c_int, *[c_void_p] * 14, c_size_t, c_void_p),
 }
 
@@ -117,7 +120,11 @@ def library() -> ctypes.CDLL:
 
 def call(function: str, *arguments: object) -> None:
     if status := getattr(library(), function)(*arguments):
-        raise StatusError(f"{function} returned {library().cublasLtGetStatusName(status).decode()}")
+        raise failure(function, status)
+
+
+def failure(function: str, status: int) -> StatusError:
+    return StatusError(f"{function} returned {library().cublasLtGetStatusName(status).decode()}")
 
 
 def create_handle() -> int:
@@ -127,8 +134,8 @@ def create_handle() -> int:
     return handle.value or 0
 
 
-class Descriptor:
-    """A descriptor that never changes once made, and is destroyed when collected.
+class Descriptor(Owned):
+    """A descriptor that never changes once made.
 
     `family` is the start of its functions' names, and `arguments` are those of the one that creates it.
     """
@@ -136,8 +143,7 @@ class Descriptor:
     def __init__(self, family: str, arguments: tuple[int, ...], attributes: Mapping[Attribute, int]) -> None:
         created = c_void_p()
         call(f"{family}Create", ctypes.byref(created), *arguments)
-        self.ptr = created.value or 0
-        weakref.finalize(self, getattr(library(), f"{family}Destroy"), self.ptr).atexit = False
+        self.ptr, self._destroy = created.value or 0, getattr(library(), f"{family}Destroy")
         for attribute, number in attributes.items():
             value = attribute.c_type(number)
             call(f"{family}SetAttribute", self.ptr, attribute, ctypes.byref(value), ctypes.sizeof(value))

@@ -8,7 +8,11 @@ cuBLASLt's own row-major order is no use, since it excludes the epilogues.
 import math
 from typing import NamedTuple
 
+import numpy as np
+
+from onnx_gpu.providers.cuda.libraries.caches import remembered
 from onnx_gpu.providers.cuda.libraries.cublaslt_api import (
+    Attribute,
     ComputeType,
     DataType,
     Descriptor,
@@ -20,13 +24,18 @@ from onnx_gpu.providers.cuda.libraries.cublaslt_api import (
     ReductionScheme,
 )
 from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal, MatrixLayout
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+
+INT8: DType = np.dtype(np.int8)
 
 DATA_TYPES = {
-    "float16": DataType.R_16F,
-    "bfloat16": DataType.R_16BF,
-    "float32": DataType.R_32F,
-    "float64": DataType.R_64F,
+    FLOAT16: DataType.R_16F,
+    BFLOAT16: DataType.R_16BF,
+    FLOAT32: DataType.R_32F,
+    FLOAT64: DataType.R_64F,
+    INT8: DataType.R_8I,
 }
+WIDEST_ACCESS = 16  # bytes
 FULL_ALIGNMENT = 256
 MAX_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 
@@ -49,73 +58,103 @@ class Layouts(NamedTuple):
     d: Descriptor
 
 
+class Arithmetic(NamedTuple):
+    """All of a matmul descriptor but the bias's address. It is the same at every size."""
+
+    compute_type: ComputeType
+    scale_type: DataType
+    transposes_a: bool
+    transposes_b: bool
+    epilogue: Epilogue
+
+
 def describe_layouts(problem: GemmProblem) -> Layouts:
-    out = _describe_layout(problem, problem.out, problem.m, problem.n)
+    m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
+    data_type = DATA_TYPES[problem.dtype]
+    out_type = DataType.R_32I if data_type is DataType.R_8I else data_type
+    out = _describe_layout(out_type, problem.out, batch, m, n)
     return Layouts(
-        a=_describe_layout(problem, problem.b, problem.k, problem.n),
-        b=_describe_layout(problem, problem.a, problem.m, problem.k),
-        c=_describe_layout(problem, problem.c, problem.m, problem.n) if problem.c else out,
-        d=out,
+        _describe_layout(data_type, problem.b, batch, k, n),
+        _describe_layout(data_type, problem.a, batch, m, k),
+        _describe_layout(out_type, problem.c, batch, m, n) if problem.c else out,
+        out,
     )
 
 
-def describe_matmul(problem: GemmProblem, bias_address: int) -> Descriptor:
-    if problem.dtype.name == "float64":
+def arithmetic_of(problem: GemmProblem) -> Arithmetic:
+    if problem.dtype == FLOAT64:
         types = ComputeType.COMPUTE_64F, DataType.R_64F
+    elif problem.dtype == INT8:
+        types = ComputeType.COMPUTE_32I, DataType.R_32I
     elif problem.allow_tf32:
         types = ComputeType.COMPUTE_32F_FAST_TF32, DataType.R_32F
     else:
         types = ComputeType.COMPUTE_32F, DataType.R_32F
+    return Arithmetic(*types, problem.b.transposed, problem.a.transposed, _EPILOGUES[problem.activation, problem.bias])
+
+
+@remembered
+def describe_matmul(arithmetic: Arithmetic, bias_address: int) -> Descriptor:
     return Descriptor(
         "cublasLtMatmulDesc",
-        types,
+        (arithmetic.compute_type, arithmetic.scale_type),
         {
-            MatmulAttribute.TRANSA: Operation.T if problem.b.transposed else Operation.N,
-            MatmulAttribute.TRANSB: Operation.T if problem.a.transposed else Operation.N,
-            MatmulAttribute.EPILOGUE: _EPILOGUES[problem.activation, problem.bias],
-            MatmulAttribute.BIAS_POINTER: bias_address if problem.bias else 0,
+            MatmulAttribute.TRANSA: Operation.T if arithmetic.transposes_a else Operation.N,
+            MatmulAttribute.TRANSB: Operation.T if arithmetic.transposes_b else Operation.N,
+            MatmulAttribute.EPILOGUE: arithmetic.epilogue,
+            MatmulAttribute.BIAS_POINTER: bias_address,
         },
     )
 
 
-def describe_preference(problem: GemmProblem) -> Descriptor:
+def address_alignments(problem: GemmProblem) -> tuple[int, ...]:
+    """What holds for A, B, C and D in every batch."""
+    size = problem.dtype.itemsize
+    out_size = INT32.itemsize if problem.dtype == INT8 else size
+    return (
+        _address_alignment(problem.b, problem.batch, size),
+        _address_alignment(problem.a, problem.batch, size),
+        _address_alignment(problem.c or problem.out, problem.batch, out_size),
+        _address_alignment(problem.out, problem.batch, out_size),
+    )
+
+
+@remembered
+def describe_preference(dtype: DType, alignments: tuple[int, ...]) -> Descriptor:
     # The other ways to split k keep partial sums in the output's type, which would round 16-bit results repeatedly.
-    reductions = ReductionScheme.COMPUTE_TYPE if problem.dtype.itemsize == 2 else ReductionScheme.MASK
+    reductions = ReductionScheme.COMPUTE_TYPE if dtype.itemsize == 2 else ReductionScheme.MASK
+    a, b, c, d = alignments
     return Descriptor(
         "cublasLtMatmulPreference",
         (),
         {
             PreferenceAttribute.MAX_WORKSPACE_BYTES: MAX_WORKSPACE_BYTES,
             PreferenceAttribute.REDUCTION_SCHEME_MASK: reductions,
-            PreferenceAttribute.MIN_ALIGNMENT_A_BYTES: _alignment_in_every_batch(problem, problem.b),
-            PreferenceAttribute.MIN_ALIGNMENT_B_BYTES: _alignment_in_every_batch(problem, problem.a),
-            PreferenceAttribute.MIN_ALIGNMENT_C_BYTES: _alignment_in_every_batch(problem, problem.c or problem.out),
-            PreferenceAttribute.MIN_ALIGNMENT_D_BYTES: _alignment_in_every_batch(problem, problem.out),
+            PreferenceAttribute.MIN_ALIGNMENT_A_BYTES: a,
+            PreferenceAttribute.MIN_ALIGNMENT_B_BYTES: b,
+            PreferenceAttribute.MIN_ALIGNMENT_C_BYTES: c,
+            PreferenceAttribute.MIN_ALIGNMENT_D_BYTES: d,
         },
     )
 
 
-def _describe_layout(problem: GemmProblem, layout: MatrixLayout, rows: int, columns: int) -> Descriptor:
+@remembered  # a weight's is the same at every size, and one layer's output is the next one's input
+def _describe_layout(data_type: DataType, layout: MatrixLayout, batch: int, rows: int, columns: int) -> Descriptor:
     line_count, line_length = (columns, rows) if layout.transposed else (rows, columns)
     # A lone line's stride addresses nothing, so a view may give it any; the library still checks it.
     leading = max(layout.leading, line_length) if line_count == 1 else layout.leading
     if leading < line_length:
         raise LibraryRefusal(f"lines of {line_length} elements overlap when they lie {leading} apart")
-    if layout.batch_stride < 0 and problem.batch > 1:
-        raise LibraryRefusal(f"a batch stride of {layout.batch_stride} is negative")
-    return Descriptor(
-        "cublasLtMatrixLayout",
-        (DATA_TYPES[problem.dtype.name], line_length, line_count, leading),
-        {
-            LayoutAttribute.BATCH_COUNT: problem.batch,
-            LayoutAttribute.STRIDED_BATCH_OFFSET: _batch_stride(problem, layout),
-        },
-    )
+    batching: dict[Attribute, int] = {}
+    if batch > 1:
+        if layout.batch_stride < 0:
+            raise LibraryRefusal(f"a batch stride of {layout.batch_stride} is negative")
+        batching = {LayoutAttribute.BATCH_COUNT: batch, LayoutAttribute.STRIDED_BATCH_OFFSET: layout.batch_stride}
+    return Descriptor("cublasLtMatrixLayout", (data_type, line_length, line_count, leading), batching)
 
 
-def _alignment_in_every_batch(problem: GemmProblem, layout: MatrixLayout) -> int:
-    return math.gcd(FULL_ALIGNMENT, layout.alignment, _batch_stride(problem, layout) * problem.dtype.itemsize)
-
-
-def _batch_stride(problem: GemmProblem, layout: MatrixLayout) -> int:
-    return layout.batch_stride if problem.batch > 1 else 0
+def _address_alignment(layout: MatrixLayout, batch: int, itemsize: int) -> int:
+    """Between the widest access and full alignment there is no step, since each would be a search of its own."""
+    if batch > 1:
+        return math.gcd(WIDEST_ACCESS, layout.alignment, layout.batch_stride * itemsize)
+    return FULL_ALIGNMENT if layout.alignment >= FULL_ALIGNMENT else min(layout.alignment, WIDEST_ACCESS)

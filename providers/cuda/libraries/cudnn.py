@@ -19,7 +19,7 @@ class ConvPlan:
     """The engine chosen for a problem. Threads and layers share it."""
 
     def __init__(self, problem: ConvProblem, handles: LibraryHandles) -> None:
-        if problem.dtype.name not in DATA_TYPES:
+        if problem.dtype not in DATA_TYPES:
             raise LibraryRefusal(f"it does not convolve {problem.dtype}")
         self._problem = problem
         self._config, workspace_bytes = choose_engine(problem, build_graph(problem, handles.cudnn()), handles)

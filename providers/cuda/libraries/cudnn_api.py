@@ -2,14 +2,13 @@
 
 import ctypes
 import functools
-import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import c_bool, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 from typing import Any
 
 from onnx_gpu.device.libraries import load_library
-from onnx_gpu.providers.cuda.libraries.native import StatusError, declare
+from onnx_gpu.providers.cuda.libraries.native import Owned, StatusError, declare
 
 
 class DataType(IntEnum):
@@ -195,19 +194,18 @@ def create_handle() -> int:
     return handle.value or 0
 
 
-class Descriptor:
-    """A backend descriptor, destroyed when collected. Without attributes it is left empty, for cuDNN to fill."""
+class Descriptor(Owned):
+    """A backend descriptor. Without attributes it is left empty, for cuDNN to fill."""
 
     def __init__(self, kind: Kind, attributes: Mapping[Attribute, Any] | None = None) -> None:
         created = c_void_p()
         call("cudnnBackendCreateDescriptor", kind, ctypes.byref(created))
-        self.ptr = created.value or 0
-        weakref.finalize(self, library().cudnnBackendDestroyDescriptor, self.ptr).atexit = False
+        self.ptr, self._destroy = created.value or 0, library().cudnnBackendDestroyDescriptor
         # cuDNN does not promise to copy the descriptors it is given, so they must live as long as this one.
         self._refers_to: list[Descriptor] = []
         if attributes:
             for attribute, value in attributes.items():
-                self._set(attribute, value if isinstance(value, Sequence) else [value])
+                self._set(attribute, value if isinstance(value, (tuple, list)) else (value,))
             call("cudnnBackendFinalize", self.ptr)
 
     def read(self, attribute: Attribute, at_most: int = 1) -> list[int]:
@@ -235,7 +233,7 @@ class Descriptor:
     def _set(self, attribute: Attribute, values: Sequence[Any]) -> None:
         if not values:
             return
-        if attribute.value_type == ValueType.BACKEND_DESCRIPTOR:
+        if attribute.value_type is ValueType.BACKEND_DESCRIPTOR:
             self._refers_to.extend(values)
             values = [descriptor.ptr for descriptor in values]
         array = _array_type(attribute, len(values))(*values)

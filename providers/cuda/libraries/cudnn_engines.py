@@ -1,11 +1,11 @@
 """Choosing the engine for a cuDNN operation graph, by heuristics alone."""
 
-import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from onnx_gpu.device.device import Device
+from onnx_gpu.providers.cuda.libraries.caches import Choices, magnitude, remembered
 from onnx_gpu.providers.cuda.libraries.cudnn_api import (
     Attribute,
     BehaviorNote,
@@ -17,10 +17,10 @@ from onnx_gpu.providers.cuda.libraries.cudnn_api import (
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.native import StatusError
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, LibraryRefusal
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32
 
 _MOST_NOTES = 32
 _MOST_KNOBS = 16
-_REMEMBERED_CHOICES = 4096
 _BASE_WORKSPACE_BYTES = 32 << 20
 _MAX_WORKSPACE_BYTES = 1 << 30
 
@@ -39,8 +39,7 @@ class _Choice(NamedTuple):
     knobs: tuple[tuple[int, int], ...]
 
 
-# By `_neighbourhood`, oldest first. The planner's lock guards it.
-_choices: dict[tuple[object, ...], _Choice] = {}
+_choices: Choices[_Choice] = Choices()
 
 
 def choose_engine(problem: ConvProblem, graph: Descriptor, handles: LibraryHandles) -> Engine:
@@ -50,7 +49,7 @@ def choose_engine(problem: ConvProblem, graph: Descriptor, handles: LibraryHandl
     offered = 0
     for config in _ranked_configs(graph):
         offered += 1
-        if engine := _try_config(config, problem, handle):
+        if engine := _try_config(config, None, problem, handle):
             _remember(neighbourhood, config)
             return engine
     if offered:
@@ -75,9 +74,10 @@ def _ranked_configs(graph: Descriptor) -> Iterator[Descriptor]:
         yield from ranking.read_descriptors(Attribute.ENGINEHEUR_RESULTS, Kind.ENGINECFG)
 
 
-def _try_config(config: Descriptor, problem: ConvProblem, handle: int) -> Engine | None:
+def _try_config(config: Descriptor, engine: Descriptor | None, problem: ConvProblem, handle: int) -> Engine | None:
+    """`engine` is the configuration's, if the caller has it. Reading it back costs as much as making it."""
     try:
-        if not _is_acceptable(_engine_of(config), problem):
+        if not _is_acceptable(engine or _engine_of(config), problem):
             return None
         (workspace_bytes,) = build_execution_plan(config, handle).read(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
     except StatusError:  # the heuristics also rank engines that turn out not to support the graph
@@ -94,7 +94,7 @@ def _is_acceptable(engine: Descriptor, problem: ConvProblem) -> bool:
         NumericalNote.DOWN_CONVERT_INPUTS,
         NumericalNote.REDUCED_PRECISION_REDUCTION,
     }
-    if problem.dtype.name == "float32" and not problem.allow_tf32:
+    if problem.dtype == FLOAT32 and not problem.allow_tf32:
         unwanted.add(NumericalNote.TENSOR_CORE)
     return unwanted.isdisjoint(engine.read(Attribute.ENGINE_NUMERICAL_NOTE, _MOST_NOTES))
 
@@ -109,16 +109,12 @@ def _engine_of(config: Descriptor) -> Descriptor:
     return config.read_descriptors(Attribute.ENGINECFG_ENGINE, Kind.ENGINE, 1)[0]
 
 
-def _neighbourhood(problem: ConvProblem, device: Device) -> tuple[object, ...]:
-    """Equal for one layer on one device, at batch and image sizes within a factor of two of each other.
-
-    Further apart, the best tile size changes.
-    """
-    magnitude = (math.prod(problem.y_shape) - 1).bit_length()
-    return device, magnitude, dataclasses.replace(problem, x_shape=(), y_shape=())
+def _neighbourhood(problem: ConvProblem, device: Device) -> Hashable:
+    """Equal for one layer on one device, at batch and image sizes within a factor of two of each other."""
+    return device, magnitude(math.prod(problem.y_shape)), problem._replace(x_shape=(), y_shape=())
 
 
-def _remember(neighbourhood: tuple[object, ...], config: Descriptor) -> None:
+def _remember(neighbourhood: Hashable, config: Descriptor) -> None:
     try:
         (global_index,) = _engine_of(config).read(Attribute.ENGINE_GLOBAL_INDEX)
         knobs = tuple(
@@ -127,9 +123,7 @@ def _remember(neighbourhood: tuple[object, ...], config: Descriptor) -> None:
         )
     except StatusError:  # only a shortcut is lost
         return
-    _choices[neighbourhood] = _Choice(global_index, knobs)
-    if len(_choices) > _REMEMBERED_CHOICES:
-        del _choices[next(iter(_choices))]
+    _choices.put(neighbourhood, _Choice(global_index, knobs))
 
 
 def _try_choice(choice: _Choice, problem: ConvProblem, graph: Descriptor, handle: int) -> Engine | None:
@@ -137,15 +131,17 @@ def _try_choice(choice: _Choice, problem: ConvProblem, graph: Descriptor, handle
         engine = Descriptor(
             Kind.ENGINE, {Attribute.ENGINE_OPERATION_GRAPH: graph, Attribute.ENGINE_GLOBAL_INDEX: choice.global_index}
         )
-        knobs = [
-            Descriptor(
-                Kind.KNOB_CHOICE, {Attribute.KNOB_CHOICE_KNOB_TYPE: knob, Attribute.KNOB_CHOICE_KNOB_VALUE: value}
-            )
-            for knob, value in choice.knobs
-        ]
+        knobs = [_describe_knob(knob, value) for knob, value in choice.knobs]
         config = Descriptor(
             Kind.ENGINECFG, {Attribute.ENGINECFG_ENGINE: engine, Attribute.ENGINECFG_KNOB_CHOICES: knobs}
         )
     except StatusError:
         return None
-    return _try_config(config, problem, handle)
+    return _try_config(config, engine, problem, handle)
+
+
+@remembered
+def _describe_knob(knob: int, value: int) -> Descriptor:
+    return Descriptor(
+        Kind.KNOB_CHOICE, {Attribute.KNOB_CHOICE_KNOB_TYPE: knob, Attribute.KNOB_CHOICE_KNOB_VALUE: value}
+    )

@@ -1,8 +1,9 @@
-"""A convolution problem as a cuDNN operation graph."""
+"""A convolution problem as a cuDNN operation graph. Graphs share the descriptors that a new size leaves unchanged."""
 
 import math
 from enum import IntEnum
 
+from onnx_gpu.providers.cuda.libraries.caches import remembered
 from onnx_gpu.providers.cuda.libraries.cudnn_api import (
     Attribute,
     ConvolutionMode,
@@ -13,8 +14,9 @@ from onnx_gpu.providers.cuda.libraries.cudnn_api import (
     PointwiseMode,
 )
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32
 
-DATA_TYPES = {"float32": DataType.FLOAT, "float16": DataType.HALF, "bfloat16": DataType.BFLOAT16}
+DATA_TYPES = {FLOAT32: DataType.FLOAT, FLOAT16: DataType.HALF, BFLOAT16: DataType.BFLOAT16}
 _ALIGNMENT_BYTES = 16
 
 
@@ -91,29 +93,33 @@ def _backward_data(problem: ConvProblem) -> Descriptor:
 
 
 def _window(problem: ConvProblem) -> Descriptor:
+    return _describe_window(problem.pads_before, problem.pads_after, problem.strides, problem.dilations)
+
+
+@remembered
+def _describe_window(
+    pads_before: tuple[int, ...], pads_after: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...]
+) -> Descriptor:
     """There is no attribute for groups: cuDNN infers them from the channels of the input and the weights."""
     return Descriptor(
         Kind.CONVOLUTION,
         {
             Attribute.CONVOLUTION_COMP_TYPE: DataType.FLOAT,
             Attribute.CONVOLUTION_CONV_MODE: ConvolutionMode.CROSS_CORRELATION,
-            Attribute.CONVOLUTION_SPATIAL_DIMS: len(problem.strides),
-            Attribute.CONVOLUTION_PRE_PADDINGS: problem.pads_before,
-            Attribute.CONVOLUTION_POST_PADDINGS: problem.pads_after,
-            Attribute.CONVOLUTION_FILTER_STRIDES: problem.strides,
-            Attribute.CONVOLUTION_DILATIONS: problem.dilations,
+            Attribute.CONVOLUTION_SPATIAL_DIMS: len(strides),
+            Attribute.CONVOLUTION_PRE_PADDINGS: pads_before,
+            Attribute.CONVOLUTION_POST_PADDINGS: pads_after,
+            Attribute.CONVOLUTION_FILTER_STRIDES: strides,
+            Attribute.CONVOLUTION_DILATIONS: dilations,
         },
     )
 
 
 def _add(source: Descriptor, addend: Descriptor, result: Descriptor) -> Descriptor:
-    function = Descriptor(
-        Kind.POINTWISE, {Attribute.POINTWISE_MODE: PointwiseMode.ADD, Attribute.POINTWISE_MATH_PREC: DataType.FLOAT}
-    )
     return Descriptor(
         Kind.OPERATION_POINTWISE,
         {
-            Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR: function,
+            Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR: _add_function(),
             Attribute.OPERATION_POINTWISE_XDESC: source,
             Attribute.OPERATION_POINTWISE_BDESC: addend,
             Attribute.OPERATION_POINTWISE_YDESC: result,
@@ -121,8 +127,27 @@ def _add(source: Descriptor, addend: Descriptor, result: Descriptor) -> Descript
     )
 
 
+@remembered
+def _add_function() -> Descriptor:
+    return Descriptor(
+        Kind.POINTWISE, {Attribute.POINTWISE_MODE: PointwiseMode.ADD, Attribute.POINTWISE_MATH_PREC: DataType.FLOAT}
+    )
+
+
 def _relu(source: Descriptor, result: Descriptor) -> Descriptor:
-    function = Descriptor(
+    return Descriptor(
+        Kind.OPERATION_POINTWISE,
+        {
+            Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR: _relu_function(),
+            Attribute.OPERATION_POINTWISE_XDESC: source,
+            Attribute.OPERATION_POINTWISE_YDESC: result,
+        },
+    )
+
+
+@remembered
+def _relu_function() -> Descriptor:
+    return Descriptor(
         Kind.POINTWISE,
         {
             Attribute.POINTWISE_MODE: PointwiseMode.RELU_FWD,
@@ -132,20 +157,13 @@ def _relu(source: Descriptor, result: Descriptor) -> Descriptor:
             Attribute.POINTWISE_RELU_UPPER_CLIP: math.inf,
         },
     )
-    return Descriptor(
-        Kind.OPERATION_POINTWISE,
-        {
-            Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR: function,
-            Attribute.OPERATION_POINTWISE_XDESC: source,
-            Attribute.OPERATION_POINTWISE_YDESC: result,
-        },
-    )
 
 
 def _operand(problem: ConvProblem, operand: Operand, shape: tuple[int, ...]) -> Descriptor:
-    return _tensor(operand, shape, DATA_TYPES[problem.dtype.name], virtual=False)
+    return _tensor(operand, shape, DATA_TYPES[problem.dtype], virtual=False)
 
 
+@remembered
 def _tensor(unique_id: int, shape: tuple[int, ...], data_type: DataType, *, virtual: bool) -> Descriptor:
     return Descriptor(
         Kind.TENSOR,

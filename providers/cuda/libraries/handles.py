@@ -22,19 +22,18 @@ class LibraryHandles:
         self._held: dict[_Create, int] = {}
 
     def cublaslt(self) -> int:
-        return self._handle(cublaslt_api.create_handle)
+        return self._held.get(cublaslt_api.create_handle) or self._acquire(cublaslt_api.create_handle)
 
     def cudnn(self) -> int:
-        return self._handle(cudnn_api.create_handle)
+        return self._held.get(cudnn_api.create_handle) or self._acquire(cudnn_api.create_handle)
 
-    def _handle(self, create: _Create) -> int:
-        if create not in self._held:
-            idle = _idle_handles.setdefault((self.device, create), deque())
-            try:
-                handle = idle.pop()
-            except IndexError:
-                with self.device.current():
-                    handle = create()
-            weakref.finalize(self, idle.append, handle).atexit = False
-            self._held[create] = handle
-        return self._held[create]
+    def _acquire(self, create: _Create) -> int:
+        idle = _idle_handles.setdefault((self.device, create), deque())
+        try:
+            handle = idle.pop()
+        except IndexError:
+            with self.device.current():
+                handle = create()
+        weakref.finalize(self, idle.append, handle).atexit = False
+        self._held[create] = handle
+        return handle

@@ -1,7 +1,8 @@
 """What the two ctypes layers share."""
 
 import ctypes
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from onnx_gpu.errors import EPFail
@@ -9,6 +10,17 @@ from onnx_gpu.errors import EPFail
 
 class StatusError(EPFail):
     """A library function returned a status other than success."""
+
+
+class Owned:
+    """An object of a library's, destroyed when collected. `weakref.finalize` would cost more than making one does."""
+
+    ptr = 0
+    _destroy: Callable[[int], int]
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.ptr and not is_finalizing():
+            self._destroy(self.ptr)
 
 
 def declare(library: ctypes.CDLL, signatures: Mapping[str, tuple[Any, ...]]) -> ctypes.CDLL:

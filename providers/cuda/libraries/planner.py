@@ -1,21 +1,20 @@
 """What planning has in common for both libraries: the check at first use, the cache, and the wording of refusals."""
 
-import dataclasses
-import functools
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from onnx_gpu.device.device import Device
 from onnx_gpu.errors import EPFail
+from onnx_gpu.providers.cuda.libraries.caches import remembered
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, GemmProblem, LibraryRefusal
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT32
 
 Problem = TypeVar("Problem", GemmProblem, ConvProblem)
 Plan = TypeVar("Plan")
 
 AMPERE = 80  # the first architecture with bfloat16 and TF32
-CACHED_PLANS = 4096  # per library: some eighty input shapes of a model with fifty different layers
 
 
 class Planner(Generic[Problem, Plan]):
@@ -32,7 +31,7 @@ class Planner(Generic[Problem, Plan]):
         self._check_known_answer = check_known_answer
         self._lock = threading.Lock()
         self._handles_or_refusal: dict[Device, LibraryHandles | str] = {}
-        self._cached_plan_or_refusal = functools.lru_cache(CACHED_PLANS)(self._plan_or_refusal)
+        self._cached_plan_or_refusal = remembered(self._plan_or_refusal)
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         # Refusals are kept as text: an exception would keep the frames of its first caller alive.
@@ -65,10 +64,10 @@ class Planner(Generic[Problem, Plan]):
 def _fitted_to(device: Device, problem: Problem) -> Problem:
     """The problem, with TF32 allowed only where the element type and the device have it."""
     before_ampere = device.properties.architecture < AMPERE
-    if before_ampere and problem.dtype.name == "bfloat16":
+    if before_ampere and problem.dtype == BFLOAT16:
         raise LibraryRefusal(f"bfloat16 needs compute capability {AMPERE / 10}")
-    if before_ampere or problem.dtype.name != "float32":
-        return dataclasses.replace(problem, allow_tf32=False)
+    if problem.allow_tf32 and (before_ampere or problem.dtype != FLOAT32):
+        return problem._replace(allow_tf32=False)
     return problem
 
 

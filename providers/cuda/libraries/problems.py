@@ -1,7 +1,9 @@
-"""What a library is asked to compute, with every size known. Problems are the keys of the plan caches."""
+"""What a library is asked to compute, with every size known. Problems are the keys of the plan caches.
 
-from dataclasses import dataclass
-from typing import Any, Literal
+They are tuples since those are by far the cheapest to build and to hash, which each new shape does for every layer.
+"""
+
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,8 +14,7 @@ class LibraryRefusal(Exception):
     """A library is missing, failed its known-answer check, or has no plan for a problem. The text says which."""
 
 
-@dataclass(frozen=True)
-class MatrixLayout:
+class MatrixLayout(NamedTuple):
     """Where a matrix's elements lie, counted in elements.
 
     Element (batch, row, column) is at `batch * batch_stride + row * leading + column`, or with row and column
@@ -26,14 +27,15 @@ class MatrixLayout:
     alignment: int = 256  # in bytes, of the first element's address
 
 
-@dataclass(frozen=True)
-class GemmProblem:
+class GemmProblem(NamedTuple):
     """out[batch, m, n] = activation(alpha * a[batch, m, k] @ b[batch, k, n] + beta * c[batch, m, n] + bias[n]).
 
     No size is 0. `out` and `c` are never transposed. The bias is contiguous and aligned to 256 bytes.
+
+    A product of int8 is exact, and its `out` is int32. It has no alpha, c, bias or activation.
     """
 
-    dtype: np.dtype[Any]  # float16, bfloat16, float32 or float64, for every operand
+    dtype: np.dtype[Any]  # float16, bfloat16, float32 or float64, for every operand; or int8
     batch: int
     m: int
     n: int
@@ -49,8 +51,7 @@ class GemmProblem:
     allow_tf32: bool = False
 
 
-@dataclass(frozen=True)
-class ConvProblem:
+class ConvProblem(NamedTuple):
     """y = relu(conv(x, w) + residual + bias), with two or three spatial axes; or, if `transposed`, y = conv^T(x, w).
 
     Shapes are in ONNX's order (N, C, spatial), as is the weights' for Conv and ConvTranspose. In memory every tensor

@@ -1,4 +1,3 @@
-import dataclasses
 import itertools
 
 import pytest
@@ -93,7 +92,7 @@ def test_engines_that_want_too_much_workspace_are_refused(monkeypatch):
     ("problem", "cause"),
     [
         (conv_problem(FLOAT64), "does not convolve float64"),
-        (dataclasses.replace(conv_problem(), y_shape=(2, 16, 6, 9)), "CUDNN_STATUS_BAD_PARAM"),
+        (conv_problem()._replace(y_shape=(2, 16, 6, 9)), "CUDNN_STATUS_BAD_PARAM"),
         (conv_problem(transposed=True, dilations=(2, 2), output_padding=(1, 1)), "CUDNN_STATUS_BAD_PARAM"),
     ],
     ids=["float64", "wrong output shape", "output padding as large as the stride"],

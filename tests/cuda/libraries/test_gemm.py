@@ -1,4 +1,3 @@
-import dataclasses
 import itertools
 
 import numpy as np
@@ -96,4 +95,4 @@ def test_the_workspace_is_bounded():
 )
 def test_refusals_give_the_cause(changes, cause):
     with pytest.raises(LibraryRefusal, match=f"cuBLASLt has no plan.*{cause}"):
-        plan_gemm(dataclasses.replace(gemm_problem(), **changes), get_device())
+        plan_gemm(gemm_problem()._replace(**changes), get_device())

@@ -14,6 +14,7 @@ from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import EPFail
 from onnx_gpu.providers.cuda.launch import Graph
 from onnx_gpu.providers.cuda.libraries import (
+    caches,
     cublaslt,
     cublaslt_api,
     cublaslt_descriptors,
@@ -56,13 +57,11 @@ def unchecked_device():
 
 
 def test_equal_problems_share_a_plan(library):
-    assert library.plan(library.problem, get_device()) is library.plan(
-        dataclasses.replace(library.problem), get_device()
-    )
+    assert library.plan(library.problem, get_device()) is library.plan(library.problem._replace(), get_device())
 
 
 def test_the_least_recently_used_plan_is_dropped(monkeypatch):
-    monkeypatch.setattr(planner, "CACHED_PLANS", 2)
+    monkeypatch.setattr(caches, "CAPACITY", 2)
     cache = planner.Planner("test", lambda problem, handles: object(), lambda handles: None)
     first, second, _, _, first_again, second_again = (
         cache.plan(gemm_problem(m=m), get_device()) for m in (1, 2, 1, 3, 1, 2)
@@ -73,8 +72,7 @@ def test_the_least_recently_used_plan_is_dropped(monkeypatch):
 
 def test_a_call_outlives_its_plan_and_handles(library):
     on_device = DeviceCase(library.case(library.problem))
-    for module in cublaslt, cudnn:
-        module._planner._cached_plan_or_refusal.cache_clear()
+    caches.forget_plans()
     gc.collect()
     on_device.case.assert_matches(on_device.run())
 
@@ -147,26 +145,23 @@ def test_a_failed_known_answer_check_is_final(library, unchecked_device, monkeyp
         with pytest.raises(LibraryRefusal, match="known-answer"):
             library.plan(library.problem, unchecked_device)
     with pytest.raises(LibraryRefusal, match="known-answer"):
-        library.plan(dataclasses.replace(library.problem, allow_tf32=True), unchecked_device)
+        library.plan(library.problem._replace(allow_tf32=True), unchecked_device)
 
 
 def test_the_known_answer_check_sees_a_matrix_read_in_the_wrong_order(unchecked_device, monkeypatch):
     describe = cublaslt_descriptors.describe_layouts
 
     def plain_b(problem):
-        return dataclasses.replace(problem, b=dataclasses.replace(problem.b, leading=problem.n, transposed=False))
+        return problem._replace(b=problem.b._replace(leading=problem.n, transposed=False))
 
     monkeypatch.setattr(cublaslt, "describe_layouts", lambda problem: describe(plain_b(problem)))
-    monkeypatch.setattr(
-        cublaslt,
-        "describe_matmul",
-        lambda problem, bias_address: cublaslt_descriptors.describe_matmul(plain_b(problem), bias_address),
-    )
+    monkeypatch.setattr(cublaslt, "arithmetic_of", lambda problem: cublaslt_descriptors.arithmetic_of(plain_b(problem)))
     with pytest.raises(LibraryRefusal, match="known-answer"):
         cublaslt.plan_gemm(CUBLASLT.problem, unchecked_device)
 
 
 def test_the_known_answer_check_sees_tensors_read_channels_first(unchecked_device, monkeypatch):
+    monkeypatch.setattr(cudnn_graph, "_tensor", cudnn_graph._tensor.__wrapped__)
     monkeypatch.setattr(cudnn_graph, "_channels_last_strides", lambda shape: np.ones(shape, np.uint8).strides)
     with pytest.raises(LibraryRefusal, match="known-answer"):
         cudnn.plan_conv(CUDNN.problem, unchecked_device)
@@ -175,7 +170,7 @@ def test_the_known_answer_check_sees_tensors_read_channels_first(unchecked_devic
 def test_bfloat16_is_refused_before_ampere(library, unchecked_device):
     unchecked_device.properties = dataclasses.replace(unchecked_device.properties, architecture=75)
     with pytest.raises(LibraryRefusal, match=r"bfloat16 needs compute capability 8\.0"):
-        library.plan(dataclasses.replace(library.problem, dtype=BFLOAT16), unchecked_device)
+        library.plan(library.problem._replace(dtype=BFLOAT16), unchecked_device)
 
 
 def test_the_known_answer_check_passes_on_an_emulator_that_only_counts(library, emulator, unchecked_device):

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 from types import SimpleNamespace
 
 import numpy as np
@@ -145,7 +144,7 @@ def test_too_small_a_workspace(recorder):
 
 def test_an_algorithm_from_another_problem(recorder):
     host = HostCase(recorder, gemm_problem())
-    host.plan._algorithm = HostCase(recorder, gemm_problem(m=6)).plan._algorithm
+    host.plan._algorithm = HostCase(recorder, gemm_problem(m=60)).plan._algorithm
     with fault(recorder, "another problem"):
         host.issue()
 
@@ -176,7 +175,7 @@ def test_the_heuristic_of_a_t4_refuses_bfloat16(recorder):
 def test_tf32_costs_precision(recorder, problem):
     if get_device().properties.architecture < 80:
         pytest.skip("once cuDNN has planned for a card without TF32, it may offer no TF32 engine for any other")
-    host = HostCase(recorder, dataclasses.replace(problem, allow_tf32=True))
+    host = HostCase(recorder, problem._replace(allow_tf32=True))
     host.issue().compute()
     assert 1e-4 < np.abs(host.output - host.case.expected).max() < 4e-3
 

@@ -13,16 +13,19 @@ from tests.emulator.libraries.operands import Operand
 from tests.emulator.libraries.stand_in import Gpu, StandIn, check_operands, require
 
 _STATUS_INVALID_VALUE, _STATUS_NOT_SUPPORTED = 7, 15
-_R_32F, _R_64F, _R_16F, _R_16BF = 0, 1, 2, 14
-_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
+_R_32F, _R_64F, _R_16F, _R_8I, _R_32I, _R_16BF = 0, 1, 2, 3, 10, 14
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32I, _COMPUTE_32F_FAST_TF32 = 68, 70, 72, 77
 _DEFAULT, _RELU, _BIAS, _GELU = 1, 2, 4, 32
 _EPILOGUES = {_DEFAULT, _RELU, _GELU, _BIAS, _RELU | _BIAS, _GELU | _BIAS}
 _DTYPES = {_R_32F: np.float32, _R_64F: np.float64, _R_16F: np.float16, _R_16BF: ml_dtypes.bfloat16}
+_DTYPES |= {_R_8I: np.int8, _R_32I: np.int32}
+_SCALARS = {_R_32F: c_float, _R_64F: c_double, _R_32I: c_int32}
 _COMPUTE_AND_SCALE_TYPES = {
     _R_32F: {(_COMPUTE_32F, _R_32F), (_COMPUTE_32F_FAST_TF32, _R_32F)},
     _R_64F: {(_COMPUTE_64F, _R_64F)},
     _R_16F: {(_COMPUTE_32F, _R_32F)},
     _R_16BF: {(_COMPUTE_32F, _R_32F)},
+    _R_32I: {(_COMPUTE_32I, _R_32I)},
 }
 
 # Attribute numbers and C types, in the order of the fields they are read into.
@@ -35,6 +38,9 @@ _MIN_ALIGNMENTS = (5, c_uint32), (6, c_uint32), (7, c_uint32), (8, c_uint32)
 # Real algorithms ask for workspace when they split a long k, so callers must cope both with some and with none.
 _SHORTEST_SPLIT_K, _SPLIT_K_WORKSPACE_BYTES = 64, 4096
 _FULL_ALIGNMENT = 256
+_WIDEST_ACCESS = 16
+_INT8_MULTIPLE = 4
+_LAYOUT_BYTES, _MATMUL_BYTES = 64, 256  # of the opaque structures
 
 
 class _Layout(NamedTuple):
@@ -76,11 +82,12 @@ class _Problem(NamedTuple):
             require(all(0 < size < 2**31 for size in (*layout.shape(), layout.batch)), f"{name} has a bad size")
             require(layout.leading >= layout.rows, f"{name} has a leading dimension below its {layout.rows} rows")
             require(layout.batch_stride >= 0, f"{name} has a negative batch stride")
-            require((layout.data_type, layout.batch) == (self.d.data_type, self.d.batch), f"{name} is unlike D")
+            data_type = _R_8I if self.d.data_type == _R_32I and name in "AB" else self.d.data_type
+            require((layout.data_type, layout.batch) == (data_type, self.d.batch), f"{name} does not suit D")
         require(self.d.batch == 1 or self.d.batch_stride, "every batch writes the same D")
         require({self.transpose_a, self.transpose_b} <= {0, 1}, "an operation is neither N nor T")
         (m, k), (k_of_b, n) = self.a.shape(self.transpose_a), self.b.shape(self.transpose_b)
-        require(k == k_of_b and (m, n) == self.c.shape() == self.d.shape(), f"the shapes disagree in {self}")
+        require(k == k_of_b and (m, n) == self.c.shape() == self.d.shape(), f"the shapes disagree at {m, n, k}")
         require(self.epilogue in _EPILOGUES, f"epilogue {self.epilogue} is unknown")
         require(self.pointer_mode == 0, "alpha and beta are not on the host")
         require(
@@ -88,16 +95,44 @@ class _Problem(NamedTuple):
             f"compute type {self.compute_type} and scale type {self.scale_type} do not suit type {self.d.data_type}",
         )
 
+    @property
+    def k(self) -> int:
+        return self.a.shape(self.transpose_a)[1]
+
+    @property
+    def layouts(self) -> tuple[_Layout, ...]:
+        return self.a, self.b, self.c, self.d
+
+    @property
+    def kind(self) -> int:
+        """Equal for the problems that one algorithm may serve."""
+        return hash((self.compute_type, self.transpose_a, self.transpose_b, self.epilogue, self.a.data_type))
+
+    @property
+    def access_bytes(self) -> int:
+        """The widest access that stays aligned and within a column, in every matrix."""
+        sizes = (
+            math.gcd(each.rows, each.leading) * np.dtype(_DTYPES[each.data_type]).itemsize for each in self.layouts
+        )
+        return math.gcd(_WIDEST_ACCESS, *sizes)
+
+    def meets_int8_rules(self, alignments: list[int]) -> bool:
+        """Those that cublasLtMatmul's documentation gives for int8 in the ordinary, column-major order."""
+        sizes = self.d.rows, self.k, *(layout.leading for layout in self.layouts), *alignments
+        is_plain_tn = (self.transpose_a, self.transpose_b, self.epilogue) == (1, 0, _DEFAULT)
+        return is_plain_tn and all(size % _INT8_MULTIPLE == 0 for size in sizes)
+
 
 class _Algorithm(ctypes.Structure):
     """The 64 opaque bytes of an algorithm, which we fill with what the heuristic was told."""
 
     _fields_ = (
-        ("problem_hash", c_int64),
+        ("kind", c_int64),
         ("workspace_bytes", c_uint64),
         ("alignments", c_uint64 * 4),
         ("bias_alignment", c_uint64),
-        ("unused", c_uint64),
+        ("access_bytes", c_uint32),
+        ("serial", c_uint32),
     )
 
 
@@ -114,8 +149,12 @@ class CublasLtStandIn(StandIn):
             self.real(f"cublasLt{family}GetAttribute", c_void_p, c_int, c_void_p, c_size_t, c_void_p)
             for family in ("MatrixLayout", "MatmulDesc", "MatmulPreference")
         )
+        self._vouched_for: set[int] = set()  # hashes of an algorithm and a problem
+        self._layouts: dict[bytes, _Layout] = {}
+        self._operations: dict[bytes, tuple[int, ...]] = {}
         self.replace("cublasLtCreate", self.create_handle, c_void_p)
         self.replace("cublasLtMatmulAlgoGetHeuristic", self._heuristic, *[c_void_p] * 7, c_int, c_void_p, c_void_p)
+        self.replace("cublasLtMatmulAlgoCheck", self._check_algorithm, *[c_void_p] * 8)
         self.replace("cublasLtMatmul", self._matmul, *[c_void_p] * 14, c_size_t, c_void_p)
 
     def _heuristic(self, handle: int, matmul: int, *rest: int) -> int:
@@ -127,15 +166,39 @@ class CublasLtStandIn(StandIn):
             return _STATUS_NOT_SUPPORTED
         alignments = [_read(self._get_preference, preference, *attribute) for attribute in _MIN_ALIGNMENTS]
         require(all(alignment.bit_count() == 1 for alignment in alignments), "an alignment is no power of two")
-        _, k = problem.a.shape(problem.transpose_a)
-        wanted = _SPLIT_K_WORKSPACE_BYTES if k >= _SHORTEST_SPLIT_K else 0
+        if problem.a.data_type == _R_8I and not problem.meets_int8_rules(alignments):
+            return _STATUS_NOT_SUPPORTED
+        wanted = _SPLIT_K_WORKSPACE_BYTES if problem.k >= _SHORTEST_SPLIT_K else 0
         workspace_bytes = min(wanted, _read(self._get_preference, preference, *_MAX_WORKSPACE_BYTES))
         bias_alignment = math.gcd(_read(self._get_matmul, matmul, *_BIAS_POINTER), _FULL_ALIGNMENT)
 
         result = _HeuristicResult.from_address(results)
-        result.algorithm = _Algorithm(hash(problem), workspace_bytes, tuple(alignments), bias_alignment)
+        result.algorithm = _Algorithm(
+            problem.kind,
+            workspace_bytes,
+            tuple(alignments),
+            bias_alignment,
+            problem.access_bytes,
+            len(self._vouched_for),
+        )
+        self._vouched_for.add(hash((bytes(result.algorithm), problem)))
         result.workspace_bytes, result.state = workspace_bytes, 0
         c_int.from_address(found).value = 1
+        return 0
+
+    def _check_algorithm(self, handle: int, matmul: int, *rest: int) -> int:
+        """Like the real check, it sees no addresses, and does not fill in the result's algorithm."""
+        *layouts, algorithm_at, result_at = rest
+        self.require_handle(handle)
+        problem, algorithm = self._read_problem(matmul, *layouts), _Algorithm.from_address(algorithm_at)
+        if algorithm.kind != problem.kind:
+            return _STATUS_INVALID_VALUE
+        splits_too_short_a_k = algorithm.workspace_bytes and problem.k < _SHORTEST_SPLIT_K
+        if splits_too_short_a_k or problem.access_bytes < algorithm.access_bytes:
+            return _STATUS_NOT_SUPPORTED
+        result = _HeuristicResult.from_address(result_at)
+        result.workspace_bytes, result.state = algorithm.workspace_bytes, 0
+        self._vouched_for.add(hash((bytes(algorithm), problem)))
         return 0
 
     def _matmul(self, handle: int, matmul: int, *rest: int) -> None:
@@ -145,9 +208,12 @@ class CublasLtStandIn(StandIn):
         problem = self._read_problem(matmul, a_layout, b_layout, c_layout, d_layout)
         require(algorithm_at, "without an algorithm, every call would run the heuristic")
         algorithm = _Algorithm.from_address(algorithm_at)
-        require(algorithm.problem_hash == hash(problem), "the algorithm was chosen for another problem")
+        require(
+            hash((bytes(algorithm), problem)) in self._vouched_for,
+            "the algorithm was chosen for another problem, and not checked for this one",
+        )
         require(workspace_bytes >= algorithm.workspace_bytes, "the workspace is smaller than the algorithm needs")
-        scalar = c_double if problem.scale_type == _R_64F else c_float
+        scalar = _SCALARS[problem.scale_type]
         alpha, beta = scalar.from_address(alpha_at).value, scalar.from_address(beta_at).value
 
         a_alignment, b_alignment, c_alignment, d_alignment = algorithm.alignments
@@ -177,15 +243,23 @@ class CublasLtStandIn(StandIn):
         )
 
     def _read_problem(self, matmul: int, *layouts: int) -> _Problem:
-        problem = _Problem(
-            *(_read(self._get_matmul, matmul, *attribute) for attribute in _MATMUL_ATTRIBUTES),
-            *(
-                _Layout(*(_read(self._get_layout, layout, *attribute) for attribute in _LAYOUT_ATTRIBUTES))
-                for layout in layouts
-            ),
-        )
+        problem = _Problem(*self._read_operation(matmul), *map(self._read_layout, layouts))
         problem.check()
         return problem
+
+    # A descriptor lies wholly in its opaque structure, so equal bytes spare the calls that read it.
+
+    def _read_operation(self, matmul: int) -> tuple[int, ...]:
+        state = ctypes.string_at(matmul, _MATMUL_BYTES)
+        if state not in self._operations:
+            self._operations[state] = tuple(_read(self._get_matmul, matmul, *each) for each in _MATMUL_ATTRIBUTES)
+        return self._operations[state]
+
+    def _read_layout(self, layout: int) -> _Layout:
+        state = ctypes.string_at(layout, _LAYOUT_BYTES)
+        if state not in self._layouts:
+            self._layouts[state] = _Layout(*(_read(self._get_layout, layout, *each) for each in _LAYOUT_ATTRIBUTES))
+        return self._layouts[state]
 
 
 def _read(getter: Any, descriptor: int, attribute: int, c_type: Any) -> int:
@@ -208,7 +282,7 @@ def _multiply(d: Operand, inputs: dict[str, Operand], alpha: float, beta: float,
         result = np.maximum(result, 0)
     if epilogue & _GELU:
         result = _gelu_tanh(result)
-    d.array()[...] = result
+    d.array()[...] = result.astype(np.int64) if d.dtype == np.int32 else result  # an integer sum wraps
 
 
 def _gelu_tanh(x: NDArray[Any]) -> NDArray[Any]:

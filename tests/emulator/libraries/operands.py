@@ -40,8 +40,9 @@ class Operand:
         return np.ndarray(self.shape, self.dtype, memory, 0, [stride * self.dtype.itemsize for stride in self.strides])
 
     def load(self, *, tf32: bool = False) -> NDArray[Any]:
-        """The values in the type that the library computes in."""
-        values = self.array().astype(np.float64 if self.dtype == np.float64 else np.float32, copy=False)
+        """The values in the type that the library computes in; or for integers, in one whose sums are exact."""
+        is_wide = self.dtype == np.float64 or self.dtype.kind == "i"
+        values = self.array().astype(np.float64 if is_wide else np.float32, copy=False)
         return round_to_tf32(values) if tf32 else values
 
     def overlaps(self, other: "Operand") -> bool:

@@ -1,0 +1,46 @@
+"""All that the bindings remember for the process: plans, the choices behind them, and descriptors."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Choice = TypeVar("_Choice")
+
+CAPACITY = 4096  # of each cache: some eighty input shapes of a model with fifty different layers
+
+_clearers: list[Callable[[], None]] = []
+
+
+def remembered(function: _Function) -> _Function:
+    """Keeps the most recently used results. Threads share them, so they must never change."""
+    cached = functools.lru_cache(CAPACITY)(function)
+    _clearers.append(cached.cache_clear)
+    return cast(_Function, cached)
+
+
+class Choices(Generic[_Choice]):
+    """What a heuristic chose for each neighbourhood of problems, oldest first. A planner's lock guards it."""
+
+    def __init__(self) -> None:
+        self._choices: dict[Hashable, _Choice] = {}
+        _clearers.append(self._choices.clear)
+
+    def get(self, neighbourhood: Hashable) -> _Choice | None:
+        return self._choices.get(neighbourhood)
+
+    def put(self, neighbourhood: Hashable, choice: _Choice) -> None:
+        self._choices[neighbourhood] = choice
+        if len(self._choices) > CAPACITY:
+            del self._choices[next(iter(self._choices))]
+
+
+def magnitude(size: int) -> int:
+    """Equal for sizes up to the same power of two. Further apart, the best tile size changes."""
+    return (size - 1).bit_length()
+
+
+def forget_plans() -> None:
+    """Make the next problems cost what they would in a new process, less the check at first use. For measurements."""
+    for clear in _clearers:
+        clear()

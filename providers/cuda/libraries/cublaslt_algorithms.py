@@ -1,0 +1,71 @@
+"""Choosing a product's algorithm: that of a nearby size if it fits, and otherwise the heuristic's first."""
+
+import ctypes
+import math
+from collections.abc import Hashable
+
+from onnx_gpu.providers.cuda.libraries import cublaslt_api
+from onnx_gpu.providers.cuda.libraries.caches import Choices, magnitude
+from onnx_gpu.providers.cuda.libraries.cublaslt_api import Algorithm, HeuristicResult
+from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import (
+    FULL_ALIGNMENT,
+    MAX_WORKSPACE_BYTES,
+    WIDEST_ACCESS,
+    Arithmetic,
+    Layouts,
+    address_alignments,
+    describe_matmul,
+    describe_preference,
+)
+from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
+from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal
+
+_choices: Choices[Algorithm] = Choices()
+
+
+def choose_algorithm(
+    problem: GemmProblem, arithmetic: Arithmetic, layouts: Layouts, handles: LibraryHandles
+) -> tuple[Algorithm, int]:
+    """The algorithm, and the bytes of workspace that it needs at this size."""
+    alignments = address_alignments(problem)
+    neighbourhood = handles.device, arithmetic, alignments, _size_class(problem)
+    # The library reads nothing from the bias's address here but its alignment.
+    matmul = describe_matmul(arithmetic, FULL_ALIGNMENT if problem.bias else 0)
+    described = handles.cublaslt(), matmul.ptr, layouts.a.ptr, layouts.b.ptr, layouts.c.ptr, layouts.d.ptr
+    result = HeuristicResult()
+
+    if (nearby := _choices.get(neighbourhood)) is not None:
+        status = cublaslt_api.library().cublasLtMatmulAlgoCheck(*described, ctypes.byref(nearby), ctypes.byref(result))
+        if status == 0 and result.workspaceSize <= MAX_WORKSPACE_BYTES:
+            return nearby, result.workspaceSize
+
+    preference, found = describe_preference(problem.dtype, alignments), ctypes.c_int()
+    cublaslt_api.call(
+        "cublasLtMatmulAlgoGetHeuristic", *described, preference.ptr, 1, ctypes.byref(result), ctypes.byref(found)
+    )
+    if found.value == 0 or result.state != 0:
+        raise LibraryRefusal("its heuristic offers no algorithm")
+    _choices.put(neighbourhood, result.algo)
+    return result.algo, result.workspaceSize
+
+
+def _size_class(problem: GemmProblem) -> Hashable:
+    """Equal for sizes of one magnitude whose lines allow equally wide accesses.
+
+    The widths are part of it both ways: the check does not promise to notice an algorithm whose accesses are too wide,
+    and it would pass one whose accesses are needlessly narrow.
+    """
+    m, n, k, a, b, c = problem.m, problem.n, problem.k, problem.a, problem.b, problem.c
+    lanes = WIDEST_ACCESS // problem.dtype.itemsize
+    return (
+        problem.dtype,
+        magnitude(problem.batch),
+        magnitude(m),
+        magnitude(n),
+        magnitude(k),
+        math.gcd(lanes, a.leading, m if a.transposed else k),
+        math.gcd(lanes, b.leading, k if b.transposed else n),
+        math.gcd(lanes, problem.out.leading, n),
+        c and math.gcd(lanes, c.leading),
+        problem.batch > 1 and (a.batch_stride == 0, b.batch_stride == 0),
+    )
