@@ -25,45 +25,9 @@ struct AttentionTiling {
   static_assert(KeyWarps * rows * record_size * sizeof(float) <= SharedBytes);
 };
 
-struct AttentionRow { index_t batch, head, query; };
-
-// Q, K or V. `elements` is either a pointer, with each row whole, aligned and at `row_start`; or a function.
-template <class Elements, class RowStart> struct AttentionInput {
-  Elements elements;
-  RowStart row_start;
-
-  // Fills a tile from the rows that `locate` gives for 0 to count - 1. The rest is zeros, and is not read.
-  template <int Rows, int Threads, class T, int Size, class Locate>
-  INLINE void copy_to(SharedRows<T, Size> tile, index_t count, Locate locate) const {
-    constexpr int Width = chunk_size<T>, Chunks = tile.width / Width;
-    constexpr bool is_pointer = is_same<Elements, const T*>;
-#pragma unroll(is_pointer ? 32 : 1)
-    for (unsigned first = 0; first < Rows * Chunks; first += Threads) {
-      const unsigned chunk = first + threadIdx.x % Threads;
-      if (Rows * Chunks % Threads && chunk >= Rows * Chunks) break;
-      const int row = chunk / Chunks, column = chunk % Chunks * Width;
-      const bool is_read = row < count && column < Size;
-      const auto [batch, head, position] = locate(row < count ? row : 0);
-      if constexpr (is_pointer) {
-        start_copy(tile.at(row, column), elements + row_start(batch, head, position) + (column < Size ? column : 0), is_read);
-      } else {
-        Pack<T, Width> pack{};
-        if (is_read) {
-#pragma unroll
-          for (int at = 0; at < Width; ++at)
-            if (Size % Width == 0 || column + at < Size) pack.lane[at] = convert<T>(elements(batch, head, position, column + at));
-        }
-        store_pack(tile.at(row, column), pack);
-      }
-    }
-  }
-};
-
 // One warp's rows, over the keys that it has seen. A lane has a share in rows g, g + 8, and so on.
 template <class Tiling> struct RunningSoftmax {
-  static constexpr int RowTiles = Tiling::warp_rows / 16, KeyTiles = Tiling::warp_keys / 8;
-  static constexpr int ValueTiles = Tiling::ValueRows::width / 8;
-  using Scores = float[RowTiles][KeyTiles][4];
+  static constexpr int RowTiles = Tiling::warp_rows / 16, ValueTiles = Tiling::ValueRows::width / 8;
   float peaks[2 * RowTiles], totals[RowTiles][4] = {}, sums[RowTiles][ValueTiles][4] = {};
 
   INLINE RunningSoftmax() {
@@ -71,25 +35,19 @@ template <class Tiling> struct RunningSoftmax {
     for (int row = 0; row < 2 * RowTiles; ++row) peaks[row] = lowest_peak;
   }
 
-  // Replaces each score by `change(which of the lane's rows, which of the warp's keys, score)`.
-  template <class Change> static INLINE void update(Scores& scores, Change change) {
-#pragma unroll
-    for (int own = 0; own < 2 * KeyTiles; ++own) {
-#pragma unroll
-      for (int row = 0; row < 2 * RowTiles; ++row) {
-        float& score = scores[row / 2][own / 2][row % 2 * 2 + own % 2];
-        score = change(row, int(own / 2 * 8 + threadIdx.x % 4 * 2 + own % 2), score);
-      }
-    }
-  }
-
-  INLINE void take_in(Scores& logits, typename Tiling::ValueRows values) {
+  // Takes in the first `Keys` of `k` and `v`. `logit` takes which of the lane's rows, which key, and their product.
+  template <int Keys, class Logit>
+  INLINE void take_in(typename Tiling::KeyRows q, typename Tiling::KeyRows k, typename Tiling::ValueRows v, Logit logit) {
+    constexpr int KeyTiles = Keys / 8;
+    float scores[RowTiles][KeyTiles][4] = {};
+    Tiling::Products::score(scores, q, k);
+    update(scores, logit);
 #pragma unroll
     for (int row = 0; row < 2 * RowTiles; ++row) {
       const int i = row / 2, at = row % 2 * 2;
       float peak = peaks[row];
 #pragma unroll
-      for (int j = 0; j < KeyTiles; ++j) peak = fmaxf(peak, fmaxf(logits[i][j][at], logits[i][j][at + 1]));
+      for (int j = 0; j < KeyTiles; ++j) peak = fmaxf(peak, fmaxf(scores[i][j][at], scores[i][j][at + 1]));
       peak = fmaxf(peak, __shfl_xor_sync(0xffffffff, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(0xffffffff, peak, 2));
       const float fading = weight_below(peak, peaks[row]);
@@ -98,8 +56,8 @@ template <class Tiling> struct RunningSoftmax {
 #pragma unroll
       for (int n = 0; n < ValueTiles; ++n) sums[i][n][at] *= fading, sums[i][n][at + 1] *= fading;
     }
-    update(logits, [&](int row, int, float logit) { return weight_below(peaks[row], logit); });
-    Tiling::Products::accumulate(sums, totals, logits, values);
+    update(scores, [&](int row, int, float score) { return weight_below(peaks[row], score); });
+    Tiling::Products::accumulate(sums, totals, scores, v);
   }
 
   INLINE void store(float* records) const {
@@ -114,6 +72,18 @@ template <class Tiling> struct RunningSoftmax {
         store_pack(record + 8 * n + lane % 4 * 2, Pack<float, 2>{{sums[i][n][at], sums[i][n][at + 1]}});
     }
   }
+
+ private:
+  template <int KeyTiles, class Change> static INLINE void update(float (&scores)[RowTiles][KeyTiles][4], Change change) {
+#pragma unroll
+    for (int own = 0; own < 2 * KeyTiles; ++own) {
+#pragma unroll
+      for (int row = 0; row < 2 * RowTiles; ++row) {
+        float& score = scores[row / 2][own / 2][row % 2 * 2 + own % 2];
+        score = change(row, own / 2 * 8 + int(threadIdx.x % 4) * 2 + own % 2, score);
+      }
+    }
+  }
 };
 
 // Calls `finish(row of the result, split, column, part)` for each chunk of each row, over each of `splits` runs of keys.
@@ -124,8 +94,8 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
                             V v_elements, VStart v_start, Logit logit, FirstKey first_key, EndKey end_key,
                             index_t batches, index_t kv_heads, index_t group, index_t queries) {
   using T = typename Tiling::T;
-  using Softmax = RunningSoftmax<Tiling>;
   constexpr int Rows = Tiling::rows, Keys = Tiling::keys, Threads = Tiling::threads;
+  constexpr int WarpKeys = Tiling::warp_keys, EdgeKeys = WarpKeys > 16 ? WarpKeys / 2 : 16;
   const AttentionInput<Q, QStart> q{q_elements, q_start};
   const AttentionInput<K, KStart> k{k_elements, k_start};
   const AttentionInput<V, VStart> v{v_elements, v_start};
@@ -136,7 +106,7 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
   float* const records = reinterpret_cast<float*>(attention_memory);
 
   const int warp = threadIdx.x % Threads / 32, key_warp = warp % Tiling::key_warps;
-  const int warp_row = warp / Tiling::key_warps * Tiling::warp_rows, warp_key = key_warp * Tiling::warp_keys;
+  const int warp_row = warp / Tiling::key_warps * Tiling::warp_rows, warp_key = key_warp * WarpKeys;
   const index_t rows = queries * group, row_tiles = unsigned_div(rows + Rows - 1, Rows);
 
   for (index_t task = blockIdx.x; task < batches * kv_heads * splits * row_tiles; task += gridDim.x) {
@@ -149,8 +119,8 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
       const index_t stacked = min(first_row + row, rows - 1);
       return {batch, kv_head * group + unsigned_mod(stacked, group), unsigned_div(stacked, group)};
     };
-    const auto first_of = [&](int row) { return index_t(first_key(batch, locate(row).query)); };
-    const auto end_of = [&](int row) { return index_t(end_key(batch, locate(row).query)); };
+    const auto first_of = [&](int row) { return index_t(first_key(batch, locate(row).position)); };
+    const auto end_of = [&](int row) { return index_t(end_key(batch, locate(row).position)); };
 
     const index_t seen = max(end_of(Rows - 1) - first_of(0), index_t(0));
     const index_t share = unsigned_div(unsigned_div(seen + Keys - 1, Keys) + splits - 1, splits) * Keys;
@@ -167,10 +137,11 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
 
     // Some row of the warp sees the keys in the first range, and every row those in the second.
     const int last_row = warp_row + Tiling::warp_rows - 1;
-    const index_t some_first = first_of(warp_row), some_end = warp_row < row_count ? end_of(last_row) : 0;
-    const index_t all_first = first_of(last_row), all_end = end_of(warp_row);
+    const bool has_rows = warp_row < row_count;
+    const index_t some_first = first_of(warp_row), some_end = has_rows ? end_of(last_row) : 0;
+    const index_t all_first = first_of(last_row), all_end = has_rows ? end_of(warp_row) : 0;
     const int lane_row = warp_row + threadIdx.x % 32 / 4;
-    Softmax softmax;
+    RunningSoftmax<Tiling> softmax;
     int stage = 0;
     for (index_t first = begin; first < end; first += Keys, stage = (stage + 1) % Tiling::stages) {
       if constexpr (Tiling::stages == 1) {
@@ -178,28 +149,41 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
         fetch(first, 0);
       }
       await_copies();
+      if constexpr (Tiling::Products::template takes_tf32<T>) {
+        if (first == begin) round_to_tf32<Rows, Threads>(q_tile);
+        round_to_tf32<Keys, Threads>(k_tiles.from(stage * Keys));
+        round_to_tf32<Keys, Threads>(v_tiles.from(stage * Keys));
+      }
       __syncthreads();
       if (Tiling::stages == 2 && first + Keys < end) fetch(first + Keys, stage ^ 1);
 
-      const index_t own_first = first + warp_key, own_end = own_first + Tiling::warp_keys;
-      if (own_first >= some_end || own_end <= some_first) continue;
-      typename Softmax::Scores scores = {};
-      Tiling::Products::score(scores, q_tile.from(warp_row), k_tiles.from(stage * Keys + warp_key));
       const auto logit_at = [&](int row, index_t key, float product) {
         const AttentionRow at = locate(lane_row + 8 * row);
-        return logit(batch, at.head, at.query, key, product);
+        return logit(batch, at.head, at.position, key, product);
       };
-      if (own_first >= all_first && own_end <= all_end) {
-        Softmax::update(scores, [&](int row, int key, float product) { return logit_at(row, own_first + key, product); });
-      } else {
-        Softmax::update(scores, [&](int row, int own, float product) {
-          const index_t key = own_first + own;
+      const auto own_q = q_tile.from(warp_row), own_k = k_tiles.from(stage * Keys + warp_key);
+      const auto own_v = v_tiles.from(stage * Keys + warp_key);
+      const index_t own_first = first + warp_key;
+      if constexpr (WarpKeys > EdgeKeys) {
+        if (own_first >= all_first && own_first + WarpKeys <= all_end) {
+          softmax.template take_in<WarpKeys>(own_q, own_k, own_v, [&](int row, int key, float product) {
+            return logit_at(row, own_first + key, product);
+          });
+          continue;
+        }
+      }
+      // At the edge of a range every key is tested. Smaller steps let more of those beyond it be skipped.
+#pragma unroll 1
+      for (int step = 0; step < WarpKeys && own_first + step < some_end; step += EdgeKeys) {
+        if (own_first + step + EdgeKeys <= some_first) continue;
+        const auto logit_if_seen = [&](int row, int key_in_step, float product) {
+          const index_t key = own_first + step + key_in_step;
           const float value = logit_at(row, min(key, end - 1), product);
           const bool is_seen = (key >= first_of(lane_row + 8 * row)) & (key < end_of(lane_row + 8 * row));
           return is_seen ? value : -__int_as_float(0x7f800000);
-        });
+        };
+        softmax.template take_in<EdgeKeys>(own_q, own_k.from(step), own_v.from(step), logit_if_seen);
       }
-      softmax.take_in(scores, v_tiles.from(stage * Keys + warp_key));
     }
 
     // Going through shared memory joins the warps that shared the keys, and gives each thread 16 bytes of the result.
@@ -217,7 +201,7 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
 #pragma unroll
       for (int other = 1; other < Tiling::key_warps; ++other) part.merge(part_of(other));
       const AttentionRow at = locate(row);
-      finish((batch * queries + at.query) * kv_heads * group + at.head, split, column, part);
+      finish((batch * queries + at.position) * kv_heads * group + at.head, split, column, part);
     }
     __syncthreads();
   }

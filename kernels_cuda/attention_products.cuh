@@ -3,29 +3,24 @@
 // Both keep their results as 16 x 8 tiles in the layout of `tensor_cores.cuh`, so the kernel around them is the same.
 //   score:      products += q * transpose(k)
 //   accumulate: sums += weights * v, and every column of totals += the sum of its row's weights
-#include "tensor_cores.cuh"
-
-// Rows of `Size` elements, padded with zeros to whole fragments. The extra chunk makes their distance an odd number of
-// chunks, so any eight neighbouring rows lie in different banks.
-template <class T, int Size> struct SharedRows {
-  static constexpr int width = (Size + 15) / 16 * 16, pitch = width + chunk_size<T>;
-  T* first;
-  INLINE T* at(int row, int column = 0) const { return first + row * pitch + column; }
-  INLINE SharedRows from(int row) const { return {at(row)}; }
-};
+#include "attention_tiles.cuh"
 
 struct TensorCoreProducts {
+  template <class T> static constexpr bool takes_tf32 = is_same<T, float>;
+
   template <class T, int Size, int RowTiles, int KeyTiles>
   static INLINE void score(float (&products)[RowTiles][KeyTiles][4], SharedRows<T, Size> q, SharedRows<T, Size> k) {
     const int lane = threadIdx.x % 32;
+    const uint32_t q_row = q.address(lane % 16, lane / 16 * chunk_size<T>);
+    const uint32_t k_row = k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2 * chunk_size<T>);
 #pragma unroll
     for (int column = 0; column < q.width; column += 2 * chunk_size<T>) {
       uint32_t a[RowTiles][4], b[4];
 #pragma unroll
-      for (int i = 0; i < RowTiles; ++i) load_operand(a[i], q.at(16 * i + lane % 16, column + lane / 16 * chunk_size<T>));
+      for (int i = 0; i < RowTiles; ++i) load_matrices(a[i], q_row + q.offset(16 * i, column));
 #pragma unroll
       for (int j = 0; j < KeyTiles; j += 2) {
-        load_operand(b, k.at(8 * j + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * chunk_size<T>));
+        load_matrices(b, k_row + k.offset(8 * j, column));
 #pragma unroll
         for (int i = 0; i < RowTiles; ++i) {
           multiply_fragments<T>(products[i][j], a[i], b[0], b[1]);
@@ -54,9 +49,9 @@ struct TensorCoreProducts {
         if constexpr (is_same<T, float>) {
 #pragma unroll
           for (int word = 0; word < 4; ++word)
-            b[word] = nearest_tf32(*v.at(8 * j + lane % 4 * 2 + word % 2, 8 * (n + word / 2) + lane / 4));
+            b[word] = __float_as_uint(*v.at(8 * j + lane % 4 * 2 + word % 2, 8 * (n + word / 2) + lane / 4));
         } else {
-          load_transposed_matrices(b, v.at(8 * j + lane % 16, 8 * (n + lane / 16)));
+          load_transposed_matrices(b, v.address(lane % 16, lane / 16 * 8) + v.offset(8 * j, 8 * n));
         }
 #pragma unroll
         for (int i = 0; i < RowTiles; ++i) {
@@ -68,27 +63,22 @@ struct TensorCoreProducts {
   }
 
  private:
-  template <class T> static INLINE void load_operand(uint32_t (&words)[4], const T* row) {
-    load_matrices(words, row);
-    if constexpr (is_same<T, float>) {
-#pragma unroll
-      for (int word = 0; word < 4; ++word) words[word] = nearest_tf32(__uint_as_float(words[word]));
-    }
-  }
-
   // Tiles of sums as a left operand, with no traffic between lanes. For TF32 a lane should hold keys t and t + 4, but
-  // has 2t and 2t + 1; a sum's order is free, so `accumulate` reads the values in that order too.
+  // has 2t and 2t + 1; a sum's order is free, so `accumulate` reads the values in that order too. TF32 weights
+  // are left to be truncated, as their totals shrink with them.
   template <class T> static INLINE void as_operand(uint32_t (&words)[4], const float (*tiles)[4]) {
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       const int chunk = word / 2, row = word % 2;
-      if constexpr (is_same<T, float>) words[word] = nearest_tf32(tiles[0][2 * row + chunk]);
+      if constexpr (is_same<T, float>) words[word] = __float_as_uint(tiles[0][2 * row + chunk]);
       else words[word] = nearest_pair<T>(tiles[chunk][2 * row], tiles[chunk][2 * row + 1]);
     }
   }
 };
 
 struct StrictProducts {
+  template <class T> static constexpr bool takes_tf32 = false;
+
   template <class T, int Size, int RowTiles, int KeyTiles>
   static INLINE void score(float (&products)[RowTiles][KeyTiles][4], SharedRows<T, Size> q, SharedRows<T, Size> k) {
     const int lane = threadIdx.x % 32;

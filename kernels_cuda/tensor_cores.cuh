@@ -7,15 +7,17 @@
 // How many elements make a chunk: the 16 bytes that one copy moves, and that make one row of an `ldmatrix`.
 template <class T> constexpr int chunk_size = 16 / sizeof(T);
 
+// Addresses in shared memory are 32 bits. Offsets added to one, and not to a pointer, fold into the instructions.
 INLINE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
 
 // Copies a chunk to shared memory, or fills it with zeros and reads nothing. It may land as late as `await_copies`.
-INLINE void start_copy(void* target, const void* source, bool is_read) {
+INLINE void start_copy(uint32_t target, const void* source, bool is_read) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(target)), "l"(source), "r"(is_read ? 16 : 0) : "memory");
+               :: "r"(target), "l"(source), "r"(is_read ? 16 : 0) : "memory");
 #else
-  *static_cast<uint4*>(target) = is_read ? *static_cast<const uint4*>(source) : uint4{};
+  const uint4 chunk = is_read ? *static_cast<const uint4*>(source) : uint4{};
+  *static_cast<uint4*>(__cvta_shared_to_generic(target)) = chunk;
 #endif
 }
 
@@ -27,22 +29,22 @@ INLINE void await_copies() {
 }
 
 // Loads four matrices of 8 chunks. Lane 8m + r names row r of matrix m, and receives word t of row g of each.
-INLINE void load_matrices(uint32_t (&words)[4], const void* row) {
+INLINE void load_matrices(uint32_t (&words)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory");
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory");
 }
 
 // The same for 16-bit elements, but a lane receives column g of rows 2t and 2t + 1.
-INLINE void load_transposed_matrices(uint32_t (&words)[4], const void* row) {
+INLINE void load_transposed_matrices(uint32_t (&words)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory");
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory");
 }
 
 // Tensor cores would truncate, which shrinks every product a little.
-INLINE uint32_t nearest_tf32(float x) {
+INLINE float nearest_tf32(float x) {
   uint32_t bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return bits;
+  return __uint_as_float(bits);
 }
 
 // Two neighbouring elements of a 16-bit fragment.

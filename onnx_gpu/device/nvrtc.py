@@ -32,6 +32,12 @@ def compile_ptx(source: str, options: Sequence[str]) -> str:
     return _compile(source, options, _binding().getPTX).decode()
 
 
+def report_resources(source: str, options: Sequence[str]) -> str:
+    """What ptxas says of each kernel's registers, stack and spills."""
+    verbose = [*options, "--ptxas-options=-v"]
+    return _compile(source, verbose, lambda program: _binding().getProgramLog(program).encode()).decode()
+
+
 def _compile(source: str, options: Sequence[str], read_result: Callable[[int], bytes]) -> bytes:
     nvrtc = _binding()
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
