@@ -1,17 +1,20 @@
 """Runs a graph's parts in order, and moves tensors between the host and the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.graph.partitioner import partition, place_nodes
 from onnx_gpu.graph.structure import constant_of
 from onnx_gpu.graph.types import STRING
-from onnx_gpu.provider import CompiledPart, Part, Provider, RunContext
+from onnx_gpu.provider import CompiledPart, Part, Provider, RunContext, RunsDirectly
+from onnx_gpu.targets import fill_targets
+from onnx_gpu.tuples import picker
 
 
 @dataclass(frozen=True)
@@ -24,30 +27,60 @@ class Stage:
 
 
 class Executor:
-    def __init__(self, graph: ir.Graph, providers: Sequence[Provider]) -> None:
+    def __init__(self, graph: ir.Graph, output_names: Sequence[str], providers: Sequence[Provider]) -> None:
+        self._output_names = output_names
         self.inputs = tuple(graph.inputs)
         self.outputs = tuple(graph.outputs)
         self.placements = place_nodes(graph, providers)
         self.stages = _compile_stages(partition(graph, self.placements), self.outputs)
         self._constant_outputs = {value: array for value in self.outputs if (array := constant_of(value)) is not None}
 
-    def run(self, feeds: Sequence[Any], wanted: Sequence[int], device_id: int | None, context: RunContext) -> list[Any]:
-        """Return the outputs at the `wanted` positions: on the GPU `device_id`, or if that is None, on the host."""
+    def direct_run(self, wanted: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """A function from an array for each input to the `wanted` outputs, if one part can do it all by itself."""
+        results = [self.outputs[position] for position in wanted]
+        if len(self.stages) != 1 or len(set(results)) < len(results):
+            return None
+        (stage,) = self.stages
+        if not isinstance(stage.compiled, RunsDirectly) or not set(results) <= set(stage.part.outputs):
+            return None
+        run = stage.compiled.direct_run(results)
+        if run is None:
+            return None
+        arguments = picker([self.inputs.index(value) for value in run.inputs])
+        in_order = picker([run.outputs.index(value) for value in results])
+        return lambda arrays: list(in_order(run(arguments(arrays))))
+
+    def run(
+        self,
+        feeds: Sequence[Any],
+        wanted: Sequence[int],
+        device_id: int | None,
+        stream: Stream | None,
+        out: Mapping[str, DeviceTensor],
+    ) -> list[Any]:
+        """The outputs at the `wanted` positions: in `out`, on the GPU `device_id`, or if that is None, on the host."""
         values = dict(zip(self.inputs, feeds, strict=True)) | self._constant_outputs
         results = [self.outputs[position] for position in wanted]
-        wanted_on_host = set(results) if device_id is None else set()
+        targets = {self.outputs[at]: out[self._output_names[at]] for at in wanted if self._output_names[at] in out}
+        wanted_on_host = set(results).difference(targets) if device_id is None else set()
         for stage in self.stages:
             arguments = [values[value] for value in stage.part.inputs]
             if stage.provider.device_id is None:
-                arguments = [_on_host(argument, context) for argument in arguments]
+                arguments = [_on_host(argument, stream) for argument in arguments]
             on_device = [
                 value not in stage.read_on_host and value not in wanted_on_host for value in stage.part.outputs
             ]
+            # A target may be an input too, so it is offered only to a stage after which no input is read.
+            is_final = bool(targets) and stage is self.stages[-1] and set(results) <= set(stage.part.outputs)
+            context = RunContext(stream, targets if is_final else None)
             values.update(zip(stage.part.outputs, stage.compiled.run(arguments, on_device, context), strict=True))
             for value in stage.last_reads:
                 del values[value]
-        delivery = _Delivery(feeds, device_id, context)
-        return [delivery.deliver(values[value]) for value in results]
+        delivery = _Delivery(feeds, stream)
+        if not out:
+            return [delivery.deliver(values[value], device_id) for value in results]
+        named = [(self._output_names[at], values[self.outputs[at]]) for at in wanted]
+        return delivery.deliver_with_targets(named, out, device_id)
 
 
 def _compile_stages(parts: Sequence[tuple[Provider, Part]], outputs: Sequence[ir.Value]) -> list[Stage]:
@@ -64,36 +97,49 @@ def _compile_stages(parts: Sequence[tuple[Provider, Part]], outputs: Sequence[ir
     return stages[::-1]
 
 
-def _on_host(value: Any, context: RunContext) -> Any:
+def _on_host(value: Any, stream: Stream | None) -> Any:
     if isinstance(value, DeviceTensor):
-        return value.numpy(stream=context.stream)
-    return [_on_host(item, context) for item in value] if isinstance(value, list) else value
+        return value.numpy(stream=stream)
+    return [_on_host(item, stream) for item in value] if isinstance(value, list) else value
 
 
 class _Delivery:
     """Hands results to the caller as fresh tensors, which share memory with no feed, constant or other result."""
 
-    def __init__(self, feeds: Sequence[Any], device_id: int | None, context: RunContext) -> None:
-        self._device_id = device_id
-        self._context = context
+    def __init__(self, feeds: Sequence[Any], stream: Stream | None) -> None:
+        self._stream = stream
         self._taken = {id(_memory(item)) for feed in feeds for item in (feed if isinstance(feed, list) else [feed])}
 
-    def deliver(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self.deliver(item) for item in value]
+    def deliver(self, value: Any, device_id: int | None) -> Any:
         if isinstance(value, DeviceTensor):
-            if self._device_id is None:
-                return value.numpy(stream=self._context.stream)
-            return value if self._claim(value) else value.copy(stream=self._context.stream)
+            if device_id is None:
+                return value.numpy(stream=self._stream)
+            return value if self._claim(value) else value.copy(stream=self._stream)
+        if isinstance(value, list):
+            return [self.deliver(item, device_id) for item in value]
         if isinstance(value, np.ndarray):
-            if self._device_id is not None and value.dtype != STRING:
-                return DeviceTensor.from_numpy(value, self._device_id, stream=self._context.stream)
+            if device_id is not None and value.dtype != STRING:
+                return DeviceTensor.from_numpy(value, device_id, stream=self._stream)
             return value if _is_whole_and_writable(value) and self._claim(value) else value.copy()
         return dict(value) if isinstance(value, dict) else value
 
+    def deliver_with_targets(
+        self, results: Sequence[tuple[str, Any]], out: Mapping[str, DeviceTensor], device_id: int | None
+    ) -> list[Any]:
+        """Every result is made fresh before any is copied, since a target may be an input that another passes on."""
+        self._taken.update(id(_memory(target)) for target in out.values())
+        fresh: list[Any] = [
+            value if value is out.get(name) else self.deliver(value, out[name].device_id if name in out else device_id)
+            for name, value in results
+        ]
+        named = [(name, value) for (name, _), value in zip(results, fresh, strict=True)]
+        fill_targets([(name, value, out[name]) for name, value in named if name in out], self._stream)
+        return [out.get(name, value) for name, value in named]
+
     def _claim(self, tensor: Any) -> bool:
-        is_free = id(_memory(tensor)) not in self._taken
-        self._taken.add(id(_memory(tensor)))
+        memory = id(_memory(tensor))
+        is_free = memory not in self._taken
+        self._taken.add(memory)
         return is_free
 
 

@@ -10,6 +10,9 @@ from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument, MissingInput
 from onnx_gpu.graph.types import STRING, ValueType, dtype_name
 from onnx_gpu.model.signature import NodeArg
+from onnx_gpu.tuples import picker
+
+_REMEMBERED_SHAPES = 1024
 
 
 class FeedChecker:
@@ -19,6 +22,24 @@ class FeedChecker:
         self._optional = {each.name: None for each in required if each._type and each._type.kind == "optional"}
         self._required = {argument.name for argument in required} - self._optional.keys()
         self._device_id = device_id
+        self._in_order = picker([argument.name for argument in required])
+        self._plain_dtypes = _plain_dtypes(required)
+        self._accepted_shapes: set[tuple[tuple[int, ...], ...]] = set()
+
+    def plain_arrays(self, feed: Mapping[str, Any]) -> tuple[NDArray[Any], ...] | None:
+        """The required inputs in order, if the feed has just those, as arrays that need no conversion."""
+        if type(feed) is not dict or feed.keys() != self._required or self._plain_dtypes is None:
+            return None
+        arrays = self._in_order(feed)
+        if [array.dtype for array in arrays if type(array) is np.ndarray] != self._plain_dtypes:
+            return None
+        shapes = tuple([array.shape for array in arrays])
+        if shapes not in self._accepted_shapes:
+            self.check(feed)
+            if len(self._accepted_shapes) >= _REMEMBERED_SHAPES:
+                self._accepted_shapes.clear()
+            self._accepted_shapes.add(shapes)
+        return arrays
 
     def check(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The feed with each value in the form that providers take, and None for an optional input left out."""
@@ -70,6 +91,12 @@ class FeedChecker:
         if tensor.dtype != dtype:
             raise _mismatch(argument, f"has element type {_element_name(tensor.dtype)}")
         return tensor
+
+
+def _plain_dtypes(inputs: Sequence[NodeArg]) -> list[np.dtype[Any]] | None:
+    """Their element types, if all are tensors of numbers."""
+    dtypes = [each._type.leaf_dtype for each in inputs if each._type and each._type.kind == "tensor"]
+    return dtypes if len(dtypes) == len(inputs) and STRING not in dtypes else None
 
 
 def _native(array: NDArray[Any]) -> NDArray[Any]:

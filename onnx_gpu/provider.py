@@ -1,13 +1,14 @@
 """What a session needs from an execution provider, and the look-up of providers by name."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import onnx_ir as ir
 
 from onnx_gpu.device.stream import Stream
+from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.graph.structure import captured_values, constant_of
 
 CUDA = "CUDAExecutionProvider"
@@ -39,9 +40,13 @@ class Part:
 
 @dataclass(frozen=True)
 class RunContext:
-    """Without a `stream`, a run has finished when it returns. With one, it may only have been queued there."""
+    """Without a `stream`, a run has finished when it returns. With one, it may only have been queued there.
+
+    A part may write an output to its tensor among the `targets`, and return that, even if it is also an input.
+    """
 
     stream: Stream | None = None
+    targets: Mapping[ir.Value, DeviceTensor] | None = None
 
 
 class CompiledPart(Protocol):
@@ -55,6 +60,25 @@ class CompiledPart(Protocol):
 
     def explain(self) -> dict[str, Any]:
         """Plain data about the part and its latest run."""
+
+
+class DirectRun(Protocol):
+    """Takes an array for each of `inputs`, waits, and gives a fresh array for each of `outputs`."""
+
+    @property
+    def inputs(self) -> Sequence[ir.Value]: ...
+
+    @property
+    def outputs(self) -> Sequence[ir.Value]: ...
+
+    def __call__(self, arrays: Sequence[Any]) -> list[Any]: ...
+
+
+@runtime_checkable
+class RunsDirectly(Protocol):
+    """A compiled part that may have a shorter way for a run that stays on the host at both ends."""
+
+    def direct_run(self, wanted: Collection[ir.Value]) -> DirectRun | None: ...
 
 
 class Provider(Protocol):

@@ -2,12 +2,13 @@
 
 import dataclasses
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_gpu.device.stream import Stream
+from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.executor import Executor
 from onnx_gpu.explain import explain
@@ -26,7 +27,10 @@ from onnx_gpu.options import (
     external_data_folder,
     is_fallback_disabled,
 )
-from onnx_gpu.provider import CPU, RunContext
+from onnx_gpu.provider import CPU
+from onnx_gpu.targets import check_targets
+
+_MAX_OUTPUT_CHOICES = 64
 
 
 class InferenceSession:
@@ -63,6 +67,7 @@ class InferenceSession:
         ]
         self._output_positions = {argument.name: position for position, argument in enumerate(self._outputs)}
         self._feed_checker = FeedChecker(self._inputs, self._overridable, self._device_id)
+        self._direct_runs: dict[tuple[str, ...], Callable[[Sequence[Any]], list[Any]] | None] = {}
 
         # Many exporters list every weight as an input, and hardly any feed overrides one. So they are compiled as
         # constants, and the model is compiled again for a feed that does.
@@ -78,20 +83,29 @@ class InferenceSession:
         *,
         device_outputs: bool = False,
         stream: Stream | None = None,
+        out: Mapping[str, DeviceTensor] | None = None,
     ) -> list[Any]:
         """Compute the named outputs, or all of them, as fresh tensors.
 
         The feed may hold numpy arrays and `DeviceTensor`s. With `device_outputs` the results are `DeviceTensor`s too.
         Given a `stream` as well, the run is queued on it and returns without waiting; an error that it then meets is
         raised by the next synchronise, host read or run.
+
+        An output that is named in `out` is written to that tensor, which may be one of the inputs.
         """
+        if not device_outputs and stream is None and out is None:
+            direct_run = self._direct_run(output_names)
+            if direct_run and (arrays := self._feed_checker.plain_arrays(input_feed)) is not None:
+                return direct_run(arrays)
         wanted = self._positions_of(output_names)
         feed = self._feed_checker.check(input_feed)
-        if device_outputs or stream is not None:
+        if device_outputs or stream is not None or out:
             self._check_device_request(stream)
+        if out is not None:
+            check_targets(out, [self._outputs[position] for position in wanted], self._device_id)
         executor = self._executor if len(feed) == len(self._inputs) else self._executor_overriding(feed)
         feeds = [feed[value.name or ""] for value in executor.inputs]
-        return executor.run(feeds, wanted, self._device_id if device_outputs else None, RunContext(stream))
+        return executor.run(feeds, wanted, self._device_id if device_outputs else None, stream, out or {})
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)
@@ -126,7 +140,7 @@ class InferenceSession:
         resolve(model, self._is_claimed)
         if self._optimizes:
             optimize(model.graph, host=next(provider for provider in self._providers if provider.name == CPU))
-        executor = Executor(model.graph, self._providers)
+        executor = Executor(model.graph, [argument.name for argument in model.outputs], self._providers)
         if not overridden or self._fallback_disabled:  # one warning is enough
             report_cpu_fallback(executor.placements, self._fallback_disabled)
         return executor
@@ -144,6 +158,16 @@ class InferenceSession:
                 self._overriding = {names: self._compile(self._model_file.load(), names)}
             return self._overriding[names]
 
+    def _direct_run(self, output_names: Sequence[str] | None) -> Callable[[Sequence[Any]], list[Any]] | None:
+        if isinstance(output_names, str):
+            return None
+        key = tuple(output_names) if output_names else ()
+        if key not in self._direct_runs:
+            if len(self._direct_runs) >= _MAX_OUTPUT_CHOICES:
+                return None
+            self._direct_runs[key] = self._executor.direct_run(self._positions_of(key))
+        return self._direct_runs[key]
+
     def _positions_of(self, output_names: Sequence[str] | None) -> Sequence[int]:
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list of names or None; write [{output_names!r}]")
@@ -159,7 +183,9 @@ class InferenceSession:
     def _check_device_request(self, stream: Stream | None) -> None:
         if self._device_id is None:
             causes = "".join(f"; {name} is not available: {why}" for name, why in self._unavailable.items())
-            raise InvalidArgument(f"device_outputs and stream need a session on a GPU, and this is on the CPU{causes}")
+            raise InvalidArgument(
+                f"device_outputs, stream and out need a session on a GPU, and this is on the CPU{causes}"
+            )
         if stream is not None and not isinstance(stream, Stream):
             raise TypeError(f"stream must be an onnx_gpu.Stream, not {type(stream).__name__}; see Stream.from_pointer")
         if stream is not None and stream.device_id != self._device_id:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from onnx_gpu.errors import InvalidArgument, OutOfMemory
 
 if TYPE_CHECKING:
-    from onnx_gpu.device.stream import Fence, Work
+    from onnx_gpu.device.stream import Fence, Stream, Work
 
 ALIGNMENT = 256  # what cuBLASLt assumes unless told otherwise
 _CHUNK_GRANULE = 2 << 20  # the driver's page size: it would round a smaller request up anyway
@@ -58,7 +58,7 @@ class _Span:
 class Block:
     """Memory that queued work may still be using. An arena takes its blocks back when they are collected."""
 
-    __slots__ = ("_lease", "address", "last_uses", "last_write", "nbytes", "owner")
+    __slots__ = ("_lease", "_whole", "address", "last_uses", "last_write", "nbytes", "owner")
 
     def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
         self.address = address
@@ -67,6 +67,21 @@ class Block:
         self.last_uses: dict[int, Fence] = {}  # by stream
         self.last_write: Work | None = None
         self._lease: tuple[Arena, _Span] | None = None
+        self._whole: Block | None = None
+
+    def split(self, count: int, nbytes: int) -> list[Block]:
+        """Blocks that are written and read on their own. The memory goes back when the last of them does."""
+        stride = align(nbytes)
+        pieces = [Block(self.address + number * stride, nbytes) for number in range(count)]
+        for piece in pieces:
+            piece._whole, piece.last_uses = self, self.last_uses
+        return pieces
+
+    def order_after_uses(self, stream: Stream) -> None:
+        """Before the block is written again."""
+        for stream_ptr, fence in list(self.last_uses.items()):
+            if stream_ptr != stream.ptr:
+                fence.order_before(stream)
 
     def mark_used(self, work: Work) -> None:
         self.last_uses[work.stream_ptr] = work.event._fence

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 
 from onnx_gpu.device import driver
@@ -13,6 +12,7 @@ from onnx_gpu.device.libraries import load_library
 from onnx_gpu.errors import EPFail, InvalidArgument, OnnxGpuError
 
 OLDEST_ARCHITECTURE = 75
+_MOST_SPARE_EVENTS = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,20 @@ class DeviceProperties:
     multiprocessors: int
     threads_per_multiprocessor: int
     memory_bytes: int
+
+
+class _Selection:
+    __slots__ = ("_device_id", "_previous")
+
+    def __init__(self, device_id: int) -> None:
+        self._device_id = device_id
+
+    def __enter__(self) -> None:
+        self._previous = driver.select_device(self._device_id)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._previous != self._device_id:
+            driver.select_device(self._previous)
 
 
 class Device:
@@ -39,16 +53,19 @@ class Device:
         )
         self.pinned_arena = Arena("pinned host memory", self._reserve_pinned, driver.free_pinned_memory)
         self.arena = Arena(f"memory on GPU {device_id}", self._reserve, self._unreserve, self.pinned_arena)
+        self.spare_events: list[int] = []  # every queued run needs one, and making it costs more than recording it
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> _Selection:
         """Make this the thread's device, and afterwards restore the one that other CUDA code had chosen."""
-        previous = driver.select_device(self.id)
-        try:
-            yield
-        finally:
-            if previous != self.id:
-                driver.select_device(previous)
+        return _Selection(self.id)
+
+    def take_event(self) -> int:
+        """An event without timing. The device must be current."""
+        with suppress(IndexError):  # another thread may take the last
+            while len(self.spare_events) > _MOST_SPARE_EVENTS:
+                driver.destroy_event(self.spare_events.pop())
+            return self.spare_events.pop()
+        return driver.create_event(timing=False)
 
     def allocate(self, nbytes: int, budget: Budget | None = None) -> Block:
         return self.arena._allocate(nbytes, budget)

@@ -32,12 +32,26 @@ class Fence:
     """The driver's side of an `Event`. Arenas hold fences, so one refers to nothing that can keep a block alive."""
 
     def __init__(self, stream: Stream, timing: bool) -> None:
+        self._spare_events: list[int] | None = None
         self._stream_life = stream._life  # streams are told apart by pointer, so this one's must not be reused yet
         self.seen_done = False
-        with stream._device.current():
-            self.ptr = driver.create_event(timing)
-            destroy_with(self, driver.destroy_event, self.ptr)
+        device = stream._device
+        with device.current():
+            if timing:
+                self.ptr = driver.create_event(timing=True)
+                destroy_with(self, driver.destroy_event, self.ptr)
+            else:
+                self.ptr, self._spare_events = device.take_event(), device.spare_events
             driver.record_event(self.ptr, stream.ptr)
+
+    def __del__(self) -> None:
+        if self._spare_events is not None:
+            self._spare_events.append(self.ptr)
+
+    def order_before(self, stream: Stream) -> None:
+        if not self.seen_done:
+            with stream._device.current():
+                driver.order_stream_after(stream.ptr, self.ptr)
 
     @property
     def done(self) -> bool:
@@ -173,11 +187,14 @@ class Work:
         return self._fault in _reported_faults
 
     def order_before(self, stream: Stream) -> None:
-        if stream.ptr != self.stream_ptr and not self.event._fence.seen_done:
-            stream.wait(self.event)
+        if stream.ptr != self.stream_ptr:
+            self.event._fence.order_before(stream)
 
     def finish(self) -> OnnxGpuError | None:
         """Wait for the work, and return its fault."""
+        if not self._suspects:
+            self._settle()
+            return self._fault
         chain, pending = {self}, [self]  # without recursion, since the host may be thousands of runs ahead
         while pending:
             earlier = [work for work in pending.pop()._suspects if work not in chain]
@@ -215,6 +232,8 @@ class WorkQueue:
             self._pending.append(work)
 
     def raise_finished_faults(self) -> None:
+        if not (self._pending or self._faulty or self._lock.locked()):
+            return
         with self._lock:
             self._collect_finished()
             while self._faulty:

@@ -121,20 +121,25 @@ class DeviceTensor:
 
     def copy(self, *, stream: Stream | None = None) -> DeviceTensor:
         """A copy on the same GPU. With a stream, the host does not wait."""
-        queue = stream or _copy_stream(self._device_id)
         target = self.empty(self._shape, self._dtype, self._device_id)
+        self._copy_to(target, stream)
+        return target
+
+    def _copy_to(self, target: DeviceTensor, stream: Stream | None) -> None:
+        queue = stream or _copy_stream(self._device_id)
         source_write = self._block.last_write
         if source_write:
             source_write.order_before(queue)
+        target._block.order_after_uses(queue)
         if self.nbytes:
             with get_device(self._device_id).current():
                 driver.copy_within_device(target.ptr, self.ptr, self.nbytes, queue.ptr)
-        work = Work(queue, keep_alive=self._block.owner, follows=[source_write])
+        owners = [block.owner for block in (self._block, target._block) if block.owner is not None]
+        work = Work(queue, keep_alive=owners or None, follows=[source_write])
         self._block.mark_used(work)
         target._block.mark_written(work)
         if stream is None:
             work.wait()
-        return target
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a DeviceTensor is never copied to the host implicitly; call its numpy()")

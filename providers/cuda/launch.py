@@ -1,10 +1,12 @@
 """Launch records: device work with every address resolved, and the two ways to submit it."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 from onnx_gpu.device import driver
 from onnx_gpu.device.stream import Stream, destroy_with
+
+Issue: TypeAlias = Callable[[Stream], None]
 
 
 class Region(NamedTuple):
@@ -21,23 +23,39 @@ class Launch(NamedTuple):
 
     name: str
     regions: tuple[Region, ...]
-    issue: Callable[[Stream], None]
+    issue: Issue
 
 
-def issue_all(launches: Sequence[Launch], stream: Stream) -> None:
-    for launch in launches:
-        launch.issue(stream)
+class Launches:
+    """A plan's launches. Running them needs only `issues`, so the rest of each record is made when it is asked for."""
+
+    def __init__(
+        self, issues: Sequence[Issue], describe: Callable[[], Sequence[tuple[str, tuple[Region, ...]]]]
+    ) -> None:
+        self.issues, self._describe = issues, describe
+
+    def __iter__(self) -> Iterator[Launch]:
+        return (Launch(*record, issue) for record, issue in zip(self._describe(), self.issues, strict=True))
+
+
+def issue_all(launches: Iterable[Launch], stream: Stream) -> None:
+    for issue in _issues_of(launches):
+        issue(stream)
+
+
+def _issues_of(launches: Iterable[Launch]) -> Sequence[Issue]:
+    return launches.issues if isinstance(launches, Launches) else [launch.issue for launch in launches]
 
 
 class Graph:
     """Launches captured once, to be replayed as one submission. It keeps none of their memory alive."""
 
-    def __init__(self, launches: Sequence[Launch], capture_stream: Stream) -> None:
-        self._launches = launches  # they hold the library plans that the graph runs
+    def __init__(self, launches: Iterable[Launch], capture_stream: Stream) -> None:
+        self._issues = _issues_of(launches)  # they hold the library plans that the graph runs
         self._handle = driver.capture_graph(capture_stream.ptr, lambda: issue_all(launches, capture_stream))
         destroy_with(self, driver.destroy_graph, self._handle)
 
-    def replay(self, stream: Stream, stands_for: Callable[[], Sequence[Launch]]) -> None:
+    def replay(self, stream: Stream, stands_for: Callable[[], Iterable[Launch]]) -> None:
         """`stands_for` builds the direct launches that this replay replaces.
 
         They state the caller's promise: the same arguments as were captured, and the regions of this run, which differ

@@ -37,6 +37,10 @@ class Kernel:
     writes: tuple[Buffer, ...]
     nodes: tuple[ir.Node, ...]
 
+    @property
+    def name(self) -> str:
+        return self.source.name
+
 
 class KernelText:
     """Everything is named by order of first use, so that like layers get the same text, and share one kernel."""

@@ -1,10 +1,9 @@
 """Collects a plan's steps. A tensor is put in memory only when something asks for that."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -15,17 +14,18 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
     ElementFunction,
     Elements,
     FusedKernel,
+    Pointer,
     Store,
     WrittenKernel,
 )
 from onnx_gpu.providers.cuda.fusion.loops import inherited_order, row_reductions, row_variables
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall, LibraryUse
 from onnx_gpu.providers.cuda.sizes.dim import Guards
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all
-from onnx_gpu.providers.cuda.values.element_types import DType
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
+from onnx_gpu.providers.cuda.values.element_types import INT64, DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.primitives import SLOW
-from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, walk
+from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, as_index, value_of, walk
 from onnx_gpu.providers.cuda.values.tensor import (
     Coordinates,
     Tensor,
@@ -33,10 +33,14 @@ from onnx_gpu.providers.cuda.values.tensor import (
     define,
     element_count,
     in_buffer,
+    in_view,
     new_variables,
 )
 
 _Result = TypeVar("_Result")
+
+# Each layer of a model may derive the same mask anew. A tensor of up to this many elements is stored only once.
+_MOST_KEPT_FOR_REUSE = 1 << 16
 
 
 class Builder:
@@ -50,6 +54,10 @@ class Builder:
         self.fused_sizes: dict[Index, None] = {}  # of the tensors that kernels index without storing them
         self.node: ir.Node | None = None  # the one being lowered
         self._library_use = library_use
+        self._axes: dict[tuple[Index, ...], tuple[Variable | None, ...]] = {}
+        self._written: dict[Hashable, View] = {}
+        self._filled: set[Tensor] = set()  # by written kernels
+        self._pending: dict[ir.Node, Tensor] = {}
         self._copies: dict[tuple[Tensor, tuple[Index, ...]], Tensor] = {}
 
     def library_use(self, node: ir.Node) -> LibraryUse:
@@ -64,12 +72,24 @@ class Builder:
         """Put a tensor in memory unless it is there. A new buffer has `order`, or else that of the main input."""
         if tensor.view is None:
             buffer = Buffer("activation", tensor.dtype, element_count(tensor))
-            if tensor.call:
+            if isinstance(tensor.call, LibraryCall):
                 self.steps.append(dataclasses.replace(tensor.call, out=buffer))
                 tensor.view = View(buffer, dense_strides(tensor.shape, tensor.call.order(tensor.rank)))
+            elif tensor.call:
+                tensor.call.make(tensor, self)
             else:
                 tensor.view = self._write(tensor, buffer, order)
+        assert tensor.view is not None
         return tensor.view
+
+    def note_pending(self, result: Tensor) -> None:
+        """Let a node's result be made along with another's. One with a further epilogue replaces it."""
+        if result.call and result.view is None:
+            self._pending[result.call.nodes[0]] = result
+
+    def pending_results(self) -> list[Tensor]:
+        self._pending = {node: result for node, result in self._pending.items() if result.view is None}
+        return list(self._pending.values())
 
     def materialize(self, tensor: Tensor) -> None:
         """Make sure that reading an element costs only a load, for a kernel that reads each many times."""
@@ -83,13 +103,23 @@ class Builder:
         if tensor.is_lazy and not _rearranges_memory(tensor):
             tensor.view = view
 
+    def patch_output(self, tensor: Tensor, buffer: Buffer) -> None:
+        """Like `store_output`, for a buffer that already holds the base of the tensor's patch."""
+        assert tensor.patch is not None
+        update, place, view = tensor.patch.update, tensor.patch.place, View(buffer, dense_strides(tensor.shape))
+        positions = define(update.shape, INT64, lambda index: value_of(view.position(place(index))))
+        axes = new_variables(update.shape)
+        position, value = (self._without_row_reductions(each, axes) for each in (positions, update))
+        variables = tuple(variable for variable in axes if variable is not None)
+        store = Store(buffer, as_index(position, buffer.size), value)
+        self.steps.append(FusedKernel(variables, variables, None, (store,), self._nodes_of([tensor])))
+        tensor.view = view
+
     def copy(self, tensor: Tensor, order: Sequence[int] | None = None, *, may_change: bool = True) -> Tensor:
         """The tensor in a new buffer, row-major by default. If a kernel `may_change` it, nothing else reads it."""
-        result = self.empty(tensor.shape, tensor.dtype, order)
-        assert result.view is not None
         source = define(tensor.shape, tensor.dtype, tensor.__getitem__)
-        self._write(source, result.view.buffer, _order(tensor, order), may_change=may_change)
-        return result
+        buffer = Buffer("activation", tensor.dtype, element_count(tensor))
+        return in_view(self._write(source, buffer, _order(tensor, order), may_change=may_change), tensor.shape)
 
     def dense(self, tensor: Tensor, order: Sequence[int] | None = None, *, for_library: bool = False) -> Tensor:
         """The tensor at the start of a buffer, with no gaps and in `order`. It is copied only if it must be."""
@@ -143,6 +173,10 @@ class Builder:
     ) -> None:
         """Add a kernel written by hand, for `nodes` or the node being lowered. `WrittenKernel` explains the rest."""
         expanded = tuple(map(self._expand_argument, arguments))
+        for pointer in (each for each in arguments if isinstance(each, Pointer) and each.written):
+            if pointer.read or pointer.tensor in self._filled:
+                self._written.clear()  # from here on, the same expression may have another value
+            self._filled.add(pointer.tensor)
         behind = tuple(nodes) or self._nodes_of(())
         self.steps.append(WrittenKernel(header, function, expanded, blocks, threads, behind, shared_bytes))
 
@@ -155,7 +189,9 @@ class Builder:
 
     def _element_function(self, tensor: Tensor) -> ElementFunction:
         variables = new_variables(tensor.shape)
+        return ElementFunction(variables, self._without_row_reductions(tensor, variables))
 
+    def _without_row_reductions(self, tensor: Tensor, variables: Sequence[Variable | None]) -> Scalar:
         def expand(inliner: Inliner) -> Scalar:
             value = inliner.read(tensor, coordinates(variables))
             for reduction in row_reductions([value]):
@@ -163,7 +199,7 @@ class Builder:
                 raise StoreFirst(reduction.origin)
             return value
 
-        return ElementFunction(variables, self._fuse([tensor], expand))
+        return self._fuse([tensor], expand)
 
     def _fuse(self, roots: Sequence[Tensor], build: Callable[[Inliner], _Result]) -> _Result:
         while True:
@@ -180,7 +216,8 @@ class Builder:
     def _write(self, tensor: Tensor, buffer: Buffer, order: Sequence[int] | None, *, may_change: bool = False) -> View:
         if tensor.is_empty:
             return View(buffer, dense_strides(tensor.shape, order))
-        axes = new_variables(tensor.shape)
+        # With the same variables, tensors that are computed alike get one expression.
+        axes = self._axes.setdefault(tuple(map(plain, tensor.shape)), new_variables(tensor.shape))
         variables = tuple(variable for variable in axes if variable is not None)
 
         def expand(inliner: Inliner) -> tuple[Inliner, Scalar, frozenset[Variable] | None]:
@@ -190,6 +227,10 @@ class Builder:
         inliner, value, rows = self._fuse([tensor], expand)
         order = inherited_order(value, axes) if order is None else order
         view = View(buffer, dense_strides(tensor.shape, order))
+        if buffer.kind == "activation" and not may_change and example_of(buffer.size) <= _MOST_KEPT_FOR_REUSE:
+            earlier = self._written.setdefault((value, tensor.dtype, axes, view.strides), view)
+            if earlier is not view:
+                return earlier
         main = Store(buffer, view.position(coordinates(axes)), value)
         loop_order = tuple(variable for axis in order if (variable := axes[axis]) is not None)
         stores = (main, *_keep_shared_values(inliner, tensor, main, may_change))
@@ -221,10 +262,7 @@ def _repacked(tensor: Tensor, view: View, order: Sequence[int]) -> Tensor | None
         return None
 
     def rearranged() -> NDArray[Any]:
-        strides = [example_of(stride) * source.dtype.itemsize for stride in view.strides]
-        start = np.ascontiguousarray(source.host_array()).reshape(-1)[example_of(view.offset) :]
-        bits = np.lib.stride_tricks.as_strided(start.view(f"u{start.itemsize}"), tensor.shape, strides, writeable=False)
-        return bits.view(source.dtype).transpose(order)
+        return view.host_array(tensor.shape).transpose(order)
 
     key = None if source.key is None else (source.key, layout, tuple(order))
     if source.array is None:

@@ -8,14 +8,14 @@ from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
-from onnx_gpu.providers.cuda.ops.matrices import own_product, swap_last_axes
+from onnx_gpu.providers.cuda.ops.matrices import own_product
 from onnx_gpu.providers.cuda.ops.reductions import sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.values.element_types import INT32, compute_type
 from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, at_least, cast, equal, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import elementwise, reshape
+from onnx_gpu.providers.cuda.values.views import elementwise, reshape, swap_last_axes
 
 _TILE_ROWS = 64  # of `own_product`
 _THREADS = 256

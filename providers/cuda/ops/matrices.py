@@ -1,9 +1,7 @@
 """Matrix products: through cuBLASLt where it has the type, and otherwise by `gemm.cuh`."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -12,14 +10,15 @@ from onnx_gpu.operators.sizes import Shape, Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import is_bias
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.planning.library_steps import GemmCall, LibraryUse, Matrices
+from onnx_gpu.providers.cuda.ops.pending_products import Product, pending_product
+from onnx_gpu.providers.cuda.ops.spelt_attention import as_attention
+from onnx_gpu.providers.cuda.planning.library_steps import LibraryUse
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, is_float
-from onnx_gpu.providers.cuda.values.memory import View
 from onnx_gpu.providers.cuda.values.scalars import Scalar, cast
 from onnx_gpu.providers.cuda.values.tensor import Tensor, define
-from onnx_gpu.providers.cuda.values.views import broadcast_to, convert, elementwise, reshape, transpose, widened
+from onnx_gpu.providers.cuda.values.views import broadcast_to, convert, elementwise, reshape, swap_last_axes, widened
 
 _FIRST_ARCHITECTURE_WITH_BFLOAT16 = 80
 _TILE_SIDE = 16  # threads
@@ -29,10 +28,6 @@ def libraries_have(dtype: DType, builder: Builder) -> bool:
     if dtype == BFLOAT16:
         return builder.architecture >= _FIRST_ARCHITECTURE_WITH_BFLOAT16
     return dtype in (FLOAT16, FLOAT32, FLOAT64)
-
-
-def swap_last_axes(x: Tensor) -> Tensor:
-    return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Shape, Size, Shape]:
@@ -48,7 +43,7 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Shape, Size, Shap
 
 @operators.register("MatMul")
 def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
-    """The product as numpy defines it. If a library is to compute it, the result's `call` is set."""
+    """The product as numpy defines it. Unless our own kernel must compute it, its `call` is a `Product`."""
     left, right, batch, k, shape = as_matrices(a, b)
     m, n = left.shape[-2], right.shape[-1]
     if left.is_empty or right.is_empty:
@@ -56,9 +51,9 @@ def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
     if plain(k) == 1:
         return reshape(elementwise(Scalar.__mul__, left, right), shape)
     if libraries_have(a.dtype, builder) and builder.library_use(node) != LibraryUse.NONE:
-        result = Tensor(shape, a.dtype)
-        result.call = _library_product(left, right, batch, k, builder, node)
-        return result
+        if attention := as_attention(left, right, batch, builder, node):
+            return reshape(attention, shape)
+        return pending_product(Product((node,), left, right, batch, k), shape, builder)
     for operand in (a, b):
         builder.materialize(operand)  # the kernel reads each element once for every tile
     batches = math.prod(batch)
@@ -103,7 +98,7 @@ def gemm(
     if c is not None:
         check_broadcasts_to(c.shape, product.shape)
     addend = None if beta == 0 else c
-    if not isinstance(product.call, GemmCall):
+    if not isinstance(product.call, Product):
         return _scaled_sum(product, alpha, addend, beta)
     call = dataclasses.replace(product.call, alpha=alpha)
     if addend is not None:
@@ -126,75 +121,3 @@ def _scaled_sum(product: Tensor, alpha: float, addend: Tensor | None, beta: floa
         return cast(sum(rest, first), widened(product).dtype)
 
     return elementwise(element, *(term if is_exact else convert(term, FLOAT64) for term in terms), dtype=product.dtype)
-
-
-def _library_product(a: Tensor, b: Tensor, batch: Shape, k: Size, builder: Builder, node: ir.Node) -> GemmCall:
-    m, n = a.shape[-2], b.shape[-1]
-    if all(plain(size) == 1 for size in b.shape[:-2]):  # one matrix for every batch, which makes one tall product
-        left = _matrices(a, a.shape, 0, builder)
-        right = _matrices(b, b.shape, b.rank - 2, builder)
-        batch, m = (), math.prod(a.shape[:-1])
-    else:
-        left = _matrices(a, (*batch, m, k), len(batch), builder)
-        right = _matrices(b, (*batch, k, n), len(batch), builder)
-    return GemmCall((node,), plain(math.prod(batch)), plain(m), plain(n), plain(k), left, right, builder.allow_tf32)
-
-
-def _matrices(x: Tensor, shape: Shape, batch_rank: int, builder: Builder) -> Matrices:
-    """`x`, broadcast to `shape`, where cuBLASLt can read it. The axes between the batch's and the last are its rows."""
-    view = builder.view_of(x) or builder.store(x, _matrix_order(x, len(shape) - batch_rank, builder))
-    if view.buffer.kind != "external" and (found := _as_matrices(view, x.shape, shape, batch_rank, builder)):
-        return found
-    # A broadcast along only some of the batch axes must be copied out.
-    for source in (x, broadcast_to(x, shape)):
-        order = _matrix_order(source, len(shape) - batch_rank, builder)
-        copy = builder.store(builder.dense(source, order, for_library=True))
-        if found := _as_matrices(copy, source.shape, shape, batch_rank, builder):
-            return found
-    raise AssertionError("a dense tensor always has a matrix layout")
-
-
-def _matrix_order(x: Tensor, matrix_rank: int, builder: Builder) -> Sequence[int]:
-    """Row-major; but if its source runs down the columns, as a transposed key's does, each matrix is kept that way."""
-    natural = [axis for axis in builder.natural_order(x) if plain(x.shape[axis]) != 1]
-    if matrix_rank == 2 and natural and natural[-1] == x.rank - 2:
-        return [*range(x.rank - 2), x.rank - 1, x.rank - 2]
-    return range(x.rank)
-
-
-def _as_matrices(view: View, own: Shape, shape: Shape, batch_rank: int, builder: Builder) -> Matrices | None:
-    missing = len(shape) - len(own)
-    strides: list[Index] = [0] * missing
-    strides += [s if size == goal else 0 for s, size, goal in zip(view.strides, own, shape[missing:], strict=True)]
-    # In the tensor's own expressions for the sizes, which are the ones that its strides are made of.
-    shape = (
-        *shape[:missing],
-        *(size if size == goal else goal for size, goal in zip(own, shape[missing:], strict=True)),
-    )
-    batch_stride = _joint_stride(shape[:batch_rank], strides[:batch_rank])
-    row_stride = _joint_stride(shape[batch_rank:-1], strides[batch_rank:-1])
-    if batch_stride is None or row_stride is None or builder.guards.wrap(batch_stride) < 0:
-        return None
-    rows, columns = math.prod(shape[batch_rank:-1]), shape[-1]
-    for transposed, (count, stride), (length, step) in (
-        (False, (rows, row_stride), (columns, strides[-1])),
-        (True, (columns, strides[-1]), (rows, row_stride)),
-    ):
-        leading = plain(length) if plain(count) == 1 else stride
-        if (step == 1 or plain(length) == 1) and builder.guards.wrap(leading) >= length:
-            return Matrices(view.buffer, view.offset, leading, transposed, batch_stride)
-    return None
-
-
-def _joint_stride(sizes: Shape, strides: Sequence[Index]) -> Index | None:
-    """The stride of several axes taken as one, if they have one."""
-    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if plain(size) != 1]
-    while axes:
-        gaps = [outer - inner * plain(size) for (_, outer), (size, inner) in itertools.pairwise(axes)]
-        if all(gap == 0 for gap in gaps):
-            return axes[-1][1]
-        # Heads of one sequence are evenly spaced though those of several are not, so a batch of 1 is worth a guard.
-        if axes[0][0] != 1:
-            return None
-        axes.pop(0)
-    return 0

@@ -7,14 +7,13 @@ import onnx_ir as ir
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.recurrence import check_quantized_weights, directions
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.matrices import swap_last_axes
 from onnx_gpu.providers.cuda.ops.quantization import dynamic_quantize_linear
 from onnx_gpu.providers.cuda.ops.recurrent import Cell, run_cell
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32
 from onnx_gpu.providers.cuda.values.scalars import Scalar, cast
 from onnx_gpu.providers.cuda.values.tensor import Tensor
-from onnx_gpu.providers.cuda.values.views import elementwise, reshape
+from onnx_gpu.providers.cuda.values.views import elementwise, reshape, swap_last_axes
 
 
 @operators.register("DynamicQuantizeLSTM", domain=MICROSOFT)

@@ -11,12 +11,12 @@ from onnx_gpu.operators.recurrence import GATE_COUNTS, Activation, Direction, di
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
-from onnx_gpu.providers.cuda.ops.matrices import matmul, swap_last_axes
+from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, c_type, compute_type
 from onnx_gpu.providers.cuda.values.scalars import Scalar, at_least, checked_index, constant, lookup, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import narrow, reshape, transpose, widened
+from onnx_gpu.providers.cuda.values.views import narrow, reshape, swap_last_axes, transpose, widened
 
 _WARP = 32
 _MAX_THREADS = 1024

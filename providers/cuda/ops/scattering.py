@@ -32,7 +32,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
     select,
     value_of,
 )
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Patch, Tensor, define
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape
 
 _THREADS = 256
@@ -104,18 +104,28 @@ def tensor_scatter(
     if update.is_empty:
         return cache
 
+    def start_of(index: Coordinates) -> Scalar:
+        if starts is None:
+            return constant(0, INT64)
+        start = starts[index[:1]]
+        return _modulo(start, size) if mode == "circular" else _checked_start(start, length, size, node)
+
+    def place(index: Coordinates) -> Coordinates:
+        position = start_of(index) + value_of(index[axis])
+        position = _modulo(position, size) if mode == "circular" else maximum(position, 0)  # after a bad start
+        return *index[:axis], as_index(position, size), *index[axis + 1 :]
+
     def element(index: Coordinates) -> Scalar:
-        start = constant(0, INT64) if starts is None else starts[index[:1]]
-        if mode == "circular":
-            offset = _modulo(value_of(index[axis]) - _modulo(start, size), size)
-        else:
-            offset = value_of(index[axis]) - (start if starts is None else _checked_start(start, length, size, node))
+        offset = value_of(index[axis]) - start_of(index)
+        offset = _modulo(offset, size) if mode == "circular" else offset
         source = as_index(clamp(offset, 0, length - 1), length)
         return choose(
             (offset >= 0) & (offset < length), update[(*index[:axis], source, *index[axis + 1 :])], cache[index]
         )
 
-    return define(cache.shape, cache.dtype, element)
+    result = define(cache.shape, cache.dtype, element)
+    result.patch = Patch(cache, update, place)
+    return result
 
 
 def _modulo(value: Scalar, size: Size) -> Scalar:

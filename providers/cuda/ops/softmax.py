@@ -19,7 +19,9 @@ def _less_peak(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     powers = elementwise(lambda value: apply("exp", value), _less_peak(x, axes))
-    return elementwise(lambda power, total: power * (1 / total), powers, sum_over(powers, axes), dtype=x.dtype)
+    result = elementwise(lambda power, total: power * (1 / total), powers, sum_over(powers, axes), dtype=x.dtype)
+    result.softmax_of = (x, axes[0]) if len(axes) == 1 else None
+    return result
 
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -1,6 +1,6 @@
-"""A plan bound to one run's sizes: byte counts, slab offsets, grids, parameters and library plans."""
+"""A plan bound to one run's sizes: its layout, its parameters and the shapes of its outputs."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,74 +10,65 @@ from numpy.typing import NDArray
 from onnx_gpu.device.device import Device
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.operators.failures import index_out_of_range, node_failure
-from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel
-from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
-from onnx_gpu.providers.cuda.planning.library_steps import BoundCall, LibraryCall
+from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
+from onnx_gpu.providers.cuda.planning.layouts import Layouts
 from onnx_gpu.providers.cuda.planning.lowering import Output
 from onnx_gpu.providers.cuda.planning.plan import Plan
+from onnx_gpu.providers.cuda.planning.signature import Signature
+from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes
 from onnx_gpu.providers.cuda.sizes.polynomial import Operand, Polynomial, plain
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.scalars import PerRun
+from onnx_gpu.tuples import picker
 
-# Enough blocks to fill the GPU this many times over even out their run times. More only cost scheduling.
-_MAX_WAVES = 8
+
+class Binder:
+    """What all bindings of a plan share. It, and a `Binding`, raise CallsRefused if a library cannot take the sizes."""
+
+    def __init__(self, plan: Plan, signature: Signature, device: Device, most_spare_bytes: int) -> None:
+        self.plan = plan
+        self.calls = CallGroups(plan.library_calls, signature.sizes, device)
+        self.layouts = Layouts(plan, self.calls, device, most_spare_bytes)
+        # What is the same in every run is filled in for each binding. Addresses and draws are left for each run.
+        numbers = {node: number for number, node in enumerate(plan.checked_nodes, 1)}
+        parameters = [
+            each if isinstance(each, Polynomial) else numbers[each] if isinstance(each, ir.Node) else 0
+            for each in plan.parameters
+        ]
+        addressed = {slot: each for slot, each in enumerate(plan.parameters) if isinstance(each, Buffer)}
+        self.address_slots, self.addresses_in = np.array(list(addressed), np.intp), picker(list(addressed.values()))
+        self.evaluate = compile_sizes(
+            (
+                parameters,
+                [buffer.nbytes if buffer else 0 for buffer in plan.inputs],
+                [list(map(plain, output.shape)) for output in plan.outputs],
+                [output.buffer.nbytes if output.buffer else 0 for output in plan.outputs],
+            )
+        )
 
 
 class Binding:
-    """If `refusals` is not empty, the plan cannot run at these sizes, and must be lowered without those calls."""
+    input_bytes: tuple[int, ...]
+    output_shapes: tuple[tuple[int, ...], ...]
+    output_bytes: tuple[int, ...]
 
-    def __init__(self, plan: Plan, sizes: Sequence[int], device: Device) -> None:
-        self.plan = plan
-        self._sizes = sizes
-        self._values: dict[Polynomial, int] = {}
+    def __init__(self, binder: Binder, signature: Signature) -> None:
+        self.plan, self.input_shapes = binder.plan, signature.shapes
+        self._binder, self._sizes = binder, signature.sizes
+        self.layout = binder.layouts.layout_for(self._sizes)
+        parameters, self.input_bytes, self.output_shapes, self.output_bytes = binder.evaluate(self._sizes)
+        self.parameters = np.array(parameters, np.int64)
 
-        self.refusals: list[tuple[LibraryCall, LibraryRefusal]] = []
-        self.calls: dict[LibraryCall, BoundCall] = {}
-        self.blocks: dict[Kernel, int] = {}
-        for step in plan.steps:
-            if isinstance(step, Kernel):
-                self.blocks[step] = min(max(self.evaluate(step.blocks), 1), block_limit(device, step.threads))
-                continue
-            try:
-                self.calls[step] = step.bind(self.evaluate, device)
-            except LibraryRefusal as refusal:
-                self.refusals.append((step, refusal))
-
-        self.slab = plan.slab_planner.lay_out([self.nbytes(buffer) for buffer in plan.activations])
-        self.slab_offsets = dict(zip(plan.activations, self.slab.offsets, strict=True))
-        self.workspace_bytes: int = max((call.plan.workspace_bytes for call in self.calls.values()), default=0)
-        self.output_shapes = [tuple(map(self.evaluate, output.shape)) for output in plan.outputs]
-
-        # What is the same in every run is filled in once. Addresses and draws are left for each run.
-        node_numbers = {node: number for number, node in enumerate(plan.checked_nodes, 1)}
-        self.parameters = np.zeros(len(plan.parameters), np.int64)
-        self.address_slots: list[tuple[int, Buffer]] = []
-        self.draw_slots: dict[PerRun, list[int]] = {}
-        for slot, parameter in enumerate(plan.parameters):
-            if isinstance(parameter, Buffer):
-                self.address_slots.append((slot, parameter))
-            elif isinstance(parameter, PerRun):
-                self.draw_slots.setdefault(parameter, []).append(slot)
-            elif isinstance(parameter, ir.Node):
-                self.parameters[slot] = node_numbers[parameter]
-            else:
-                self.parameters[slot] = self.evaluate(parameter)
+    def parameters_with(self, external: Mapping[Buffer, int]) -> NDArray[np.int64]:
+        parameters = self.parameters.copy()
+        parameters[self._binder.address_slots] = self._binder.addresses_in(external)
+        return parameters
 
     def evaluate(self, size: Operand) -> int:
         size = plain(size)
-        if isinstance(size, int):
-            return size
-        if size not in self._values:
-            self._values[size] = size.evaluate(self._sizes)
-        return self._values[size]
+        return size if isinstance(size, int) else size.evaluate(self._sizes)
 
     def nbytes(self, buffer: Buffer) -> int:
         return self.evaluate(buffer.size) * buffer.dtype.itemsize
-
-    def frozen_by_capture(self) -> Hashable:
-        """What the launches depend on, apart from the parameter block."""
-        calls = tuple((call.plan, *call.operands.items()) for call in self.calls.values())
-        return self.plan, tuple(self.blocks.values()), tuple(self.slab.offsets), self.slab.nbytes, calls
 
     def host_output(self, output: Output) -> NDArray[Any]:
         assert output.values is not None
@@ -94,30 +85,28 @@ class Binding:
         return node_failure(node, shapes, index_out_of_range(index, max(size, ~size), from_end=size >= 0))
 
     def explain(self) -> dict[str, Any]:
-        places = {buffer: f"activation {number}" for number, buffer in enumerate(self.plan.activations)}
+        numbers, slab = {buffer: number for number, buffer in enumerate(self.plan.activations)}, self.layout.slab
 
         def region(buffer: Buffer) -> dict[str, Any]:
             found = {"kind": buffer.kind, "bytes": self.nbytes(buffer)}
-            return found | {"name": places[buffer], "offset": self.slab_offsets[buffer]} if buffer in places else found
+            if buffer not in numbers:
+                return found
+            return found | {"name": f"activation {numbers[buffer]}", "offset": slab.offsets[numbers[buffer]]}
 
         launches = [
             {
-                "name": step.source.name if isinstance(step, Kernel) else step.name,
+                "name": step.name,
                 "nodes": [node.name for node in step.nodes],
                 "reads": list(map(region, step.reads)),
                 "writes": list(map(region, step.writes)),
             }
             for step in self.plan.steps
         ]
+        sizes = list(map(self.evaluate, self.plan.activation_sizes))
         return {
             "launches": launches,
-            "slab_bytes": self.slab.nbytes,
-            "peak_live_bytes": self.slab.peak_live_bytes,
-            "workspace_bytes": self.workspace_bytes,
+            "slab_bytes": slab.nbytes,
+            "peak_live_bytes": self.plan.slab_planner.peak_live_bytes(sizes),
+            "workspace_bytes": self.layout.workspace_bytes,
             "guards": len(self.plan.guards),
         }
-
-
-def block_limit(device: Device, threads: int) -> int:
-    properties = device.properties
-    return _MAX_WAVES * properties.multiprocessors * max(properties.threads_per_multiprocessor // threads, 1)

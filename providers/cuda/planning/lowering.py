@@ -1,6 +1,6 @@
 """Lowers a segment's nodes for one run's signature. The result serves every run that meets its guards."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +15,14 @@ from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import fuse_epilogue
-from onnx_gpu.providers.cuda.planning.operations import reads_only_shape
+from onnx_gpu.providers.cuda.planning.operations import reads_only_shape, with_sibling_products_together
 from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
 from onnx_gpu.providers.cuda.planning.signature import pass_on_symbols
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.host import host_tensor, host_values
-from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count, from_array, lazy_ancestry
+from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
+from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count, from_array, lazy_ancestry, lazy_sources
 
 # A kernel fuses at most about this many formulas, which bounds its arguments, its compile time, and our recursion.
 _MAX_FUSED_FORMULAS = 48
@@ -39,8 +39,15 @@ class Output:
 
 
 class Lowering:
-    def __init__(self, segment: Segment, inputs: Sequence[Tensor], builder: Builder) -> None:
-        self._segment, self._builder = segment, builder
+    def __init__(
+        self,
+        segment: Segment,
+        inputs: Sequence[Tensor],
+        overwritten: Mapping[ir.Value, Buffer | None],
+        builder: Builder,
+    ) -> None:
+        """`overwritten` has, for an output that the caller wants in one of the inputs, that input's buffer."""
+        self._segment, self._overwritten, self._builder = segment, overwritten, builder
         self._tensors = dict(zip(segment.inputs, inputs, strict=True))
         self._outputs: dict[ir.Value, Output | None] = dict.fromkeys(segment.outputs)
         self.input_shapes: dict[ir.Node, list[Shape | None]] = {}  # for the errors that only the device finds
@@ -53,7 +60,7 @@ class Lowering:
         return list(outputs.values())
 
     def _lower_all(self, operations: Sequence[Operation]) -> None:
-        for operation in operations:
+        for operation in with_sibling_products_together(operations):
             node = self._builder.node = operation.node
             shapes = self.input_shapes[node] = [self._tensor(value).shape if value else None for value in node.inputs]
             try:
@@ -110,12 +117,38 @@ class Lowering:
         tensor.node = tensor.node or node
         # Added to, since an operator may return its input. The one reader that a tensor starts with is this node.
         tensor.readers += sum(not reads_only_shape(use.node) for use in value.uses()) + value.is_graph_output() - 1
+        self._builder.note_pending(tensor)
         if value in self._outputs:
             buffer = Buffer("external", tensor.dtype, element_count(tensor))
-            self._builder.store_output(tensor, buffer)
+            if self._patches_its_own_memory(value, tensor):
+                self._builder.patch_output(tensor, buffer)
+            else:
+                self._builder.store_output(tensor, buffer)
             self._outputs[value] = Output(tensor.shape, tensor.dtype, buffer)
-        elif len(lazy_ancestry(tensor)) > _MAX_FUSED_FORMULAS:
-            self._builder.store(tensor)
+        else:
+            while len(lazy_ancestry(tensor)) > _MAX_FUSED_FORMULAS:
+                self._builder.store(_best_cut(tensor))
+
+    def _patches_its_own_memory(self, output: ir.Value, tensor: Tensor) -> bool:
+        given = self._overwritten.get(output)
+        if given is None or tensor.patch is None or given.size != element_count(tensor):
+            return False
+        return self._builder.view_of(tensor.patch.base) == View(given, dense_strides(tensor.shape))
+
+
+def _best_cut(tensor: Tensor) -> Tensor:
+    """What to store of a formula that has grown too long. Of attention's scores, better the mask than they."""
+    if not any(source.call and source.view is None for source in lazy_sources(tensor)):
+        return tensor
+    size = example_of(element_count(tensor))
+    sides = [
+        each
+        for each in lazy_ancestry(tensor)
+        if example_of(element_count(each)) <= size
+        and len(lazy_ancestry(each)) > _MAX_FUSED_FORMULAS // 4
+        and all(source.view for source in lazy_sources(each))
+    ]
+    return max(sides, key=lambda each: len(lazy_ancestry(each)), default=tensor)
 
 
 def _read_only(values: NDArray[Any]) -> NDArray[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from onnx_gpu.device.arena import align
+from onnx_gpu.tuples import picker
 
 _TOLERATED_WASTE = 1.03  # beyond this much over the peak of live bytes, another arrangement is tried
 _MAX_RETRIES = 6
@@ -19,37 +20,65 @@ class Lifetime(NamedTuple):
 
 
 class SlabLayout(NamedTuple):
-    offsets: list[int]
+    offsets: Sequence[int]
     nbytes: int
-    peak_live_bytes: int
 
 
-# The buffers from the bottom of the slab up, each with those that are alive with it and lie below it.
-_Stacking = list[tuple[int, list[int]]]
+class _Stacking:
+    """Which buffer lies above which. That holds for any sizes, and like layers' buffers come to lie at one level."""
+
+    def __init__(self, offsets: Sequence[int], overlapping: Sequence[Sequence[int]], kinds: Sequence[int]) -> None:
+        levels: dict[frozenset[tuple[int, int]], int] = {}  # each is the highest of some (level, kind of size) pairs
+        level_of: dict[int, int] = {}
+        for buffer in sorted(range(len(offsets)), key=offsets.__getitem__):
+            below = frozenset((level_of[other], kinds[other]) for other in overlapping[buffer] if other in level_of)
+            level_of[buffer] = levels.setdefault(below, len(levels))
+        self._levels = [*levels, frozenset((level, kinds[buffer]) for buffer, level in level_of.items())]
+        self._by_buffer = picker([level_of[buffer] for buffer in range(len(offsets))])
+
+    def lay_out(self, sizes: Sequence[int]) -> SlabLayout:
+        heights: list[int] = []
+        for below in self._levels:
+            heights.append(max([heights[level] + sizes[kind] for level, kind in below]) if below else 0)
+        return SlabLayout(self._by_buffer(heights), heights[-1])
 
 
 class SlabPlanner:
-    """Searching for an arrangement is slow. Which buffer lies above which holds for any sizes, so that is kept."""
+    """Searching for an arrangement is slow, so one is kept until new sizes make it wasteful.
 
-    def __init__(self, lifetimes: Sequence[Lifetime]) -> None:
-        self._lifetimes = lifetimes
+    Buffers of one `kind` always have the same size, and sizes are given by kind.
+    """
+
+    def __init__(self, lifetimes: Sequence[Lifetime], kinds: Sequence[int]) -> None:
+        self._lifetimes, self._kinds = lifetimes, kinds
         self._overlapping = _find_overlaps(lifetimes)
+        self._crowds = [picker(crowd) for crowd in _distinct_crowds(lifetimes, self._overlapping, kinds)]
         self._stacking: _Stacking | None = None
         self._waste = 1.0  # the least that the last search could reach, over the peak of live bytes
 
+    def peak_live_bytes(self, nbytes: Sequence[int]) -> int:
+        return max([sum(crowd(nbytes)) for crowd in self._crowds], default=0)
+
     def lay_out(self, nbytes: Sequence[int]) -> SlabLayout:
-        sizes = [align(size) for size in nbytes]
-        least = max(self._live_bytes(sizes), default=0)
-        best = None if self._stacking is None else _offsets_of(self._stacking, sizes)
-        if best is None or _height(best, sizes) > least * self._waste * _TOLERATED_WASTE:
-            for offsets in self._arrangements(sizes):
-                if best is None or _height(offsets, sizes) < _height(best, sizes):
-                    best = offsets
-                if _height(best, sizes) <= least * _TOLERATED_WASTE:
-                    break
-            assert best is not None
-            self._stacking, self._waste = self._stacking_of(best), _height(best, sizes) / least if least else 1
-        return SlabLayout(best, _height(best, sizes), max(self._live_bytes(nbytes), default=0))
+        sizes = list(map(align, nbytes))
+        least = self.peak_live_bytes(sizes)
+        kept = self._stacking and self._stacking.lay_out(sizes)
+        if kept and kept.nbytes <= least * self._waste * _TOLERATED_WASTE:
+            return kept
+        offsets = self._search([sizes[kind] for kind in self._kinds], least, kept.offsets if kept else None)
+        self._stacking = _Stacking(offsets, self._overlapping, self._kinds)
+        found = self._stacking.lay_out(sizes)
+        self._waste = found.nbytes / least if least else 1
+        return found
+
+    def _search(self, sizes: Sequence[int], least: int, best: Sequence[int] | None) -> Sequence[int]:
+        for offsets in self._arrangements(sizes):
+            if best is None or _height(offsets, sizes) < _height(best, sizes):
+                best = offsets
+            if _height(best, sizes) <= least * _TOLERATED_WASTE:
+                break
+        assert best is not None
+        return best
 
     def _arrangements(self, sizes: Sequence[int]) -> Iterator[list[int]]:
         """Each order is tried, and then again with the buffers that ended up highest placed first."""
@@ -98,11 +127,6 @@ class SlabPlanner:
             offsets[buffer] = offset
         return [offsets[buffer] for buffer in range(len(sizes))]
 
-    def _stacking_of(self, offsets: Sequence[int]) -> _Stacking:
-        order = sorted(range(len(offsets)), key=offsets.__getitem__)
-        height = {buffer: position for position, buffer in enumerate(order)}
-        return [(each, [other for other in self._overlapping[each] if height[other] < height[each]]) for each in order]
-
 
 def _find_overlaps(lifetimes: Sequence[Lifetime]) -> list[list[int]]:
     overlapping: list[list[int]] = [[] for _ in lifetimes]
@@ -116,11 +140,15 @@ def _find_overlaps(lifetimes: Sequence[Lifetime]) -> list[list[int]]:
     return overlapping
 
 
-def _offsets_of(stacking: _Stacking, sizes: Sequence[int]) -> list[int]:
-    offsets = [0] * len(sizes)
-    for buffer, below in stacking:
-        offsets[buffer] = max((offsets[other] + sizes[other] for other in below), default=0)
-    return offsets
+def _distinct_crowds(
+    lifetimes: Sequence[Lifetime], overlapping: Sequence[Sequence[int]], kinds: Sequence[int]
+) -> set[tuple[int, ...]]:
+    """The kinds of the buffers that are alive together, as each step first touches some."""
+    born_at = {life.first: buffer for buffer, life in enumerate(lifetimes)}
+    return {
+        tuple(sorted(kinds[other] for other in (buffer, *overlapping[buffer]) if lifetimes[other].first <= time))
+        for time, buffer in born_at.items()
+    }
 
 
 def _height(offsets: Sequence[int], sizes: Sequence[int]) -> int:

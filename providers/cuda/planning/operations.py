@@ -1,11 +1,11 @@
 """Binds nodes to their functions, and sorts out those that are not lowered but driven by the host."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import is_operator, subgraphs
+from onnx_gpu.graph.structure import constant_of, is_operator, subgraphs
 from onnx_gpu.graph.types import has_type, type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.data_dependent import split_at_count
@@ -41,6 +41,24 @@ def is_host_driven(node: ir.Node) -> bool:
     values = (value for value in (*node.inputs, *node.outputs) if value is not None and has_type(value))
     has_containers = any(type_of(value).kind != "tensor" for value in values)
     return has_containers or bool(subgraphs(node)) or is_operator(node, "OptionalHasElement")
+
+
+def with_sibling_products_together(operations: Sequence[Operation]) -> list[Operation]:
+    """An order in which the products of one value by weights, and their biases, are all pending at once."""
+    family_of: dict[ir.Value, list[Operation]] = {}  # by the value that the products read
+    family_giving: dict[ir.Value, list[Operation]] = {}
+    groups: list[list[Operation]] = []
+    for operation in operations:
+        variables = [value for value in operation.inputs if value is not None and constant_of(value) is None]
+        family = None
+        if len(variables) == 1 and is_operator(operation.node, "MatMul", "Gemm"):
+            family = family_giving[operation.outputs[0]] = family_of.setdefault(variables[0], [])
+        elif len(variables) == 1 and is_operator(operation.node, "Add"):
+            family = family_giving.get(variables[0])
+        if not family:
+            groups.append([] if family is None else family)
+        (groups[-1] if family is None else family).append(operation)
+    return [operation for group in groups for operation in group]
 
 
 def _with_random_key(operation: Operation) -> Operation:

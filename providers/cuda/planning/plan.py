@@ -1,7 +1,8 @@
 """A plan: the kernels and library calls of one segment, valid for every shape that meets its guards."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -21,10 +22,12 @@ from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
 from onnx_gpu.providers.cuda.sizes.division import forget_divisions
 from onnx_gpu.providers.cuda.values.element_types import INT64
 from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.scalars import PerRun
 
 Step: TypeAlias = Kernel | LibraryCall
 
 ERROR_RECORD_FIELDS = 3  # see `checked_index` in generated.cuh
+ERROR_RECORD_BYTES = ERROR_RECORD_FIELDS * INT64.itemsize
 
 
 class Plan:
@@ -35,7 +38,8 @@ class Plan:
         self.guards = builder.guards
         inputs = signature.input_tensors(history.symbolic_sizes(signature, self.guards))
         input_buffers = [tensor.view.buffer if tensor.view else None for tensor in inputs]
-        lowering = Lowering(segment, inputs, builder)
+        overwritten = {segment.outputs[output]: input_buffers[given] for given, output in signature.overwritten}
+        lowering = Lowering(segment, inputs, overwritten, builder)
         self.outputs = lowering.run()
         self.error_record = Buffer("external", INT64, ERROR_RECORD_FIELDS)
         self.steps = self._write_live_steps(builder)
@@ -47,7 +51,14 @@ class Plan:
         ]
         self.weights = [buffer for buffer in lifetimes if buffer.kind == "weight"]
         self.activations = [buffer for buffer in lifetimes if buffer.kind == "activation"]
-        self.slab_planner = SlabPlanner([lifetimes[buffer] for buffer in self.activations])
+        self.activation_sizes = list(dict.fromkeys(buffer.nbytes for buffer in self.activations))
+        kinds = {nbytes: kind for kind, nbytes in enumerate(self.activation_sizes)}
+        self.slab_planner = SlabPlanner(
+            [lifetimes[buffer] for buffer in self.activations], [kinds[buffer.nbytes] for buffer in self.activations]
+        )
+        self.stored_outputs = {position: each.buffer for position, each in enumerate(self.outputs) if each.buffer}
+        grids = dict.fromkeys((kernel.blocks, kernel.threads) for kernel in self.kernels)
+        self.grids = {grid: number for number, grid in enumerate(grids)}
         self.checks_indices = self.error_record in lifetimes
 
         # Kernels that read the same parameters, as those of like layers do, share one stretch of the block.
@@ -59,13 +70,25 @@ class Plan:
                 self.parameters += kernel.parameters
         self.checked_nodes = list(dict.fromkeys(each for each in self.parameters if isinstance(each, ir.Node)))
         self.input_shapes = {node: lowering.input_shapes[node] for node in self.checked_nodes}
+        self.draw_slots: dict[PerRun, list[int]] = {}
+        for slot, parameter in enumerate(self.parameters):
+            if isinstance(parameter, PerRun):
+                self.draw_slots.setdefault(parameter, []).append(slot)
+
+    @functools.cached_property
+    def _guards_hold(self) -> Callable[[Sequence[int]], bool]:
+        return self.guards.compiled()
 
     @property
     def kernels(self) -> list[Kernel]:
         return [step for step in self.steps if isinstance(step, Kernel)]
 
+    @property
+    def library_calls(self) -> list[LibraryCall]:
+        return [step for step in self.steps if not isinstance(step, Kernel)]
+
     def serves(self, signature: Signature) -> bool:
-        return signature.structure == self.structure and self.guards.hold(signature.sizes)
+        return signature.structure == self.structure and self._guards_hold(signature.sizes)
 
     def _write_live_steps(self, builder: Builder) -> list[Step]:
         """From the outputs backwards, so that a store which nothing loads is never written."""

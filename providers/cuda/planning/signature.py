@@ -1,7 +1,8 @@
 """What a plan must know of a run's inputs, and which of their sizes it treats as symbols."""
 
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -35,10 +36,11 @@ def pass_on_symbols(value: ir.Value, shape: Sequence[Size], elements: np.ndarray
         value.meta[_ELEMENT_NAMES] = names(elements.flat)
 
 
-class InputFacts(NamedTuple):
-    shape: tuple[int, ...]
-    is_aligned: bool  # to 16 bytes
-    content: bytes | None  # of an input whose value the host must know
+# Every run builds and hashes one, so it is a plain tuple: the inputs' shapes; (input, bytes) for each whose value the
+# host must know; the inputs that are not aligned to 16 bytes; and (input, output) where the two are one tensor.
+InputFacts: TypeAlias = tuple[
+    tuple[tuple[int, ...], ...], tuple[tuple[int, bytes], ...], tuple[int, ...], tuple[tuple[int, int], ...]
+]
 
 
 class Signature:
@@ -47,35 +49,39 @@ class Signature:
     The sizes are the inputs' shapes, and the elements of the small integer inputs that the host must know.
     """
 
-    def __init__(self, inputs: Sequence[ir.Value], facts: Sequence[InputFacts]) -> None:
-        self._inputs, self._facts = inputs, facts
-        self.shapes = tuple(each.shape for each in facts)
-        self.sizes: list[int] = []
-        self.names: list[Hashable] = []  # for each size: the name of its axis if that is declared dynamic
-        structure: list[Hashable] = []
-        for value, (shape, is_aligned, content) in zip(inputs, facts, strict=True):
-            if content is None:
-                self.sizes += shape
-                self.names += _dynamic_axis_names(value, len(shape))
-                structure.append((len(shape), is_aligned))
-            elif _holds_sizes(array := _array(value, shape, content)):
-                self.sizes += array.reshape(-1).tolist()
-                self.names += _element_names(value, array.size)
-                structure.append(shape)
-            else:
-                structure.append((shape, content))
-        self.structure = tuple(structure)
+    def __init__(self, inputs: Sequence[ir.Value], facts: InputFacts) -> None:
+        self._inputs = inputs
+        self.shapes, contents, self._unaligned, self.overwritten = facts
+        self._arrays = {at: _array(inputs[at], self.shapes[at], content) for at, content in contents}
+        sizes_of: list[Sequence[int]] = list(self.shapes)
+        fixed: list[Hashable] = list(map(len, self.shapes))
+        for at, content in contents:
+            array = self._arrays[at]
+            sizes_of[at] = array.reshape(-1).tolist() if _holds_sizes(array) else ()
+            fixed[at] = array.shape if _holds_sizes(array) else (array.shape, content)
+        self.sizes = list(itertools.chain.from_iterable(sizes_of))
+        self.structure = tuple(fixed), self._unaligned, self.overwritten
+
+    def names(self) -> list[Hashable]:
+        """For each size: the name of its axis, if that is declared dynamic."""
+        names: list[Hashable] = []
+        for position, (value, shape) in enumerate(zip(self._inputs, self.shapes, strict=True)):
+            if (array := self._arrays.get(position)) is None:
+                names += _dynamic_axis_names(value, len(shape))
+            elif _holds_sizes(array):
+                names += _element_names(value, array.size)
+        return names
 
     def input_tensors(self, sizes: Sequence[Size]) -> list[Tensor]:
         """The inputs, with `sizes` in place of this run's."""
         remaining = iter(sizes)
         tensors = []
-        for value, (shape, is_aligned, content) in zip(self._inputs, self._facts, strict=True):
+        for position, (value, shape) in enumerate(zip(self._inputs, self.shapes, strict=True)):
             dtype = type_of(value).leaf_dtype
-            if content is None:
-                symbolic = [next(remaining) for _ in shape]
+            if (array := self._arrays.get(position)) is None:
+                symbolic, is_aligned = [next(remaining) for _ in shape], position not in self._unaligned
                 tensors.append(in_buffer(Buffer("external", dtype, multiply_all(symbolic), is_aligned), symbolic))
-            elif _holds_sizes(array := _array(value, shape, content)):
+            elif _holds_sizes(array):
                 elements = np.empty(array.size, object)
                 elements[:] = [next(remaining) for _ in range(array.size)]
                 tensors.append(from_host_values(elements.reshape(shape), dtype))
@@ -98,7 +104,7 @@ class SizeHistory:
         # Sizes that look like one axis share a symbol, which lets their strides cancel. A guard says that they do.
         shared: dict[Hashable, Size] = {}
         sizes: list[Size] = []
-        for position, (size, name) in enumerate(zip(signature.sizes, signature.names, strict=True)):
+        for position, (size, name) in enumerate(zip(signature.sizes, signature.names(), strict=True)):
             if size < 1 or (name is None and position not in changed):
                 guards.pin(position, size)
                 sizes.append(size)

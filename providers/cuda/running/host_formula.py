@@ -18,6 +18,7 @@ from onnx_gpu.providers.cuda.planning.host_knowledge import MOST_HOST_ELEMENTS
 from onnx_gpu.providers.cuda.planning.operations import reads_only_shape
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
 from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
+from onnx_gpu.providers.cuda.running.staging import Destination
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.values.host import host_values
 from onnx_gpu.providers.cuda.values.memory import Buffer
@@ -36,6 +37,7 @@ class HostFormulaRunner:
         self.inputs, self.outputs = on_device.segment.inputs, on_device.segment.outputs
         (self._operation,) = on_device.segment.operations
         self._on_device = on_device
+        self._destinations: tuple[Destination, ...] = tuple("device" for _ in self.outputs)
         self._reads_only_shape = reads_only_shape(self._operation.node)
         self._results_for = functools.lru_cache(_REMEMBERED_RESULTS)(self._evaluate)
 
@@ -45,7 +47,7 @@ class HostFormulaRunner:
             results = self._results_for(*(_Given(tensor.shape, None) for tensor in inputs))
         elif all(math.prod(tensor.shape) <= MOST_HOST_ELEMENTS for tensor in inputs):
             results = self._results_for(*(_Given(tensor.shape, run.on_host(tensor).tobytes()) for tensor in inputs))
-        return self._on_device.run(inputs, (True,) * len(self.outputs), run) if results is None else results
+        return self._on_device.run(inputs, self._destinations, run) if results is None else results
 
     def _evaluate(self, *given: _Given) -> tuple[NDArray[Any], ...] | None:
         operation, guards = self._operation, Guards()

@@ -1,14 +1,17 @@
 """A compiled CUDA part: its segments and the host's steps between them, run one after another on one stream."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
+
+import onnx_ir as ir
 
 from onnx_gpu.provider import Part, RunContext
 from onnx_gpu.providers.cuda.planning.binding import Binding
-from onnx_gpu.providers.cuda.running.plan_cache import Statistics
+from onnx_gpu.providers.cuda.running.direct_run import DirectRun
 from onnx_gpu.providers.cuda.running.program import ProgramBuilder
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
+from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 
 
@@ -17,17 +20,24 @@ class CudaPart:
         self._part, self._resources = part, resources
         self._weights, self._statistics = WeightStore(resources), Statistics()
         self._programs = ProgramBuilder(part, resources, self._weights, self._statistics)
-        self._latest_activity: dict[object, Binding | dict[str, Any]] = {}
+
+    def direct_run(self, wanted: Collection[ir.Value]) -> DirectRun | None:
+        runner = self._programs.outermost.only_segment
+        return DirectRun(runner, wanted, self._resources, self._statistics) if runner else None
 
     def run(self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext) -> list[Any]:
         resources, programs = self._resources, self._programs
         resources.unchecked.raise_finished_faults()
         for_host = {value for value, stays in zip(self._part.outputs, on_device, strict=True) if not stays}
-        with resources.device.current(), resources.run_state() as state:
-            run = Run(resources, self._statistics, state, context.stream or state.stream)
-            results = programs.outermost(inputs, run, for_host)
-            results = programs.constants.unshared(results, run)
-        self._latest_activity = run.activity
+        with resources.device.current():
+            state = resources.take_state()
+            try:
+                run = Run(resources, self._statistics, state, context.stream or state.stream)
+                results = programs.outermost(inputs, run, for_host, context.targets)
+                results = programs.constants.unshared(results, run)
+            finally:
+                resources.give_back(state)
+        self._statistics.latest_activity = run.activity
         if run.last_work and context.stream is None:
             run.last_work.wait()
         elif run.last_work and run.last_work.may_fail:
@@ -38,7 +48,7 @@ class CudaPart:
         """A body's launches are listed once, however often it ran, and those of a branch only if it was taken."""
         segments: list[dict[str, Any]] = []
         launches: list[dict[str, Any]] = []
-        for entry in self._latest_activity.values():
+        for entry in self._statistics.latest_activity.values():
             if isinstance(entry, Binding):
                 segments.append(entry.explain())
                 launches += segments[-1]["launches"]

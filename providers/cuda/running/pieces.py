@@ -18,7 +18,7 @@ from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, load_kernels
-from onnx_gpu.providers.cuda.planning.binding import block_limit
+from onnx_gpu.providers.cuda.planning.layouts import block_limit
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
 
 _THREADS = 256

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
+from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.graph.structure import constant_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.provider import Part
+from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
 from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece, Segment
 from onnx_gpu.providers.cuda.running.constants import Constants
 from onnx_gpu.providers.cuda.running.host_formula import HostFormulaRunner
-from onnx_gpu.providers.cuda.running.plan_cache import Statistics
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
+from onnx_gpu.providers.cuda.running.staging import Destination
+from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.subgraph import Subgraph
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 
@@ -35,30 +38,55 @@ class Program:
         for value, step in last_user.items():
             if value is not None and value not in part.outputs and constant_of(value) is None:
                 self._steps[step].append(value)
+        # Only a segment after which nothing is read may write to the caller's tensors, since they may be inputs too.
+        last = steps[-1] if steps else None
+        self._final = last if isinstance(last, SegmentRunner) and set(part.outputs) <= set(last.outputs) else None
+        self.only_segment = self._final if len(steps) == 1 else None
 
-    def __call__(self, inputs: Sequence[Any], run: Run, for_host: Collection[ir.Value] = ()) -> list[Any]:
+    def __call__(
+        self,
+        inputs: Sequence[Any],
+        run: Run,
+        for_host: Collection[ir.Value] = (),
+        targets: Mapping[ir.Value, DeviceTensor] | None = None,
+    ) -> list[Any]:
         """A segment that makes one of the outputs `for_host` copies it back along with its error record."""
         values = dict(zip(self.inputs, inputs, strict=True))
         for step, last_uses in self._steps.items():
-            arguments = [self._look_up(value, values) for value in step.inputs]
+            arguments = self._look_up_all(step.inputs, values)
             if isinstance(step, SegmentRunner):
                 read_back = step.segment.read_back
-                stays = tuple(value not in for_host and value not in read_back for value in step.outputs)
-                values.update(zip(step.outputs, step.run(arguments, stays, run), strict=True))
+                destinations: list[Destination] = [
+                    "host" if value in for_host or value in read_back else "device" for value in step.outputs
+                ]
+                own = _usable_targets(step, destinations, targets) if targets and step is self._final else None
+                values.update(zip(step.outputs, step.run(arguments, tuple(destinations), run, own), strict=True))
             else:
                 values.update(zip(step.outputs, step.run(arguments, run), strict=True))
             for value in last_uses:
                 del values[value]
-        return [self._look_up(value, values) for value in self._outputs]
+        return self._look_up_all(self._outputs, values)
 
-    def _look_up(self, value: ir.Value | None, values: dict[ir.Value, Any]) -> Any:
+    def _look_up_all(self, wanted: Sequence[ir.Value | None], values: dict[ir.Value, Any]) -> list[Any]:
+        return [values[value] if value in values else self._constant(value) for value in wanted]
+
+    def _constant(self, value: ir.Value | None) -> Any:
         if value is None:
             return None
-        if value in values:
-            return values[value]
         array = constant_of(value)
         assert array is not None
         return self._constants.tensor(value, array)
+
+
+def _usable_targets(
+    runner: SegmentRunner, destinations: Sequence[Destination], targets: Mapping[ir.Value, DeviceTensor]
+) -> dict[int, DeviceTensor]:
+    """Kernels take their outputs to be aligned. For any other target, the executor copies the result."""
+    return {
+        position: targets[value]
+        for position, value in enumerate(runner.outputs)
+        if value in targets and destinations[position] == "device" and targets[value].ptr % WIDEST_ACCESS == 0
+    }
 
 
 class HostDriven:

@@ -1,8 +1,6 @@
 """What the CUDA parts of one session share: a device, a memory budget, and a pool of run states."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from queue import SimpleQueue
 
 from onnx_gpu.device.arena import Block, Budget
 from onnx_gpu.device.device import get_device
@@ -21,24 +19,30 @@ class Resources:
         self.unchecked = WorkQueue()  # runs that nobody waited for
         self._budget = Budget(options.gpu_mem_limit)
         self._idle: list[RunState] = []
-        self._turns = threading.BoundedSemaphore(_MAX_CONCURRENT_RUNS)
+        self._turns: SimpleQueue[None] = SimpleQueue()  # as a semaphore, at a tenth of the cost
+        for _ in range(_MAX_CONCURRENT_RUNS):
+            self._turns.put(None)
         self._warned: set[str] = set()
 
     def allocate(self, nbytes: int) -> Block:
         return self.device.allocate(nbytes, self._budget)
 
-    @contextmanager
-    def run_state(self) -> Iterator[RunState]:
-        """The state used last, if it is free, since that one has the graphs."""
-        with self._turns:
-            try:
-                state = self._idle.pop()
-            except IndexError:
-                state = RunState(self.device, self._budget)
-            try:
-                yield state
-            finally:
-                self._idle.append(state)
+    def take_state(self) -> RunState:
+        """The state used last, if it is free, since that one has the graphs. It must be given back."""
+        self._turns.get()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pass
+        try:
+            return RunState(self.device, self._budget)
+        except BaseException:
+            self._turns.put(None)
+            raise
+
+    def give_back(self, state: RunState) -> None:
+        self._idle.append(state)
+        self._turns.put(None)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -13,9 +13,9 @@ from onnx_gpu.device.stream import Stream, Work
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.providers.cuda.planning.binding import Binding
-from onnx_gpu.providers.cuda.running.plan_cache import Statistics
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run_state import RunState
+from onnx_gpu.providers.cuda.running.statistics import Statistics
 
 # A tensor is an array if it came from the host or the host has worked it out, and otherwise it is on the device.
 AnyTensor: TypeAlias = DeviceTensor | NDArray[Any]
@@ -55,13 +55,13 @@ class Run:
     def record_work(
         self,
         read: Collection[Block],
-        written: Iterable[Block],
+        written: Collection[Block],
         *,
         pinned_bytes: int = 0,
         read_fault: Callable[[], OnnxGpuError | None] | None = None,
     ) -> Work:
         """Mark the end of what has been queued, so that its memory, its owners and its fault all wait for it."""
-        owners = [block.owner for block in read if block.owner is not None]
+        owners = [block.owner for block in (*read, *written) if block.owner is not None]
         earlier = (self.last_work, *(block.last_write for block in read))
         work = self.last_work = Work(self.stream, read_fault, keep_alive=owners or None, follows=earlier)
         self.state.end(work, pinned_bytes)

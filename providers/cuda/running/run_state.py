@@ -1,7 +1,9 @@
 """What one run at a time needs for itself: a stream, library handles, a slab, a staging block, and the graphs."""
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from onnx_gpu.device.arena import Block, Budget
 from onnx_gpu.device.device import Device
@@ -10,21 +12,37 @@ from onnx_gpu.errors import OutOfMemory
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 
-_MAX_GRAPHS = 256
+_MAX_LAYOUTS = 256
 _GROWTH = 1.25  # a block that must grow gets this much more, since moving it costs every graph
+_SPARE_STAGING_BYTES = 64 << 10  # for an attention mask that grows by a token in each run
 
 # Each queued run holds a pinned block, so a caller who never waits is made to once this much is in flight.
 _MAX_QUEUED_RUNS = 256
 _MAX_QUEUED_BYTES = 512 << 20
 
+_MOST_KEPT_PINNED_BYTES = 4 << 20
+
+_Staged = TypeVar("_Staged")
+
+
+@dataclass
+class Submission:
+    """A layout's launches at this state's addresses, and their graph once it has been captured."""
+
+    issues: list[launch.Issue]
+    graph: launch.Graph | None = None
+
 
 class RunState:
     def __init__(self, device: Device, budget: Budget) -> None:
         self._device, self._budget = device, budget
+        self._spare_staging_bytes = min(_SPARE_STAGING_BYTES, budget.limit_bytes // 64)
         self.stream = Stream(device.id)
         self.handles = LibraryHandles(device)
         self.slab = self.staging = Block(0, 0)
-        self._graphs: OrderedDict[Hashable, launch.Graph] = OrderedDict()
+        self._pinned = Block(0, 0)
+        self.staged: dict[Hashable, Any] = {}
+        self._submissions: OrderedDict[Hashable, Submission] = OrderedDict()
         self._queued: deque[tuple[Work, int]] = deque()
         self._queued_bytes = 0
 
@@ -41,7 +59,7 @@ class RunState:
             self.slab = self._replacement(held, slab_bytes)
         if staging_bytes > self.staging.nbytes:
             held, self.staging = self.staging.nbytes, Block(0, 0)
-            self.staging = self._replacement(held, staging_bytes)
+            self.staging = self._replacement(held, staging_bytes + self._spare_staging_bytes)
 
     def end(self, work: Work, pinned_bytes: int) -> None:
         self.slab.mark_used(work)
@@ -49,17 +67,37 @@ class RunState:
         self._queued.append((work, pinned_bytes))
         self._queued_bytes += pinned_bytes
 
-    def graph_of(self, key: Hashable) -> launch.Graph | None:
-        if key in self._graphs:
-            self._graphs.move_to_end(key)
-        return self._graphs.get(key)
+    def submission_of(self, layout: Hashable) -> Submission | None:
+        if found := self._submissions.get(layout):
+            self._submissions.move_to_end(layout)
+        return found
 
-    def capture(self, key: Hashable, launches: Sequence[launch.Launch]) -> launch.Graph:
-        # On the state's own stream whichever the run uses: a caller's may be the default one, which cannot capture.
-        graph = self._graphs[key] = launch.Graph(launches, self.stream)
-        if len(self._graphs) > _MAX_GRAPHS:
-            self._graphs.popitem(last=False)
-        return graph
+    def remember(self, layout: Hashable, submission: Submission) -> Submission:
+        self._submissions[layout] = submission
+        if len(self._submissions) > _MAX_LAYOUTS:
+            self._submissions.popitem(last=False)
+        return submission
+
+    def staged_for(self, key: Hashable, pinned_bytes: int, stage: Callable[[Block], _Staged]) -> _Staged:
+        """What `stage` makes of a pinned block, for a run that waits. A small block is kept, and the result with it."""
+        if pinned_bytes > _MOST_KEPT_PINNED_BYTES:
+            return stage(self._device.allocate_pinned(pinned_bytes))
+        if pinned_bytes > self._pinned.nbytes:
+            self._forget_pinned()
+            self._pinned = self._device.allocate_pinned(1 << (pinned_bytes - 1).bit_length())
+        if len(self.staged) >= _MAX_LAYOUTS:
+            del self.staged[next(iter(self.staged))]
+        staged = self.staged[key] = stage(self._pinned)
+        return staged
+
+    def cut_short(self, work: Work) -> None:
+        """Ends a run that was to wait but did not, so that its pinned block may still be in use."""
+        self._forget_pinned()
+        self.end(work, pinned_bytes=0)
+
+    def _forget_pinned(self) -> None:
+        self._pinned = Block(0, 0)
+        self.staged.clear()
 
     def _is_far_ahead(self) -> bool:
         return len(self._queued) >= _MAX_QUEUED_RUNS or (
@@ -67,7 +105,8 @@ class RunState:
         )
 
     def _replacement(self, held: int, wanted: int) -> Block:
-        self._graphs.clear()  # they hold the old addresses
+        self._submissions.clear()  # they hold the old addresses
+        self.staged.clear()
         if wanted < held * _GROWTH:
             try:
                 return self._device.allocate(int(held * _GROWTH), self._budget)

@@ -12,114 +12,127 @@ from onnx_gpu.device.arena import Block
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.device.transfer import host_bytes
-from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
-from onnx_gpu.providers.cuda import launch
+from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts
-from onnx_gpu.providers.cuda.running.executable import Executable, GraphKey
-from onnx_gpu.providers.cuda.running.plan_cache import PlanCache, Statistics
+from onnx_gpu.providers.cuda.running.device_outputs import allocate_outputs
+from onnx_gpu.providers.cuda.running.executable import Submitter
+from onnx_gpu.providers.cuda.running.plan_cache import PlanCache
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
-from onnx_gpu.providers.cuda.running.run_state import RunState
-from onnx_gpu.providers.cuda.running.staging import StagingLayout
+from onnx_gpu.providers.cuda.running.staging import Destination, StagingLayout
+from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.targets import check_target_shape, overlapping
 
 
 class SegmentRunner:
     def __init__(self, segment: Segment, resources: Resources, weights: WeightStore, statistics: Statistics) -> None:
         self.segment = segment
         self.inputs, self.outputs = segment.inputs, segment.outputs
-        self._resources, self._statistics = resources, statistics
-        self._plans = PlanCache(segment, resources, weights, statistics)
-        self._is_host_input = [value in segment.host_values for value in segment.inputs]
-        self._captures = resources.options.enable_cuda_graph
+        self.plans = PlanCache(segment, resources, weights, statistics)
+        self.submitter = Submitter(resources, statistics)
+        self._resources = resources
+        self._host_inputs = [position for position, value in enumerate(self.inputs) if value in segment.host_values]
 
-    def run(self, inputs: Sequence[Any], on_device: tuple[bool, ...], run: Run) -> list[Any]:
-        """Waits only if an output is for the host. The device must be current."""
+    def facts_of_arrays(self, arrays: Sequence[NDArray[Any]]) -> InputFacts:
+        contents = tuple([(at, arrays[at].tobytes()) for at in self._host_inputs]) if self._host_inputs else ()
+        return tuple([array.shape for array in arrays]), contents, (), ()
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        destinations: tuple[Destination, ...],
+        run: Run,
+        targets: Mapping[int, DeviceTensor] | None = None,
+    ) -> list[Any]:
+        """Waits only if an output is for the host. The device must be current.
+
+        `targets` are aligned tensors of the caller's, by the position of the output that is to be written there.
+        """
         state, stream = run.state, run.stream
-        executable = self._plans.executable_for(
-            tuple(_facts(tensor, is_host, stream) for tensor, is_host in zip(inputs, self._is_host_input, strict=True))
-        )
+        on_device = tuple([isinstance(tensor, DeviceTensor) for tensor in inputs])
+        facts = self._facts(inputs, on_device, targets or {}, stream)
+        executable = self.plans.executable_for(facts)
         binding = run.activity[self] = executable.binding
-        layout = executable.staging(tuple(isinstance(tensor, DeviceTensor) for tensor in inputs), on_device)
-        state.begin(stream, executable.slab_bytes, layout.nbytes)
+        plan, layout = binding.plan, executable.staging(on_device, destinations)
 
-        read = {b: each for b, each in zip(binding.plan.inputs, inputs, strict=True) if b and b not in layout.offsets}
-        written = self._allocate_outputs(binding, layout)
+        read = {
+            buffer: each for buffer, each, is_on in zip(plan.inputs, inputs, on_device, strict=True) if buffer and is_on
+        }
+        sources = [inputs[position]._block for position, _ in facts[3]]
+        written = self._claim_targets(binding, targets, read, run) if targets else {}
+        fresh = [at for at in plan.stored_outputs if destinations[at] == "device" and at not in written]
+        written |= allocate_outputs(binding, fresh, self._resources)
+        state.begin(stream, binding.layout.slab_bytes, layout.nbytes)
+
         external = {buffer: state.staging.address + offset for buffer, offset in layout.offsets.items()}
-        external |= {buffer: tensor.ptr for buffer, tensor in (read | written).items()}
-        pinned = self._resources.device.allocate_pinned(layout.nbytes)
-        _fill(host_bytes(pinned), binding, layout, inputs, external)
+        external |= {buffer: tensor.ptr for buffer, tensor in read.items()}
+        external |= {plan.stored_outputs[position]: tensor.ptr for position, tensor in written.items()}
+        pinned = self._resources.device.allocate_pinned(layout.pinned_bytes)
+        pinned_bytes = host_bytes(pinned)
+        _fill(pinned_bytes, binding, layout, inputs, external)
 
-        sources = [tensor._block for tensor in read.values()]
+        sources += [tensor._block for tensor in read.values()]
         run.order_after_writers(sources)
         read_fault = None
         try:
             driver.copy_to_device(state.staging.address, pinned.address, layout.upload_bytes, stream.ptr)
-            self._submit(executable, external, state, stream)
+            self.submitter.submit(executable, lambda: external, state, stream)
             if layout.download_bytes:
                 start = layout.download_start
                 driver.copy_to_host(
                     pinned.address + start, state.staging.address + start, layout.download_bytes, stream.ptr
                 )
-            if binding.plan.checks_indices:
+            if plan.checks_indices:
                 read_fault = functools.partial(_read_fault, binding, pinned, layout)
         finally:  # even after a failure, something may be queued that uses this memory
             work = run.record_work(
-                [*sources, pinned, *executable.weights.blocks],
+                [*sources, pinned, *executable.loaded.weights.blocks],
                 [tensor._block for tensor in written.values()],
-                pinned_bytes=layout.nbytes,
+                pinned_bytes=layout.pinned_bytes,
                 read_fault=read_fault,
             )
         if layout.has_host_outputs:
             work.wait()
-        return _outputs(binding, layout, host_bytes(pinned), written)
+        return [
+            written[position] if position in written else _host_output(binding, position, layout, pinned_bytes)
+            for position in range(len(plan.outputs))
+        ]
 
-    def _allocate_outputs(self, binding: Binding, layout: StagingLayout) -> dict[Buffer, DeviceTensor]:
-        resources = self._resources
-        return {
-            buffer: DeviceTensor._over(
-                resources.allocate(binding.nbytes(buffer)), shape, buffer.dtype, resources.device.id
-            )
-            for output, shape in zip(binding.plan.outputs, binding.output_shapes, strict=True)
-            if (buffer := output.buffer) and buffer not in layout.offsets
-        }
+    def _facts(
+        self, inputs: Sequence[Any], on_device: Sequence[bool], targets: Mapping[int, DeviceTensor], stream: Stream
+    ) -> InputFacts:
+        contents = tuple(
+            (at, (inputs[at].numpy(stream=stream) if on_device[at] else inputs[at]).tobytes())
+            for at in self._host_inputs
+        )
+        addresses = [(at, tensor.ptr) for at, tensor in enumerate(inputs) if on_device[at]]
+        unaligned = tuple([at for at, address in addresses if address % WIDEST_ACCESS])
+        written_at = {(tensor.ptr, tensor.shape, tensor.dtype): position for position, tensor in targets.items()}
+        overwritten = tuple(
+            (at, written_at[memory])
+            for at, address in (addresses if targets else ())
+            if (memory := (address, inputs[at].shape, inputs[at].dtype)) in written_at
+        )
+        return tuple([tensor.shape for tensor in inputs]), contents, unaligned, overwritten
 
-    def _submit(self, executable: Executable, external: Mapping[Buffer, int], state: RunState, stream: Stream) -> None:
-        """The first run at a shape launches directly, which also warms up the libraries. The second captures."""
-        launches = functools.partial(executable.launches, state, external)
-        key = executable.graph_key
-        graph = state.graph_of(key)
-        if graph is None and key.has_run and self._captures and executable.binding.plan.steps:
-            graph = self._capture(key, launches(), state)
-        if graph is None:
-            launch.issue_all(launches(), stream)
-            key.has_run = True
-        else:
-            graph.replay(stream, launches)
-
-    def _capture(self, key: GraphKey, launches: Sequence[launch.Launch], state: RunState) -> launch.Graph | None:
-        try:
-            graph = state.capture(key, launches)
-        except (EPFail, OutOfMemory) as error:
-            self._captures = False
-            message = f"a CUDA graph could not be captured, so its kernels are launched one by one: {error.reason}"
-            self._statistics.fallbacks.append(message)
-            self._resources.warn_once("capture", message)
-            return None
-        self._statistics.captures += 1
-        return graph
-
-
-def _facts(tensor: DeviceTensor | NDArray[Any], is_host_value: bool, stream: Stream) -> InputFacts:
-    if is_host_value:
-        array = tensor.numpy(stream=stream) if isinstance(tensor, DeviceTensor) else tensor
-        return InputFacts(array.shape, True, array.tobytes())
-    return InputFacts(tensor.shape, not isinstance(tensor, DeviceTensor) or tensor.ptr % WIDEST_ACCESS == 0, None)
+    def _claim_targets(
+        self, binding: Binding, targets: Mapping[int, DeviceTensor], read: dict[Buffer, DeviceTensor], run: Run
+    ) -> dict[int, DeviceTensor]:
+        """Replaces each tensor in `read` that a target overlaps by a copy. A cache updated in place is not read."""
+        for position, target in targets.items():
+            check_target_shape(self.outputs[position].name, target, binding.output_shapes[position])
+        claimed = {position: target for position, target in targets.items() if position in binding.plan.stored_outputs}
+        for buffer in overlapping(read, claimed.values()):
+            read[buffer] = read[buffer].copy(stream=run.stream)
+        for target in claimed.values():
+            target._block.order_after_uses(run.stream)
+        return claimed
 
 
 def _fill(
@@ -129,11 +142,9 @@ def _fill(
     inputs: Sequence[Any],
     external: Mapping[Buffer, int],
 ) -> None:
-    parameters = pinned[: binding.parameters.nbytes].view(np.int64)
-    parameters[:] = binding.parameters
-    for slot, buffer in binding.address_slots:
-        parameters[slot] = external[buffer]
-    for source, slots in binding.draw_slots.items():
+    parameters = np.ndarray(binding.parameters.shape, np.int64, pinned)
+    parameters[:] = binding.parameters_with(external)
+    for source, slots in binding.plan.draw_slots.items():
         parameters[slots] = source.draw()
     for input_buffer, array in zip(binding.plan.inputs, inputs, strict=True):
         if input_buffer is not None and input_buffer in layout.offsets:
@@ -141,18 +152,11 @@ def _fill(
     pinned[layout.download_start : layout.upload_bytes] = 0
 
 
-def _outputs(
-    binding: Binding, layout: StagingLayout, pinned: NDArray[np.uint8], written: Mapping[Buffer, DeviceTensor]
-) -> list[Any]:
-    results: list[Any] = []
-    for output, shape in zip(binding.plan.outputs, binding.output_shapes, strict=True):
-        if output.buffer is None:
-            results.append(binding.host_output(output))
-        elif output.buffer in written:
-            results.append(written[output.buffer])
-        else:
-            results.append(np.ndarray(shape, output.dtype, pinned, layout.offsets[output.buffer]).copy())
-    return results
+def _host_output(binding: Binding, position: int, layout: StagingLayout, pinned: NDArray[np.uint8]) -> NDArray[Any]:
+    output = binding.plan.outputs[position]
+    if output.buffer is None:
+        return binding.host_output(output)
+    return np.ndarray(binding.output_shapes[position], output.dtype, pinned, layout.offsets[output.buffer]).copy()
 
 
 def _read_fault(binding: Binding, pinned: Block, layout: StagingLayout) -> OnnxGpuError | None:

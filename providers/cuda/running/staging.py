@@ -1,8 +1,8 @@
 """Lays out what crosses the bus in a run, so that it takes one copy each way.
 
-A pinned block and a device block have the same layout:
+A pinned block and a device block have the same layout, but for the last stretch, which only the device has:
 
-    | parameters | inputs from the host | error record | outputs for the host |
+    | parameters | inputs from the host | error record | outputs for the host | outputs that nobody wants |
     '------------------- copied to the device ---------'
                                         '-------- copied back ----------------'
 
@@ -10,29 +10,40 @@ The parameters come first because graphs freeze their address. The copy to the d
 """
 
 from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 from onnx_gpu.device.arena import align
 from onnx_gpu.providers.cuda.planning.binding import Binding
+from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_BYTES
 from onnx_gpu.providers.cuda.values.memory import Buffer
+
+Destination: TypeAlias = Literal["host", "device", "nowhere"]
 
 
 class StagingLayout:
-    def __init__(self, binding: Binding, inputs_on_device: Sequence[bool], outputs_on_device: Sequence[bool]) -> None:
+    def __init__(self, binding: Binding, inputs_on_device: Sequence[bool], destinations: Sequence[Destination]) -> None:
         plan = binding.plan
         self.offsets: dict[Buffer, int] = {}
         self.nbytes = binding.parameters.nbytes
-
-        def place(buffer: Buffer) -> None:
-            self.offsets[buffer] = align(self.nbytes)
-            self.nbytes = self.offsets[buffer] + binding.nbytes(buffer)
-
-        for buffer, on_device in zip(plan.inputs, inputs_on_device, strict=True):
+        for buffer, nbytes, on_device in zip(plan.inputs, binding.input_bytes, inputs_on_device, strict=True):
             if buffer and not on_device:
-                place(buffer)
-        place(plan.error_record)
+                self._place(buffer, nbytes)
+        self._place(plan.error_record, ERROR_RECORD_BYTES)
         self.upload_bytes, self.download_start = self.nbytes, self.offsets[plan.error_record]
-        for output, on_device in zip(plan.outputs, outputs_on_device, strict=True):
-            if output.buffer and not on_device:
-                place(output.buffer)
+        self._place_outputs(binding, destinations, "host")
+        self.pinned_bytes = self.nbytes
         self.has_host_outputs = self.nbytes > self.upload_bytes
         self.download_bytes = self.nbytes - self.download_start if self.has_host_outputs or plan.checks_indices else 0
+        self._place_outputs(binding, destinations, "nowhere")
+
+    def _place_outputs(self, binding: Binding, destinations: Sequence[Destination], wanted: Destination) -> None:
+        if wanted in destinations:
+            for output, nbytes, destination in zip(
+                binding.plan.outputs, binding.output_bytes, destinations, strict=True
+            ):
+                if output.buffer and destination == wanted:
+                    self._place(output.buffer, nbytes)
+
+    def _place(self, buffer: Buffer, nbytes: int) -> None:
+        offset = self.offsets[buffer] = align(self.nbytes)
+        self.nbytes = offset + nbytes

@@ -44,7 +44,7 @@ class WeightStore:
         """Into one block, so that a run has few to mark as in use."""
         if not weights:
             return []
-        sizes = (align(example_of(weight.size) * weight.dtype.itemsize) for weight in weights)
+        sizes = (align(example_of(weight.nbytes)) for weight in weights)
         *offsets, total = itertools.accumulate(sizes, initial=0)
         block, stream = self._resources.allocate(total), Stream(self._resources.device.id)
         try:

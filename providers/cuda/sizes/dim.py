@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from onnx_gpu.providers.cuda.sizes.bounds import is_nonnegative
+from onnx_gpu.providers.cuda.sizes.compiled import compile_conditions
 from onnx_gpu.providers.cuda.sizes.division import divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Polynomial, Symbol, Wrapper, plain
 
@@ -51,13 +52,10 @@ class Guards:
             self._facts[size, "!= 0"] = None
         return size.example == 0
 
-    def hold(self, symbols: Sequence[int]) -> bool:
+    def compiled(self) -> Callable[[Sequence[int]], bool]:
+        """Whether the facts recorded so far hold for a run's input sizes."""
         # In the order of asking, so that a divisor is known to be positive before anything is divided by it.
-        for size, relation in self._facts:
-            value = size.evaluate(symbols)
-            if not (value >= 0 if relation == ">= 0" else (value == 0) == (relation == "== 0")):
-                return False
-        return True
+        return compile_conditions(self._facts)
 
 
 def _arithmetic(compute: Callable[[Polynomial, Index], Index]) -> Callable[[Dim, Any], Any]:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from onnx_gpu.providers.cuda.sizes.division import recombine
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, add_all, plain
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, add_all, example_of, plain
 from onnx_gpu.providers.cuda.values.element_types import DType
 
 
@@ -29,6 +31,10 @@ class Buffer:
     # Instead of `array`, for a weight that is derived from others: it exists on the host only while it is uploaded.
     make_array: Callable[[], NDArray[Any]] | None = None
 
+    @property
+    def nbytes(self) -> Index:
+        return self.size * self.dtype.itemsize
+
     def host_array(self) -> NDArray[Any]:
         """A weight's elements."""
         array = self.make_array() if self.make_array else self.array
@@ -46,6 +52,14 @@ class View:
 
     def position(self, index: Sequence[Index]) -> Index:
         return recombine(add_all([self.offset, *(at * stride for at, stride in zip(index, self.strides, strict=True))]))
+
+    def host_array(self, shape: Sequence[Operand]) -> NDArray[Any]:
+        """The elements of a view of a weight, with sizes that are all static."""
+        dtype = self.buffer.dtype
+        strides = [example_of(stride) * dtype.itemsize for stride in self.strides]
+        start = np.ascontiguousarray(self.buffer.host_array()).reshape(-1)[example_of(self.offset) :]
+        bits = as_strided(start.view(f"u{dtype.itemsize}"), list(map(example_of, shape)), strides, writeable=False)
+        return bits.view(dtype)
 
 
 def dense_strides(shape: Sequence[Operand], order: Sequence[int] | None = None) -> tuple[Index, ...]:

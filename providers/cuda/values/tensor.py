@@ -21,6 +21,7 @@ from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Number, Read, Scalar, as_scalar, constant, is_computed, lookup, walk
 
 if TYPE_CHECKING:
+    from onnx_gpu.providers.cuda.ops.pending_products import Product
     from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
 
 Coordinates: TypeAlias = tuple[Index, ...]
@@ -39,6 +40,15 @@ class Formula:
         return {variable: at for variable, at in zip(self.variables, index, strict=True) if variable is not None}
 
 
+@dataclass(frozen=True)
+class Patch:
+    """A tensor is `base`, but for each element of `update`, which lies at `place` of its index."""
+
+    base: Tensor
+    update: Tensor
+    place: Callable[[Coordinates], Coordinates]
+
+
 class Tensor:
     """`view` is set once the elements are in memory, and takes precedence from then on."""
 
@@ -48,7 +58,9 @@ class Tensor:
         self.dtype = dtype
         self.view: View | None = None
         self.formula: Formula | None = None
-        self.call: LibraryCall | None = None
+        self.call: LibraryCall | Product | None = None
+        self.softmax_of: tuple[Tensor, int] | None = None  # its logits and its axis, if it is a softmax
+        self.patch: Patch | None = None  # so that it can be made in the memory of its base
         self.node: ir.Node | None = None  # the one whose result it is
         self.readers = 1
         self.prefers_memory = False  # if so, it is never fused into a kernel that reads it
@@ -146,6 +158,12 @@ def lazy_ancestry(tensor: Tensor) -> list[Tensor]:
         found.update(dict.fromkeys(fresh))
         pending += fresh
     return list(found)
+
+
+def lazy_sources(tensor: Tensor) -> list[Tensor]:
+    """What the tensor's formulas come down to: tensors in memory, and pending calls."""
+    read = [source for each in lazy_ancestry(tensor) if each.formula for source in each.formula.sources]
+    return [source for source in dict.fromkeys([tensor, *read]) if not source.is_lazy]
 
 
 def fused_cost(tensors: Sequence[Tensor]) -> int:

@@ -29,6 +29,10 @@ def transpose(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return define(shape, tensor.dtype, lambda index: tensor[[index[order.index(axis)] for axis in range(len(order))]])
 
 
+def swap_last_axes(x: Tensor) -> Tensor:
+    return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
 def narrow(tensor: Tensor, axis: int, start: Size, length: Size) -> Tensor:
     shape = (*tensor.shape[:axis], length, *tensor.shape[axis + 1 :])
     return define(shape, tensor.dtype, lambda index: tensor[(*index[:axis], index[axis] + start, *index[axis + 1 :])])

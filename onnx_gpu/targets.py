@@ -1,0 +1,58 @@
+"""The caller's own device tensors as a run's outputs: the checks on them, and how a result gets there."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from onnx_gpu.device.stream import Stream
+from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.model.signature import NodeArg
+
+_Key = TypeVar("_Key")
+
+
+def check_targets(out: Mapping[str, Any], wanted: Sequence[NodeArg], device_id: int | None) -> None:
+    """All but their shapes, which only the run knows."""
+    if not isinstance(out, Mapping):
+        raise TypeError(f"out must map output names to DeviceTensors, not be a {type(out).__name__}")
+    types = {argument.name: argument._type for argument in wanted}
+    for name, target in out.items():
+        if name not in types:
+            raise InvalidArgument(f"out has {name!r}, which is not among this run's outputs: {list(types)}")
+        if not isinstance(target, DeviceTensor):
+            raise InvalidArgument(f"out[{name!r}] must be a DeviceTensor, not a {type(target).__name__}")
+        if target.device_id != device_id:
+            raise InvalidArgument(f"out[{name!r}] is on GPU {target.device_id}, but the session is on GPU {device_id}")
+        if (made := types[name]) is None or made.kind != "tensor" or made.leaf_dtype != target.dtype:
+            raise InvalidArgument(f"out[{name!r}] has element type {target.dtype}, but the output is {made}")
+    spans = sorted((target.ptr, target.ptr + nbytes, name) for name, target in out.items() if (nbytes := target.nbytes))
+    for (_, end, name), (start, _, other) in itertools.pairwise(spans):
+        if start < end:
+            raise InvalidArgument(f"out[{name!r}] and out[{other!r}] overlap")
+
+
+def check_target_shape(name: str | None, target: DeviceTensor, shape: tuple[int, ...]) -> None:
+    if target.shape != shape:
+        raise InvalidArgument(f"out[{name!r}] has shape {list(target.shape)}, but the output has shape {list(shape)}")
+
+
+def overlapping(tensors: Mapping[_Key, DeviceTensor], targets: Iterable[DeviceTensor]) -> list[_Key]:
+    """Which of `tensors` share memory with any of the targets, which share none with each other."""
+    spans = sorted((target.ptr, target.ptr + nbytes) for target in targets if (nbytes := target.nbytes))
+    found = []
+    for key, tensor in tensors.items():
+        starting_before_its_end = bisect.bisect_left(spans, (tensor.ptr + tensor.nbytes,))
+        if starting_before_its_end and spans[starting_before_its_end - 1][1] > tensor.ptr:
+            found.append(key)
+    return found
+
+
+def fill_targets(results: Sequence[tuple[str | None, DeviceTensor, DeviceTensor]], stream: Stream | None) -> None:
+    """Copy each named result to its target, unless the run wrote it there. If a shape is wrong, none is copied."""
+    for name, result, target in results:
+        check_target_shape(name, target, result.shape)
+    for _, result, target in results:
+        if result is not target:
+            result._copy_to(target, stream)

@@ -1,0 +1,176 @@
+"""Turns the product of attention weights and values into one kernel that never stores the scores."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.ops.attention_pattern import Scores, find_scores, may_be_weights
+from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention
+from onnx_gpu.providers.cuda.ops.pending_products import Product
+from onnx_gpu.providers.cuda.sizes.division import Quotient, unravel
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, exact_quotient, plain, variables_of
+from onnx_gpu.providers.cuda.values import scalars
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32
+from onnx_gpu.providers.cuda.values.rewrite import Rewriter
+from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, constant
+from onnx_gpu.providers.cuda.values.tensor import (
+    Coordinates,
+    Tensor,
+    coordinates,
+    define,
+    in_buffer,
+    new_variables,
+)
+from onnx_gpu.providers.cuda.values.tracing import expanded, fully_expanded, replaced
+from onnx_gpu.providers.cuda.values.views import broadcast_read, broadcast_to, reshape, swap_last_axes
+
+_Variables = Sequence[Variable | None]
+
+
+class _Elements(NamedTuple):
+    """One element of each operand, at the variables of the batch, the head, the query, the key and the two depths."""
+
+    sizes: Shape
+    variables: _Variables
+    scores: Scores
+    q: Scalar
+    k: Scalar
+    v: Scalar
+    scale: Scalar  # what the queries and keys were multiplied by
+
+
+def as_attention(left: Tensor, right: Tensor, batch: Shape, builder: Builder, node: ir.Node) -> Tensor | None:
+    """`left @ right`, if one of them holds the weights of an attention."""
+    if may_be_weights(left) and (result := _attend(left, right, batch, builder, node)):
+        return result
+    if may_be_weights(right) and (result := _attend(swap_last_axes(right), swap_last_axes(left), batch, builder, node)):
+        return swap_last_axes(result)
+    return None
+
+
+def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, node: ir.Node) -> Tensor | None:
+    weights = broadcast_to(weights, (*batch, *weights.shape[-2:]))
+    found = _trace(weights, values, batch[0] if batch else 1, math.prod(batch[1:]))
+    if found and len(batch) == 1 and (folded := _folded_heads(found)) > 1:
+        found = _trace(weights, values, batch[0] // folded, folded)
+    if found is None or not can_fuse_attention(values.dtype, *found.sizes[4:]):
+        return None
+    rows, heads, queries, keys, head_size, value_size = found.sizes
+    row, head, query, key, depth, value_depth = found.variables
+    group = _heads_per_key_head(found)
+
+    def operand(element: Scalar, variables: _Variables, length: Size, size: Size, step: int) -> Tensor:
+        def at(index: Coordinates) -> Scalar:
+            return Rewriter(_assigned(variables, (index[0], index[1] * step, *index[2:]))).scalar(element)
+
+        return define((rows, heads // step, length, int(size)), values.dtype, at)
+
+    def score(dot_product: Scalar, index: Coordinates) -> Scalar:
+        positions = _assigned(found.variables[:4], index)
+        product = Rewriter(positions).scalar(_with_epilogue(dot_product * found.scale, found.scores.product))
+        return replaced(found.scores.logit, found.scores.product, product, positions)
+
+    result = fused_attention(
+        operand(found.q, (row, head, query, depth), queries, head_size, 1),
+        operand(found.k, (row, head, key, depth), keys, head_size, group),
+        operand(found.v, (row, head, key, value_depth), keys, value_size, group),
+        score,
+        hidden_rows_are_zero=found.scores.nan_weights_are_zero,
+        nan_weights_are_zero=found.scores.nan_weights_are_zero,
+        builder=builder,
+        nodes=tuple(dict.fromkeys((*_product_of(found.scores.product).nodes, *found.scores.nodes, node))),
+    )
+    return reshape(result, (*batch, *result.shape[2:]))
+
+
+def _trace(weights: Tensor, values: Tensor, rows: Size, heads: Size) -> _Elements | None:
+    batch, sizes = weights.shape[:-2], (rows, heads, *weights.shape[-2:])
+    variables = new_variables(sizes)
+    row, head, query, key = coordinates(variables)
+    at = (row, *unravel(head, batch[1:])) if len(batch) > 1 else (row * plain(heads) + head,) * len(batch)
+    scores = find_scores(weights, (*at, query, key))
+    if scores is None:
+        return None
+    product, (*product_at, m, n) = _product_of(scores.product), scores.product.indices
+    depths = product.k, values.shape[-1]
+    depth_variables = new_variables(depths)
+    depth, value_depth = coordinates(depth_variables)
+    (left, left_scale), (right, right_scale) = (
+        _unscaled(broadcast_read(operand, (*product_at, *index), (*product.batch, *operand.shape[-2:])))
+        for operand, index in ((product.left, (m, depth)), (product.right, (depth, n)))
+    )
+    q, k = (right, left) if scores.has_keys_as_rows else (left, right)
+    v = broadcast_read(values, (*at, key, value_depth), (*batch, *values.shape[-2:]))
+    scale = left_scale * right_scale
+    return _Elements((*sizes, *depths), (*variables, *depth_variables), scores, q, k, _source_of(v), scale)
+
+
+def _source_of(element: Scalar) -> Scalar:
+    """The element where it was made, before any rearranging."""
+    while isinstance(element, Read) and element.tensor.is_lazy:
+        inner = expanded(element, [element.tensor])
+        if not isinstance(inner, Read) or inner.tensor.dtype != element.tensor.dtype:
+            break
+        element = inner
+    return element
+
+
+def _unscaled(element: Scalar) -> tuple[Scalar, Scalar]:
+    """A factor that is the same everywhere is moved to the scores, so that the kernel can read the operand in place."""
+    element = _source_of(element)
+    if isinstance(element, Read) and element.tensor.is_lazy:
+        body = expanded(element, [element.tensor])
+        if isinstance(body, scalars.Apply) and body.name in ("multiply", "divide"):
+            first, second = body.operands
+            inner, factor = (second, first) if body.name == "multiply" and not first.variables else (first, second)
+            is_same_type = isinstance(inner, Read) and inner.tensor.dtype == element.tensor.dtype
+            if is_same_type and not factor.variables:
+                inner, scale = _unscaled(inner)
+                return inner, scalars.apply(body.name, scale, factor)
+    return element, constant(1, element.dtype)
+
+
+def _folded_heads(found: _Elements) -> int:
+    """Older exports reshape the heads into the batch. The queries' source still tells them apart."""
+    row, rows = found.variables[0], plain(found.sizes[0])
+    for index in found.q.indices:
+        for atom in index.atoms if isinstance(index, Polynomial) else ():
+            is_of_rows = isinstance(atom, Quotient) and variables_of(atom.dividend) == {row}
+            if is_of_rows and isinstance(count := atom.divisor, int) and exact_quotient(rows, count) is not None:  # type: ignore[attr-defined]
+                return count
+    return 1
+
+
+def _heads_per_key_head(found: _Elements) -> int:
+    """How many neighbouring heads have the same keys and values, however the model repeats them."""
+    head, heads = found.variables[1], plain(found.sizes[1])
+    if head is None or not isinstance(heads, int):
+        return 1
+    elements = fully_expanded(found.k), fully_expanded(found.v)
+    for group in (size for size in range(heads, 1, -1) if heads % size == 0):
+        outer, within_group = coordinates(new_variables((heads // group, group)))
+        rewriter = Rewriter({head: outer * group + within_group})
+        if not any(rewriter.scalar(element).variables & variables_of(within_group) for element in elements):
+            return group
+    return 1
+
+
+def _with_epilogue(dot_product: Scalar, element: Read) -> Scalar:
+    product = _product_of(element)
+    scaled = dot_product if product.alpha == 1 else dot_product * constant(product.alpha, FLOAT32)
+    if product.bias is None:
+        return scaled
+    return scaled + in_buffer(product.bias, element.tensor.shape[-1:])[element.indices[-1:]]
+
+
+def _product_of(element: Read) -> Product:
+    assert isinstance(element.tensor.call, Product)
+    return element.tensor.call
+
+
+def _assigned(variables: _Variables, index: Sequence[Index]) -> Mapping[Variable, Index]:
+    return {variable: at for variable, at in zip(variables, index, strict=True) if variable is not None}

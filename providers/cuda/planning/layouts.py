@@ -1,0 +1,117 @@
+"""All that a capture freezes: slab offsets, grids and library plans. Shapes that share a layout share a graph."""
+
+import operator
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from onnx_gpu.device.device import Device
+from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
+from onnx_gpu.providers.cuda.planning.library_steps import BoundCall
+from onnx_gpu.providers.cuda.planning.memory_plan import SlabLayout
+from onnx_gpu.providers.cuda.planning.plan import Plan
+from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes
+
+# Enough blocks to fill the GPU this many times over even out their run times. More only cost scheduling.
+_MAX_WAVES = 8
+
+# A growing size gets a power of two as its capacity. With the headroom, sizes that are a token apart get the same one.
+_HEADROOM = 1.25
+_LEAST_CAPACITIES = (256, 1)  # the first that is affordable
+_MOST_WASTE = 2 * _HEADROOM
+_FREE_BYTES = 4 << 20  # too little to count as waste
+_FREE_BLOCKS = 256  # likewise, for each grid
+_MAX_ROOMY_LAYOUTS = 16
+
+
+class Needs(NamedTuple):
+    library_sizes: tuple[int, ...]
+    nbytes: tuple[int, ...]  # for each of the plan's `activation_sizes`
+    blocks: tuple[int, ...]  # for each of its `grids`
+
+
+class Layout:
+    def __init__(self, room: Needs, slab: SlabLayout, calls: list[BoundCall]) -> None:
+        self.room, self.slab, self.calls = room, slab, calls
+        self.workspace_bytes: int = max([call.plan.workspace_bytes for call in calls], default=0)
+        self.slab_bytes = slab.nbytes + self.workspace_bytes  # the workspace lies after the activations
+        self.has_run = False
+
+
+class Layouts:
+    """A layout is exact, unless sizes grow that no library sees, as a key/value cache does. Then it leaves room."""
+
+    def __init__(self, plan: Plan, calls: CallGroups, device: Device, most_spare_bytes: int) -> None:
+        self._plan, self._calls, self._most_spare_bytes = plan, calls, most_spare_bytes
+        self._evaluate = compile_sizes((calls.sizes, plan.activation_sizes, [blocks for blocks, _ in plan.grids]))
+        self._block_limits = [block_limit(device, threads) for _, threads in plan.grids]
+        self._exact: WeakValueDictionary[Needs, Layout] = WeakValueDictionary()
+        self._roomy: deque[Layout] = deque(maxlen=_MAX_ROOMY_LAYOUTS)
+        self._latest: tuple[Sequence[int], Layout] | None = None
+
+    def layout_for(self, sizes: Sequence[int]) -> Layout:
+        needs = self._needs(sizes)
+        layout = self._roomy_enough(needs) or self._exact.get(needs) or self._grown(sizes, needs)
+        if layout is None:
+            slab = self._plan.slab_planner.lay_out(needs.nbytes)
+            layout = self._exact[needs] = Layout(needs, slab, self._calls.bind(needs.library_sizes))
+        self._latest = sizes, layout
+        return layout
+
+    def _needs(self, sizes: Sequence[int]) -> Needs:
+        library_sizes, nbytes, blocks = self._evaluate(sizes)
+        return Needs(library_sizes, nbytes, tuple([max(count, 1) for count in map(min, blocks, self._block_limits)]))
+
+    def _roomy_enough(self, needs: Needs) -> Layout | None:
+        fitting = [layout for layout in self._roomy if _holds(layout.room, needs) and self._affords(layout.room, needs)]
+        return min(fitting, key=lambda layout: (layout.slab.nbytes, layout.room.blocks), default=None)
+
+    def _grown(self, sizes: Sequence[int], needs: Needs) -> Layout | None:
+        if self._latest is None:
+            return None
+        earlier_sizes, earlier = self._latest
+        if earlier.room.library_sizes != needs.library_sizes or any(map(operator.lt, sizes, earlier_sizes)):
+            return None
+        for least in _LEAST_CAPACITIES:
+            pairs = zip(sizes, earlier_sizes, strict=True)
+            room = self._room([size if size == before else _capacity(size, least) for size, before in pairs], needs)
+            if room and self._affords(room, needs):
+                layout = Layout(room, self._plan.slab_planner.lay_out(room.nbytes), earlier.calls)
+                layout.has_run = earlier.has_run  # its kernels and library plans have, so it can be captured at once
+                self._roomy.append(layout)
+                return layout
+        return None
+
+    def _room(self, capacities: Sequence[int], needs: Needs) -> Needs | None:
+        """The capacities may break the plan's guards, and a size may shrink as they grow."""
+        try:
+            _, nbytes, blocks = self._needs(capacities)
+        except (ArithmeticError, ValueError):
+            return None
+        return Needs(needs.library_sizes, tuple(map(max, nbytes, needs.nbytes)), tuple(map(max, blocks, needs.blocks)))
+
+    def _affords(self, room: Needs, needs: Needs) -> bool:
+        held, needed = map(self._plan.slab_planner.peak_live_bytes, (room.nbytes, needs.nbytes))
+        return (
+            held - needed <= self._most_spare_bytes
+            and held <= _MOST_WASTE * needed + _FREE_BYTES
+            and sum(room.blocks) <= _MOST_WASTE * sum(needs.blocks) + _FREE_BLOCKS * len(needs.blocks)
+        )
+
+
+def _holds(room: Needs, needs: Needs) -> bool:
+    return (
+        room.library_sizes == needs.library_sizes
+        and all(map(operator.ge, room.nbytes, needs.nbytes))
+        and all(map(operator.ge, room.blocks, needs.blocks))
+    )
+
+
+def _capacity(size: int, least: int) -> int:
+    return max(1 << (int(size * _HEADROOM) - 1).bit_length(), least)
+
+
+def block_limit(device: Device, threads: int) -> int:
+    properties = device.properties
+    return _MAX_WAVES * properties.multiprocessors * max(properties.threads_per_multiprocessor // threads, 1)

@@ -1,0 +1,127 @@
+"""The commonest run of all, with the least Python: arrays in, one segment, arrays out, and the host waits.
+
+Since it waits, it needs no event and no pinned block of its own. It reuses the run state's, and its views of that.
+"""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_gpu.device import driver
+from onnx_gpu.device.arena import Block
+from onnx_gpu.device.stream import Work
+from onnx_gpu.device.transfer import host_bytes
+from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS
+from onnx_gpu.providers.cuda.running.executable import Executable
+from onnx_gpu.providers.cuda.running.resources import Resources
+from onnx_gpu.providers.cuda.running.run_state import RunState
+from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
+from onnx_gpu.providers.cuda.running.staging import Destination, StagingLayout
+from onnx_gpu.providers.cuda.running.statistics import Statistics
+from onnx_gpu.providers.cuda.values.memory import Buffer
+
+
+class DirectRun:
+    def __init__(
+        self, runner: SegmentRunner, wanted: Collection[ir.Value], resources: Resources, statistics: Statistics
+    ) -> None:
+        self.inputs = runner.inputs
+        self.outputs = tuple(value for value in runner.outputs if value in wanted)
+        self._runner, self._resources, self._statistics = runner, resources, statistics
+        self._on_device = (False,) * len(self.inputs)
+        self._destinations: tuple[Destination, ...] = tuple(
+            "host" if value in wanted else "nowhere" for value in runner.outputs
+        )
+
+    def __call__(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        resources, runner = self._resources, self._runner
+        resources.unchecked.raise_finished_faults()
+        with resources.device.current():
+            executable = runner.plans.executable_for(runner.facts_of_arrays(arrays))
+            self._statistics.latest_activity = {runner: executable.binding}
+            layout = executable.staging(self._on_device, self._destinations)
+            state = resources.take_state()
+            try:
+                state.begin(state.stream, executable.binding.layout.slab_bytes, layout.nbytes)
+                staged = state.staged.get(layout) or state.staged_for(
+                    layout,
+                    layout.pinned_bytes,
+                    functools.partial(_Staged, executable, layout, self._destinations, state),
+                )
+                return self._run(executable, layout, staged, arrays, state)
+            finally:
+                resources.give_back(state)
+
+    def _run(
+        self,
+        executable: Executable,
+        layout: StagingLayout,
+        staged: "_Staged",
+        arrays: Sequence[NDArray[Any]],
+        state: RunState,
+    ) -> list[NDArray[Any]]:
+        binding, stream = executable.binding, state.stream
+        staged.parameters[:] = staged.parameter_values
+        for source, slots in binding.plan.draw_slots.items():
+            staged.parameters[slots] = source.draw()
+        for position, view in staged.inputs:
+            view[...] = arrays[position]
+        staged.error_record.fill(0)
+
+        device, pinned, queue, start = state.staging.address, staged.pinned.address, stream.ptr, layout.download_start
+        try:
+            driver.copy_to_device(device, pinned, layout.upload_bytes, queue)
+            self._runner.submitter.submit(executable, staged.external_addresses, state, stream)
+            if layout.download_bytes:
+                driver.copy_to_host(pinned + start, device + start, layout.download_bytes, queue)
+            driver.wait_for_stream(queue)
+        except BaseException:  # something may still be queued that uses this memory
+            work = Work(stream)
+            for block in (staged.pinned, *executable.loaded.weights.blocks):
+                block.mark_used(work)
+            state.cut_short(work)
+            raise
+        if staged.error_record[0]:
+            fault = binding.fault_of(staged.error_record.tolist())
+            assert fault is not None
+            raise fault
+        return [view.copy() for view in staged.outputs]
+
+
+class _Staged:
+    """Views of a pinned block, for one executable."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        layout: StagingLayout,
+        destinations: Sequence[Destination],
+        state: RunState,
+        block: Block,
+    ) -> None:
+        self.pinned = block
+        binding, offsets = executable.binding, layout.offsets
+        plan, pinned = binding.plan, host_bytes(block)
+        self._external = {buffer: state.staging.address + offset for buffer, offset in offsets.items()}
+        self.parameter_values = binding.parameters_with(self._external)
+        self.parameters = np.ndarray(binding.parameters.shape, np.int64, pinned)
+        self.error_record = np.ndarray(ERROR_RECORD_FIELDS, np.int64, pinned, layout.download_start)
+        self.inputs = [
+            (position, np.ndarray(binding.input_shapes[position], buffer.dtype, pinned, offsets[buffer]))
+            for position, buffer in enumerate(plan.inputs)
+            if buffer
+        ]
+        self.outputs = [
+            np.ndarray(shape, output.dtype, pinned, offsets[output.buffer])
+            if output.buffer
+            else binding.host_output(output)
+            for output, shape, destination in zip(plan.outputs, binding.output_shapes, destinations, strict=True)
+            if destination == "host"
+        ]
+
+    def external_addresses(self) -> dict[Buffer, int]:
+        return self._external

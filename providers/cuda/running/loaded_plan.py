@@ -1,0 +1,100 @@
+"""A plan with its kernels and weights on the device, and its launches as a flat list that only lacks addresses."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnx_gpu.device import driver
+from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel
+from onnx_gpu.providers.cuda.kernel_cache import KernelSource
+from onnx_gpu.providers.cuda.launch import Issue, Region
+from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
+from onnx_gpu.providers.cuda.planning.layouts import Layout
+from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
+from onnx_gpu.providers.cuda.planning.plan import Step
+from onnx_gpu.providers.cuda.running.run_state import RunState
+from onnx_gpu.providers.cuda.running.weights import LoadedWeights
+from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.tuples import picker
+
+_PARAMETER_BYTES = 8
+
+# Makes one launch from a layout, a run state, and the table of addresses as integers and as kernel arguments.
+_Template: TypeAlias = Callable[[Layout, RunState, list[int], list[np.uint64]], Issue]
+
+
+class LoadedPlan:
+    """The table of addresses has the activations, then the stretches of the parameter block, then the weights."""
+
+    def __init__(self, binder: Binder, kernels: Mapping[KernelSource, Any], weights: LoadedWeights) -> None:
+        self.binder, self.weights = binder, weights
+        plan = self._plan = binder.plan
+        self._places = {each: at for at, each in enumerate((*plan.activations, *plan.first_parameter, *plan.weights))}
+        self._parameter_offsets = [_PARAMETER_BYTES * first for first in plan.first_parameter.values()]
+        self._weight_addresses = [weights.addresses[weight] for weight in plan.weights]
+        self._weight_arguments = list(map(np.uint64, self._weight_addresses))
+        self._templates = [
+            self._kernel(step, kernels[step.source]) if isinstance(step, Kernel) else self._call(step)
+            for step in plan.steps
+        ]
+
+    def issues(self, layout: Layout, state: RunState) -> list[Issue]:
+        moving = self._moving_addresses(layout, state)
+        addresses, arguments = moving + self._weight_addresses, [*np.array(moving, np.uint64), *self._weight_arguments]
+        return [template(layout, state, addresses, arguments) for template in self._templates]
+
+    def describe(
+        self, binding: Binding, state: RunState, external: Mapping[Buffer, int]
+    ) -> list[tuple[str, tuple[Region, ...]]]:
+        """The name of each launch, and the memory that it may touch in this run."""
+        layout = binding.layout
+        addresses = self._moving_addresses(layout, state) + self._weight_addresses
+
+        def regions(step: Step) -> tuple[Region, ...]:
+            found = [
+                Region(
+                    external[buffer] if buffer in external else addresses[self._places[buffer]],
+                    binding.nbytes(buffer),
+                    buffer in step.reads,
+                    buffer in step.writes,
+                )
+                for buffer in dict.fromkeys((*step.reads, *step.writes))
+            ]
+            if not isinstance(step, Kernel):
+                if nbytes := layout.calls[self.binder.calls.group_of[step]].plan.workspace_bytes:
+                    found.append(Region(state.slab.address + layout.slab.nbytes, nbytes, read=True, written=True))
+            elif step.parameters:
+                start = addresses[self._places[step.parameters]]
+                found.append(Region(start, _PARAMETER_BYTES * len(step.parameters), read=True, written=False))
+            return tuple(found)
+
+        return [(step.name, regions(step)) for step in self._plan.steps]
+
+    def _moving_addresses(self, layout: Layout, state: RunState) -> list[int]:
+        slab, staging = state.slab.address, state.staging.address
+        return [slab + offset for offset in layout.slab.offsets] + [staging + at for at in self._parameter_offsets]
+
+    def _kernel(self, kernel: Kernel, loaded: Any) -> _Template:
+        passed = (*kernel.buffers, kernel.parameters) if kernel.parameters else kernel.buffers
+        own_arguments = picker([self._places[each] for each in passed])
+        grid, threads = self._plan.grids[kernel.blocks, kernel.threads], kernel.threads
+        launch_kernel = functools.partial(driver.launch_kernel, loaded, shared_bytes=kernel.source.shared_bytes)
+
+        def template(layout: Layout, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:
+            return functools.partial(launch_kernel, layout.room.blocks[grid], threads, own_arguments(arguments))
+
+        return template
+
+    def _call(self, call: LibraryCall) -> _Template:
+        group = self.binder.calls.group_of[call]
+        places = [(name, self._places[buffer]) for name, buffer in self.binder.calls.buffers_of[call].items()]
+
+        def template(layout: Layout, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:
+            plan, operands = layout.calls[group]
+            pointers = {name: addresses[place] + operands[name][1] for name, place in places}
+            issue: Issue = plan.prepare(state.handles, workspace=state.slab.address + layout.slab.nbytes, **pointers)
+            return issue
+
+        return template

@@ -1,0 +1,67 @@
+"""Turns a plan's sizes and guards into straight-line Python, since each new shape evaluates them all."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from onnx_gpu.providers.cuda.sizes.division import Division, Quotient
+from onnx_gpu.providers.cuda.sizes.polynomial import Atom, Index, Polynomial, Symbol
+
+Nested: TypeAlias = "Index | Sequence[Nested]"
+
+
+def compile_sizes(sizes: Nested) -> Callable[[Sequence[int]], Any]:
+    """A function from a run's input sizes to the values of `sizes`, as tuples that are nested alike."""
+    source = _Source()
+    return source.finish(source.nested(sizes))
+
+
+def compile_conditions(conditions: Iterable[tuple[Polynomial, str]]) -> Callable[[Sequence[int]], bool]:
+    """Each is a size and a comparison such as `>= 0`. None is evaluated once an earlier one has failed."""
+    source = _Source()
+    for size, comparison in conditions:
+        source.lines.append(f"if not {source.name_of(size)} {comparison}: return False")
+    return source.finish("True")
+
+
+class _Source:
+    """It holds only integers and names of our own, never a model's text."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[Polynomial | Atom, str] = {}
+        self._opaque: list[Atom] = []
+
+    def nested(self, sizes: Nested) -> str:
+        if isinstance(sizes, int | Polynomial):
+            return self.name_of(sizes)
+        return f"({''.join(self.nested(each) + ', ' for each in sizes)})"
+
+    def name_of(self, size: Index | Atom) -> str:
+        if isinstance(size, int):
+            return f"({size:d})"
+        if size not in self._names:
+            code = self._code(size)
+            self._names[size] = f"v{len(self._names)}"
+            self.lines.append(f"{self._names[size]} = {code}")
+        return self._names[size]
+
+    def finish(self, result: str) -> Callable[[Sequence[int]], Any]:
+        body = "".join(f" {line}\n" for line in (*self.lines, f"return {result}"))
+        scope: dict[str, Any] = {"opaque": self._opaque}
+        exec(f"def evaluate(symbols):\n{body}", scope)
+        return scope.pop("evaluate")  # type: ignore[no-any-return]
+
+    def _code(self, size: Polynomial | Atom) -> str:
+        if isinstance(size, Polynomial):
+            products = (
+                [*map(self.name_of, atoms), *[self.name_of(factor)] * (factor != 1 or not atoms)]
+                for atoms, factor in size.terms.items()
+            )
+            return " + ".join(map(" * ".join, products))
+        if isinstance(size, Symbol):
+            return f"symbols[{size.position:d}]"
+        if isinstance(size, Division):
+            operator = "//" if isinstance(size, Quotient) else "%"
+            return f"{self.name_of(size.dividend)} {operator} {self.name_of(size.divisor)}"
+        self._opaque.append(size)
+        return f"opaque[{len(self._opaque) - 1}].evaluate(symbols)"
