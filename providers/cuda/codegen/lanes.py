@@ -1,11 +1,12 @@
 """Gives each thread several neighbouring elements, its lanes, so that its accesses can be 16 bytes wide."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import Store
 from onnx_gpu.providers.cuda.sizes.division import unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient
+from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 
@@ -22,12 +23,21 @@ def lane_count(printer: Printer, stores: Sequence[Store], extent: Index, worth_a
     if any(isinstance(node, Reduction) and node.origin is None for node in nodes):
         return 1
     buffers = [stores[0].buffer, *(node.buffer for node in nodes if isinstance(node, Load))]
-    lanes = min(_MAX_LANES, WIDEST_ACCESS // min(buffer.dtype.itemsize for buffer in buffers))
+    lanes = widest_lanes(buffers)
     while lanes > 1 and lanes * len(nodes) > _MAX_UNROLLED_NODES:
         lanes //= 2
-    size = printer.text.guards.wrap(extent)
-    if exact_quotient(extent, lanes) is None and size > worth_a_guard and size % lanes == 0:
-        printer.known_multiple = extent, lanes
+    may_guard = exact_quotient(extent, lanes) is None and printer.text.guards.wrap(extent) > worth_a_guard
+    return dividing_lanes(printer, extent, lanes, may_guard)
+
+
+def widest_lanes(buffers: Iterable[Buffer]) -> int:
+    return min(_MAX_LANES, WIDEST_ACCESS // min(buffer.dtype.itemsize for buffer in buffers))
+
+
+def dividing_lanes(printer: Printer, extent: Index, lanes: int, may_guard: bool) -> int:
+    """The most lanes, up to the power of two `lanes`, that divide `extent`."""
+    if may_guard and exact_quotient(extent, lanes) is None and printer.text.guards.wrap(extent) % lanes == 0:
+        printer.known_divisors[extent] = lanes
         return lanes
     while exact_quotient(extent, lanes) is None:
         lanes //= 2

@@ -1,24 +1,110 @@
 """Map kernels, in which each element is computed on its own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
-from onnx_gpu.providers.cuda.codegen.lanes import lane_count, positions, rewrite_stores
+from onnx_gpu.providers.cuda.codegen.lanes import lane_count, positions, rewrite_stores, values_of
 from onnx_gpu.providers.cuda.codegen.printer import Printer
+from onnx_gpu.providers.cuda.codegen.tilings import Side, Tiling, choose_tiling
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
-from onnx_gpu.providers.cuda.sizes.division import floor_divide
-from onnx_gpu.providers.cuda.sizes.polynomial import Variable, multiply_all
+from onnx_gpu.providers.cuda.sizes.division import floor_divide, unravel
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient, multiply_all
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 
 _THREADS = 256
+_TILE_THREADS = 128  # each does more, so smaller blocks spread a small tensor over more of the GPU
 _LARGE_MAP = 1 << 16
 
 
 def write_map_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
     printer = Printer(text)
+    tiling = choose_tiling(kernel, printer)
+    count = _write_tiles(kernel, tiling, printer) if tiling else _write_runs(kernel, printer)
+    threads = _TILE_THREADS if tiling else _THREADS
+    return text.finish("map_kernel", threads, _ceil_divide(count, threads), kernel.nodes)
+
+
+def _write_runs(kernel: FusedKernel, printer: Printer) -> Index:
+    """Each thread takes a run of neighbouring elements. Returns how many threads would do all the work at once."""
     elements = multiply_all(variable.extent for variable in kernel.variables)
     lanes = lane_count(printer, kernel.stores, elements, worth_a_guard=_LARGE_MAP)
-    group = Variable(floor_divide(elements, lanes))
-    at = printer.name_variable(group)
-    with printer.scope(f"for (index_t {at} = first_thread(); {at} < {printer.index(group.extent)}; {at} += threads())"):
-        rewriters = [Rewriter(positions(kernel.loop_order, group.as_index() * lanes + lane)) for lane in range(lanes)]
+    count = floor_divide(elements, lanes)
+    with _thread_loop(count, printer) as group:
+        rewriters = [Rewriter(positions(kernel.loop_order, group * lanes + lane)) for lane in range(lanes)]
         printer.store([rewrite_stores(kernel.stores, rewriter) for rewriter in rewriters])
-    return text.finish("map_kernel", _THREADS, floor_divide(group.extent + _THREADS - 1, _THREADS), kernel.nodes)
+    return count
+
+
+def _write_tiles(kernel: FusedKernel, tiling: Tiling, printer: Printer) -> Index:
+    """Each thread takes a tile. Returns how many threads would do all the work at once."""
+    outer, down, across = tiling
+    steps = [_ceil_divide(_groups(side), side.threads) for side in (down, across)]
+    extents = [*(variable.extent for variable in outer), *steps, down.threads, across.threads]
+    count = multiply_all(extents)
+    with _thread_loop(count, printer) as thread:
+        *outer_values, down_step, across_step, down_thread, across_thread = unravel(thread, extents)
+        fixed = {
+            old: _declare(printer.index(value), old.extent, printer)
+            for old, value in zip(outer, outer_values, strict=True)
+        }
+        top, wanted_top = _first_of_lanes(down, down_step * down.threads + down_thread, printer)
+        left, _ = _first_of_lanes(across, across_step * across.threads + across_thread, printer)
+        tile = [
+            [
+                rewrite_stores(
+                    kernel.stores,
+                    Rewriter(fixed | positions(down.variables, top + row) | positions(across.variables, left + lane)),
+                )
+                for lane in range(across.lanes)
+            ]
+            for row in range(down.lanes)
+        ]
+        elements = [stores for row in tile for stores in row]
+        if down.is_even:
+            printer.store(elements)
+        else:
+            printer.values([value for stores in elements for value in values_of(stores)])
+            for number, row in enumerate(tile):
+                printer.store(row, f"{printer.index(top + number)} >= {printer.index(wanted_top)}")
+    return count
+
+
+@contextmanager
+def _thread_loop(count: Index, printer: Printer) -> Iterator[Index]:
+    variable = Variable(count)
+    at = printer.name_variable(variable)
+    with printer.scope(f"for (index_t {at} = first_thread(); {at} < {printer.index(count)}; {at} += threads())"):
+        yield variable.as_index()
+
+
+def _first_of_lanes(side: Side, group: Index, printer: Printer) -> tuple[Index, Index]:
+    """Where a thread's lanes start along a side, and where those start that it is to store.
+
+    They differ in the last group of an uneven side, which moves back so that all its lanes are in range.
+    """
+    groups = _groups(side)
+    if exact_quotient(groups, side.threads) is None:
+        printer.text.line(f"if ({printer.index(group)} >= {printer.index(groups)}) continue;")
+    wanted = _declare(printer.index(group), groups, printer) * side.lanes
+    if side.is_even:
+        return wanted, wanted
+    last = side.extent - side.lanes
+    return _declare(f"min(index_t({printer.index(wanted)}), index_t({printer.index(last)}))", last + 1, printer), wanted
+
+
+def _declare(code: str, extent: Index, printer: Printer) -> Index:
+    """A variable for a value below `extent`, which is cheaper to compute with than the divisions behind the value."""
+    if extent == 1:
+        return 0
+    variable = Variable(extent)
+    printer.text.line(f"const index_t {printer.name_variable(variable)} = {code};")
+    return variable.as_index()
+
+
+def _groups(side: Side) -> Index:
+    return floor_divide(side.extent, side.lanes) if side.is_even else _ceil_divide(side.extent, side.lanes)
+
+
+def _ceil_divide(dividend: Index, divisor: int) -> Index:
+    return floor_divide(dividend + divisor - 1, divisor)

@@ -1,5 +1,6 @@
 """Prints indices and scalar expressions as C++ statements, each once in a scope, with neighbouring accesses merged."""
 
+import itertools
 from collections import ChainMap, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,9 +16,11 @@ from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import DType, c_type, is_narrow
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
+from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Load, Scalar
 
 WIDEST_ACCESS = 16  # bytes
+MAX_UNROLLED_TAPS = 16
 SUPPLIED_NAME = "supplied"
 
 
@@ -41,9 +44,10 @@ class _Pack(NamedTuple):
 class Printer:
     def __init__(self, text: KernelText) -> None:
         self.text = text
-        self.known_multiple: tuple[Index, int] | None = None  # a size that a guard has shown a number to divide
+        self.known_divisors: dict[Index, int] = {}  # of sizes, by a guard
         self._names: ChainMap[Hashable, str] = ChainMap()
         self._packs: dict[Load, tuple[_Pack, int]] = {}
+        self._loops: dict[tuple[Variable, ...], list[scalars.Reduction]] = {}  # one for each lane
 
     @contextmanager
     def scope(self, opening: str, closing: str = "}") -> Iterator[None]:
@@ -71,8 +75,15 @@ class Printer:
 
     def values(self, nodes: Sequence[Scalar]) -> list[str]:
         """Values that are all needed, so that their loads may be merged."""
-        self._find_packs([node for node in scalars.walk(nodes) if isinstance(node, Load)])
+        self._note_accesses(nodes)
         return [self._value(node) for node in nodes]
+
+    def _note_accesses(self, roots: Sequence[Scalar]) -> None:
+        """Find the loads that can be merged, and the loops that can."""
+        nodes = list(scalars.walk(roots))
+        self._find_packs([node for node in nodes if isinstance(node, Load)])
+        loops = [node for node in nodes if isinstance(node, scalars.Reduction) and node.origin is None]
+        self._loops |= {over: [loop for loop in loops if loop.over == over] for over in {loop.over for loop in loops}}
 
     def store(self, lanes: Sequence[Sequence[Store]], condition: str | None = None) -> None:
         """Each lane makes the same stores, for neighbouring elements."""
@@ -87,15 +98,24 @@ class Printer:
         buffer = stores[0].buffer
         pointer, element = self.text.pointer(buffer, read=False, written=True), c_type(buffer.dtype)
         values = [self._as_stored(store.value, buffer.dtype) for store in stores]
-        width = min(len(stores), WIDEST_ACCESS // buffer.dtype.itemsize)
-        is_run = all(store.position == stores[0].position + lane for lane, store in enumerate(stores))
-        if width > 1 and is_run and self._is_aligned(buffer, stores[0].position, width):
-            for start in range(0, len(stores), width):
+        start = 0
+        while start < len(stores):
+            width, position = self._run_width(stores[start:]), self.index(stores[start].position)
+            if width > 1:
                 pack = f"Pack<{element}, {width}>{{{{{', '.join(values[start : start + width])}}}}}"
-                yield f"store_pack({pointer} + ({self.index(stores[start].position)}), {pack});"
-        else:
-            for store, value in zip(stores, values, strict=True):
-                yield f"{pointer}[{self.index(store.position)}] = {value};"
+                yield f"store_pack({pointer} + ({position}), {pack});"
+            else:
+                yield f"{pointer}[{position}] = {values[start]};"
+            start += width
+
+    def _run_width(self, stores: Sequence[Store]) -> int:
+        """How many of the first stores one instruction can make."""
+        buffer, first, _ = stores[0]
+        for width in _widths(buffer):
+            is_run = width <= len(stores) and all(stores[lane].position == first + lane for lane in range(1, width))
+            if is_run and self._is_aligned(buffer, first, width):
+                return width
+        return 1
 
     def _as_stored(self, node: Scalar, dtype: DType) -> str:
         """A value in an element type. One that is only moved is never widened, so even a NaN keeps its bits."""
@@ -114,10 +134,8 @@ class Printer:
         if not buffer.is_aligned:
             return False
         uneven = from_terms({atoms: factor for atoms, factor in terms_of(position).items() if factor % width})
-        if uneven == 0 or self.known_multiple is None:
-            return uneven == 0
-        size, divisor = self.known_multiple
-        return divisor % width == 0 and exact_quotient(uneven, size) is not None
+        multiples = (size for size, divisor in self.known_divisors.items() if divisor % width == 0)
+        return uneven == 0 or any(exact_quotient(uneven, size) is not None for size in multiples)
 
     def _find_packs(self, loads: Sequence[Load]) -> None:
         runs: dict[tuple[Buffer, Scalar, Index], dict[int, Load]] = defaultdict(dict)
@@ -125,7 +143,7 @@ class Printer:
             shift = terms_of(load.position).get((), 0)
             runs[load.buffer, load.mask, load.position - shift][shift] = load
         for (buffer, mask, base), by_shift in runs.items():
-            widths = [width for width in (16, 8, 4, 2) if width * buffer.dtype.itemsize <= WIDEST_ACCESS]
+            widths = _widths(buffer)
             for width, start in ((width, start) for width in widths for start in by_shift if start % width == 0):
                 members = [by_shift.get(start + lane) for lane in range(width)]
                 if all(m is not None and m not in self._packs for m in members) and self._is_aligned(
@@ -208,13 +226,30 @@ class Printer:
         return access if mask is TRUE else f"{self._value(mask)} ? {access} : {declared_type}{{}}"
 
     def _loop(self, reduction: scalars.Reduction) -> str:
-        total = self.accumulator(reduction.combine, reduction.dtype)
+        """The loops of a thread's lanes run as one, with the innermost unrolled, so that they share their loads."""
+        others = [
+            each
+            for each in self._loops.get(reduction.over, ())
+            if each is not reduction and each not in self._names and all(at in self._names for at in each.variables)
+        ]
+        lanes = [reduction, *others]
+        totals = [self.accumulator(each.combine, each.dtype) for each in lanes]
+        *outer, last = reduction.over
+        if others and isinstance(last.extent, int) and last.extent <= MAX_UNROLLED_TAPS:
+            steps = [_AtTap({last: tap}) for tap in range(last.extent)]
+        else:
+            steps, outer = [_AtTap({})], [*outer, last]
+        terms = [step.scalar(each.body) for step in steps for each in lanes]
         with ExitStack() as loops:
-            for variable in reduction.over:
+            for variable in outer:
                 at = self.name_variable(variable)
                 loops.enter_context(self.scope(f"for (index_t {at} = 0; {at} < {self.index(variable.extent)}; ++{at})"))
-            self.accumulate(total, reduction.combine, self._value(reduction.body))
-        return total
+            if others:
+                self._note_accesses(terms)
+            for term, each, total in zip(terms, itertools.cycle(lanes), itertools.cycle(totals)):
+                self.accumulate(total, each.combine, self._value(term))
+        self._names.update(zip(others, totals[1:], strict=True))
+        return totals[0]
 
     def accumulator(self, combine: str, dtype: DType) -> str:
         total = self.text.new_name("total")
@@ -224,6 +259,17 @@ class Printer:
     def accumulate(self, total: str, combine: str, value: str, condition: str | None = None) -> None:
         guard = f"if ({condition}) " if condition else ""
         self.text.line(f"{guard}{total} = {PRIMITIVES[combine].code.format(total, value)};")
+
+
+class _AtTap(Rewriter):
+    """One step of an unrolled loop. Much of its body, such as the masks of other axes, does not depend on the step."""
+
+    def visit(self, node: Scalar) -> Scalar:
+        return node if node.variables.isdisjoint(self.substitutions) else super().visit(node)
+
+
+def _widths(buffer: Buffer) -> list[int]:
+    return [width for width in (16, 8, 4, 2) if width * buffer.dtype.itemsize <= WIDEST_ACCESS]
 
 
 def literal(value: Any) -> str:
