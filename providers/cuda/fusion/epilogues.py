@@ -1,48 +1,62 @@
 """Folds a bias, a residual or an activation into a library call that has not been made yet."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from onnx_gpu.graph.structure import is_operator
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.channel_padding import ChannelPadded, padded_form, trimmed
+from onnx_gpu.providers.cuda.fusion.stencils import finish_stencils
 from onnx_gpu.providers.cuda.libraries.problems import Activation
-from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, GemmCall, LibraryCall, LibraryUse
+from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, GemmCall, LibraryUse, PointwiseCall
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64
 from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last, dense_strides
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array
 from onnx_gpu.providers.cuda.values.views import reshape
 
+if TYPE_CHECKING:
+    from onnx_gpu.providers.cuda.ops.pending_products import Product
+
+_Pending: TypeAlias = "GemmCall | ConvCall | Product"
+
 
 def fuse_epilogue(operation: Operation, arguments: Sequence[Any], builder: Builder) -> Tensor | None:
     """The operation's result as part of the call that produces one of its inputs, if it can be."""
     node = operation.node
+    finish_stencils(node, arguments, builder)
     if not is_operator(node, "Add", "Relu", "Gelu") or "axis" in operation.keywords:
         return None
     for position, tensor in enumerate(arguments):
-        call = tensor.call
-        if call is None or tensor.view is not None or tensor.readers != 1 or tensor.dtype == FLOAT64:
+        made = padded_form(tensor) or tensor
+        call = made.call
+        if call is None or made.view is not None or tensor.readers != 1 or tensor.dtype == FLOAT64:
             continue
         if builder.library_use(call.nodes[0]) != LibraryUse.FUSED:
             continue
         if node.op_type == "Add":
-            fused = _with_addend(call, tensor, arguments[1 - position], builder)
+            addend = arguments[1 - position]
+            if made is not tensor:
+                addend = padded_form(addend) if addend.shape == tensor.shape else None
+            fused = addend and _with_addend(call, made, addend, builder)
         elif node.op_type == "Relu":
-            fused = _with_activation(call, tensor, "relu")
+            fused = _with_activation(call, made, "relu")
         else:  # cuBLASLt's GELU is the tanh form
-            fused = _with_activation(call, tensor, "gelu_tanh") if operation.keywords["approximate"] == "tanh" else None
+            fused = _with_activation(call, made, "gelu_tanh") if operation.keywords["approximate"] == "tanh" else None
         if fused:
-            result = Tensor(tensor.shape, tensor.dtype)
+            result = Tensor(made.shape, made.dtype) if made is tensor else ChannelPadded(made.shape, made.dtype)
             result.call = dataclasses.replace(fused, nodes=(*call.nodes, node))
-            return result
+            return trimmed(result, tensor.shape[1]) if isinstance(result, ChannelPadded) else result
     return None
 
 
-def _with_addend(call: LibraryCall, result: Tensor, addend: Tensor, builder: Builder) -> LibraryCall | None:
+def _with_addend(call: _Pending, result: Tensor, addend: Tensor, builder: Builder) -> _Pending | None:
     if not isinstance(call, ConvCall):
         # Anything but a bias is better added by the kernel that follows, which is nearly always a norm.
         if call.has_epilogue or not is_bias(addend, result, call, builder):
@@ -51,10 +65,10 @@ def _with_addend(call: LibraryCall, result: Tensor, addend: Tensor, builder: Bui
     if call.transposed or call.residual or call.relu or not _is_residual(addend, result):
         return None
     residual = builder.library_buffer(addend, channels_last(addend.rank))
-    return dataclasses.replace(call, residual=residual, bias=call.bias or _zero_bias(result))
+    return dataclasses.replace(call, residual=residual, bias=_bias_for_epilogue(call, result))
 
 
-def is_bias(addend: Tensor, result: Tensor, call: GemmCall, builder: Builder) -> bool:
+def is_bias(addend: Tensor, result: Tensor, call: GemmCall | Product, builder: Builder) -> bool:
     """Whether it is a weight with one value for each column of the product."""
     if not 0 < addend.rank <= result.rank or addend.is_lazy or addend.call:
         return False
@@ -73,16 +87,18 @@ def _is_residual(addend: Tensor, result: Tensor) -> bool:
     return is_channels_last and addend.shape == result.shape
 
 
-def _with_activation(call: LibraryCall, result: Tensor, activation: Activation) -> LibraryCall | None:
+def _with_activation(call: _Pending, result: Tensor, activation: Activation) -> _Pending | None:
     if not isinstance(call, ConvCall):
         return None if call.activation else dataclasses.replace(call, activation=activation)
     if call.transposed or activation != "relu":
         return None
-    return dataclasses.replace(call, relu=True, bias=call.bias or _zero_bias(result))
+    return dataclasses.replace(call, relu=True, bias=_bias_for_epilogue(call, result))
 
 
-def _zero_bias(result: Tensor) -> Buffer:
+def _bias_for_epilogue(call: ConvCall, result: Tensor) -> Buffer | None:
     """All of cuDNN's fused engines add a bias."""
+    if call.bias or isinstance(call, PointwiseCall):
+        return call.bias
     channels = int(result.shape[1])
     view = from_array(np.zeros(channels, result.dtype), key=("zeros", channels, result.dtype)).view
     assert view is not None

@@ -31,7 +31,7 @@ class Planner(Generic[Problem, Plan]):
         self._check_known_answer = check_known_answer
         self._lock = threading.Lock()
         self._handles_or_refusal: dict[Device, LibraryHandles | str] = {}
-        self._cached_plan_or_refusal = remembered(self._plan_or_refusal)
+        self._cached_plan_or_refusal: Callable[[Problem, Device], Plan | str] = remembered(self._plan_or_refusal)
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         # Refusals are kept as text: an exception would keep the frames of its first caller alive.

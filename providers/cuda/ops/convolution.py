@@ -1,5 +1,10 @@
-"""Convolutions: channels-last through cuDNN, and otherwise as a product of the weights with gathered patches."""
+"""Convolutions, with channels last.
 
+Those that are plain products go to cuBLASLt, depthwise ones are formulas, and the rest go to cuDNN. Where no library
+will do, the weights are multiplied with gathered patches.
+"""
+
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,8 +14,17 @@ from onnx_gpu.operators.shapes import aligned_at_axis
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window, transposed_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.channel_padding import (
+    ChannelPadded,
+    padded_form,
+    padded_input,
+    padded_parameter,
+    tensor_core_width,
+    trimmed,
+)
+from onnx_gpu.providers.cuda.ops.depthwise import convolve_depthwise
 from onnx_gpu.providers.cuda.ops.matrices import libraries_have, own_product
-from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, LibraryUse
+from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, LibraryUse, PointwiseCall
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
@@ -18,9 +32,13 @@ from onnx_gpu.providers.cuda.values.element_types import FLOAT64
 from onnx_gpu.providers.cuda.values.memory import channels_last
 from onnx_gpu.providers.cuda.values.scalars import Scalar, all_of, choose, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import elementwise, reshape
+from onnx_gpu.providers.cuda.values.views import elementwise, reshape, transpose
 
 _MAX_LIBRARY_RANK = 5
+_MOST_COLOURS = 4
+
+# Beyond this, as for a one-channel mask, writing the padding would cost more than tensor cores save.
+_MOST_PADDED_OUTPUTS_FOR_EACH = 3
 
 
 @operators.register("Conv")
@@ -88,37 +106,121 @@ def convolve(
     pads_after = _backward_padding(window) if transposed else window.pads_after
     use = builder.library_use(node)
     suits_library = libraries_have(x.dtype, builder) and x.dtype != FLOAT64 and x.rank <= _MAX_LIBRARY_RANK
+    is_tiled = groups == 1 and _tiles_its_input(window) and math.prod(window.kernel) > 1
     if result.is_empty or x.is_empty or w.is_empty:
         result.define(lambda _: 0)
+    elif groups > 1 and not transposed and w.shape[1] == 1:
+        return convolve_depthwise(x, w, bias, window, groups, builder)
     elif use == LibraryUse.NONE or not suits_library or pads_after is None:
         convolve_by_product(result, x, w, window, groups, transposed, builder)
+    elif is_tiled and transposed and bias is not None:
+        _spread_tiles(result, x, w, window, builder, node)
+    elif is_tiled and not transposed and _is_an_image(x, w):
+        return _convolve_tiles(x, w, bias, window, builder, node)
     else:
-        fused_bias = bias if use == LibraryUse.FUSED and not transposed else None
-        order, lacking = channels_last(x.rank), (1,) * (x.rank == 3)  # cuDNN wants at least two spatial axes
-
-        def with_height(shape: Sequence[Size]) -> tuple[Index, ...]:
-            return tuple(map(plain, (*shape[:2], *lacking, *shape[2:])))
-
-        result.call = ConvCall(
-            (node,),
-            builder.library_buffer(x, order),
-            builder.library_buffer(w, order),
-            with_height(x.shape),
-            with_height(w.shape),
-            with_height(result.shape),
-            pads_before=(0,) * len(lacking) + tuple(map(plain, window.pads_before)),
-            pads_after=(0,) * len(lacking) + tuple(map(plain, pads_after)),
-            strides=lacking + window.strides,
-            dilations=lacking + window.dilations,
-            groups=groups,
-            transposed=transposed,
-            allow_tf32=builder.allow_tf32,
-            bias=None if fused_bias is None else builder.library_buffer(fused_bias),
-        )
-        bias = None if fused_bias else bias
+        fused_bias, bias = (bias, None) if use == LibraryUse.FUSED and not transposed else (None, bias)
+        window = dataclasses.replace(window, pads_after=pads_after)
+        result = _library_convolution(result, x, w, fused_bias, window, groups, transposed, builder, node)
     if bias is None:
         return result
     return elementwise(Scalar.__add__, result, reshape(bias, aligned_at_axis(bias.shape, result.rank, 1)))
+
+
+def _library_convolution(
+    result: Tensor,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    groups: int,
+    transposed: bool,
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    order, channels = channels_last(x.rank), result.shape[1]
+    inputs, outputs = w.shape[:2] if transposed else w.shape[1::-1]
+    if groups == 1 and isinstance(inputs, int) and isinstance(outputs, int):
+        input_width, output_width = (tensor_core_width(count, x.dtype, builder) for count in (inputs, outputs))
+        if input_width > inputs and (padded := padded_input(x, input_width, builder)) is not x:
+            x, inputs = padded, input_width
+        if outputs < output_width <= _MOST_PADDED_OUTPUTS_FOR_EACH * outputs:
+            result, outputs = ChannelPadded((x.shape[0], output_width, *window.output), x.dtype), output_width
+            bias = bias and padded_parameter(bias, [outputs], [0], builder)
+        w = padded_parameter(
+            w, [*((inputs, outputs) if transposed else (outputs, inputs)), *w.shape[2:]], order, builder
+        )
+
+    lacking = (1,) * (x.rank == 3)  # cuDNN wants at least two spatial axes
+
+    def with_height(shape: Sequence[Size]) -> tuple[Index, ...]:
+        return tuple(map(plain, (*shape[:2], *lacking, *shape[2:])))
+
+    is_pointwise = groups == 1 and not transposed and _tiles_its_input(window) and math.prod(window.kernel) == 1
+    result.call = (PointwiseCall if is_pointwise else ConvCall)(
+        (node,),
+        builder.library_buffer(x, order),
+        builder.library_buffer(w, order),
+        with_height(x.shape),
+        with_height(w.shape),
+        with_height(result.shape),
+        pads_before=(0,) * len(lacking) + tuple(map(plain, window.pads_before)),
+        pads_after=(0,) * len(lacking) + tuple(map(plain, window.pads_after)),
+        strides=lacking + window.strides,
+        dilations=lacking + window.dilations,
+        groups=groups,
+        transposed=transposed,
+        allow_tf32=builder.allow_tf32,
+        bias=None if bias is None else builder.library_buffer(bias),
+    )
+    return trimmed(result, channels) if isinstance(result, ChannelPadded) else result
+
+
+def _tiles_its_input(window: Window) -> bool:
+    """Whether the windows lie side by side, with no gap, overlap or padding."""
+    is_dense = all(dilation == 1 or size == 1 for dilation, size in zip(window.dilations, window.kernel, strict=True))
+    is_unpadded = all(plain(pad) == 0 for pad in (*window.pads_before, *window.pads_after))
+    return window.kernel == window.strides and is_dense and is_unpadded
+
+
+def _is_an_image(x: Tensor, w: Tensor) -> bool:
+    """Whether it has only a few channels, and needs a kernel before a library can read it."""
+    needs_a_kernel = x.view.buffer.kind == "external" if x.view else x.is_lazy and not padded_form(x)
+    return needs_a_kernel and w.shape[1] <= _MOST_COLOURS
+
+
+def _convolve_tiles(
+    x: Tensor, w: Tensor, bias: Tensor | None, window: Window, builder: Builder, node: ir.Node
+) -> Tensor:
+    """A patch embedding. The kernel that would make the image channels-last makes each tile one pixel instead."""
+    depth = math.prod(w.shape[1:])
+
+    def element(index: Coordinates) -> Scalar:
+        channel, *taps = unravel(index[1], w.shape[1:])
+        places = (at * stride + tap for at, stride, tap in zip(index[2:], window.strides, taps, strict=True))
+        return x[(index[0], channel, *places)]
+
+    tiles = define((x.shape[0], depth, *window.output), x.dtype, element)
+    return _convolve_pointwise(tiles, reshape(w, (w.shape[0], depth)), bias, builder, node)
+
+
+def _spread_tiles(result: Tensor, x: Tensor, w: Tensor, window: Window, builder: Builder, node: ir.Node) -> None:
+    """A transposed convolution as a product that gives each pixel's tile. The kernel that adds the bias places it."""
+    tile_shape = *window.kernel, w.shape[1]
+    by_tap = builder.dense(transpose(w, [*range(2, w.rank), 1, 0]))
+    tiles = _convolve_pointwise(x, reshape(by_tap, (math.prod(tile_shape), w.shape[0])), None, builder, node)
+
+    def element(index: Coordinates) -> Scalar:
+        places, taps = zip(*map(divide, index[2:], window.strides), strict=True)
+        return tiles[(index[0], ravel((*taps, index[1]), tile_shape), *places)]
+
+    result.define(element)
+
+
+def _convolve_pointwise(x: Tensor, matrix: Tensor, bias: Tensor | None, builder: Builder, node: ir.Node) -> Tensor:
+    ones = (1,) * (x.rank - 2)
+    return convolve(
+        x, reshape(matrix, (*matrix.shape, *ones)), bias, sliding_window(x.shape[2:], ones), 1, builder, node
+    )
 
 
 def _backward_padding(window: Window) -> Shape | None:
