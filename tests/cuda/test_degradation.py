@@ -46,9 +46,32 @@ def test_without_cublaslt_products_run_on_our_own_kernel(monkeypatch):
 
 
 def test_without_a_fused_engine_a_convolution_runs_plain(monkeypatch):
-    refuse(monkeypatch, "plan_conv", lambda problem: problem.residual)
+    refuse(monkeypatch, "plan_conv", lambda problem: problem.relu)
     session = run_degraded(residual_network(), image_feed(2), "cuDNN refused .* without its fused epilogue")
-    assert launch_names(session).count("cudnn_convolution") == 3
+    assert launch_names(session).count("cudnn_convolution") == 2
+
+
+@pytest.mark.parametrize(
+    ("refuses", "outcome"), [(lambda problem: problem.c, "without its fused epilogue"), (lambda problem: True, "own")]
+)
+def test_a_pointwise_convolution_degrades_as_a_product_does(monkeypatch, refuses, outcome):
+    refuse(monkeypatch, "plan_gemm", refuses)
+    session = run_degraded(residual_network(), image_feed(2), "cuBLASLt refused")
+    assert outcome in cuda_part(session)["fallbacks"][-1]
+
+
+@pytest.mark.parametrize(("op_type", "w"), [("Conv", (4, 3, 2, 2)), ("ConvTranspose", (3, 4, 2, 2))])
+def test_without_cublaslt_windows_side_by_side_run_on_our_own_kernel(monkeypatch, op_type, w):
+    refuse(monkeypatch, "plan_gemm")
+    inputs = [random_array((2, 3, 4, 6)), random_array(w), random_array((4,))]
+    run_degraded(*node_model(op_type, inputs, constant=[1, 2], strides=[2, 2]), "cuBLASLt refused")
+
+
+def test_without_an_int8_algorithm_codes_are_multiplied_by_our_own_kernel(monkeypatch):
+    refuse(monkeypatch, "plan_gemm")
+    inputs = [random_array((20, 32), np.uint8), random_array((32, 24), np.int8), np.uint8(3)]
+    session = run_degraded(*node_model("MatMulInteger", inputs, constant=[1]), "cuBLASLt refused .* own")
+    assert launch_names(session) == ["byte_gemm_kernel", "map_kernel"]
 
 
 def test_without_cudnn_convolutions_run_on_our_own_kernel(monkeypatch):
@@ -61,7 +84,7 @@ def test_without_cudnn_convolutions_run_on_our_own_kernel(monkeypatch):
     [
         ("Conv", (2, 6, 9), (4, 3, 3), {"group": 2, "dilations": [2], "pads": [3, 1]}),
         ("Conv", (1, 20, 9, 11), (70, 20, 3, 2), {"strides": [2, 1], "auto_pad": "SAME_LOWER"}),
-        ("Conv", (1, 3, 4, 5, 4), (6, 1, 2, 3, 2), {"group": 3}),
+        ("Conv", (1, 6, 4, 5, 4), (6, 2, 2, 3, 2), {"group": 3}),
         ("ConvTranspose", (2, 4, 3, 5), (4, 3, 3, 2), {"group": 2, "strides": [2, 3], "output_padding": [1, 0]}),
         ("ConvTranspose", (1, 2, 5), (2, 3, 4), {"dilations": [2], "pads": [2, 1]}),
     ],

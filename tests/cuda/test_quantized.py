@@ -1,5 +1,7 @@
 """What only the CUDA versions of the quantised operators have: tiles, fusion, and a choice of kernels."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -31,6 +33,79 @@ def launches_of(session):
 def test_partial_tiles_with_a_zero_point_for_each_row_and_column(left, right, a_type, b_type, details):
     zeros = random_codes((*left[:-1], 1), a_type), random_codes((*right[:-2], 1, right[-1]), b_type)
     check_node("MatMulInteger", [random_codes(left, a_type), random_codes(right, b_type), *zeros], **details)
+
+
+@pytest.mark.parametrize(("a_type", "b_type"), list(itertools.product([np.uint8, np.int8], repeat=2)))
+@pytest.mark.parametrize("zeros", ["none", "single", "each row and column", "centered"])
+def test_constant_codes_are_multiplied_by_the_library(a_type, b_type, zeros):
+    a, b = random_codes((2, 9, 36), a_type), random_codes((36, 32), b_type)
+    zero_points = {
+        "none": [],
+        "single": [random_codes((), a_type), random_codes((1,), b_type)],
+        "each row and column": [random_codes((2, 9, 1), a_type), random_codes((32,), b_type)],
+        "centered": [dtype(128 * (dtype is np.uint8)) for dtype in (a_type, b_type)],
+    }[zeros]
+    constant = [1, 2, 3] if zeros == "centered" else [1, 3] if zeros == "each row and column" else [1]
+    model, feed = node_model("MatMulInteger", [a, b, *zero_points], constant=constant)
+    session = open_session(model, CUDA)
+    assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed))
+    (product,) = (launch for launch in launches_of(session) if launch["name"] == "cublaslt_gemm")
+    needs_no_row_sums = zeros == "centered" or (zeros == "none" and b_type is np.int8)
+    assert product["writes"][0]["bytes"] == 4 * 18 * (32 if needs_no_row_sums else 48)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "constant", "launch"),
+    [
+        ((40,), (40, 7), [1], "cublaslt_gemm"),
+        ((5, 42), (42, 16), [1], "byte_gemm_kernel"),
+        ((5, 40), (40, 16), [], "byte_gemm_kernel"),
+        ((5, 40), (2, 40, 16), [1], "byte_gemm_kernel"),
+        ((2, 1 << 17), (1 << 17, 2), [1], "byte_gemm_kernel"),
+    ],
+)
+def test_which_products_of_codes_the_library_takes(left, right, constant, launch):
+    inputs = [random_codes(left, np.uint8), random_codes(right, np.uint8), np.uint8(200), np.uint8(3)]
+    model, feed = node_model("MatMulInteger", inputs, constant=constant)
+    session = open_session(model, CUDA)
+    assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed))
+    assert launch in [each["name"] for each in launches_of(session)]
+
+
+@pytest.mark.parametrize(
+    "quantize",
+    ["q, s, z = DynamicQuantizeLinear (x)", "t = Abs (x)  z = Identity (zero)  q = QuantizeLinear (t, scale, z)"],
+)
+def test_codes_are_made_signed_once_by_the_kernel_that_makes_them(quantize):
+    model = parse_model(
+        f"""g (float[rows, 32] x) => (y, back) {{
+            {quantize}  u = MatMulInteger (q, first, z)  v = MatMulInteger (q, second, z, zero)  y = Sub (u, v)
+            back = Cast <to = 6> (q)
+        }}""",
+        first=random_codes((32, 20), np.int8),
+        second=random_codes((32, 20), np.uint8),
+        scale=np.float32(0.02),
+        zero=np.uint8(9),
+    )
+    session, oracle = open_session(model, CUDA), open_session(model, CPU)
+    for rows in 3, 11:
+        feed = {"x": random_array((rows, 32))}
+        assert_same(session.run(None, feed), oracle.run(None, feed))
+    names = [launch["name"] for launch in launches_of(session) if launch["name"] != "row_kernel"]
+    assert names == ["map_kernel", "cublaslt_gemm", "cublaslt_gemm", "map_kernel", "map_kernel"]
+
+
+def test_a_library_product_that_its_zero_points_take_beyond_int32_wraps():
+    a = np.full((1, 40000), 255, np.uint8)
+    want = np.array([[255 * 255 * 40000]]).astype(np.int32)
+    assert_same(run_node(CUDA, "MatMulInteger", [a, a.T], constant=[1]), [want])
+
+
+def test_a_requantised_product_of_constant_codes():
+    a, b = random_codes((2, 7, 24), np.uint8), random_codes((24, 18), np.int8)
+    b_scale, b_zero = np.linspace(0.001, 0.004, 18, dtype=np.float32), random_codes((18,), np.int8)
+    inputs = [a, np.float32(0.02), np.uint8(120), b, b_scale, b_zero, np.float32(0.05), np.uint8(130)]
+    check_node("QLinearMatMul", inputs, constant=range(1, 8), dynamic=True)
 
 
 def test_a_sum_beyond_int32_wraps():

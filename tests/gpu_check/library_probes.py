@@ -7,6 +7,7 @@ import numpy as np
 from benchmarks.processes import NotRun
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.stream import Stream
+from onnx_gpu.errors import EPFail
 from onnx_gpu.providers.cuda.launch import Graph
 from onnx_gpu.providers.cuda.libraries import cudnn_engines
 from onnx_gpu.providers.cuda.libraries.cudnn import plan_conv
@@ -24,6 +25,8 @@ from tests.cuda.libraries.harness import (
     conv_problem,
     gemm_case,
     gemm_problem,
+    int8_case,
+    int8_problem,
 )
 
 # A relative error between float32's, which is near 1e-7, and TF32's, which is near 3e-4.
@@ -126,6 +129,42 @@ def cublaslt_has_batched_and_epilogue_algorithms():
     return _each_of(problems, lambda problem: check(gemm_case(problem)), "get an algorithm and the right answer")
 
 
+def cublaslt_takes_a_residual_with_its_epilogue():
+    """As pointwise convolutions ask: many rows, few columns, and weights that run along k."""
+    sizes = [(784, 256, 64), (25600, 24, 48), (49, 512, 256), (1, 6, 24)]
+    problems = {
+        f"{dtype} {m}x{n}x{k} {epilogue}": gemm_problem(
+            dtype, m=m, n=n, k=k, b=MatrixLayout(k, True), c=MatrixLayout(n), beta=1.0, **_GEMM_EPILOGUES[epilogue]
+        )
+        for dtype, (m, n, k), epilogue in itertools.product(_dtypes(), sizes, ["relu", "bias+relu"])
+    }
+    return _each_of(problems, lambda problem: check(gemm_case(problem)), "get an algorithm and the right answer")
+
+
+def cublaslt_algorithms_serve_nearby_sizes():
+    """An algorithm that passes cublasLtMatmulAlgoCheck at another size also runs there, and is right."""
+    problems = {}
+    for dtype, length in itertools.product(_dtypes(), [64, 56, 40, 48, 33, 63, 50, 62]):
+        problems[f"{dtype} {length} rows"] = gemm_problem(dtype, m=length, n=384, k=1536, bias=True)
+        problems[f"{dtype} {length} keys"] = gemm_problem(dtype, batch=12, m=length, n=length, k=32)
+        problems[f"{dtype} {length} values"] = gemm_problem(dtype, batch=12, m=length, n=32, k=length)
+    return _each_of(problems, lambda problem: check(gemm_case(problem)), "are right")
+
+
+def cublaslt_int8_is_exact_at_any_row_count():
+    sizes = itertools.product([1, 2, 16, 17, 250], [16, 400], [12, 384, 1536])
+    cases = {f"{m}x{n}x{k}": int8_case(int8_problem(m, n, k)) for m, n, k in sizes}
+    return _each_of(cases, check, "get an algorithm and the exact answer")
+
+
+def cudnn_engines_serve_nearby_sizes():
+    problems = {
+        f"{dtype} width {width}": conv_problem(dtype, **(_WIDE_CONV | {"size": (6, width)}), **_FUSED, allow_tf32=True)
+        for dtype, width in itertools.product(_dtypes(), [20, 11, 16, 21])
+    }
+    return _each_of(problems, lambda problem: check(conv_case(problem)), "are right")
+
+
 def cudnn_plans_and_captures_with_a_handle():
     cases = {
         f"{dtype} {name}": conv_case(conv_problem(dtype, **layer))
@@ -144,7 +183,7 @@ def _each_of(cases, check_one, what_they_do):
     for name, case in cases.items():
         try:
             check_one(case)
-        except (AssertionError, LibraryRefusal) as error:
+        except (AssertionError, LibraryRefusal, EPFail) as error:
             failures.append(f"{name}: {' '.join(str(error).split())[:140]}")
     finding = f"{len(cases) - len(failures)} of {len(cases)} cases {what_they_do}"
     assert not failures, "\n".join([finding, *failures])

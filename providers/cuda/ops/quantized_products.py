@@ -1,8 +1,9 @@
-"""Products and convolutions of 8-bit codes, summed exactly in int32 by `byte_gemm.cuh`."""
+"""Products and convolutions of 8-bit codes, summed exactly in int32 by cuBLASLt or else by `byte_gemm.cuh`."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.operators.quantization import conv_parameter_shape, matmul_parameter_shape
@@ -12,7 +13,8 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.ops.cast import to_small_float
 from onnx_gpu.providers.cuda.ops.convolution import convolve_by_product
-from onnx_gpu.providers.cuda.ops.matrices import as_matrices, matmul, swap_last_axes
+from onnx_gpu.providers.cuda.ops.integer_gemm import library_product
+from onnx_gpu.providers.cuda.ops.matrices import as_matrices, matmul
 from onnx_gpu.providers.cuda.ops.quantization import round_to_code
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
@@ -21,8 +23,16 @@ from onnx_gpu.providers.cuda.values.memory import channels_last
 from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.reproducibility import rounded_product
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, choose, combine_all, within
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import as_single, broadcast_to, convert, elementwise, reshape, widened
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_array
+from onnx_gpu.providers.cuda.values.views import (
+    as_single,
+    broadcast_to,
+    convert,
+    elementwise,
+    reshape,
+    swap_last_axes,
+    widened,
+)
 
 _TILE_SIDE = 16  # threads
 _CODES_IN_A_WORD = 4
@@ -33,12 +43,14 @@ _TINY_MATRIX = 128
 
 @operators.register("MatMulInteger")
 def matmul_integer(
-    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None, *, builder: Builder
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None, *, builder: Builder, node: ir.Node
 ) -> Tensor:
     left, right, batch, k, shape = as_matrices(a, b)
     row_zeros, column_zeros = _aligned(a_zero, a, is_left=True), _aligned(b_zero, b, is_left=False)
     if left.is_empty or right.is_empty:
         return define(shape, INT32, lambda _: 0)
+    if b.rank == 2 and not _is_tiny(b) and (fast := library_product(left, b, row_zeros, column_zeros, builder, node)):
+        return reshape(fast, shape)
     builder.materialize(a)
     right = swap_last_axes(builder.dense(swap_last_axes(right)))  # the kernel reads both operands along k
     m, n = left.shape[-2], right.shape[-1]
@@ -73,7 +85,7 @@ def qlinear_matmul(
         left, right = _centered_floats(a, a_zero, is_left=True), _centered_floats(b, b_zero, is_left=False)
         total = matmul(left, right, builder=builder, node=node)
     else:
-        total = matmul_integer(a, b, a_zero, b_zero, builder=builder)
+        total = matmul_integer(a, b, a_zero, b_zero, builder=builder, node=node)
     left, right, batch, *_ = as_matrices(a, b)
     matrices = reshape(total, (*batch, left.shape[-2], right.shape[-1]))
     scales = widened(_aligned(a_scale, a, is_left=True)), widened(_aligned(b_scale, b, is_left=False))
@@ -155,7 +167,7 @@ def qlinear_conv(
 
 
 def _zero(codes: Tensor) -> Tensor:
-    return define((), codes.dtype, lambda _: 0)
+    return from_array(np.zeros((), codes.dtype))
 
 
 def _aligned(parameter: Tensor | None, operand: Tensor, is_left: bool) -> Tensor:
@@ -184,10 +196,15 @@ def _requantized(total: Tensor, scales: Tensor, y_scale: Tensor, y_zero: Tensor)
     return elementwise(element, total, elementwise(lambda scale: scale / step, scales), dtype=y_zero.dtype)
 
 
+def _is_tiny(matrices: Tensor) -> bool:
+    codes = math.prod(matrices.shape[-2:])
+    return isinstance(codes, int) and codes <= _TINY_MATRIX
+
+
 def _centered_product(a: Tensor, b: Tensor, row_zeros: Tensor, column_zeros: Tensor, builder: Builder) -> Tensor:
     """[batches, m, k] times [batches, k, n], less zero points of [batches, m] and [batches, n]."""
     (batches, m, k), n = a.shape, b.shape[2]
-    if isinstance(k * n, int) and k * n <= _TINY_MATRIX:
+    if _is_tiny(b):
         return _product_in_each_thread(a, b, row_zeros, column_zeros)
     result = builder.empty((batches, m, n), INT32)
     rows, columns = (1 if size <= _TILE_SIDE else 4 for size in (m, n))

@@ -21,7 +21,7 @@ from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, GemmProblem,
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
 
 # The 16-bit ones leave room for an engine that rounds between the steps of an epilogue.
-_TOLERANCES = {FLOAT16: 5e-3, BFLOAT16: 4e-2, FLOAT32: 3e-5, FLOAT64: 1e-12}
+_TOLERANCES = {FLOAT16: 5e-3, BFLOAT16: 4e-2, FLOAT32: 3e-5, FLOAT64: 1e-12, np.dtype(np.int8): 0}
 _TF32_TOLERANCE = 4e-3
 _UNTOUCHED = 7.0
 
@@ -107,6 +107,18 @@ def gemm_case(problem: GemmProblem, seed: int = 0) -> Case:
     arrays["out"] = expected.astype(problem.dtype)
     _strided(expected, result.shape, strides)[...] = result
     return Case(problem, arrays, "out", expected)
+
+
+def int8_problem(m: int = 5, n: int = 24, k: int = 16, **rest: Any) -> GemmProblem:
+    return gemm_problem(np.dtype(np.int8), m=m, n=n, k=k, **({"b": MatrixLayout(k, transposed=True)} | rest))
+
+
+def int8_case(problem: GemmProblem) -> Case:
+    """For a problem in the layout that `int8_problem` gives."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-128, 128, (lines, problem.k), np.int8) for lines in (problem.m, problem.n))
+    expected = a.astype(np.int64) @ b.astype(np.int64).T
+    return Case(problem, {"a": a, "b": b, "out": np.full(expected.shape, -1, np.int32)}, "out", expected)
 
 
 def conv_problem(

@@ -4,10 +4,21 @@ import numpy as np
 import pytest
 
 from onnx_gpu.device.device import get_device
+from onnx_gpu.providers.cuda.libraries import cublaslt_api
+from onnx_gpu.providers.cuda.libraries.caches import forget_plans
 from onnx_gpu.providers.cuda.libraries.cublaslt import plan_gemm
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal, MatrixLayout
-from tests.cuda.libraries.harness import FLOAT16, FLOAT64, DeviceCase, check, gemm_case, gemm_problem
+from tests.cuda.libraries.harness import (
+    FLOAT16,
+    FLOAT64,
+    DeviceCase,
+    check,
+    gemm_case,
+    gemm_problem,
+    int8_case,
+    int8_problem,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -96,3 +107,73 @@ def test_the_workspace_is_bounded():
 def test_refusals_give_the_cause(changes, cause):
     with pytest.raises(LibraryRefusal, match=f"cuBLASLt has no plan.*{cause}"):
         plan_gemm(gemm_problem()._replace(**changes), get_device())
+
+
+@pytest.mark.parametrize("sizes", [{}, {"m": 1, "n": 4, "k": 4}, {"m": 33, "n": 48, "k": 1024}])
+def test_int8_is_exact(sizes):
+    check(int8_case(int8_problem(**sizes)))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"n": 22},
+        {"k": 18},
+        {"b": MatrixLayout(24)},
+        {"a": MatrixLayout(8, transposed=True)},
+        {"a": MatrixLayout(18)},
+        {"a": MatrixLayout(16, alignment=2)},
+        {"activation": "relu"},
+    ],
+)
+def test_int8_outside_the_documented_rules_is_refused(emulator, changes):
+    with pytest.raises(LibraryRefusal, match="NOT_SUPPORTED"):
+        plan_gemm(int8_problem(**changes), get_device())
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Grows with each call of the heuristic, from a start at which nothing is remembered."""
+    plan_gemm(gemm_problem(), get_device())  # the known-answer check searches too
+    forget_plans()
+    calls, library = [], cublaslt_api.library()
+    real = library.cublasLtMatmulAlgoGetHeuristic
+    monkeypatch.setattr(library, "cublasLtMatmulAlgoGetHeuristic", lambda *rest: calls.append(None) or real(*rest))
+    return calls
+
+
+def test_nearby_sizes_share_one_search_until_it_is_forgotten(emulator, searches):
+    for m in 40, 33, 57, 64:
+        check(gemm_case(gemm_problem(m=m, bias=True)))
+    assert len(searches) == 1
+    forget_plans()
+    plan_gemm(gemm_problem(m=40, bias=True), get_device())
+    assert len(searches) == 2
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"m": 65}, {"k": 15}, {"n": 22}, {"bias": True}, {"dtype": FLOAT16}, {"a": MatrixLayout(16, alignment=4)}],
+    ids=str,
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_distant_size_or_another_alignment_gets_its_own_search(searches, changes, order):
+    for each in [{}, changes][::order]:
+        check(gemm_case(gemm_problem(**({"m": 40} | each))))
+    assert len(searches) == 2
+
+
+def test_an_algorithm_that_fails_its_check_is_replaced(emulator, searches):
+    for k in 64, 60, 56:  # the stand-in splits a k of 64, and no shorter one
+        check(gemm_case(gemm_problem(k=k)))
+    assert len(searches) == 2
+
+
+def test_a_new_size_describes_only_the_matrices_that_changed(emulator, monkeypatch):
+    forget_plans()
+    handles, addresses = LibraryHandles(get_device()), {"a": 256, "b": 512, "out": 768, "bias": 1024}
+    plan_gemm(gemm_problem(m=41, bias=True), get_device()).prepare(handles, **addresses)
+    made, real = [], cublaslt_api.call
+    monkeypatch.setattr(cublaslt_api, "call", lambda function, *rest: made.append(function) or real(function, *rest))
+    plan_gemm(gemm_problem(m=43, bias=True), get_device()).prepare(handles, **addresses)
+    assert made == ["cublasLtMatrixLayoutCreate"] * 2
