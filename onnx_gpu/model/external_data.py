@@ -1,5 +1,6 @@
 """Tensors stored beside the model. Each file is mapped once, however many tensors it holds."""
 
+import contextlib
 import mmap
 import os
 from pathlib import Path
@@ -20,12 +21,15 @@ class ExternalData:
         if model_path:  # in a download cache, the model and its data are links into one folder of blobs
             self._allowed.append(model_path.resolve().parent)
         self._mappings: dict[Path, mmap.mmap] = {}
+        self._paths: dict[str, Path] = {}  # by location; resolving one takes a system call for each folder
 
     def read(self, tensor: ir.ExternalTensor) -> NDArray[Any]:
         shape, start = tensor.shape.numpy(), tensor.offset or 0
         if tensor.size == 0:
             return np.empty(shape, tensor.dtype.numpy())
-        mapping = self._map(self._locate(tensor), tensor)
+        if (location := os.fspath(tensor.location)) not in self._paths:
+            self._paths[location] = self._locate(tensor)
+        mapping = self._map(self._paths[location], tensor)
         too_short = tensor.length is not None and tensor.length < tensor.nbytes
         if start < 0 or too_short or start + tensor.nbytes > len(mapping):
             raise _failure(tensor, f"is too short for its {tensor.nbytes:,} bytes at offset {start:,}")
@@ -58,6 +62,19 @@ class ExternalData:
             except (OSError, ValueError) as error:
                 raise _failure(tensor, f"cannot be read: {error}") from error
         return self._mappings[path]
+
+
+def drop_mapped_pages(array: NDArray[Any]) -> None:
+    """Stop holding the memory of an array that lies in a mapped file. It stays valid, and is read again if touched."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        origin = np.frombuffer(owner, np.uint8).ctypes.data
+        start, end = (address - origin for address in np.lib.array_utils.byte_bounds(array))
+        start -= start % mmap.PAGESIZE
+        with contextlib.suppress(OSError):  # the process has locked its memory
+            owner.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def _failure(tensor: ir.ExternalTensor, problem: str) -> Fail:

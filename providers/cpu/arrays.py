@@ -1,5 +1,6 @@
 """Small things that operators do with their inputs."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -24,6 +25,8 @@ def zero_of(dtype: np.dtype[Any]) -> Array:
 
 
 def check_indices(indices: Array, size: int) -> None:
+    if indices.size == 1 and -size <= indices.item() < size:  # shape arithmetic has many, and a reduction is slow
+        return
     if indices.size and (indices.min() < -size or indices.max() >= size):
         raise index_out_of_range(int(indices[(indices < -size) | (indices >= size)][0]), size)
 
@@ -48,3 +51,8 @@ def blocks(count: int, length: int) -> Iterator[slice]:
     """Slices that cover `range(count)`, each of `length` or at least one."""
     length = max(length, 1)
     return (slice(start, min(start + length, count)) for start in range(0, count, length))
+
+
+def even_blocks(count: int, most: int) -> Iterator[slice]:
+    """As few as `blocks` gives, but with no short one at the end. Both numbers must be positive."""
+    return blocks(count, math.ceil(count / math.ceil(count / most)))

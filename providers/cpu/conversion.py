@@ -16,7 +16,7 @@ _E8M0_BIAS, _E8M0_LARGEST_CODE, _E8M0_NAN_CODE = 127, 254, 255
 
 def convert(x: Array, dtype: np.dtype[Any], *, saturate: bool = True, round_mode: str = "up") -> Array:
     """`saturate` concerns only the float8 types, and `round_mode` only float8e8m0."""
-    if x.dtype == dtype and not is_float8(dtype):
+    if x.dtype == dtype and (_is_native(dtype) or not is_float8(dtype)):  # the second test is slow
         return x
     if x.dtype.kind == "O":
         x = _parsed(x, dtype)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from onnx_gpu.providers.cpu.arrays import CACHED_ELEMENTS, Array, blocks, check_unsigned_indices
 
@@ -87,15 +87,15 @@ class Forest:
                 scores[block] = np.where(np.isnan(found), 0, found)
             else:
                 starts = np.arange(0, len(leaves) + 1, trees)
-                reached = csr_array((np.ones(len(leaves)), leaves, starts), shape=(len(starts) - 1, len(self._modes)))
+                reached = _sparse((np.ones(len(leaves)), leaves, starts), (len(starts) - 1, len(self._modes)))
                 scores[block] = (reached @ self._sparse_weights).toarray()
         return scores / max(trees, 1) if aggregate == "AVERAGE" else scores
 
     @cached_property
-    def _sparse_weights(self) -> csr_array:
+    def _sparse_weights(self) -> Any:
         """Sparse, since a boosted tree votes for only one of what may be many classes."""
         votes = self._votes
-        return csr_array((votes.weights, (votes.leaves, votes.targets)), shape=(len(self._modes), votes.target_count))
+        return _sparse((votes.weights, (votes.leaves, votes.targets)), (len(self._modes), votes.target_count))
 
     @cached_property
     def _weights_or_nan(self) -> Array:
@@ -132,3 +132,9 @@ class Forest:
         if mode == MEMBER:
             return np.isin(nodes + 1j * values.astype(np.float64), self._members)
         return _COMPARISONS[mode](values, self._thresholds.take(nodes))
+
+
+def _sparse(entries: tuple[Any, ...], shape: tuple[int, int]) -> Any:
+    import scipy.sparse  # here, since it takes longer to import than the rest of the provider
+
+    return scipy.sparse.csr_array(entries, shape=shape)

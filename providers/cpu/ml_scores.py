@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import expit, ndtri, softmax
 
 from onnx_gpu.graph.types import STRING
 from onnx_gpu.operators.choices import one_of
@@ -36,17 +35,19 @@ def class_labels(integers: Sequence[int], strings: Sequence[str]) -> Array:
 
 
 def transformed(scores: Array, post_transform: str) -> Array:
-    match one_of("post_transform", post_transform, *POST_TRANSFORMS):
+    if one_of("post_transform", post_transform, *POST_TRANSFORMS) == "NONE":
+        return scores
+    from scipy.special import expit, ndtri, softmax  # here, since it takes longer to import than the whole provider
+
+    match post_transform:
         case "LOGISTIC":
             return np.asarray(expit(scores))
         case "PROBIT":
             return np.asarray(ndtri(scores))
         case "SOFTMAX":
             return np.asarray(softmax(scores, axis=1))
-        case "SOFTMAX_ZERO":  # scores of zero take no part
-            counted = np.where(np.abs(scores) > _NEARLY_ZERO, scores, -np.inf)
-            return np.asarray(np.nan_to_num(softmax(counted, axis=1)))
-    return scores
+    counted = np.where(np.abs(scores) > _NEARLY_ZERO, scores, -np.inf)  # in SOFTMAX_ZERO, zeros take no part
+    return np.asarray(np.nan_to_num(softmax(counted, axis=1)))
 
 
 def both_classes(score: Array, is_probability: bool) -> Array:

@@ -1,9 +1,10 @@
 """A part as a flat list of steps over numbered slots, so that a run looks nothing up."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -15,26 +16,31 @@ from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.seeds import node_seed
 from onnx_gpu.provider import Part
+from onnx_gpu.providers.cpu.lifetimes import Access, is_fresh, releases
+from onnx_gpu.providers.cpu.plans import is_planner, with_kept_plans
 from onnx_gpu.providers.cpu.precision import HALF_TYPES, is_widening, widened
 from onnx_gpu.providers.cpu.registry import operators
 
 _ABSENT = 0  # the slot that an omitted input reads
 
 
+_Result: TypeAlias = tuple[int, int, np.dtype[Any] | None]  # position, slot, and the element type of a tensor
+
+
 class _Step(NamedTuple):
     node: ir.Node
     function: Callable[..., Any]
-    arguments: tuple[int, ...]
-    results: tuple[tuple[int, int, np.dtype[Any] | None], ...]  # position, slot, and the element type of a tensor
-    freed: list[int]
+    read: Callable[[list[Any]], Sequence[Any]]  # from the slots to the arguments
+    results: tuple[_Result, ...]
+    freed: tuple[int, ...]
 
 
 class Program:
-    """It never changes once built, so any number of threads may run it."""
+    """A run keeps its values to itself, so any number of threads may run it."""
 
     def __init__(self, part: Part) -> None:
         builder = _Builder(part)
-        self._steps, self._initial = builder.steps, builder.initial
+        self._steps, self._initial = builder.steps(), builder.initial
         self._inputs, self._outputs = builder.inputs, builder.outputs
 
     def __len__(self) -> int:
@@ -44,9 +50,9 @@ class Program:
         slots = self._initial.copy()
         for slot, value in zip(self._inputs, inputs, strict=True):
             slots[slot] = value
-        for node, function, arguments, results, freed in self._steps:
+        for node, function, read, results, freed in self._steps:
             try:
-                returned = function(*[slots[slot] for slot in arguments])
+                returned = function(*read(slots))
                 if not isinstance(returned, tuple):
                     returned = (returned,)
                 for position, slot, dtype in results:
@@ -54,7 +60,7 @@ class Program:
             except OnnxGpuError:
                 raise  # from a subgraph, and it names its own node
             except (*OPERATOR_ERRORS, MemoryError) as error:
-                shapes = [getattr(slots[slot], "shape", None) for slot in arguments[: len(node.inputs)]]
+                shapes = [getattr(argument, "shape", None) for argument in read(slots)[: len(node.inputs)]]
                 raise node_failure(node, shapes, error) from error
             del returned
             for slot in freed:
@@ -74,16 +80,35 @@ class Subgraph:
         return self.program.run([*inputs, *self.captured])
 
 
+class _Draft(NamedTuple):
+    """A step before lifetimes are known."""
+
+    node: ir.Node
+    function_given_spare: Callable[[tuple[int, ...]], Callable[..., Any]]
+    arguments: tuple[int, ...]
+    results: tuple[_Result, ...]
+    is_fresh: bool
+
+
 class _Builder:
     def __init__(self, part: Part) -> None:
-        self.steps: list[_Step] = []
+        self._drafts: list[_Draft] = []
         self.initial: list[Any] = [None]
         self._slots: dict[tuple[ir.Value, bool], int] = {}  # by value, and whether it is the widened form
         self.inputs = [self._new_slot(value, False) for value in part.inputs]
         for node in part.nodes:
             self._add(operators.bind(node))
         self.outputs = [self._slot(value) for value in part.outputs]
-        self._free_at_last_use()
+
+    def steps(self) -> list[_Step]:
+        accesses = [
+            Access(each.arguments, [slot for _, slot, _ in each.results], each.is_fresh) for each in self._drafts
+        ]
+        kept = {_ABSENT, *self.outputs, *(slot for slot, content in enumerate(self.initial) if content is not None)}
+        return [
+            _Step(draft.node, draft.function_given_spare(spare), _reader(draft.arguments), draft.results, freed)
+            for draft, (freed, spare) in zip(self._drafts, releases(accesses, kept), strict=True)
+        ]
 
     def _add(self, operation: Operation) -> None:
         node, widening = operation.node, is_widening(operation.function)
@@ -95,7 +120,8 @@ class _Builder:
             if has_type(value):
                 is_wide = widening and _is_half(value)
                 results.append((position, self._new_slot(value, is_wide), _stored_dtype(value, is_wide)))
-        self.steps.append(_Step(node, _function(operation, bodies), tuple(arguments), tuple(results), []))
+        function = functools.partial(_function, operation, bodies)
+        self._drafts.append(_Draft(node, function, tuple(arguments), tuple(results), is_fresh(operation.function)))
 
     def _slot(self, value: ir.Value | None, is_wide: bool = False) -> int:
         """A 16-bit float that so far exists only in its other form is converted here, once for all its readers."""
@@ -109,7 +135,8 @@ class _Builder:
             return self._new_slot(value, is_wide, constant)
         source, slot = self._slots[value, not is_wide], self._new_slot(value, is_wide)
         blamed = value.producer() or value.consumers()[0]
-        self.steps.append(_Step(blamed, np.asarray, (source,), ((0, slot, _stored_dtype(value, is_wide)),), []))
+        results = ((0, slot, _stored_dtype(value, is_wide)),)
+        self._drafts.append(_Draft(blamed, lambda spare: np.asarray, (source,), results, is_fresh=True))
         return slot
 
     def _new_slot(self, value: ir.Value, is_wide: bool, content: Any = None) -> int:
@@ -117,11 +144,11 @@ class _Builder:
         self.initial.append(content)
         return slot
 
-    def _free_at_last_use(self) -> None:
-        kept = {_ABSENT, *self.outputs, *(slot for slot, content in enumerate(self.initial) if content is not None)}
-        for step in reversed(self.steps):
-            step.freed.extend({*step.arguments, *(slot for _, slot, _ in step.results)} - kept)
-            kept.update(step.freed)
+
+def _reader(arguments: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(arguments) > 1:
+        return operator.itemgetter(*arguments)
+    return operator.itemgetter(slice(arguments[0], arguments[0] + 1) if arguments else slice(0))
 
 
 class _Body(NamedTuple):
@@ -139,12 +166,17 @@ def _compile_subgraphs(operation: Operation) -> dict[str, _Body]:
     return bodies
 
 
-def _function(operation: Operation, bodies: Mapping[str, _Body]) -> Callable[..., Any]:
+def _function(operation: Operation, bodies: Mapping[str, _Body], spare: tuple[int, ...]) -> Callable[..., Any]:
     """The operator as a function of its inputs, and then of what each subgraph captures."""
     keywords = dict(operation.keywords)
     if "generator" in operation.needs:
         keywords["generator"] = np.random.default_rng(node_seed(operation.node))
+    if "spare" in operation.needs:
+        keywords["spare"] = spare
     function = functools.partial(operation.function, **keywords) if keywords else operation.function
+    if is_planner(operation.function):
+        varying = [at for at, value in enumerate(operation.inputs) if value is not None and constant_of(value) is None]
+        return with_kept_plans(function, varying, operation.host_positions)
     return functools.partial(_call_with_subgraphs, function, len(operation.inputs), bodies) if bodies else function
 
 

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-import onnx_gpu.providers.cpu.ops  # noqa: F401  (fills the registry)
 from onnx_gpu.graph.structure import describe, subgraphs
 from onnx_gpu.operators.registry import UnsupportedNode
 from onnx_gpu.provider import CPU, Part, RunContext
 from onnx_gpu.providers.cpu.program import Program
 from onnx_gpu.providers.cpu.registry import operators
-from onnx_gpu.providers.cpu.threads import limited_threads
+from onnx_gpu.providers.cpu.threads import ThreadLimit
+
+# numpy copies an operand that is broadcast into a buffer whenever its rows are shorter than that. At the default of
+# 8192, adding a bias to each channel takes up to three times as long.
+_UFUNC_BUFFER_ELEMENTS = 512
 
 
 class CpuProvider:
@@ -49,11 +52,11 @@ class CpuProvider:
 class CpuPart:
     def __init__(self, program: Program, threads: int) -> None:
         self._program = program
-        self._threads = threads
+        self._thread_limit = ThreadLimit(threads) if threads > 0 else contextlib.nullcontext()
 
     def run(self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext) -> list[Any]:
-        thread_limit = limited_threads(self._threads) if self._threads > 0 else contextlib.nullcontext()
-        with thread_limit, np.errstate(all="ignore"):  # infinities and NaN are ordinary values in a model
+        with self._thread_limit, np.errstate(all="ignore"):  # infinities and NaN are ordinary values in a model
+            np.setbufsize(_UFUNC_BUFFER_ELEMENTS)  # it ends with the `errstate`
             return self._program.run(inputs)
 
     def explain(self) -> dict[str, Any]:

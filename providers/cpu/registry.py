@@ -1,9 +1,63 @@
-"""The CPU provider's operators. Importing `ops` fills the registry.
+"""The CPU provider's operators. The registry imports the families in `ops` as it needs them.
 
-Beyond what every registry offers, an operator may ask by keyword for `generator`, the node's own
-`numpy.random.Generator`, which lives as long as the session. A graph attribute arrives as a `program.Subgraph`.
+A graph attribute arrives as a `program.Subgraph`. Beyond what every registry offers, an operator may ask for these:
+
+    generator   the node's own `numpy.random.Generator`, which lives as long as the session
+    spare       the positions of the inputs that nothing reads afterwards, and that it may therefore write over
 """
 
-from onnx_gpu.operators.registry import Registry
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterable, Iterator
 
-operators = Registry(supplied=["generator"])
+import onnx_ir as ir
+
+from onnx_gpu.operators.registry import Implementation, Registry
+from onnx_gpu.providers.cpu import ops
+
+# Enough for most transformers. Leaving a family out costs only time.
+_COMMON_FAMILIES = (
+    "activations",
+    "binary",
+    "cast",
+    "generators",
+    "indexing",
+    "layout",
+    "matrices",
+    "normalization",
+    "reductions",
+    "softmax",
+    "unary",
+)
+
+
+class _LazyRegistry(Registry):
+    def find(self, node: ir.Node) -> Implementation | None:
+        _import_common_families()
+        if found := super().find(node):
+            return found
+        _import_all_families()
+        return super().find(node)
+
+    def __iter__(self) -> Iterator[Implementation]:
+        _import_all_families()
+        return super().__iter__()
+
+
+@functools.cache
+def _import_common_families() -> None:
+    _import_families(_COMMON_FAMILIES)
+
+
+@functools.cache
+def _import_all_families() -> None:
+    _import_families(module.name for module in pkgutil.iter_modules(ops.__path__))
+
+
+def _import_families(names: Iterable[str]) -> None:
+    for name in names:
+        importlib.import_module(f"{ops.__name__}.{name}")
+
+
+operators = _LazyRegistry(supplied=["generator", "spare"])

@@ -1,7 +1,7 @@
 """The error function and what is built on it. In float32, scipy's would take most of a transformer's time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -26,71 +26,85 @@ _GELU_POLYNOMIAL = tuple(-math.sqrt(2) * each / 2**power for power, each in enum
 _TANH_GELU_POLYNOMIAL = (-math.sqrt(8 / math.pi) * 0.044715, -math.sqrt(8 / math.pi))
 
 
-def erf(x: Array) -> Array:
+def _as_operands(numbers: Iterable[float]) -> list[Array]:
+    """A ufunc takes as long to convert a Python number as to compute thousands of elements."""
+    return [np.array(number, np.float32) for number in numbers]
+
+
+_ERF_OPERANDS, _GELU_OPERANDS = _as_operands(_ERF_POLYNOMIAL), _as_operands(_GELU_POLYNOMIAL)
+_ZERO, _ONE, _ERF_LIMIT, _GELU_LIMIT = _as_operands([0, 1, _ERF_FITTED_SQUARE, 2 * _ERF_FITTED_SQUARE])
+
+# Each function below may put its result in `spare`, which is None or else `x` itself.
+
+
+def erf(x: Array, spare: Array | None = None) -> Array:
     if x.dtype != np.float32:
         import scipy.special  # here, since it takes longer to import than the rest of the provider
 
         return np.asarray(scipy.special.erf(x.astype(np.float64)))
-    return _in_blocks(_erf_block, x)
+    return _in_blocks(_erf_block, x, spare)
 
 
-def gelu(x: Array) -> Array:
+def gelu(x: Array, spare: Array | None = None) -> Array:
     if x.dtype != np.float32:
         import scipy.special
 
         return np.asarray(x * scipy.special.ndtr(x))
-    return _in_blocks(_gelu_block, x)
+    return _in_blocks(_gelu_block, x, spare)
 
 
-def tanh_gelu(x: Array) -> Array:
-    return _in_blocks(_tanh_gelu_block, x)
+def tanh_gelu(x: Array, spare: Array | None = None) -> Array:
+    return _in_blocks(_tanh_gelu_block, x, spare)
 
 
-def sigmoid(x: Array) -> Array:
-    return _in_blocks(_sigmoid_block, x)
+def sigmoid(x: Array, spare: Array | None = None) -> Array:
+    return _in_blocks(_sigmoid_block, x, spare)
 
 
-def _in_blocks(compute: Callable[[Array, Array], None], x: Array) -> Array:
+def _in_blocks(compute: Callable[[Array, Array], None], x: Array, spare: Array | None) -> Array:
     """These take many passes over their data, so each block is finished while it is in the cache."""
+    if x.ndim and x.size <= CACHED_ELEMENTS:
+        result = np.empty_like(x) if spare is None else spare
+        compute(x, result)
+        return result
     flat = x.ravel()
-    result = np.empty_like(flat)
+    result = np.empty_like(flat) if spare is None else flat
     for block in blocks(flat.size, CACHED_ELEMENTS):
         compute(flat[block], result[block])
     return result.reshape(x.shape)
 
 
 def _erf_block(x: Array, out: Array) -> None:
-    _odd_polynomial(x, _ERF_POLYNOMIAL, _ERF_FITTED_SQUARE, out)
-    np.tanh(out, out=out)
+    np.tanh(_odd_polynomial(x, _ERF_OPERANDS, _ERF_LIMIT), out)
 
 
 def _gelu_block(x: Array, out: Array) -> None:
-    _odd_polynomial(x, _GELU_POLYNOMIAL, 2 * _ERF_FITTED_SQUARE, out)
-    _divide_by_one_plus_exp(x, out)
+    _divide_by_one_plus_exp(x, _odd_polynomial(x, _GELU_OPERANDS, _GELU_LIMIT), out)
 
 
 def _tanh_gelu_block(x: Array, out: Array) -> None:
-    _odd_polynomial(x, _TANH_GELU_POLYNOMIAL, math.inf, out)
-    _divide_by_one_plus_exp(x, out)
+    _divide_by_one_plus_exp(x, _odd_polynomial(x, _TANH_GELU_POLYNOMIAL), out)
 
 
 def _sigmoid_block(x: Array, out: Array) -> None:
-    np.negative(x, out=out)
-    _divide_by_one_plus_exp(1, out)
+    _divide_by_one_plus_exp(_ONE, np.negative(x, out), out)
 
 
-def _divide_by_one_plus_exp(numerator: Array | int, out: Array) -> None:
-    np.exp(out, out=out)
-    out += 1
-    np.divide(numerator, out, out=out)
+def _divide_by_one_plus_exp(numerator: Array, exponent: Array, out: Array) -> None:
+    """It writes over `exponent`."""
+    np.exp(exponent, exponent)
+    exponent += _ONE
+    np.divide(numerator, exponent, out)
 
 
-def _odd_polynomial(x: Array, coefficients: tuple[float, ...], largest_square: float, out: Array) -> None:
-    square = x * x
-    np.clip(square, 0, largest_square, out=square)
-    np.multiply(square, coefficients[0], out=out)
+def _odd_polynomial(x: Array, coefficients: Sequence[Array | float], largest_square: Array | None = None) -> Array:
+    square = np.square(x)
+    if largest_square is not None:
+        square.clip(_ZERO, largest_square, out=square)
+    result: Array = square * coefficients[0]
     for coefficient in coefficients[1:-1]:
-        out += coefficient
-        out *= square
-    out += coefficients[-1]
-    out *= x
+        result += coefficient
+        result *= square
+    result += coefficients[-1]
+    result *= x
+    return result

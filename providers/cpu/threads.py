@@ -1,9 +1,7 @@
-"""Limits the threads of numpy's BLAS, the only part of this provider that uses more than one."""
+"""The threads of numpy's BLAS, the only part of this provider that uses more than one."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import threadpoolctl
@@ -16,24 +14,44 @@ _saved: list[int] = []
 
 
 @functools.cache
-def _libraries() -> list[Any]:
+def blas_libraries() -> list[Any]:
     return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-@contextlib.contextmanager
-def limited_threads(count: int) -> Iterator[None]:
-    global _limited_runs, _saved
-    with _lock:
-        if _limited_runs == 0:
-            _saved = [library.num_threads for library in _libraries()]
-        _limited_runs += 1
-        for library in _libraries():
-            library.set_num_threads(count)
-    try:
-        yield
-    finally:
+def blas_threads() -> list[int]:
+    """How many threads each library would use now."""
+    return [library.num_threads for library in blas_libraries()]
+
+
+class ThreadLimit:
+    """A context manager that any number of runs may be in at once."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __enter__(self) -> None:
+        global _limited_runs, _saved
+        with _lock:
+            if _limited_runs == 0:
+                _saved = blas_threads()
+            _limited_runs += 1
+            for library in blas_libraries():
+                _set_threads(library, self._count)
+
+    def __exit__(self, *exception: object) -> None:
+        global _limited_runs
         with _lock:
             _limited_runs -= 1
             if _limited_runs == 0:
-                for library, saved in zip(_libraries(), _saved, strict=True):
-                    library.set_num_threads(saved)
+                for library, saved in zip(blas_libraries(), _saved, strict=True):
+                    _set_threads(library, saved)
+
+
+def _set_threads(library: Any, count: int) -> None:
+    """Recent threadpoolctl gives OpenBLAS to the first thread that sets a limit, and silently ignores the others."""
+    if library.num_threads == count:
+        return
+    give_up_control = getattr(library, "clear_controlling_thread", lambda force: None)
+    give_up_control(force=True)
+    library.set_num_threads(count)
+    give_up_control(force=False)

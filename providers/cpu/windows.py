@@ -1,5 +1,7 @@
 """Pads an input and views it as the windows of a convolution or a pool."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,11 +38,35 @@ def padded(x: Array, window: Window, fill: Any = 0) -> Array:
 
 def taps(x: Array, window: Window) -> Array:
     """A view of a padded array with shape (*leading axes, *kernel, *output)."""
+    return as_strided(x, *_taps_layout(x.shape, x.strides, window), writeable=False)
+
+
+def tap_viewer(like: Array, window: Window) -> Callable[[Array], Array]:
+    """`taps(padded(x, window), window)` for any `x` with the shape and type of `like`, over contiguous memory."""
+    rank, dtype = len(window.kernel), like.dtype
+    spatial = like.shape[-rank:]
+    shape = (*like.shape[:-rank], *padded_sizes(spatial, window))
+    steps = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    view_shape, view_strides = _taps_layout(shape, steps, window)
+    if shape == like.shape:
+        return lambda x: np.ndarray(view_shape, dtype, np.ascontiguousarray(x), 0, view_strides)
+    inside = interior(spatial, window)
+
+    def view(x: Array) -> Array:
+        surrounded = np.zeros(shape, dtype)
+        surrounded[inside] = x
+        return np.ndarray(view_shape, dtype, surrounded, 0, view_strides)
+
+    return view
+
+
+def _taps_layout(
+    shape: Sequence[int], strides: Sequence[int], window: Window
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     rank = len(window.kernel)
-    steps = x.strides[-rank:]
-    strides = (
-        *x.strides[:-rank],
+    steps = strides[-rank:]
+    return (*shape[:-rank], *window.kernel, *window.output), (
+        *strides[:-rank],
         *(step * dilation for step, dilation in zip(steps, window.dilations, strict=True)),
         *(step * stride for step, stride in zip(steps, window.strides, strict=True)),
     )
-    return as_strided(x, (*x.shape[:-rank], *window.kernel, *window.output), strides, writeable=False)

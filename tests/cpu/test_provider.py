@@ -46,15 +46,19 @@ def test_threads_share_a_session():
         assert_same(list(pool.map(lambda feed: session.run(None, feed), feeds)), alone, rtol=0, atol=0)
 
 
-def test_the_thread_limit_holds_during_a_run_and_ends_with_it(monkeypatch):
+@pytest.mark.parametrize("in_another_thread", [False, True])
+def test_the_thread_limit_holds_during_a_run_and_ends_with_it(monkeypatch, in_another_thread):
     seen = []
     monkeypatch.setattr(matrices, "_for_blas", lambda x: seen.append(blas_threads()) or x)
     options = onnx_gpu.SessionOptions()
     options.intra_op_num_threads = 1
     model, feed = node_model("MatMul", [rand((2, 2))] * 2)
     session = onnx_gpu.InferenceSession(model, options, [(CPU, {"arena_extend_strategy": "kSameAsRequested"})])
-    with threadpoolctl.threadpool_limits(2, "blas"):
-        session.run(None, feed)
+    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
+        if in_another_thread:
+            pool.submit(session.run, None, feed).result()
+        else:
+            session.run(None, feed)
         assert blas_threads() == {2}
     assert seen and all(1 in counts for counts in seen)
 
@@ -63,6 +67,12 @@ def test_the_thread_limit_holds_during_a_run_and_ends_with_it(monkeypatch):
 def test_the_callers_numpy_error_settings_do_not_matter():
     with np.errstate(all="raise"):
         assert_same(run_node(CPU, "Log", [floats(0, -1)]), [floats(-INF, NAN)])
+
+
+def test_the_callers_numpy_buffer_size_is_left_as_it_was():
+    before = np.getbufsize()
+    run_node(CPU, "Log", [floats(1)])
+    assert np.getbufsize() == before
 
 
 def test_half_precision_stays_wide_between_nodes_until_a_cast_or_an_output():

@@ -7,35 +7,40 @@ from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.providers.cpu import special
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert
+from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.precision import widened, widens
 from onnx_gpu.providers.cpu.registry import operators
 
 
 @operators.register("Relu")
 @widens
-def relu(x: Array) -> Array:
-    return _limited(x, 0, None)
+@fresh
+def relu(x: Array, *, spare: tuple[int, ...] = ()) -> Array:
+    return _limited(x, 0, None, spare)
 
 
 @operators.register("Clip")
 @widens
-def clip(x: Array, lowest: Array | None = None, highest: Array | None = None) -> Array:
+@fresh
+def clip(x: Array, lowest: Array | None = None, highest: Array | None = None, *, spare: tuple[int, ...]) -> Array:
     return _limited(
         x,
         None if lowest is None else only_element(lowest, "min"),
         None if highest is None else only_element(highest, "max"),
+        spare,
     )
 
 
-def _limited(x: Array, lowest: float | None, highest: float | None) -> Array:
+def _limited(x: Array, lowest: float | None, highest: float | None, spare: tuple[int, ...]) -> Array:
     """With both bounds given, `clip` is several times quicker than `maximum` with a scalar."""
     least, most = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     bounds = (x.dtype.type(least if lowest is None else lowest), x.dtype.type(most if highest is None else highest))
-    return np.asarray(x.clip(*bounds))
+    return np.asarray(x.clip(*bounds, out=x if 0 in spare else None))
 
 
 @operators.register("LeakyRelu")
 @widens
+@fresh
 def leaky_relu(x: Array, *, alpha: float) -> Array:
     if 0 < alpha <= 1:  # `where` is slow on a mask that it cannot predict
         return np.asarray(np.maximum(x, x * alpha))
@@ -44,6 +49,7 @@ def leaky_relu(x: Array, *, alpha: float) -> Array:
 
 @operators.register("PRelu")
 @widens
+@fresh
 def prelu(x: Array, slope: Array, *, version: int) -> Array:
     if version < 7 and slope.ndim == 1 and x.ndim > 1 and slope.size == x.shape[1]:  # one slope for each channel
         slope = slope.reshape(shapes.aligned_at_axis(slope.shape, x.ndim, 1))
@@ -84,6 +90,7 @@ def celu(x: Array, *, alpha: float) -> Array:
 
 @operators.register("HardSigmoid")
 @widens
+@fresh
 def hard_sigmoid(x: Array, *, alpha: float, beta: float) -> Array:
     result = np.asarray(x * alpha)
     result += beta
@@ -92,6 +99,7 @@ def hard_sigmoid(x: Array, *, alpha: float, beta: float) -> Array:
 
 @operators.register("HardSwish")
 @widens
+@fresh
 def hard_swish(x: Array) -> Array:
     result = hard_sigmoid(x, alpha=1 / 6, beta=0.5)
     result *= x
@@ -118,6 +126,7 @@ def mish(x: Array) -> Array:
 
 @operators.register("Swish")
 @widens
+@fresh
 def swish(x: Array, *, alpha: float) -> Array:
     result = special.sigmoid(x if alpha == 1 else x * alpha)
     result *= x
@@ -126,10 +135,11 @@ def swish(x: Array, *, alpha: float) -> Array:
 
 @operators.register("Gelu")
 @widens
-def gelu(x: Array, *, approximate: str) -> Array:
+@fresh
+def gelu(x: Array, *, approximate: str, spare: tuple[int, ...] = ()) -> Array:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    return special.tanh_gelu(x) if approximate == "tanh" else special.gelu(x)
+    return (special.tanh_gelu if approximate == "tanh" else special.gelu)(x, x if spare else None)
 
 
 @operators.register("SwiGLU")

@@ -8,6 +8,8 @@ import numpy as np
 from onnx_gpu.operators import shapes
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import saturated
+from onnx_gpu.providers.cpu.lifetimes import fresh
+from onnx_gpu.providers.cpu.plans import Kernel, plans
 from onnx_gpu.providers.cpu.precision import widened, widens
 from onnx_gpu.providers.cpu.registry import operators
 
@@ -33,8 +35,8 @@ def _power(base: Array, exponent: Array) -> Array:
         if exponent.dtype.kind == "f":
             return saturated(np.asarray(np.power(base, exponent, dtype=np.float64)), base.dtype)
         return _integer_power(base, exponent)
-    if exponent.size == 1 and exponent.ndim <= base.ndim and exponent.item() in (2, 3):  # norms and GELU
-        return np.asarray(base * base if exponent.item() == 2 else base * base * base)
+    if exponent.size == 1 and exponent.ndim <= base.ndim and (whole := exponent.item()) in (2, 3):  # norms and GELU
+        return np.asarray(base * base if whole == 2 else base * base * base)
     return np.asarray(np.power(base, exponent), base.dtype)
 
 
@@ -44,7 +46,7 @@ def _integer_power(base: Array, exponent: Array) -> Array:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, powers)
 
 
-_ARITHMETIC: dict[str, _Binary] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": divide, "Pow": _power}
+_ARITHMETIC: dict[str, np.ufunc] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 _EXACT: dict[str, _Binary] = {
     "And": np.logical_and,
@@ -72,14 +74,30 @@ def _of_two(function: _Binary) -> Callable[..., Array]:
     return operator
 
 
+def _arithmetic(ufunc: np.ufunc) -> Callable[..., Kernel]:
+    def operator(a: Array, b: Array, *, axis: int | None = None, spare: tuple[int, ...]) -> Kernel:
+        function: _Binary = divide if ufunc is np.divide and a.dtype.kind in "iu" else ufunc
+        if axis is not None:
+            return functools.partial(_of_two(function), axis=axis)
+        shape = shapes.broadcast_shapes(a.shape, b.shape)
+        if function is ufunc and 0 in spare and a.shape == shape:
+            return lambda a, b: ufunc(a, b, a)
+        if function is ufunc and 1 in spare and b.shape == shape:
+            return lambda a, b: ufunc(a, b, b)
+        return function
+
+    return operator
+
+
 def _of_many(function: _Binary) -> Callable[..., Array]:
     return lambda *inputs: broadcasting(lambda *each: functools.reduce(function, each), *inputs)
 
 
-for _op_type, _function in _ARITHMETIC.items():
-    operators.register(_op_type)(widens(_of_two(_function)))
+operators.register("Pow")(widens(fresh(_of_two(_power))))
+for _op_type, _ufunc in _ARITHMETIC.items():
+    operators.register(_op_type)(widens(plans(fresh(_arithmetic(_ufunc)))))
 for _op_type, _function in _EXACT.items():
-    operators.register(_op_type)(_of_two(_function))
+    operators.register(_op_type)(fresh(_of_two(_function)))
 for _op_type, _function in _VARIADIC.items():
     operators.register(_op_type)(widens(_of_many(_function)))
 
@@ -107,5 +125,6 @@ def bit_shift(x: Array, y: Array, *, direction: str) -> Array:
 
 @operators.register("Where")
 @widens
+@fresh
 def where(condition: Array, x: Array, y: Array) -> Array:
     return broadcasting(np.where, condition, x, y)

@@ -1,25 +1,29 @@
 """Conv and ConvTranspose, as matrix products."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from onnx_gpu.operators import shapes
 from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window, transposed_window
 from onnx_gpu.providers.cpu.arrays import Array, along, blocks
+from onnx_gpu.providers.cpu.lifetimes import fresh
+from onnx_gpu.providers.cpu.plans import Kernel, plans
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
-from onnx_gpu.providers.cpu.windows import padded, taps
+from onnx_gpu.providers.cpu.windows import padded_sizes, tap_viewer
 
-# The most elements of an im2col matrix that exist at once.
-_COLUMN_ELEMENTS = 1 << 20
-_DEPTHWISE_COLUMN_ELEMENTS = 1 << 17
+# An im2col matrix is made in blocks of about this size. The second is for where copying it is most of the work.
+_COLUMN_ELEMENTS = 1 << 18
+_CACHED_COLUMN_ELEMENTS = 1 << 17
 
 
 @operators.register("Conv")
 @widens
+@plans
+@fresh
 def conv(
     x: Array,
     w: Array,
@@ -31,56 +35,65 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
     dilations: Sequence[int] | None = None,
-) -> Array:
+) -> Kernel:
     kernel = convolution_kernel(x.shape, w.shape, None if bias is None else bias.shape, group, kernel_shape)
     window = sliding_window(x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
-    return _add_bias(convolve(x, w, window, group), bias)
+    convolve = convolver(x, w, window, group)
+    return lambda x, w, bias=None: _add_bias(convolve(x, w), bias)
 
 
-def convolve(x: Array, w: Array, window: Window, group: int) -> Array:
-    """A new array. `x` and `w` have one element type, and the padding is 0."""
+def convolver(x: Array, w: Array, window: Window, group: int) -> Callable[[Array, Array], Array]:
+    """A function of an input and weights like these, which have one element type. It pads with 0."""
     batch, outputs, positions = x.shape[0], w.shape[0], math.prod(window.output)
+    shape = (batch, outputs, *window.output)
     if x.size == 0 or w.size == 0 or positions == 0:
-        return np.zeros((batch, outputs, *window.output), x.dtype)
-    weights = np.ascontiguousarray(w).reshape(group, outputs // group, -1)
-    surrounded = padded(x, window)
-    if math.prod(window.kernel) == 1:
-        result = np.matmul(weights, np.ascontiguousarray(taps(surrounded, window)).reshape(batch, group, -1, positions))
+        return lambda x, w: np.zeros(shape, x.dtype)
+    patches_of, grouped = tap_viewer(x, window), (group, outputs // group, w[0].size)
+    column_elements = batch * group * w[0].size * positions
+    multiply: Callable[[Array, Array], Array]
+    if math.prod(window.kernel) == 1 or column_elements <= _CACHED_COLUMN_ELEMENTS:
+        multiply = _all_at_once
     elif w.shape[1] == 1 and group > 1:
-        result = _depthwise(surrounded, weights, window)
+        multiply = functools.partial(_depthwise, window=window, padded=padded_sizes(x.shape[2:], window))
     else:
-        result = _by_blocks_of_rows(taps(surrounded, window), weights, window)
-    return np.asarray(result).reshape(batch, outputs, *window.output)
+        multiply = functools.partial(_by_blocks_of_rows, window=window)
+    return lambda x, w: multiply(patches_of(x), np.ascontiguousarray(w).reshape(grouped)).reshape(shape)
+
+
+def _all_at_once(patches: Array, weights: Array) -> Array:
+    """im2col. Here and below, `weights` has shape (groups, outputs of a group, depth)."""
+    group, _, depth = weights.shape
+    result: Array = weights @ np.ascontiguousarray(patches).reshape(len(patches), group, depth, -1)
+    return result
 
 
 def _by_blocks_of_rows(patches: Array, weights: Array, window: Window) -> Array:
-    """im2col. `weights` has shape (groups, outputs of a group, depth)."""
     group, _, depth = weights.shape
     row_length = math.prod(window.output[1:])
     result = np.empty((len(patches), *weights.shape[:2], window.output[0] * row_length), weights.dtype)
+    most_elements = max(_COLUMN_ELEMENTS, 2 * weights.size)  # BLAS copies the weights again for each block
     for image, target in zip(patches, result, strict=True):
-        for rows in blocks(window.output[0], _COLUMN_ELEMENTS // (group * depth * row_length)):
+        for rows in blocks(window.output[0], most_elements // (group * depth * row_length)):
             columns = np.ascontiguousarray(image[along(1 + len(window.kernel), rows)]).reshape(group, depth, -1)
             np.matmul(weights, columns, out=target[..., rows.start * row_length : rows.stop * row_length])
     return result
 
 
-def _depthwise(surrounded: Array, weights: Array, window: Window) -> Array:
+def _depthwise(patches: Array, weights: Array, window: Window, padded: tuple[int, ...]) -> Array:
     """im2col for groups of one channel, where copying the columns costs as much as multiplying them.
 
     Hence blocks that stay in the cache, and long copies: with unit strides a tap reads one run of the padded plane, and
     the outputs that this adds between the rows are dropped.
     """
     if set(window.strides) != {1}:
-        result = np.empty((len(surrounded), *weights.shape[:2], math.prod(window.output)), weights.dtype)
-        _multiply_by_channels(weights, taps(surrounded, window), result)
+        result = np.empty((len(patches), *weights.shape[:2], math.prod(window.output)), weights.dtype)
+        _multiply_by_channels(weights, patches, result)
         return result
-    surrounded = np.ascontiguousarray(surrounded)
-    plane = (window.output[0], *surrounded.shape[3:])
+    plane = (window.output[0], *padded[1:])
     run = int(np.ravel_multi_index([size - 1 for size in window.output], plane)) + 1
-    patches, leading = taps(surrounded, window), 2 + len(window.kernel)
-    runs = as_strided(patches, (*patches.shape[:leading], run), (*patches.strides[:leading], surrounded.itemsize))
-    result = np.empty((len(surrounded), *weights.shape[:2], math.prod(plane)), weights.dtype)
+    leading = 2 + len(window.kernel)
+    runs = as_strided(patches, (*patches.shape[:leading], run), (*patches.strides[:leading], patches.itemsize))
+    result = np.empty((len(patches), *weights.shape[:2], math.prod(plane)), weights.dtype)
     _multiply_by_channels(weights, runs, result[..., :run])
     return np.ascontiguousarray(result.reshape(*result.shape[:3], *plane)[:, :, :, *map(slice, window.output)])
 
@@ -88,13 +101,14 @@ def _depthwise(surrounded: Array, weights: Array, window: Window) -> Array:
 def _multiply_by_channels(weights: Array, patches: Array, out: Array) -> None:
     depth, length = weights.shape[2], out.shape[3]
     for image, target in zip(patches, out, strict=True):
-        for channels in blocks(len(weights), _DEPTHWISE_COLUMN_ELEMENTS // (depth * length)):
+        for channels in blocks(len(weights), _CACHED_COLUMN_ELEMENTS // (depth * length)):
             columns = np.ascontiguousarray(image[channels]).reshape(-1, depth, length)
             np.matmul(weights[channels], columns, out=target[channels])
 
 
 @operators.register("ConvTranspose")
 @widens
+@fresh
 def conv_transpose(
     x: Array,
     w: Array,
@@ -146,7 +160,8 @@ def _landing(window: Window, spatial: Sequence[int], tap: Sequence[int]) -> tupl
     return sources, targets
 
 
-def _add_bias(fresh: Array, bias: Array | None) -> Array:
+def _add_bias(result: Array, bias: Array | None) -> Array:
+    """In place."""
     if bias is not None:
-        fresh += bias.reshape(shapes.aligned_at_axis(bias.shape, fresh.ndim, 1))
-    return fresh
+        result += bias.reshape(len(bias), *(1,) * (result.ndim - 2))
+    return result

@@ -1,6 +1,7 @@
 """Operators that move elements without looking at them."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ import numpy as np
 
 from onnx_gpu.operators import layouts, shapes
 from onnx_gpu.operators.inputs import listed, listed_or_none, only_element
+from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.operators.slices import slice_axes
 from onnx_gpu.providers.cpu.arrays import Array, along, check_unsigned_indices, subscript, zero_of
+from onnx_gpu.providers.cpu.lifetimes import fresh
+from onnx_gpu.providers.cpu.plans import Kernel, plans
 from onnx_gpu.providers.cpu.registry import operators
 
 
@@ -19,43 +23,57 @@ def identity(value: Any) -> Any:
 
 
 @operators.register("Shape")
+@fresh
 def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
 @operators.register("Size")
+@fresh
 def size_of(x: Array) -> Array:
     return np.array(x.size, np.int64)
 
 
-@operators.register("Reshape")
-def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
-    return x.reshape(shapes.reshaped(x.shape, listed(shape), allowzero))
+@operators.register("Reshape", host=["shape"])
+@plans
+def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Kernel:
+    return _reshaping(shapes.reshaped(x.shape, listed(shape), allowzero))
 
 
 @operators.register("Flatten")
-def flatten(x: Array, *, axis: int) -> Array:
-    return x.reshape(shapes.flattened(x.shape, axis))
+@plans
+def flatten(x: Array, *, axis: int) -> Kernel:
+    return _reshaping(shapes.flattened(x.shape, axis))
 
 
-@operators.register("Squeeze")
-def squeeze(x: Array, axes: Array | None = None) -> Array:
-    return x.reshape(shapes.squeezed(x.shape, listed_or_none(axes)))
+@operators.register("Squeeze", host=["axes"])
+@plans
+def squeeze(x: Array, axes: Array | None = None) -> Kernel:
+    return _reshaping(shapes.squeezed(x.shape, listed_or_none(axes)))
 
 
-@operators.register("Unsqueeze")
-def unsqueeze(x: Array, axes: Array) -> Array:
-    return x.reshape(shapes.unsqueezed(x.shape, listed(axes)))
+@operators.register("Unsqueeze", host=["axes"])
+@plans
+def unsqueeze(x: Array, axes: Array) -> Kernel:
+    return _reshaping(shapes.unsqueezed(x.shape, listed(axes)))
+
+
+def _reshaping(shape: Shape) -> Kernel:
+    return lambda x, *_: x.reshape(shape)
 
 
 @operators.register("Transpose")
-def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
-    return x.transpose(shapes.permutation(perm, x.ndim))
+@plans
+def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Kernel:
+    axes = shapes.permutation(perm, x.ndim)
+    return lambda x: x.transpose(axes)
 
 
-@operators.register("Expand")
-def expand(x: Array, shape: Array) -> Array:
-    return np.broadcast_to(x, shapes.broadcast_shapes(x.shape, shapes.checked_shape(listed(shape))))
+@operators.register("Expand", host=["shape"])
+@plans
+def expand(x: Array, shape: Array) -> Kernel:
+    target = shapes.broadcast_shapes(x.shape, shapes.checked_shape(listed(shape)))
+    return _reshaping(target) if math.prod(target) == x.size > 0 else lambda x, _: np.broadcast_to(x, target)
 
 
 @operators.register("Tile", since=6)
@@ -64,66 +82,103 @@ def tile(x: Array, repeats: Array) -> Array:
 
 
 @operators.register("Concat")
-def concat(*inputs: Array, axis: int) -> Array:
+@plans
+@fresh
+def concat(*inputs: Array, axis: int) -> Kernel:
     axis = shapes.normalize_axis(axis, inputs[0].ndim)
     shape = shapes.concatenated([each.shape for each in inputs], axis)
-    filled = [each for each in inputs if each.size]
-    return np.concatenate(filled, axis) if filled else np.empty(shape, inputs[0].dtype)
+    if all(each.size for each in inputs):
+        return lambda *inputs: np.concatenate(inputs, axis)
+    if any(each.size for each in inputs):
+        return lambda *inputs: np.concatenate([each for each in inputs if each.size], axis)
+    return lambda *inputs: np.empty(shape, inputs[0].dtype)
 
 
-@operators.register("Split")
+@operators.register("Split", host=["sizes"])
+@plans
 def split(
     x: Array, sizes: Array | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
-) -> tuple[Array, ...]:
+) -> Kernel:
     axis = shapes.normalize_axis(axis, x.ndim)
     if num_outputs not in (None, output_count):
         raise ValueError(f"num_outputs is {num_outputs}, but the node has {output_count} outputs")
     lengths = None if sizes is None else listed(sizes.astype(np.int64))  # in opset 1 they have the data's type
-    return tuple(pieces(x, axis, shapes.split_sizes(x.shape[axis], lengths, output_count, num_outputs is not None)))
+    parts = pieces(axis, shapes.split_sizes(x.shape[axis], lengths, output_count, num_outputs is not None))
+    return lambda x, *_: tuple([x[part] for part in parts])
 
 
-def pieces(x: Array, axis: int, lengths: Sequence[int]) -> list[Array]:
+def pieces(axis: int, lengths: Sequence[int]) -> list[tuple[Any, ...]]:
+    """The subscripts of consecutive pieces."""
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [x[along(axis, slice(start, end))] for start, end in bounds]
+    return [along(axis, slice(start, end)) for start, end in bounds]
 
 
-@operators.register("Slice")
-def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
+@operators.register("Slice", host=["starts", "ends", "axes", "steps"])
+@plans
+def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Kernel:
     slices = []
     for start, length, step in slice_axes(
         x.shape, listed(starts), listed(ends), listed_or_none(axes), listed_or_none(steps)
     ):
         end = start + length * step
         slices.append(slice(start, end if end >= 0 else None, step))
-    return np.asarray(x[subscript(slices)])
+    part = subscript(slices)
+    return lambda x, *_: x[part]
 
 
-@operators.register("Pad")
-def pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, *, mode: str) -> Array:
+@operators.register("Pad", host=["pads", "axes"])
+@plans
+def pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, *, mode: str) -> Kernel:
     plan = layouts.padded_axes(x.shape, listed(pads), listed_or_none(axes), mode)
-    x = np.asarray(x[subscript(slice(each.start, each.start + each.length) for each in plan)])
-    if mode == "constant":
-        layouts.check_pad_value(0 if value is None else value.size)
-        fill = zero_of(x.dtype) if value is None or value.size == 0 else value.reshape(())
-        return _surrounded(x, plan, fill)
-    for axis, each in enumerate(plan):
-        if each.before or each.after:
-            positions = np.arange(-each.before, each.length + each.after)
-            if mode == "reflect":
-                positions = each.length - 1 - np.abs(each.length - 1 - np.abs(positions))
-            x = x.take(positions, axis, mode="wrap" if mode == "wrap" else "clip")
-    return x
+    if mode != "constant":
+        return _padding_with_own_elements(plan, mode)
+    layouts.check_pad_value(0 if value is None else value.size)
+    kept, shape = _kept_part(plan), [each.output for each in plan]
+    interior = subscript(slice(each.before, each.before + each.length) for each in plan)
+
+    def surround(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None) -> Array:
+        result = np.full(shape, zero_of(x.dtype) if value is None or value.size == 0 else value.reshape(()), x.dtype)
+        result[interior] = x[kept]
+        return result
+
+    return surround
+
+
+def _padding_with_own_elements(plan: Sequence[layouts.PaddedAxis], mode: str) -> Kernel:
+    """A plan keeps only the sources of the margins, so that it stays small however long the axis is."""
+    kept = _kept_part(plan)
+    margins = [
+        (axis, _sources(each, -each.before, 0, mode), _sources(each, each.length, each.length + each.after, mode))
+        for axis, each in enumerate(plan)
+        if each.before or each.after
+    ]
+
+    def extend(x: Array, *_: Array | None) -> Array:
+        x = x[kept]
+        for axis, before, after in margins:
+            x = np.concatenate([x.take(before, axis), x, x.take(after, axis)], axis)
+        return x
+
+    return extend
+
+
+def _sources(axis: layouts.PaddedAxis, start: int, end: int, mode: str) -> Array:
+    """The elements that the positions from `start` to `end`, which lie outside the axis, repeat."""
+    positions, last = np.arange(start, end), axis.length - 1
+    if mode == "reflect":
+        positions = last - np.abs(last - np.abs(positions))
+    return np.asarray(positions % axis.length if mode == "wrap" else positions.clip(0, last))
+
+
+def _kept_part(plan: Sequence[layouts.PaddedAxis]) -> tuple[Any, ...]:
+    """Negative pads crop."""
+    return subscript(slice(each.start, each.start + each.length) for each in plan)
 
 
 @operators.register("CenterCropPad")
 def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None) -> Array:
-    return pad(x, np.array(layouts.centering_pads(x.shape, listed(shape), axes), np.int64), mode="constant")
-
-
-def _surrounded(x: Array, plan: Sequence[layouts.PaddedAxis], fill: Array) -> Array:
-    result = np.full([each.output for each in plan], fill, x.dtype)
-    result[subscript(slice(each.before, each.before + each.length) for each in plan)] = x
-    return result
+    pads = np.array(layouts.centering_pads(x.shape, listed(shape), axes), np.int64)
+    return np.asarray(pad(x, pads, mode="constant")(x, pads))
 
 
 @operators.register("DepthToSpace")

@@ -3,26 +3,35 @@
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_gpu.operators import shapes
 from onnx_gpu.operators.einsum import parse_einsum
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert
+from onnx_gpu.providers.cpu.lifetimes import fresh
+from onnx_gpu.providers.cpu.panels import panels_for
+from onnx_gpu.providers.cpu.plans import Kernel, plans
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
 
 
 @operators.register("MatMul")
 @widens
-def matmul(a: Array, b: Array) -> Array:
+@plans
+@fresh
+def matmul(a: Array, b: Array, *, node: ir.Node) -> Kernel:
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError("both inputs must have a rank of at least 1")
     shapes.same_size(a.shape[-1], b.shape[-min(b.ndim, 2)], "the inner sizes")
-    if a.ndim > 2 and b.ndim == 2:  # one large product, not one for each batch
-        rows = a.reshape(shapes.flattened(a.shape, -1))
-        return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
-    shapes.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return np.asarray(np.matmul(_for_blas(a), _for_blas(b)))
+    if b.ndim != 2:
+        shapes.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return lambda a, b: np.matmul(_for_blas(a), _for_blas(b))
+    # One large product, not one for each batch.
+    flat, shape = shapes.flattened(a.shape, -1), (*a.shape[:-1], b.shape[1])
+    if panels := panels_for(flat[0], b, node.inputs[1]):
+        return lambda a, _: panels.multiply(np.ascontiguousarray(a).reshape(flat)).reshape(shape)
+    return lambda a, b: np.matmul(_for_blas(a.reshape(flat)), _for_blas(b)).reshape(shape)
 
 
 def _for_blas(x: Array) -> Array:
@@ -32,17 +41,38 @@ def _for_blas(x: Array) -> Array:
 
 @operators.register("Gemm")
 @widens
+@plans
+@fresh
 def gemm(
-    a: Array, b: Array, c: Array | None = None, *, alpha: float, beta: float, transA: int, transB: int, version: int
-) -> Array:
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+    version: int,
+    node: ir.Node,
+) -> Kernel:
     if b.ndim != 2 or (a.ndim != 2 and version < 29):
         raise ValueError("A and B must have rank 2" if version < 29 else "B must have rank 2")
-    result = _scaled(matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b), alpha)
+
+    def oriented(a: Array, b: Array) -> tuple[Array, Array]:
+        return a.mT if transA and a.ndim > 1 else a, b.T if transB else b
+
+    left, right = oriented(a, b)
+    multiply = matmul(left, right, node=node)
     if c is not None:
-        shapes.check_broadcasts_to(c.shape, result.shape)
-        if beta != 0:
+        shapes.check_broadcasts_to(c.shape, (*left.shape[:-1], right.shape[1]))
+
+    def kernel(a: Array, b: Array, c: Array | None = None) -> Array:
+        result = _scaled(multiply(*oriented(a, b)), alpha)
+        if c is not None and beta != 0:
             result = result + _scaled(c, beta)
-    return convert(result, a.dtype)
+        return convert(result, a.dtype)
+
+    return kernel
 
 
 def _scaled(x: Array, factor: float) -> Array:

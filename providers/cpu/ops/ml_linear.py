@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
-from scipy.special import expit
 
 from onnx_gpu.operators.choices import one_of
 from onnx_gpu.operators.shapes import same_size
@@ -12,6 +11,7 @@ from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.ml_scores import ML, both_classes, class_labels, feature_rows, parameter_rows, transformed
 from onnx_gpu.providers.cpu.prepared import prepared
 from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.special import sigmoid
 
 # libsvm's, so that probabilities agree with those of the model that was exported.
 _LEAST_PROBABILITY = 1e-7
@@ -115,7 +115,7 @@ def svm_classifier(
     votes = (scores > 0) @ ballots[first] + ~(scores > 0) @ ballots[second]
     if prob_a:
         pairwise = np.zeros((len(scores), len(labels), len(labels)))
-        wins = expit(-(scores * np.array(prob_a) + np.array(prob_b))).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+        wins = sigmoid(-(scores * np.array(prob_a) + np.array(prob_b))).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
         pairwise[:, first, second], pairwise[:, second, first] = wins, 1 - wins
         scores = _coupled_probabilities(pairwise)
     elif len(labels) == 2:

@@ -14,6 +14,7 @@ from onnx_gpu.operators.normalization import (
     response_window,
 )
 from onnx_gpu.providers.cpu.arrays import Array
+from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.ops.reductions import l1_norm, l2_norm, mean_over
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
@@ -21,6 +22,7 @@ from onnx_gpu.providers.cpu.registry import operators
 
 @operators.register("LayerNormalization")
 @widens
+@fresh
 def layer_normalization(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Array, Array, Array]:
@@ -32,12 +34,14 @@ def layer_normalization(
 
 @operators.register("RMSNormalization")
 @widens
+@fresh
 def rms_normalization(x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int) -> Array:
     return _scale_and_shift(x / np.sqrt(mean_over(x * x, _trailing_axes(x, axis)) + epsilon), scale, None)
 
 
 @operators.register("InstanceNormalization")
 @widens
+@fresh
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
     scale, bias = _per_channel(x, scale, "scale"), _per_channel(x, bias, "the bias")
     result, _, variance = _centered(x, tuple(range(2, x.ndim)))
@@ -46,6 +50,7 @@ def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: floa
 
 @operators.register("GroupNormalization")
 @widens
+@fresh
 def group_normalization(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float, stash_type: int = 1, version: int
 ) -> Array:
@@ -124,14 +129,14 @@ def _centered(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     return centered, mean, mean_over(centered * centered, axes)
 
 
-def _scale_and_shift(fresh: Array, scale: Array, bias: Array | None) -> Array:
+def _scale_and_shift(result: Array, scale: Array, bias: Array | None) -> Array:
     """In place."""
-    shapes.check_broadcasts_to(scale.shape, fresh.shape)
-    fresh *= scale
+    shapes.check_broadcasts_to(scale.shape, result.shape)
+    result *= scale
     if bias is not None:
-        shapes.check_broadcasts_to(bias.shape, fresh.shape)
-        fresh += bias
-    return fresh
+        shapes.check_broadcasts_to(bias.shape, result.shape)
+        result += bias
+    return result
 
 
 def _trailing_axes(x: Array, axis: int) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.operators.windows import convolution_kernel, sliding_window
 from onnx_gpu.providers.cpu.arrays import Array, blocks, is_integer
 from onnx_gpu.providers.cpu.conversion import convert
-from onnx_gpu.providers.cpu.ops.convolution import convolve
+from onnx_gpu.providers.cpu.ops.convolution import convolver
 from onnx_gpu.providers.cpu.ops.quantization import round_to_codes
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.prepared import prepared
@@ -110,7 +110,7 @@ def conv_integer(
     exact = np.float32 if math.prod(w.shape[1:]) <= _EXACT_TERMS else np.float64
     image = x.astype(exact) - (0 if x_zero is None else only_element(x_zero, "x_zero_point"))
     weights = w.astype(exact) - (0 if w_zero is None else _per_channel(w_zero, "w_zero_point", w, axis=0))
-    return convolve(image, weights, window, group).astype(np.int32)
+    return convolver(image, weights, window, group)(image, weights).astype(np.int32)
 
 
 @operators.register("QLinearConv")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
-from scipy.special import expit
 
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
@@ -15,13 +14,14 @@ from onnx_gpu.providers.cpu.ops.quantization import dynamic_quantize_linear
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.prepared import prepared
 from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.special import sigmoid
 
 _Map = Callable[[Array], Array]
 _Step = Callable[..., tuple[Array, ...]]  # from one step's projected input and the states, to the next states
 _Cell = Callable[[int, Sequence[_Map]], tuple[_Map, _Step]]  # for a direction and its activations
 
 _PLAIN_ACTIVATIONS: dict[str, _Map] = {
-    "Sigmoid": expit,
+    "Sigmoid": sigmoid,
     "Tanh": np.tanh,
     "Relu": lambda x: np.maximum(x, 0),
     "Softplus": lambda x: np.logaddexp(x, 0),
@@ -138,15 +138,15 @@ def lstm(
     def cell(way: int, functions: Sequence[_Map]) -> tuple[_Map, _Step]:
         f, g, squash = _clipped(functions[0], clip), _clipped(functions[1], clip), functions[2]
         shift, feedback = _summed_bias(bias, way), r[way].T
-        peep = None if peepholes is None else peepholes[way].reshape(3, hidden)
+        peep = None if peepholes is None else peepholes[way].reshape(3, 1, hidden)
 
         def step(projected: Array, h: Array, c: Array) -> tuple[Array, Array]:
-            admit, emit, keep, candidate = (projected + multiply(h, feedback)).reshape(len(h), 4, hidden).swapaxes(0, 1)
-            if peep is not None:
-                admit, keep = admit + peep[0] * c, keep + peep[2] * c
-            admit = f(admit)
-            c = (1 - admit if input_forget else f(keep)) * c + admit * g(candidate)
-            return f(emit if peep is None else emit + peep[1] * c) * squash(c), c
+            gates = (projected + multiply(h, feedback)).reshape(len(h), 4, hidden).swapaxes(0, 1)
+            admit, emit, keep = f(gates[:3] if peep is None else gates[:3] + peep * c)  # in one call, which is quicker
+            c = (1 - admit if input_forget else keep) * c + admit * g(gates[3])
+            if peep is not None:  # the output gate looks at the new state
+                emit = f(gates[1] + peep[1] * c)
+            return emit * squash(c), c
 
         return lambda inputs: multiply(inputs, w[way].T) + shift, step
 

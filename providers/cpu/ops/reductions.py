@@ -10,12 +10,20 @@ from onnx_gpu.operators import shapes
 from onnx_gpu.operators.inputs import listed_or_none, only_element
 from onnx_gpu.providers.cpu.arrays import Array, along
 from onnx_gpu.providers.cpu.conversion import convert
+from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.ops.binary import divide
+from onnx_gpu.providers.cpu.plans import Kernel, plans
 from onnx_gpu.providers.cpu.precision import widened, widens
 from onnx_gpu.providers.cpu.registry import operators
 
 _Axes = tuple[int, ...]
 _Reduction = Callable[[Array, _Axes], Array]  # the result keeps the reduced axes
+
+# numpy restarts its reduction for every row, which costs more than a short row does. Longer sums stay with numpy,
+# whose pairwise order keeps them accurate.
+_LONGEST_ROW_FOR_BLAS = 1024
+_LONGEST_ROW_TO_TRANSPOSE = 48
+_ONES = np.ones(_LONGEST_ROW_FOR_BLAS, np.float32)
 
 
 def lowest_value(dtype: np.dtype[Any]) -> Any:
@@ -28,21 +36,34 @@ def _highest_value(dtype: np.dtype[Any]) -> Any:
 
 def _reduction(op_type: str) -> Callable[[_Reduction], _Reduction]:
     def register(reduce: _Reduction) -> _Reduction:
-        @operators.register(op_type)
+        @operators.register(op_type, host=["axes"])
         @widens
-        def operator(x: Array, axes: Array | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Array:
+        @plans
+        @fresh
+        def operator(x: Array, axes: Array | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Kernel:
             reduced = shapes.reduced_axes(listed_or_none(axes), x.ndim, noop_with_empty_axes)
-            result = convert(np.asarray(reduce(x, reduced)), x.dtype)
-            return result if keepdims else result.squeeze(reduced)
+
+            def kernel(x: Array, *_: Array) -> Array:
+                result = convert(np.asarray(reduce(x, reduced)), x.dtype)
+                return result if keepdims else result.squeeze(reduced)
+
+            return kernel
 
         return reduce
 
     return register
 
 
+def _is_over_short_rows(x: Array, axes: _Axes, longest: int) -> bool:
+    return axes == (x.ndim - 1,) and x.dtype == np.float32 and 0 < x.shape[-1] <= longest and x.flags.c_contiguous
+
+
 @_reduction("ReduceSum")
 def sum_over(x: Array, axes: _Axes) -> Array:
     """Integers are summed in 64 bits."""
+    if _is_over_short_rows(x, axes, _LONGEST_ROW_FOR_BLAS):
+        length = x.shape[-1]
+        return np.asarray(x.reshape(-1, length) @ _ONES[:length]).reshape(*x.shape[:-1], 1)
     return np.asarray(np.add.reduce(x, axes, keepdims=True))
 
 
@@ -54,6 +75,9 @@ def mean_over(x: Array, axes: _Axes) -> Array:
 
 @_reduction("ReduceMax")
 def max_over(x: Array, axes: _Axes) -> Array:
+    if _is_over_short_rows(x, axes, _LONGEST_ROW_TO_TRANSPOSE):
+        columns = np.ascontiguousarray(x.reshape(-1, x.shape[-1]).T)
+        return np.asarray(np.maximum.reduce(columns, 0)).reshape(*x.shape[:-1], 1)
     return np.asarray(np.maximum.reduce(x, axes, keepdims=True, initial=lowest_value(x.dtype)))
 
 

@@ -48,7 +48,7 @@ def sequence_erase(sequence: list[Array], position: Array | None = None) -> list
 @operators.register("SplitToSequence")
 def split_to_sequence(x: Array, split: Array | None = None, *, axis: int, keepdims: int) -> list[Array]:
     axis = shapes.normalize_axis(axis, x.ndim)
-    parts = pieces(x, axis, piece_lengths(x.shape[axis], 1 if split is None else split.tolist()))
+    parts = [x[part] for part in pieces(axis, piece_lengths(x.shape[axis], 1 if split is None else split.tolist()))]
     return [part.squeeze(axis) for part in parts] if split is None and not keepdims else parts
 
 
@@ -58,7 +58,7 @@ def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int) -> 
         raise ValueError("the sequence is empty")
     if new_axis:
         sequence = [each.reshape(shapes.unsqueezed(each.shape, [axis])) for each in sequence]
-    return concat(*sequence, axis=axis)
+    return np.asarray(concat(*sequence, axis=axis)(*sequence))
 
 
 @operators.register("Optional")

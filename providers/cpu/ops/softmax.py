@@ -6,6 +6,7 @@ import numpy as np
 
 from onnx_gpu.operators import shapes
 from onnx_gpu.providers.cpu.arrays import Array
+from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.ops.reductions import max_over, sum_over
 from onnx_gpu.providers.cpu.precision import widened, widens
 from onnx_gpu.providers.cpu.registry import operators
@@ -37,10 +38,12 @@ def _hardmax(x: Array, axis: int) -> Array:
 
 def _register(op_type: str, function: Callable[[Array, int], Array], is_continuous: bool) -> None:
     @operators.register(op_type, since=13)
+    @fresh
     def along_axis(x: Array, *, axis: int) -> Array:
         return function(x, shapes.normalize_axis(axis, x.ndim))
 
     @operators.register(op_type, until=13)
+    @fresh
     def from_axis_on(x: Array, *, axis: int) -> Array:
         return function(x.reshape(shapes.flattened(x.shape, shapes.normalize_axis(axis, x.ndim))), 1).reshape(x.shape)
 

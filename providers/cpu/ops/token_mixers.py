@@ -3,13 +3,13 @@
 import math
 
 import numpy as np
-from scipy.special import expit
 
 from onnx_gpu.operators.attention import causal_history, grouped_matmul_shape, linear_attention_sizes
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.special import sigmoid
 
 
 @operators.register("LinearAttention")
@@ -74,7 +74,7 @@ def causal_conv_with_state(
         y += samples[:, :, tap * dilation : tap * dilation + length] * w[:, :, tap]
     if bias is not None:
         y += bias[:, None]
-    return y if activation == "none" else y * expit(y), samples[:, :, length:]
+    return y if activation == "none" else y * sigmoid(y), samples[:, :, length:]
 
 
 @operators.register("GroupedMatMul")

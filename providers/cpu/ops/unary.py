@@ -6,10 +6,11 @@ import numpy as np
 
 from onnx_gpu.providers.cpu import special
 from onnx_gpu.providers.cpu.arrays import Array
+from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
 
-_CONTINUOUS: dict[str, Callable[[Array], Array]] = {
+_CONTINUOUS: dict[str, Callable[[Array, Array | None], Array]] = {
     "Acos": np.arccos,
     "Acosh": np.arccosh,
     "Asin": np.arcsin,
@@ -46,15 +47,19 @@ _EXACT: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def _in_place_if_spare(function: Callable[[Array, Array | None], Array]) -> Callable[..., Array]:
+    return lambda x, *, spare: function(x, x if spare else None)
+
+
 def _as_operator(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """The registry reads a signature, which a ufunc lacks."""
     return lambda x: function(x)
 
 
 for _op_type, _function in _CONTINUOUS.items():
-    operators.register(_op_type)(widens(_as_operator(_function)))
-for _op_type, _function in _EXACT.items():
-    operators.register(_op_type)(_as_operator(_function))
+    operators.register(_op_type)(widens(fresh(_in_place_if_spare(_function))))
+for _op_type, _exact in _EXACT.items():
+    operators.register(_op_type)(fresh(_as_operator(_exact)))
 
 
 @operators.register("IsInf")
