@@ -1,0 +1,1 @@
+"""The CPU provider beside onnxruntime's, each on one thread."""
