@@ -8,7 +8,7 @@
 // A warp's span of x, in shared memory. The gaps put the runs of neighbouring lanes in different banks.
 template <int Rows, int Span> struct alignas(16) StagedRows {
   float values[Rows][Span + Span / 8];
-  INLINE float* at(int row, int position) { return &values[row][position + position / 32 * 4]; }
+  INLINE float* at(int row, uint32_t position) { return &values[row][position + position / 32 * 4]; }
 };
 
 // sums[row][column] += x[row][start + step] * weight(column, step), for `Steps` steps.
@@ -65,7 +65,11 @@ template <class T, bool ColumnMajor, int LanesAcross> struct FloatWeights {
   }
 };
 
-// out[row][column] = bias(column) + sum over k of x(row, k) * weights[k][column], for `Rows` rows at a time.
+// A bias has an element for each column, or is one number for all.
+template <class T> INLINE T bias_of(const T* bias, index_t column) { return bias[column]; }
+INLINE float bias_of(float bias, index_t) { return bias; }
+
+// out[row][column] = bias[column] + sum over k of x(row, k) * weights[k][column], for `Rows` rows at a time.
 template <int Rows, int Warps, class Out, class X, class Bias, class Weights>
 INLINE void multiply_few_rows(Out* out, X x, Bias bias, Weights weights, index_t rows, index_t n, index_t k) {
   constexpr int Along = Weights::Along, Across = Weights::Across, Run = Weights::Run, Owned = Weights::Owned;
@@ -83,7 +87,8 @@ INLINE void multiply_few_rows(Out* out, X x, Bias bias, Weights weights, index_t
     const index_t first_row = job % passes * Rows, first_column = job / passes * Tile;
     const index_t result_column = first_column + threadIdx.x;
     const bool has_result = threadIdx.x < Tile && result_column < n;
-    const float addend = bias(min(first_column + index_t(threadIdx.x % Tile), n - 1));  // early, to hide its latency
+    // Asked for first and widened last, so that nothing waits for it.
+    const auto addend = bias_of(bias, min(first_column + index_t(threadIdx.x % Tile), n - 1));
     float sums[Rows][Owned] = {};
 #pragma unroll 1
     for (index_t first_k = warp * Span; first_k < k; first_k += Warps * Span) {
@@ -133,7 +138,7 @@ INLINE void multiply_few_rows(Out* out, X x, Bias bias, Weights weights, index_t
       float sum = 0;
 #pragma unroll
       for (int other = 0; other < Warps; ++other) sum += warp_sums[other][row][threadIdx.x];
-      out[(first_row + row) * n + result_column] = convert<Out>(sum + addend);
+      out[(first_row + row) * n + result_column] = convert<Out>(sum + widen(addend));
     }
     __syncthreads();  // the next job reuses `warp_sums`
   }

@@ -30,6 +30,12 @@ NODES = [
     ("Pad", [rand((3, 8), np.float16), np.int64([1, 1, 1, 1])], {}),
     ("MatMul", [rand((20, 5), np.int32), rand((5, 20), np.int32)], {}),
     ("MatMulInteger", [rand((20, 8), np.uint8), rand((8, 20), np.int8)], {}),
+    ("MatMul", [rand((3, 256), BFLOAT16), rand((256, 256), BFLOAT16)], {"constant": [1]}),
+    (
+        "MatMulNBits",
+        [rand((1, 32)), rand((4, 1, 16), np.uint8), rand((4,))],
+        {"domain": "com.microsoft", "opset": 1, "constant": [1], "K": 32, "N": 4, "block_size": 32},
+    ),
     ("Det", [rand((2, 5, 5))], {}),
     ("CumSum", [rand((2, 300), np.float16), np.int64(1)], {}),
     ("TopK", [rand((2, 300)), np.int64([3])], {"outputs": 2}),

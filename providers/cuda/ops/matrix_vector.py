@@ -11,8 +11,8 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32
 from onnx_gpu.providers.cuda.values.primitives import SLOW
-from onnx_gpu.providers.cuda.values.scalars import Reduction
-from onnx_gpu.providers.cuda.values.tensor import Tensor, define, fused_cost, lazy_ancestry
+from onnx_gpu.providers.cuda.values.scalars import Reduction, constant
+from onnx_gpu.providers.cuda.values.tensor import Tensor, fused_cost, lazy_ancestry
 
 ROWS_AT_ONCE = 4
 
@@ -82,13 +82,13 @@ def multiply_few_rows(
     if not _is_cheap(x, layout.free_cost // at_once):
         builder.materialize(x)
     result = builder.empty((x.shape[0], n), x.dtype)
-    addend = define([n], FLOAT32, lambda _: 0) if bias is None else bias
+    addend = constant(0, FLOAT32) if bias is None else Pointer(builder.dense(bias))
     tiles = int(ceil_div(n, layout.tile))
     warps = _warp_count(layout, tiles, k, at_once)
     builder.launch(
         layout.header,
         f"{layout.function}<{', '.join(map(str, (at_once, warps, *layout.template_arguments)))}>",
-        [Pointer(result, read=False, written=True), Elements(x), Elements(addend), rows, n, k, *layout.arguments],
+        [Pointer(result, read=False, written=True), Elements(x), addend, rows, n, k, *layout.arguments],
         blocks=tiles * ceil_div(rows, at_once),
         threads=warps * _WARP,
         nodes=nodes,

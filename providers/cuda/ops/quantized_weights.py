@@ -12,7 +12,7 @@ from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
-from onnx_gpu.providers.cuda.ops.matrices import matmul, swap_last_axes
+from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.ops.matrix_vector import ROWS_AT_ONCE, WeightLayout, multiply_few_rows
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
@@ -22,7 +22,7 @@ from onnx_gpu.providers.cuda.values.memory import View, dense_strides
 from onnx_gpu.providers.cuda.values.reductions import reduce
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, as_index, cast, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, reshape
+from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, reshape, swap_last_axes
 
 # Up to this many rows, unpacking the weights for every four is cheaper than writing and reading them as floats.
 _FEW_ROWS = 4 * ROWS_AT_ONCE
