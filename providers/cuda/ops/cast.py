@@ -1,20 +1,36 @@
 """Operators that change the element type."""
 
 import math
+from typing import Any
 
 import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
 
 from onnx_gpu.graph.types import numpy_dtype
 from onnx_gpu.operators.casts import bit_cast_target, check_round_mode, is_float8
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values import scalars
-from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT8E8M0, FLOAT32, FLOAT64, UINT8, UINT64, DType
-from onnx_gpu.providers.cuda.values.scalars import Scalar, clamp, constant, reinterpret, select
-from onnx_gpu.providers.cuda.values.tensor import Tensor
+from onnx_gpu.providers.cuda.values.element_types import (
+    BFLOAT16,
+    BOOL,
+    FLOAT8E8M0,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    UINT8,
+    UINT64,
+    DType,
+)
+from onnx_gpu.providers.cuda.values.memory import View, dense_strides
+from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, clamp, constant, reinterpret, select
+from onnx_gpu.providers.cuda.values.tensor import Tensor, derived_weight, element_count, lazy_ancestry
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, rounded
 
 _FLOAT64_MANTISSA = (1 << 52) - 1
 _E8M0_LARGEST = 2.0**127
+
+LARGE_WEIGHT = 1 << 14  # elements; a cast of this many to 16 bits is done once, as they are uploaded
 
 
 @operators.register("Cast")
@@ -36,12 +52,40 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 
 
 def _cast_tensor(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
+    if x.dtype == FLOAT32 and dtype in (FLOAT16, BFLOAT16) and _is_large_weight(x):
+        return _converted_at_upload(x, dtype)
     if not is_float8(dtype):
-        return convert(rounded(x), dtype)
+        return convert(rounded(x) if _is_computed(x) else x, dtype)
     if dtype == FLOAT8E8M0:
         check_round_mode(round_mode)
         return elementwise(lambda value: _to_power_of_two(value, saturate, round_mode), rounded(x), dtype=dtype)
     return elementwise(lambda value: to_small_float(value, dtype, saturate), rounded(x), dtype=dtype)
+
+
+def _is_computed(x: Tensor) -> bool:
+    """Otherwise it is as precise as its type already, or is a product that attention may yet keep in float32."""
+    return any(tensor.formula and not isinstance(tensor.formula.body, Read) for tensor in lazy_ancestry(x))
+
+
+def _is_large_weight(x: Tensor) -> bool:
+    """Whether it is the whole of a constant, which plans share."""
+    if x.view is None or x.view.buffer.key is None or x.view != View(x.view.buffer, dense_strides(x.shape)):
+        return False
+    size = element_count(x)
+    return isinstance(size, int) and size == x.view.buffer.size and size >= LARGE_WEIGHT
+
+
+def _converted_at_upload(weight: Tensor, dtype: DType) -> Tensor:
+    """The formula stays beside the view, for the host to look up single elements."""
+    assert weight.view is not None
+    source, result = weight.view.buffer, convert(weight, dtype)
+
+    def converted() -> NDArray[Any]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return source.host_array().astype(dtype)
+
+    result.view = derived_weight(list(map(int, weight.shape)), dtype, converted, ("cast", source.key, dtype)).view
+    return result
 
 
 def to_small_float(value: Scalar, dtype: DType, saturate: int) -> Scalar:
