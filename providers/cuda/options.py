@@ -25,6 +25,7 @@ _IGNORED = (
 )
 _UNLIMITED = 2**64 - 1  # onnxruntime's default
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
+_PRECISIONS = ("fp32", "fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class CudaOptions:
     use_tf32: bool = True
     enable_cuda_graph: bool = True
     gpu_mem_limit: int = _UNLIMITED
+    precision: str = "fp32"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "CudaOptions":
@@ -45,7 +47,7 @@ class CudaOptions:
         return cls(**{name: _parse(name, given[name], type(defaults[name])) for name in defaults if name in given})
 
     def as_strings(self) -> dict[str, str]:
-        return {name: str(int(value)) for name, value in vars(self).items()}
+        return {name: value if isinstance(value, str) else str(int(value)) for name, value in vars(self).items()}
 
 
 def _parse(name: str, value: Any, kind: type) -> Any:
@@ -54,5 +56,7 @@ def _parse(name: str, value: Any, kind: type) -> Any:
         return _FLAGS[text]
     if kind is int and text.isdecimal():
         return int(text)
-    wanted = "0 or 1" if kind is bool else "a whole number, not negative"
+    if kind is str and text in _PRECISIONS:
+        return text
+    wanted = {bool: "0 or 1", int: "a whole number, not negative", str: f"one of {', '.join(_PRECISIONS)}"}[kind]
     raise InvalidArgument(f"the CUDA option {name} must be {wanted}, not {value!r}")

@@ -6,16 +6,21 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_gpu.device.device import why_cuda_is_unusable
+from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.graph.structure import describe, present_outputs, subgraphs, values_read
 from onnx_gpu.graph.types import ValueType, type_of
 from onnx_gpu.operators.registry import UnsupportedNode
 from onnx_gpu.provider import CUDA, CompiledPart, Part
 from onnx_gpu.providers.cuda import ops  # noqa: F401  (fills the registry)
 from onnx_gpu.providers.cuda.options import CudaOptions
+from onnx_gpu.providers.cuda.precision.part import MixedPrecisionPart
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.running.part import CudaPart
 from onnx_gpu.providers.cuda.running.resources import Resources
-from onnx_gpu.providers.cuda.values.element_types import is_complex, is_supported
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, is_complex, is_supported
+
+_NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
+_FIRST_ARCHITECTURE_WITH_BFLOAT16 = 80
 
 # Of the operators that take complex numbers, those that may do more than move them.
 _LOOKS_INTO_ELEMENTS = frozenset(
@@ -31,6 +36,13 @@ class CudaProvider:
         self.device_id: int | None = parsed.device_id
         self.options: Mapping[str, str] = parsed.as_strings()
         self._resources = Resources(parsed)
+        self._narrow_type = _NARROW_TYPES.get(parsed.precision)
+        architecture = self._resources.device.properties.architecture
+        if self._narrow_type == BFLOAT16 and architecture < _FIRST_ARCHITECTURE_WITH_BFLOAT16:
+            raise InvalidArgument(
+                f"the CUDA option precision is bf16, which needs compute capability 8.0, and GPU {parsed.device_id} "
+                f"has {architecture / 10}; use fp16"
+            )
 
     @staticmethod
     def why_unavailable() -> str | None:
@@ -54,6 +66,8 @@ class CudaProvider:
         return None
 
     def compile(self, part: Part) -> CompiledPart:
+        if self._narrow_type is not None:
+            return MixedPrecisionPart(part, self._resources, self._narrow_type)
         return CudaPart(part, self._resources)
 
 

@@ -1,0 +1,156 @@
+"""Chooses the nodes that run in 16 bits: the products, and what keeps their operands and results in 16 bits.
+
+Every other node stays float32. Its casts fuse into its kernel, so that costs nothing unless its result is stored.
+"""
+
+import onnx_ir as ir
+
+from onnx_gpu.graph.structure import constant_of, is_operator, reader_count
+from onnx_gpu.graph.types import tensor_type, type_of
+from onnx_gpu.operators.registry import Operation
+from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
+from onnx_gpu.providers.cuda.precision import roles
+from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, among, float_results, floats, has_role, variables
+from onnx_gpu.providers.cuda.precision.hazards import Hazards
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
+
+_LARGEST_TRANSFORM = 4 * 4  # a constant matrix this small maps coordinates or colours, and has nothing to gain
+_ATTENTION_MASK, _ATTENTION_SCORES = 3, 3  # their places among the inputs and among the outputs
+
+
+def is_float32(value: ir.Value | None) -> bool:
+    return value is not None and type_of(value) == tensor_type(FLOAT32)
+
+
+def narrowed_inputs(operation: Operation) -> list[int]:
+    """The positions of the inputs that change type along with the node. Attention adds its mask in float32."""
+    node = operation.node
+    kept = {*operation.host_positions, *[_ATTENTION_MASK] * is_operator(node, "Attention")}
+    return [position for position, value in enumerate(node.inputs) if is_float32(value) and position not in kept]
+
+
+class Choice:
+    def __init__(self, flow: Dataflow, dtype: DType) -> None:
+        self._flow, self._hazards = flow, Hazards(flow, dtype)
+        products = self._products()
+        convolved = {value for node in products if has_role(node, roles.CONVOLUTIONS) for value in node.inputs[:1]}
+        paired = (value for node in products if not _has_weights(node) for value in floats(node.inputs))
+        self._before_convolution = flow.upstream(floats(convolved), among(roles.MOVES | roles.FEATURE_MAPS))
+        self._before_attention = flow.upstream(paired, among(roles.MOVES))
+        # What exists in 16 bits. A transformer's residual stream sums matrix products, and never feature maps.
+        self._feature_maps = set(floats(convolved))
+        self._results: set[ir.Value] = set()
+        self.nodes: set[ir.Node] = set()
+        for node in flow.operations:
+            if node in products or self._follows(node):
+                self.nodes.add(node)
+                self._results.update(float_results([node]))
+                if has_role(node, roles.CONVOLUTIONS) or (node not in products and self._reads_feature_maps(node)):
+                    self._feature_maps.update(float_results([node]))
+
+    def _products(self) -> set[ir.Node]:
+        # A cache of keys and values is float32 to the caller. A second copy costs more than reading it as it is.
+        cached = self._flow.downstream(self._flow.results, lambda node: has_role(node, roles.MOVES) or _scales(node))
+        products = {
+            node
+            for node in self._flow.nodes(roles.PRODUCTS)
+            if self._is_safe(node) and _gains(node) and not _attends_to(node, cached)
+        }
+        # The two products of an attention become one kernel only if they have one type.
+        for softmax in self._flow.nodes(frozenset(["Softmax"])):
+            pair = self._products_around(softmax)
+            if not pair <= products:
+                products -= pair
+        return products
+
+    def _products_around(self, softmax: ir.Node) -> set[ir.Node]:
+        scores = self._flow.upstream(floats(softmax.inputs), among(roles.SCORING))
+        weights = self._flow.downstream(softmax.outputs, among(roles.SCORING))
+        nodes = [*(value.producer() for value in scores), *(use.node for value in weights for use in value.uses())]
+        return {node for node in nodes if node and has_role(node, roles.MATRIX_PRODUCTS) and not _has_weights(node)}
+
+    def _is_safe(self, node: ir.Node) -> bool:
+        """Whether the node's operands and results can be rounded."""
+        hazards, results, operands = self._hazards, float_results([node]), self._operands(node)
+        if not results or not all(map(is_float32, results)) or not hazards.exact.isdisjoint(results):
+            return False
+        if has_role(node, roles.PRODUCTS) and not hazards.counts.isdisjoint(operands):
+            return False
+        if is_operator(node, "Attention") and any(map(reader_count, node.outputs[_ATTENTION_SCORES:])):
+            return False  # they may have the mask in them
+        if not hazards.huge.isdisjoint([*operands, *results]):
+            return False
+        return all(hazards.fits(value) for value in operands if constant_of(value) is not None)
+
+    def _operands(self, node: ir.Node) -> list[ir.Value]:
+        return floats(node.inputs[position] for position in narrowed_inputs(self._flow.operations[node]))
+
+    def _follows(self, node: ir.Node) -> bool:
+        if not has_role(node, roles.MOVES | roles.FEATURE_MAPS):
+            return False
+        given = variables(self._operands(node))
+        if self._results.isdisjoint(given):
+            wanted = is_operator(node, "Gather") and _is_large_table(node.inputs[0])
+        elif has_role(node, roles.MOVES):
+            wanted = self._results.issuperset(given)
+        else:
+            wanted = _is_epilogue(node, given) or self._scales_for_attention(node) or self._maps_features(node)
+        return wanted and self._is_safe(node)
+
+    def _reads_feature_maps(self, node: ir.Node) -> bool:
+        given = variables(self._operands(node))
+        return bool(given) and self._feature_maps.issuperset(given)
+
+    def _maps_features(self, node: ir.Node) -> bool:
+        """Whether it lies between convolutions, or adds a residual that cuDNN can add."""
+        if not self._reads_feature_maps(node) or (is_operator(node, "Div") and variables(node.inputs[1:])):
+            return False
+        producers = [value.producer() for value in variables(node.inputs)]
+        is_residual = is_operator(node, "Add") and any(has_role(each, roles.CONVOLUTIONS) for each in producers)
+        return is_residual or node.outputs[0] in self._before_convolution
+
+    def _scales_for_attention(self, node: ir.Node) -> bool:
+        """The kernel of an attention then reads the queries or keys in place, and applies the factor itself."""
+        if not is_operator(node, "Mul", "Div") or node.outputs[0] not in self._before_attention:
+            return False
+        return _scales(node) or node.inputs[1] in self._hazards.counts
+
+
+def _has_weights(node: ir.Node) -> bool:
+    return has_role(node, roles.CONVOLUTIONS) or len(variables(node.inputs[:2])) < 2
+
+
+def _gains(node: ir.Node) -> bool:
+    if is_operator(node, "Einsum") and len(node.inputs) != 2:
+        return False
+    weights = [array for array in map(constant_of, node.inputs[:2]) if array is not None]
+    return has_role(node, roles.CONVOLUTIONS) or all(array.size > _LARGEST_TRANSFORM for array in weights)
+
+
+def _attends_to(node: ir.Node, cached: set[ir.Value]) -> bool:
+    if is_operator(node, "Attention"):
+        return not cached.isdisjoint([*node.inputs[1:3], *node.outputs[1:3]])
+    return not _has_weights(node) and not cached.isdisjoint(node.inputs)
+
+
+def _scales(node: ir.Node) -> bool:
+    """Whether it multiplies or divides by one number."""
+    factors = node.inputs if is_operator(node, "Mul") else node.inputs[1:] if is_operator(node, "Div") else ()
+    return any(array is not None and array.size == 1 for array in map(constant_of, factors))
+
+
+def _is_large_table(value: ir.Value | None) -> bool:
+    return (array := constant_of(value)) is not None and array.ndim > 1 and array.size >= LARGE_WEIGHT
+
+
+def _is_epilogue(node: ir.Node, given: list[ir.Value]) -> bool:
+    """Whether it is a bias or a GELU that cuBLASLt applies to a product with weights."""
+    source = given[0].producer()
+    if len(given) > 1 or source is None or reader_count(given[0]) > 1:
+        return False
+    if is_operator(node, "Gelu"):
+        is_tanh = "approximate" in node.attributes and node.attributes["approximate"].value == "tanh"
+        return is_tanh and (has_role(source, roles.MATRIX_PRODUCTS) or is_operator(source, "Add"))
+    rows = (array for array in map(constant_of, node.inputs) if array is not None and array.ndim)
+    is_bias = is_operator(node, "Add") and any(array.size == array.shape[-1] for array in rows)
+    return is_bias and has_role(source, roles.MATRIX_PRODUCTS) and _has_weights(source)

@@ -1,0 +1,111 @@
+"""Copies a part with some nodes in 16 bits, and with casts wherever a reader wants the other type."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnx_gpu.graph.structure import constant_of, new_constant
+from onnx_gpu.graph.types import onnx_dtype, set_type, tensor_type, type_of
+from onnx_gpu.provider import Part
+from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
+from onnx_gpu.providers.cuda.planning.operations import reads_only_shape, with_sibling_products_together
+from onnx_gpu.providers.cuda.precision.choice import Choice, is_float32, narrowed_inputs
+from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, variables
+from onnx_gpu.providers.cuda.values.element_types import DType
+
+_OPSET_OF_CASTS = 21
+
+
+def in_mixed_precision(part: Part, dtype: DType) -> Part:
+    """A part that takes and gives the same types. The model's graph, which other parts share, is not edited."""
+    flow = Dataflow(part)
+    narrowed = Choice(flow, dtype).nodes
+    if not narrowed:
+        return part
+    graph = _GraphCopy(flow, narrowed, dtype).copy([], part.nodes, part.outputs)
+    return Part(tuple(graph), part.inputs, tuple(graph.outputs))
+
+
+class _GraphCopy:
+    """The copy of one graph. It may read what the copies of the graphs around it have made so far."""
+
+    def __init__(self, flow: Dataflow, narrowed: set[ir.Node], dtype: DType, outer: _GraphCopy | None = None) -> None:
+        self._flow, self._narrowed, self._dtype = flow, narrowed, dtype
+        self._nodes: list[ir.Node] = []
+        # Both by the model's value. The part's inputs and the constants stand for themselves.
+        self._copies: ChainMap[ir.Value, ir.Value] = outer._copies.new_child() if outer else ChainMap()
+        self._casts: ChainMap[ir.Value, ir.Value] = outer._casts.new_child() if outer else ChainMap()
+
+    def copy(self, inputs: Sequence[ir.Value], nodes: Iterable[ir.Node], outputs: Sequence[ir.Value]) -> ir.Graph:
+        own_inputs = [self._new_value(value, narrow=False) for value in inputs]
+        # Lowering would put the siblings together itself, but it cannot tell that a converted weight is a weight.
+        for operation in with_sibling_products_together([self._flow.operations[node] for node in nodes]):
+            self._copy_node(operation.node)
+        return ir.Graph(own_inputs, list(map(self._result, outputs)), nodes=self._nodes)
+
+    def _copy_node(self, node: ir.Node) -> None:
+        narrow = node in self._narrowed
+        positions = narrowed_inputs(self._flow.operations[node]) if narrow else ()
+        inputs = [
+            value and (self._narrow(value, node) if position in positions else self._read(value, node))
+            for position, value in enumerate(node.inputs)
+        ]
+        attributes = list(map(self._copy_attribute, node.attributes.values()))
+        outputs = [self._new_value(value, narrow) if value.name else ir.Value(name="") for value in node.outputs]
+        self._nodes.append(
+            ir.Node(
+                node.domain, node.op_type, inputs, attributes, outputs=outputs, version=node.version, name=node.name
+            )
+        )
+
+    def _copy_attribute(self, attribute: ir.Attr) -> ir.Attr:
+        if attribute.type != ir.AttributeType.GRAPH:
+            return attribute
+        graph, inner = attribute.as_graph(), _GraphCopy(self._flow, self._narrowed, self._dtype, self)
+        return ir.AttrGraph(attribute.name, inner.copy(graph.inputs, graph, graph.outputs))
+
+    def _new_value(self, value: ir.Value, narrow: bool) -> ir.Value:
+        copy = self._copies[value] = ir.Value(name=value.name, shape=value.shape)
+        set_type(copy, tensor_type(self._dtype) if narrow and is_float32(value) else type_of(value))
+        return copy
+
+    def _result(self, value: ir.Value) -> ir.Value:
+        array = constant_of(value)  # a value can be the output of only one graph
+        return self._as_declared(value) if array is None else new_constant(value.name, array)
+
+    def _read(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        return self._copies.get(value, value) if reads_only_shape(reader) else self._as_declared(value)
+
+    def _as_declared(self, value: ir.Value) -> ir.Value:
+        copy = self._copies.get(value, value)
+        return copy if type_of(copy) == type_of(value) else self._cast(value, type_of(value).leaf_dtype)
+
+    def _narrow(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        array = constant_of(value)
+        if array is None:
+            copy = self._copies.get(value, value)
+            return copy if type_of(copy).leaf_dtype == self._dtype else self._cast(value, self._dtype)
+        if array.size >= LARGE_WEIGHT and (others := variables(reader.inputs)):
+            # A Cast of a constant would join the first segment, and be copied from there in each run. This one follows
+            # another input of its reader into the reader's segment, and so becomes a weight there.
+            return self._append("CastLike", [value, self._narrow(others[0], reader)], [], self._dtype)
+        if value not in self._casts:
+            self._casts[value] = new_constant(value.name, array.astype(self._dtype))
+        return self._casts[value]
+
+    def _cast(self, value: ir.Value, dtype: DType) -> ir.Value:
+        """All readers share one."""
+        if value not in self._casts:
+            source = self._copies.get(value, value)
+            self._casts[value] = self._append("Cast", [source], [ir.AttrInt64("to", onnx_dtype(dtype))], dtype)
+        return self._casts[value]
+
+    def _append(self, op_type: str, inputs: list[ir.Value], attributes: list[ir.Attr], dtype: DType) -> ir.Value:
+        result = ir.Value(name=f"{inputs[0].name} (as {dtype.name})")
+        set_type(result, tensor_type(dtype))
+        node = ir.Node("", op_type, inputs, attributes, outputs=[result], version=_OPSET_OF_CASTS, name=result.name)
+        self._nodes.append(node)
+        return result

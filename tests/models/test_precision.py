@@ -1,0 +1,32 @@
+"""Real float32 models in mixed precision, against onnxruntime in float32."""
+
+import pytest
+
+from tests.models.catalog import model_path, read_feeds
+from tests.models.test_agreement import assert_aligned
+from tests.support import CUDA, open_session, run_onnxruntime
+
+pytestmark = [pytest.mark.full, pytest.mark.cuda]
+
+# A relative error of e costs e**2 / 2. These allow about 30 roundings' worth: 2**-11 each, and 2**-8.
+MIN_COSINES = {"fp16": 0.9999, "bf16": 0.993}
+
+
+@pytest.mark.parametrize("precision", MIN_COSINES)
+@pytest.mark.parametrize("name", ["minilm", "bert_dynamo", "resnet50_dynamo", "smollm2_kv", "ocr_cls"])
+def test_the_first_output_keeps_its_direction(name, precision):
+    session, feed = open_session(model_path(name), CUDA, precision=precision), read_feeds(name)[0]
+    got, want = session.run(None, feed)[0], run_onnxruntime(model_path(name), feed)[0]
+    assert_aligned(got, want, MIN_COSINES[precision])
+
+
+@pytest.mark.parametrize("name", ["minilm", "bert_dynamo", "resnet50_dynamo", "ocr6_det"])
+def test_the_weights_halve_and_the_launches_do_not_grow(emulator, name):
+    emulator.count_only = True
+    feed = read_feeds(name)[0]
+    plain, mixed = (
+        open_session(model_path(name), CUDA, precision=precision).explain(feed)["parts"][0]
+        for precision in ("fp32", "fp16")
+    )
+    assert len(mixed["launches"]) <= len(plain["launches"])
+    assert mixed["memory"]["weight_bytes"] < 0.51 * plain["memory"]["weight_bytes"]
