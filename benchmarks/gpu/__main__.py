@@ -2,26 +2,31 @@
 
 import argparse
 import functools
+import math
 import sys
+import time
+from collections.abc import Iterator
 
-from benchmarks.gpu.measurement import AGREES
+from benchmarks.gpu.ceilings import COPY, GEMM
+from benchmarks.gpu.exports import EXPORTED
+from benchmarks.gpu.report import Report
 from benchmarks.gpu.rows import ROWS, select_rows
-from benchmarks.gpu.runtimes import OURS, RUNTIMES
-from benchmarks.gpu.schedule import run_row
-from benchmarks.gpu.table import format_rows
+from benchmarks.gpu.schedule import export_all, run_steps
+from benchmarks.gpu.steps import EXPORT, ROOFLINE, STEPS
+from benchmarks.gpu.table import format_report
 from benchmarks.machine import FOUND, describe_machine
-from benchmarks.processes import Outcome, python_module, stop_children_on_interrupt
+from benchmarks.processes import python_module, stop_children_on_interrupt
 from benchmarks.results import results_path, save_json
 
-_TIMED = "Host time from one call until the GPU has finished it, with inputs and outputs on the GPU."
-_NOT_TIMED = "Emulated: outputs were compared, and nothing was timed."
+_CEILING_LIMIT_S = 60
 
 
 def main() -> int:
     parser = _parser()
     arguments = parser.parse_args()
+    deadline = time.monotonic() + arguments.total
     try:
-        rows = select_rows(arguments.rows)
+        rows = select_rows(arguments.rows, arguments.skip)
     except ValueError as error:
         parser.error(str(error))
 
@@ -30,30 +35,49 @@ def main() -> int:
         print(f"There is no usable GPU: {machine['detail']}. --emulate --small tries the benchmark without one.")
         return 1
 
-    outcomes: dict[str, dict[str, Outcome]] = {}
-    timed = _NOT_TIMED if arguments.emulate else _TIMED
-    record = {"machine": machine, "emulated": arguments.emulate, "small": arguments.small, "timed": timed}
+    report = Report(machine, rows, arguments.emulate, arguments.small)
     path = results_path("gpu-bench.json")
-    flags = [*["--small"] * arguments.small, *["--emulate"] * arguments.emulate]
-    limits_s = {name: runtime.limit_s for name, runtime in RUNTIMES.items() if name not in arguments.skip}
-    for row in rows:
-        command_for = functools.partial(python_module, "benchmarks.gpu.worker", *flags, row.name)
-        for step, outcome in run_row(command_for, limits_s, arguments.limit):
-            outcomes.setdefault(row.name, {})[step] = outcome
-            save_json(path, record | {"rows": outcomes})
-            print(f"{row.name} {step}: {outcome['status']}", flush=True)
+    for progress in _fill(report, arguments.limit, deadline):
+        save_json(path, report.as_json())
+        path.with_suffix(".txt").write_text(format_report(report) + "\n")
+        print(progress, flush=True)
+    print(f"\n{format_report(report)}\nDetails: {path}")
+    return 0 if report.is_right else 1
 
-    print(f"\n{machine['gpu']}{', small models' * arguments.small}. {timed} Details: {path}")
-    print(format_rows(outcomes))
-    return 0 if all(steps.get(OURS, {}).get("status") == AGREES for steps in outcomes.values()) else 1
+
+def _fill(report: Report, row_limit_s: float, deadline: float) -> Iterator[str]:
+    """Runs everything, with a line of progress after each step."""
+    flags = [*["--small"] * report.small, *["--emulate"] * report.emulated]
+    worker = functools.partial(python_module, "benchmarks.gpu.worker", *flags)
+    exports = export_all(worker, report.rows, row_limit_s, deadline)
+
+    ceilings = [COPY, *[GEMM] * any(ROOFLINE in row.steps for row in report.rows)]
+    limits_s = dict.fromkeys(ceilings, _CEILING_LIMIT_S)
+    for name, outcome in run_steps(
+        lambda name: python_module("benchmarks.gpu.ceilings", name, *flags), limits_s, deadline
+    ):
+        report.ceilings[name] = outcome
+        yield f"{name}: {outcome['status']}"
+
+    for row in report.rows:
+        export = exports[row.export_name]
+        report.add(row, EXPORT, export)
+        if export["status"] != EXPORTED:
+            yield f"{row.name} {EXPORT}: {export['status']}"
+            continue
+        command_for = functools.partial(worker, "--folder", export["folder"], row.name)
+        row_limits_s = {name: step.limit_s for name, step in STEPS.items() if name in row.steps}
+        for step, outcome in run_steps(command_for, row_limits_s, min(time.monotonic() + row_limit_s, deadline)):
+            report.add(row, step, outcome)
+            yield f"{row.name} {step}: {outcome['status']}"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description="Time onnx_gpu beside other runtimes.")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"a model, a glob, or one of {', '.join(ROWS)}")
     parser.add_argument("--limit", type=float, default=480, help="seconds for each row (default: %(default)s)")
-    baselines = [name for name in RUNTIMES if name != OURS]
-    parser.add_argument("--skip", action="append", default=[], choices=baselines, help="leave a baseline out")
+    parser.add_argument("--total", type=float, default=math.inf, help="seconds for the whole run")
+    parser.add_argument("--skip", action="append", default=[], metavar="STEP", help="a step, or a glob, to leave out")
     parser.add_argument("--small", action="store_true", help="use models of a few narrow layers")
     parser.add_argument("--emulate", action="store_true", help="use the emulated GPU, and time nothing")
     return parser

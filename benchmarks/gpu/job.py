@@ -1,9 +1,17 @@
 """What one measuring process is asked to do."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from numpy.typing import NDArray
 
 from benchmarks.gpu.exports import Export
-from benchmarks.gpu.rows import Row
+from benchmarks.gpu.measurement import FULL_EFFORT, REHEARSAL, Effort, Runner, measure
+from benchmarks.gpu.rows import Lengths, Row
+from benchmarks.processes import Outcome
+
+_Tensor = TypeVar("_Tensor")
 
 
 @dataclass(frozen=True)
@@ -17,3 +25,36 @@ class Job:
     def baseline_device(self) -> str:
         """The emulator serves onnx_gpu alone, so beside it the others try their code on the CPU."""
         return "cpu" if self.emulate else "cuda"
+
+    @property
+    def effort(self) -> Effort:
+        return REHEARSAL if self.emulate else FULL_EFFORT
+
+    @property
+    def calls(self) -> range:
+        script = self.export.script
+        return range(script.calls if self.row.lengths is Lengths.NEW else script.warm_up_calls)
+
+    def measure(self, runner: Runner) -> Outcome:
+        expected = list(map(self.export.read_expected, self.calls))
+        return measure(runner, expected, self.export.script.warm_up_calls, self.row.precision.tolerance, self.effort)
+
+
+class Tensors(Generic[_Tensor]):
+    """Every call's inputs, and the latest call's outputs, as one runtime holds them on the device."""
+
+    def __init__(self, job: Job, upload: Callable[[NDArray[Any]], _Tensor]) -> None:
+        self._script = job.export.script
+        feeds = map(job.export.read_feed, job.calls)
+        self._feeds = [{name: upload(array) for name, array in feed.items()} for feed in feeds]
+        self.outputs: Sequence[_Tensor] = ()
+
+    def feed(self, call: int) -> dict[str, _Tensor]:
+        if call == 0 or not self._script.carried:
+            return self._feeds[call]
+        carried = zip(self._script.carried, self.outputs[len(self._script.checked) :], strict=True)
+        return self._feeds[call] | dict(carried)
+
+    @property
+    def checked_outputs(self) -> Sequence[_Tensor]:
+        return self.outputs[: len(self._script.checked)]

@@ -1,22 +1,40 @@
-"""What is measured. To add a model, give it rows here and a recipe in `torch_models.py`."""
+"""What is measured, and what each row is held to."""
 
+import enum
 import fnmatch
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from benchmarks.gpu import steps, targets
+from benchmarks.gpu.targets import Target
 
 
 @dataclass(frozen=True)
 class Precision:
-    dtype: str
-    allow_tf32: bool
+    dtype: str  # of the model's file
+    arithmetic: str  # "fp16" or "tf32": what the matrix products run in
     # The largest relative error that passes: the norm of an output's difference from float32 on the CPU, over its norm.
-    tolerance: float
+    tolerance: float = 1e-2
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def allow_tf32(self) -> bool:
+        return self.dtype == "float32"
 
 
 PRECISIONS = {
-    "fp16": Precision("float16", allow_tf32=False, tolerance=1e-2),
-    "tf32": Precision("float32", allow_tf32=True, tolerance=1e-2),
+    "fp16": Precision("float16", "fp16"),
+    "tf32": Precision("float32", "tf32"),
+    "fp32as16": Precision("float32", "fp16", provider_options={"precision": "fp16"}),
 }
+
+
+class Lengths(enum.Enum):
+    """Which calls are timed. The value ends the row's name."""
+
+    FIXED = ""  # the model's shapes are static
+    SEEN = "-seen"  # those that warmed the runtime up, again and again
+    NEW = "-new"  # each at a length that the runtime has never met
 
 
 @dataclass(frozen=True)
@@ -24,35 +42,96 @@ class Row:
     model: str
     precision_name: str
     batch: int
+    steps: tuple[str, ...]
+    targets: tuple[Target, ...] = ()
+    lengths: Lengths = Lengths.FIXED
+    suffix: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.model}-{self.precision_name}-b{self.batch}"
+        return f"{self.model}-{self.precision_name}-b{self.batch}{self.lengths.value}{self.suffix}"
 
     @property
     def precision(self) -> Precision:
         return PRECISIONS[self.precision_name]
 
+    @property
+    def export_name(self) -> str:
+        """Rows with the same one share their files."""
+        return f"{self.model}-{self.precision.dtype}-b{self.batch}"
 
+
+_PROFILED = (steps.OURS, steps.ROOFLINE)
+_EVERY_STEP = (*_PROFILED, *steps.BASELINES)
+_UNCAPTURED_BASELINES = (steps.TORCH_EAGER, steps.ONNXRUNTIME_CUDA)
+
+
+def _latency(model: str) -> Row:
+    return Row(model, "fp16", 1, _EVERY_STEP, (targets.beat_torch(1.2), targets.beat_onnxruntime(1.5)))
+
+
+def _throughput(model: str) -> Row:
+    return Row(model, "fp16", 64, _EVERY_STEP, (targets.LEVEL_WITH_THE_BEST,))
+
+
+def _decoding(model: str, batch: int, *held_to: Target) -> Row:
+    return Row(model, "fp16", batch, (*_PROFILED, *_UNCAPTURED_BASELINES), held_to, Lengths.NEW)
+
+
+def _kernel(model: str) -> Row:
+    return Row(model, "fp16", 32768, (steps.ROOFLINE,), (targets.kernel_bandwidth(0.85),))
+
+
+def _minilm(batch: int) -> list[Row]:
+    baselines = (*_UNCAPTURED_BASELINES, steps.TORCH_COMPILE)
+    return [
+        Row("minilm", "fp16", batch, (*_PROFILED, *baselines), lengths=Lengths.NEW),
+        Row("minilm", "fp16", batch, (steps.OURS, steps.TORCH_GRAPH, *baselines), lengths=Lengths.SEEN),
+    ]
+
+
+_FIRST_RESULTS = targets.first_result(steps.EMPTY_CACHE, 10), targets.first_result(steps.FULL_CACHE, 2)
+
+# One row for each kind of target comes first, so that a run which is cut short has still touched them all.
 ROWS = {
     row.name: row
     for row in [
-        Row("resnet50", "fp16", batch=1),
-        Row("bert", "fp16", batch=1),
-        Row("resnet50", "fp16", batch=64),
-        Row("bert", "fp16", batch=64),
-        Row("resnet50", "tf32", batch=1),
-        Row("bert", "tf32", batch=1),
+        _latency("bert"),
+        _decoding("llama1b", 1, targets.decoding_bandwidth(0.45)),
+        Row("bert", "fp16", 1, (steps.EMPTY_CACHE, steps.FULL_CACHE), _FIRST_RESULTS, suffix="-start"),
+        _kernel("map-add"),
+        _kernel("row-layernorm"),
+        _throughput("bert"),
+        _latency("resnet50"),
+        _decoding("llama7b", 1, targets.decoding_bandwidth(0.65)),
+        _kernel("map-gelu"),
+        _kernel("row-softmax"),
+        _throughput("resnet50"),
+        _latency("vit"),
+        _throughput("vit"),
+        *_minilm(1),
+        Row("llama1b", "fp16", 1, (steps.OURS,), lengths=Lengths.SEEN),
+        _decoding("llama1b", 64),
+        Row("bert", "fp32as16", 1, _PROFILED),
+        *_minilm(64),
+        Row("bert", "tf32", 1, _EVERY_STEP),
+        Row("resnet50", "tf32", 1, _EVERY_STEP),
     ]
 }
 
 
-def select_rows(patterns: Sequence[str]) -> list[Row]:
-    """A pattern is a row's name, a model's name or a glob. With none, all rows are chosen."""
+def select_rows(patterns: Sequence[str], skipped_steps: Sequence[str] = ()) -> list[Row]:
+    """A pattern is a row's name, a model's name or a glob. With none, all rows are chosen. Steps may be globs too."""
     chosen: dict[Row, None] = {}
     for pattern in patterns or ["*"]:
         found = [row for name, row in ROWS.items() if pattern == row.model or fnmatch.fnmatchcase(name, pattern)]
         if not found:
             raise ValueError(f"there is no row {pattern!r}; the rows are {', '.join(ROWS)}")
         chosen |= dict.fromkeys(found)
-    return list(chosen)
+    skipped = set()
+    for pattern in skipped_steps:
+        if not (matches := fnmatch.filter(steps.STEPS, pattern)):
+            raise ValueError(f"there is no step {pattern!r}; the steps are {', '.join(steps.STEPS)}")
+        skipped.update(matches)
+    rows = [replace(row, steps=tuple(step for step in row.steps if step not in skipped)) for row in chosen]
+    return [row for row in rows if row.steps]

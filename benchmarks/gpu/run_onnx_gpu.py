@@ -1,37 +1,46 @@
 """onnx_gpu, through its public interface and with its default options."""
 
-from typing import Any
-
 import onnx_gpu
-from benchmarks.gpu.job import Job
+from benchmarks.gpu.job import Job, Tensors
 from benchmarks.gpu.measurement import Runner
 from benchmarks.machine import install_emulator
+from benchmarks.processes import Outcome
 
 
-def load(job: Job) -> Runner:
+def measure_calls(job: Job) -> Outcome:
+    session = open_session(job)
+    outcome = job.measure(runner_for(session, Tensors(job, onnx_gpu.DeviceTensor.from_numpy)))
+    return _describe(session) | outcome
+
+
+def open_session(job: Job, **provider_options: int) -> onnx_gpu.InferenceSession:
     if job.emulate:
         install_emulator()
     options = onnx_gpu.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    provider = "CUDAExecutionProvider", {"use_tf32": int(job.row.precision.allow_tf32)}
-    session = onnx_gpu.InferenceSession(job.export.model, options, [provider])
-    feed = {name: onnx_gpu.DeviceTensor.from_numpy(array) for name, array in job.export.read_feed().items()}
-    stream = onnx_gpu.Stream()
-    outputs: list[onnx_gpu.DeviceTensor] = []
+    precision = job.row.precision
+    chosen = {"use_tf32": int(precision.allow_tf32), **precision.provider_options, **provider_options}
+    return onnx_gpu.InferenceSession(job.export.model, options, [("CUDAExecutionProvider", chosen)])
 
-    def run_and_wait() -> None:
-        outputs[:] = session.run(None, feed, device_outputs=True, stream=stream)
+
+def runner_for(session: onnx_gpu.InferenceSession, tensors: Tensors[onnx_gpu.DeviceTensor]) -> Runner:
+    stream = onnx_gpu.Stream()
+
+    def run_and_wait(call: int) -> None:
+        tensors.outputs = session.run(None, tensors.feed(call), device_outputs=True, stream=stream)
         stream.synchronize()
 
-    def describe() -> dict[str, Any]:
-        parts = session.explain()["parts"]
-        fallbacks = [fallback for part in parts for fallback in part["fallbacks"]]
-        launches = sum(len(part["launches"]) for part in parts)
-        return {
-            "launches": launches,
-            "captures": sum(part["captures"] for part in parts),
-            "fallbacks": fallbacks,
-            "detail": f"{launches} launches, {len(fallbacks)} fallbacks",
-        }
+    return Runner(run_and_wait, lambda: [output.numpy() for output in tensors.checked_outputs])
 
-    return Runner(run_and_wait, lambda: [output.numpy() for output in outputs], describe)
+
+def _describe(session: onnx_gpu.InferenceSession) -> Outcome:
+    parts = session.explain()["parts"]
+    fallbacks = [fallback for part in parts for fallback in part["fallbacks"]]
+    launches = sum(len(part["launches"]) for part in parts)
+    return {
+        "launches": launches,
+        **{count: sum(part[count] for part in parts) for count in ("lowerings", "bindings", "captures")},
+        "weight_bytes": sum(part["memory"]["weight_bytes"] for part in parts),
+        "fallbacks": fallbacks,
+        "detail": f"{launches} launches, {len(fallbacks)} fallbacks",
+    }

@@ -5,24 +5,68 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.job import Job
+from benchmarks.gpu.job import Job, Tensors
 from benchmarks.gpu.measurement import Runner
-from benchmarks.gpu.torch_models import build_module
-from benchmarks.processes import NotRun
+from benchmarks.gpu.models.decoder import DECODERS
+from benchmarks.gpu.models.torch_decoder import build_decoder
+from benchmarks.gpu.models.torch_models import build_module
+from benchmarks.gpu.rows import Lengths
+from benchmarks.processes import NotRun, Outcome
 
 _RUNS_BEFORE_CAPTURE = 3
 
 
-def load_eager(job: Job) -> Runner:
-    module, inputs = _prepare(job)
-    return _runner(job, lambda: module(*inputs))
+def measure_eager(job: Job) -> Outcome:
+    module, tensors = _prepare(job)
+    return _measure(job, tensors, lambda call: module(*tensors.feed(call).values()))
 
 
-def load_graph(job: Job) -> Runner:
-    """Only the replay is timed: the inputs already lie in the buffers that were captured."""
-    if job.emulate:
-        raise NotRun("PyTorch's CUDA graphs need a real GPU")
-    module, inputs = _prepare(job)
+def measure_graph(job: Job) -> Outcome:
+    """A graph for each length. Only the replay is timed: the inputs already lie in the buffers that were captured."""
+    module, tensors = _prepare(job)  # both stay referenced here, as a graph holds addresses and not tensors
+    captured = [_capture(module, list(tensors.feed(call).values())) for call in job.calls]
+
+    def replay(call: int) -> Any:
+        graph, outputs = captured[call]
+        graph.replay()
+        return outputs
+
+    return _measure(job, tensors, replay)
+
+
+def measure_compiled(job: Job) -> Outcome:
+    """Inductor's kernels, under CUDA graphs if the lengths recur. Beside the emulator, the model is only traced."""
+    module, tensors = _prepare(job)
+    mode = "default" if job.row.lengths is Lengths.NEW else "reduce-overhead"
+    how = {"backend": "aot_eager"} if job.emulate else {"mode": mode}
+    if job.row.lengths is not Lengths.FIXED:
+        for tensor in tensors.feed(0).values():
+            torch._dynamo.maybe_mark_dynamic(tensor, 1)  # the length alone, and without a static compilation first
+    compiled = torch.compile(module, **how)
+
+    def run(call: int) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()  # the previous outputs may be overwritten
+        return compiled(*tensors.feed(call).values())
+
+    return _measure(job, tensors, run)
+
+
+def _prepare(job: Job) -> tuple[Any, Tensors[Any]]:
+    if not job.emulate and not torch.cuda.is_available():
+        raise NotRun(f"PyTorch {torch.__version__} sees no GPU")
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job.row.precision.allow_tf32
+    if job.row.lengths is Lengths.NEW and not job.emulate:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, which the others need not
+    tensors = Tensors(job, lambda array: torch.from_numpy(array).to(job.baseline_device))
+    if job.row.model in DECODERS:
+        return build_decoder(job.export, job.row.model, job.small, job.baseline_device), tensors
+    module = build_module(job.row, job.small, tuple(tensors.feed(0)))
+    return module.to(job.baseline_device, memory_format=torch.channels_last), tensors
+
+
+def _capture(module: Any, inputs: Sequence[Any]) -> tuple[Any, Any]:
     # Libraries choose algorithms and allocate at first use. That must come before capture, off the default stream.
     side_stream = torch.cuda.Stream()
     side_stream.wait_stream(torch.cuda.current_stream())
@@ -33,45 +77,14 @@ def load_graph(job: Job) -> Runner:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = module(*inputs)
-
-    # The graph holds addresses, not tensors, so without this the weights would be freed under it.
-    def replay(_keep_alive: object = (module, inputs)) -> Any:
-        graph.replay()
-        return outputs
-
-    return _runner(job, replay)
+    return graph, outputs
 
 
-def load_compiled(job: Job) -> Runner:
-    """Inductor's kernels under CUDA graphs. Beside the emulator, the model is only traced."""
-    module, inputs = _prepare(job)
-    how = {"backend": "aot_eager"} if job.emulate else {"mode": "reduce-overhead"}
-    compiled = torch.compile(module, dynamic=False, **how)
-
-    def call() -> Any:
-        torch.compiler.cudagraph_mark_step_begin()  # the previous outputs may be overwritten
-        return compiled(*inputs)
-
-    return _runner(job, call)
-
-
-def _prepare(job: Job) -> tuple[Any, list[Any]]:
-    if not job.emulate and not torch.cuda.is_available():
-        raise NotRun(f"PyTorch {torch.__version__} sees no GPU")
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job.row.precision.allow_tf32
-    feed = job.export.read_feed()
-    module = build_module(job.row, job.small, tuple(feed)).to(job.baseline_device, memory_format=torch.channels_last)
-    return module, [torch.from_numpy(array).to(job.baseline_device) for array in feed.values()]
-
-
-def _runner(job: Job, call: Callable[[], Sequence[Any]]) -> Runner:
+def _measure(job: Job, tensors: Tensors[Any], run: Callable[[int], Sequence[Any]]) -> Outcome:
     wait = torch.cpu.synchronize if job.emulate else torch.cuda.current_stream().synchronize
-    outputs: list[Any] = []
 
-    def run_and_wait() -> None:
-        outputs[:] = call()
+    def run_and_wait(call: int) -> None:
+        tensors.outputs = run(call)
         wait()
 
-    return Runner(run_and_wait, lambda: [output.cpu().numpy() for output in outputs])
+    return job.measure(Runner(run_and_wait, lambda: [output.cpu().numpy() for output in tensors.checked_outputs]))

@@ -2,14 +2,11 @@ import itertools
 import types
 
 import numpy as np
-import onnx
 import pytest
 
 from benchmarks.gpu import measurement
-from benchmarks.gpu.measurement import Runner, measure
-from benchmarks.gpu.rows import ROWS, select_rows
-from benchmarks.processes import collect_outcome, python_module
-from tests.support import parse_model, random_array
+from benchmarks.gpu.measurement import FULL_EFFORT, Runner, measure, without_times
+from tests.support import random_array
 
 RIGHT = random_array((1000, 8))
 
@@ -20,6 +17,10 @@ def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(measurement, "time", clock)
     return clock
+
+
+def measure_calls(run, read, calls=1, warm_up_calls=1):
+    return measure(Runner(run, read), [{"y": RIGHT}] * calls, warm_up_calls, 0.01, FULL_EFFORT)
 
 
 def with_first_item(values):
@@ -38,44 +39,62 @@ def with_first_item(values):
 )
 def test_wrong_outputs_are_never_timed(outputs, clock):
     clock.perf_counter = pytest.fail
-    assert measure(Runner(lambda: None, lambda: outputs), {"y": RIGHT}, 0.01, timed=True)["status"] == "wrong"
+    assert measure_calls(lambda call: None, lambda: outputs)["status"] == "wrong"
 
 
 def test_the_time_is_the_median(clock):
     durations = itertools.cycle([0.001, 0.002, 0.030])
 
-    def run():
+    def run(call):
         clock.now += next(durations)
 
-    outcome = measure(Runner(run, lambda: [RIGHT * 1.001]), {"y": RIGHT}, 0.01, timed=True)
-    assert [outcome[key] for key in ("p10_ms", "median_ms", "p90_ms")] == pytest.approx([1, 2, 30])
+    outcome = measure_calls(run, lambda: [RIGHT * 1.001])
+    assert [outcome[key] for key in ("p10_ms", "median_ms", "p90_ms", "call_ms")] == pytest.approx([1, 2, 30, 2])
 
 
 def test_outputs_that_go_wrong_while_timed_lose_their_time(clock):
-    def run():
+    def run(call):
         clock.now += 0.01
 
-    runner = Runner(run, lambda: [RIGHT if clock.now < 1 else -RIGHT])
-    outcome = measure(runner, {"y": RIGHT}, 0.01, timed=True)
+    outcome = measure_calls(run, lambda: [RIGHT if clock.now < 1 else -RIGHT])
     assert outcome["status"] == "wrong" and "median_ms" not in outcome
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("runtime", ["onnx_gpu", "onnxruntime-cuda"])
-@pytest.mark.parametrize(("sign", "status"), [(-1, "agrees"), (1, "wrong")])
-def test_an_emulated_worker_compares_and_reports_no_time(tmp_path, runtime, sign, status):
-    onnx.save(parse_model("g (float[1000, 8] x) => (float[1000, 8] y) { y = Neg(x) }"), tmp_path / "model.onnx")
-    np.savez(tmp_path / "inputs.npz", x=RIGHT)
-    np.savez(tmp_path / "expected.npz", y=sign * RIGHT)
-    command = python_module("benchmarks.gpu.worker", "bert-tf32-b1", runtime, "--folder", tmp_path, "--emulate")
-    outcome = collect_outcome(command, 600)
-    assert outcome["status"] == status, outcome
-    assert not [key for key in outcome if key.endswith(("_ms", "_s"))]
+def test_mixed_lengths_count_by_their_mean(clock):
+    def run(call):
+        clock.now += [0.001, 0.001, 0.010][call]
+
+    assert measure_calls(run, lambda: [RIGHT], calls=3, warm_up_calls=3)["call_ms"] == pytest.approx(4)
 
 
-def test_rows_are_chosen_by_name_model_or_glob():
-    assert select_rows([]) == list(ROWS.values())
-    assert {row.model for row in select_rows(["bert"])} == {"bert"}
-    assert [row.name for row in select_rows(["bert-fp16-b1", "bert-fp16-*"])] == ["bert-fp16-b1", "bert-fp16-b64"]
-    with pytest.raises(ValueError, match="there is no row 'brt'"):
-        select_rows(["brt"])
+def test_new_lengths_are_timed_once_each_after_the_last_warm_up_call(clock):
+    made = []
+
+    def run(call):
+        made.append(call)
+        clock.now += [0.1, 0.1, 0.001, 0.010, 0.001][call]
+
+    def read():
+        clock.now += 1
+        return [RIGHT]
+
+    outcome = measure_calls(run, read, calls=5, warm_up_calls=2)
+    assert made == [0, 1] * made.count(0) + [2, 3, 4]
+    assert [outcome[key] for key in ("call_ms", "slowest_ms", "timed_calls")] == pytest.approx([4, 10, 3])
+
+
+@pytest.mark.parametrize("wrong_call", range(4))
+def test_every_call_is_checked(clock, wrong_call):
+    made = []
+
+    def run(call):
+        made.append(call)
+        clock.now += 0.1
+
+    outcome = measure_calls(run, lambda: [-RIGHT if made[-1] == wrong_call else RIGHT], calls=4, warm_up_calls=2)
+    assert outcome["status"] == "wrong" and "call_ms" not in outcome
+
+
+def test_times_are_dropped_at_every_depth():
+    outcome = {"call_ms": 1.0, "launches": [{"bytes": 8, "device_ms": 1.0}], "bytes_per_s": 1.0}
+    assert without_times(outcome) == {"launches": [{"bytes": 8}]}

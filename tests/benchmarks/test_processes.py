@@ -1,11 +1,12 @@
 import fcntl
 import signal
 import sys
+import time
 
 import pytest
 
-from benchmarks.gpu.schedule import run_row
-from benchmarks.gpu.table import format_rows
+from benchmarks.gpu.rows import ROWS
+from benchmarks.gpu.schedule import export_all, run_steps
 from benchmarks.processes import collect_outcome, run_limited
 
 AMPLE_S = 600
@@ -17,38 +18,45 @@ def child(expression):
     return [sys.executable, "-c", f"{imports}; deliver_outcome(lambda: {expression})"]
 
 
-def run_steps(steps, limits_s=None, row_limit_s=AMPLE_S):
-    steps = {"export": "{'status': 'exported', 'folder': ''}"} | steps
-    limits_s = {name: AMPLE_S for name in steps if name != "export"} | (limits_s or {})
-    return dict(run_row(lambda step, *folder: child(steps[step]), limits_s, row_limit_s))
+def run_row(steps, limits_s=None, row_limit_s=AMPLE_S):
+    limits_s = dict.fromkeys(steps, AMPLE_S) | (limits_s or {})
+    return dict(run_steps(lambda step: child(steps[step]), limits_s, time.monotonic() + row_limit_s))
 
 
 def test_a_row_goes_on_past_every_kind_of_failure():
-    outcomes = run_steps(
+    outcomes = run_row(
         {
-            "onnx_gpu": "{'status': 'agrees', 'median_ms': 2.0}",
+            "onnx_gpu": "{'status': 'agrees'}",
             "raises": "1 / 0",
             "aborts": "os.abort()",
             "exits": "os._exit(0)",
             "hangs": HANG,
-            "last": "{'status': 'agrees', 'median_ms': 5.0}",
+            "last": "{'status': 'agrees'}",
         },
         limits_s={"hangs": 0.2},
     )
-    statuses = ["exported", "agrees", "failed", "crashed", "crashed", "timed out", "agrees"]
+    statuses = ["agrees", "failed", "crashed", "crashed", "timed out", "agrees"]
     assert [outcome["status"] for outcome in outcomes.values()] == statuses
     assert "ZeroDivisionError" in outcomes["raises"]["detail"] and outcomes["aborts"]["detail"] == "Aborted"
-    assert format_rows({"row": outcomes}).splitlines()[-1].split() == ["row", "last", "agrees", "5.000", "2.50"]
-
-
-def test_there_is_no_ratio_without_a_time_for_onnx_gpu():
-    outcomes = run_steps({"onnx_gpu": "{'status': 'wrong'}", "other": "{'status': 'agrees', 'median_ms': 5.0}"})
-    assert outcomes["other"] == {"status": "agrees", "median_ms": 5.0}
 
 
 def test_the_limit_of_the_row_ends_it():
-    assert list(run_steps({"export": HANG, "onnx_gpu": "{}"}, row_limit_s=0.2)) == ["export"]
+    outcomes = run_row({"hangs": HANG, "next": "{'status': 'agrees'}"}, row_limit_s=0.2)
+    assert [outcome["status"] for outcome in outcomes.values()] == ["timed out", "timed out"]
     assert collect_outcome(child("{'status': 'agrees'}"), -1)["status"] == "timed out"
+
+
+def test_rows_share_an_export_and_a_failed_one_spares_the_others():
+    asked = []
+
+    def command_for(row, step):
+        asked.append(row)
+        return child("1 / 0" if row.startswith("vit") else "{'status': 'exported'}")
+
+    rows = [ROWS[name] for name in ("vit-fp16-b1", "bert-fp16-b1", "bert-fp16-b1-start")]
+    exports = export_all(command_for, rows, AMPLE_S, time.monotonic() + AMPLE_S)
+    assert [exports[row.export_name]["status"] for row in rows] == ["failed", "exported", "exported"]
+    assert len(asked) == 2
 
 
 @pytest.mark.parametrize("interrupted", [False, True])

@@ -1,29 +1,32 @@
-"""The models, built from configurations with seeded random weights, so that nothing is downloaded.
+"""The models that transformers builds from configurations with seeded random weights, so that nothing is downloaded.
 
 A small model has the same operators in few and narrow layers, for the emulator.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 
+from benchmarks.gpu.exports import Arrays
 from benchmarks.gpu.rows import Row
 
-Feed: TypeAlias = dict[str, NDArray[Any]]
-
-_SMALL_BATCH = 3
+_SMALL_TRANSFORMER = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+_MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12, "num_hidden_layers": 6}
+_MIXED_LENGTHS = (57, 12, 128, 40, 86, 23, 101, 64)
+_NEW_LENGTHS = 32
 
 
 @dataclass(frozen=True)
 class Recipe:
     make_model: Callable[[bool], Any]  # given whether it is to be small
-    make_feed: Callable[[int, bool, np.random.Generator], Feed]  # given the batch size, and likewise
+    make_feeds: Callable[[int, bool, np.random.Generator], list[Arrays]]  # given the batch size, and likewise
     outputs: tuple[str, ...]
+    # With several feeds, the second axis of every input is dynamic, and this many of the feeds warm a runtime up.
+    count_warm_up_calls: Callable[[bool], int] = lambda small: 1
 
 
 def _resnet50(small: bool) -> Any:
@@ -36,20 +39,28 @@ def _resnet50(small: bool) -> Any:
     return model
 
 
-def _images(batch: int, small: bool, generator: np.random.Generator) -> Feed:
+def _images(batch: int, small: bool, generator: np.random.Generator) -> list[Arrays]:
     side = 32 if small else 224
     # Pooling averages plain noise away, and then one image's answer would pass for another's.
     tints = generator.standard_normal((batch, 3, 1, 1), np.float32)
-    return {"pixel_values": tints + generator.standard_normal((batch, 3, side, side), np.float32)}
+    return [{"pixel_values": tints + generator.standard_normal((batch, 3, side, side), np.float32)}]
+
+
+def _vit(small: bool) -> Any:
+    sizes = {**_SMALL_TRANSFORMER, "image_size": 32} if small else {}
+    return transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000, **sizes))
 
 
 def _bert(small: bool) -> Any:
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
-    return transformers.BertModel(transformers.BertConfig(**(sizes if small else {})))
+    return transformers.BertModel(transformers.BertConfig(**(_SMALL_TRANSFORMER if small else {})))
 
 
-def _tokens(batch: int, small: bool, generator: np.random.Generator) -> Feed:
-    length = 16 if small else 128
+def _minilm(small: bool) -> Any:
+    config = transformers.BertConfig(**(_SMALL_TRANSFORMER if small else _MINILM))
+    return transformers.BertModel(config, add_pooling_layer=False)
+
+
+def _tokens(batch: int, length: int, generator: np.random.Generator) -> Arrays:
     mask = np.ones((batch, length), np.int64)
     mask[-1, -length // 8 :] = 0  # with no padding at all, eager PyTorch alone would skip the mask
     return {
@@ -59,9 +70,28 @@ def _tokens(batch: int, small: bool, generator: np.random.Generator) -> Feed:
     }
 
 
+def _one_length(batch: int, small: bool, generator: np.random.Generator) -> list[Arrays]:
+    return [_tokens(batch, 16 if small else 128, generator)]
+
+
+def _mixed_lengths(small: bool) -> tuple[int, ...]:
+    return (7, 12) if small else _MIXED_LENGTHS
+
+
+def _mixed_then_new_lengths(batch: int, small: bool, generator: np.random.Generator) -> list[Arrays]:
+    mixed = _mixed_lengths(small)
+    others = [length for length in range(min(mixed), max(mixed)) if length not in mixed]
+    new = generator.choice(others, 2 if small else _NEW_LENGTHS, replace=False)
+    return [_tokens(batch, length, generator) for length in (*mixed, *new)]
+
+
 RECIPES = {
     "resnet50": Recipe(_resnet50, _images, ("logits",)),
-    "bert": Recipe(_bert, _tokens, ("last_hidden_state", "pooler_output")),
+    "vit": Recipe(_vit, _images, ("logits",)),
+    "bert": Recipe(_bert, _one_length, ("last_hidden_state", "pooler_output")),
+    "minilm": Recipe(
+        _minilm, _mixed_then_new_lengths, ("last_hidden_state",), lambda small: len(_mixed_lengths(small))
+    ),
 }
 
 
@@ -75,14 +105,6 @@ class _TensorsToTensors(torch.nn.Module):  # type: ignore[misc]
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         results = self.model(**{name: tensors[position] for position, name in enumerate(self.inputs)})
         return tuple(results[name] for name in self.outputs)
-
-
-def build_feed(row: Row, small: bool) -> Feed:
-    batch = min(row.batch, _SMALL_BATCH) if small else row.batch
-    feed = RECIPES[row.model].make_feed(batch, small, np.random.default_rng(0))
-    return {
-        name: array.astype(row.precision.dtype) if array.dtype.kind == "f" else array for name, array in feed.items()
-    }
 
 
 def build_module(row: Row, small: bool, inputs: tuple[str, ...]) -> Any:
