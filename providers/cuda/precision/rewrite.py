@@ -11,7 +11,7 @@ from onnx_gpu.graph.structure import constant_of, new_constant
 from onnx_gpu.graph.types import onnx_dtype, set_type, tensor_type, type_of
 from onnx_gpu.provider import Part
 from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
-from onnx_gpu.providers.cuda.planning.operations import reads_only_shape, with_sibling_products_together
+from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products, reads_only_shape
 from onnx_gpu.providers.cuda.precision.choice import Choice, is_float32, narrowed_inputs
 from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, variables
 from onnx_gpu.providers.cuda.values.element_types import DType
@@ -42,8 +42,9 @@ class _GraphCopy:
     def copy(self, inputs: Sequence[ir.Value], nodes: Iterable[ir.Node], outputs: Sequence[ir.Value]) -> ir.Graph:
         own_inputs = [self._new_value(value, narrow=False) for value in inputs]
         # Lowering would put the siblings together itself, but it cannot tell that a converted weight is a weight.
-        for operation in with_sibling_products_together([self._flow.operations[node] for node in nodes]):
-            self._copy_node(operation.node)
+        for group in grouped_by_sibling_products([self._flow.operations[node] for node in nodes]):
+            for operation in group:
+                self._copy_node(operation.node)
         return ir.Graph(own_inputs, list(map(self._result, outputs)), nodes=self._nodes)
 
     def _copy_node(self, node: ir.Node) -> None:
