@@ -129,3 +129,70 @@ def cuda_part(session):
 
 def launch_names(session):
     return [launch["name"] for launch in cuda_part(session)["launches"]]
+
+
+def _rotated(name):
+    return f"""
+        {name}_low, {name}_high = Split <axis = 3, num_outputs = 2> ({name}_heads)
+        {name}_minus = Neg ({name}_high)
+        {name}_turned = Concat <axis = 3> ({name}_minus, {name}_low)
+        {name}_along = Mul ({name}_heads, cos)
+        {name}_across = Mul ({name}_turned, sin)
+        {name} = Add ({name}_along, {name}_across)"""
+
+
+def _projected(name):
+    return f"""
+        {name}_flat = MatMul (h, w{name})
+        {name}_split = Reshape ({name}_flat, split_shape)
+        {name}_heads = Transpose <perm = [0, 2, 1, 3]> ({name}_split)"""
+
+
+def _repeated(name, present):
+    return f"""
+        {name}_once = Unsqueeze ({present}, third)
+        {name}_twice = Expand ({name}_once, twice)
+        {name}_all = Reshape ({name}_twice, all_heads)"""
+
+
+def decoder():
+    """One layer in Llama's style, whose cache grows by concatenation. Two heads share each key head."""
+    size, cache = WIDTH // HEADS, f"float[batch, {HEADS // 2}, past, {WIDTH // HEADS}]"
+    return parse_model(
+        f"""
+        decoder (int64[batch, length] ids, int64[batch, total] mask, {cache} past_k, {cache} past_v)
+            => (logits, present_k, present_v) {{
+            x = Gather (table, ids)
+            h = RMSNormalization (x, gain)
+            start = Shape <start = 2, end = 3> (past_k)
+            end = Shape <start = 1> (mask)
+            angles = Slice (all_angles, start, end)
+            cos = Cos (angles)
+            sin = Sin (angles)
+            {_projected("q")} {_projected("k")} {_projected("v")} {_rotated("q")} {_rotated("k")}
+            present_k = Concat <axis = 2> (past_k, k)
+            present_v = Concat <axis = 2> (past_v, v_heads)
+            {_repeated("k", "present_k")} {_repeated("v", "present_v")}
+            kt = Transpose <perm = [0, 1, 3, 2]> (k_all)
+            raw = MatMul (q, kt)
+            mask4 = Unsqueeze (mask, middle)
+            kept = Cast <to = 9> (mask4)
+            scores = Where (kept, raw, lowest)
+            weights = Softmax (scores)
+            mixed = MatMul (weights, v_all)
+            back = Transpose <perm = [0, 2, 1, 3]> (mixed)
+            joined = Reshape (back, joined_shape)
+            logits = MatMul (joined, wout)
+        }}""",
+        opset=23,
+        **_weights(np.float32, table=(VOCABULARY, WIDTH), gain=(WIDTH,), wout=(WIDTH, VOCABULARY)),
+        **_weights(np.float32, 0.5, wq=(WIDTH, WIDTH), wk=(WIDTH, WIDTH // 2), wv=(WIDTH, WIDTH // 2)),
+        all_angles=random_array((1024, size)),
+        lowest=np.finfo(np.float32).min,
+        split_shape=[0, 0, -1, size],
+        twice=[1, 1, 2, 1, 1],
+        all_heads=[0, HEADS, -1, size],
+        joined_shape=[0, 0, WIDTH],
+        third=[2],
+        middle=[1, 2],
+    )

@@ -55,9 +55,12 @@ def test_what_a_product_takes_into_its_epilogue(tail, fused):
         ("m = GlobalMaxPool (first_)  y = Add (second, m)", "y", 1),
     ],
 )
-def test_what_a_convolution_takes_into_its_epilogue(tail, outputs, fused):
-    session = run(f"first_ = Conv (x, filters)  second = Conv (first_, filters)  {tail}", (2, 8, 3, 3), outputs, 1e-4)
-    assert [len(launch["nodes"]) for launch in cuda_part(session)["launches"] if launch["name"] == CONV] == [1, fused]
+@pytest.mark.parametrize(("side", "library"), [(3, CONV), (1, GEMM)])
+def test_what_a_convolution_takes_into_its_epilogue(tail, outputs, fused, side, library):
+    convolve, filters = 'Conv <auto_pad = "SAME_UPPER">', random_array((8, 8, side, side)) / side
+    nodes = f"first_ = {convolve} (x, filters)  second = {convolve} (first_, filters)  {tail}"
+    launches = cuda_part(run(nodes, (2, 8, 3, 3), outputs, 1e-4, filters=filters))["launches"]
+    assert [len(launch["nodes"]) for launch in launches if launch["name"] == library] == [1, fused]
 
 
 def test_maps_and_rearrangements_are_one_kernel():

@@ -47,18 +47,23 @@ def test_tf32_is_on_by_default_and_costs_little_accuracy():
     check(session, encoder(), encoder_feed(2, 9), tolerance=5e-3)
 
 
-def test_each_norm_and_softmax_of_an_encoder_is_one_kernel():
+def test_each_norm_and_the_attention_of_an_encoder_is_one_kernel():
     session = open_session(encoder(), CUDA)
     session.run(None, encoder_feed(1, 9))
-    assert Counter(launch_names(session)) == {"cublaslt_gemm": 7, "row_kernel": 4, "map_kernel": 1}
+    assert Counter(launch_names(session)) == {
+        "cublaslt_gemm": 3,
+        "attention_kernel": 1,
+        "row_kernel": 3,
+        "map_kernel": 1,
+    }
 
 
 def test_a_convolution_takes_in_its_norm_residual_and_relu():
     session = open_session(residual_network(), CUDA)
     session.run(None, image_feed(2))
-    convolutions = [launch["nodes"] for launch in cuda_part(session)["launches"] if "cudnn" in launch["name"]]
-    assert [len(nodes) for nodes in convolutions] == [2, 2, 3]
-    assert len(launch_names(session)) == 8  # and a layout change, two pools, the product and its copy out
+    calls = [launch["nodes"] for launch in cuda_part(session)["launches"] if "_kernel" not in launch["name"]]
+    assert [len(nodes) for nodes in calls] == [2, 2, 3, 1]
+    assert len(launch_names(session)) == 8  # and a layout change, two pools, and the copy out
 
 
 def test_new_lengths_lower_and_compile_nothing():

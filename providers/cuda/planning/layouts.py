@@ -52,7 +52,7 @@ class Layouts:
 
     def layout_for(self, sizes: Sequence[int]) -> Layout:
         needs = self._needs(sizes)
-        layout = self._roomy_enough(needs) or self._exact.get(needs) or self._grown(sizes, needs)
+        layout = self._roomy_enough(needs) or self._grown(sizes, needs) or self._exact.get(needs)
         if layout is None:
             slab = self._plan.slab_planner.lay_out(needs.nbytes)
             layout = self._exact[needs] = Layout(needs, slab, self._calls.bind(needs.library_sizes))

@@ -1,6 +1,7 @@
 """Lowers a segment's nodes for one run's signature. The result serves every run that meets its guards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import fuse_epilogue
-from onnx_gpu.providers.cuda.planning.operations import reads_only_shape, with_sibling_products_together
+from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products, reads_only_shape
 from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
 from onnx_gpu.providers.cuda.planning.signature import pass_on_symbols
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
@@ -60,14 +61,27 @@ class Lowering:
         return list(outputs.values())
 
     def _lower_all(self, operations: Sequence[Operation]) -> None:
-        for operation in with_sibling_products_together(operations):
-            node = self._builder.node = operation.node
-            shapes = self.input_shapes[node] = [self._tensor(value).shape if value else None for value in node.inputs]
-            try:
-                self._lower(operation)
-            except OPERATOR_ERRORS as error:
-                examples = [None if shape is None else list(map(example_of, shape)) for shape in shapes]
-                raise node_failure(node, examples, error) from error
+        for group in grouped_by_sibling_products(operations):
+            for operation in group:
+                node = self._builder.node = operation.node
+                shapes = [self._tensor(value).shape if value else None for value in node.inputs]
+                self.input_shapes[node] = shapes
+                with self._failures_of(node):
+                    self._lower(operation)
+            # Only now, or the first of the products would be made before its siblings are known.
+            for operation in group:
+                self._builder.node = operation.node
+                with self._failures_of(operation.node):
+                    for value in operation.outputs:
+                        self._write_if_output(value)
+
+    @contextmanager
+    def _failures_of(self, node: ir.Node) -> Iterator[None]:
+        try:
+            yield
+        except OPERATOR_ERRORS as error:
+            examples = [None if shape is None else list(map(example_of, shape)) for shape in self.input_shapes[node]]
+            raise node_failure(node, examples, error) from error
 
     def _lower(self, operation: Operation) -> None:
         arguments = [self._argument(operation, position) for position in range(len(operation.inputs))]
@@ -118,16 +132,19 @@ class Lowering:
         # Added to, since an operator may return its input. The one reader that a tensor starts with is this node.
         tensor.readers += sum(not reads_only_shape(use.node) for use in value.uses()) + value.is_graph_output() - 1
         self._builder.note_pending(tensor)
-        if value in self._outputs:
-            buffer = Buffer("external", tensor.dtype, element_count(tensor))
-            if self._patches_its_own_memory(value, tensor):
-                self._builder.patch_output(tensor, buffer)
-            else:
-                self._builder.store_output(tensor, buffer)
-            self._outputs[value] = Output(tensor.shape, tensor.dtype, buffer)
+        while value not in self._outputs and len(lazy_ancestry(tensor)) > _MAX_FUSED_FORMULAS:
+            self._builder.store(_best_cut(tensor))
+
+    def _write_if_output(self, value: ir.Value) -> None:
+        if value not in self._outputs or self._outputs[value] is not None:
+            return
+        tensor = self._tensors[value]
+        buffer = Buffer("external", tensor.dtype, element_count(tensor))
+        if self._patches_its_own_memory(value, tensor):
+            self._builder.patch_output(tensor, buffer)
         else:
-            while len(lazy_ancestry(tensor)) > _MAX_FUSED_FORMULAS:
-                self._builder.store(_best_cut(tensor))
+            self._builder.store_output(tensor, buffer)
+        self._outputs[value] = Output(tensor.shape, tensor.dtype, buffer)
 
     def _patches_its_own_memory(self, output: ir.Value, tensor: Tensor) -> bool:
         given = self._overwritten.get(output)

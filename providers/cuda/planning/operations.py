@@ -43,8 +43,8 @@ def is_host_driven(node: ir.Node) -> bool:
     return has_containers or bool(subgraphs(node)) or is_operator(node, "OptionalHasElement")
 
 
-def with_sibling_products_together(operations: Sequence[Operation]) -> list[Operation]:
-    """An order in which the products of one value by weights, and their biases, are all pending at once."""
+def grouped_by_sibling_products(operations: Sequence[Operation]) -> list[list[Operation]]:
+    """The products of one value by weights, and their biases, are a group. Any other operation is one by itself."""
     family_of: dict[ir.Value, list[Operation]] = {}  # by the value that the products read
     family_giving: dict[ir.Value, list[Operation]] = {}
     groups: list[list[Operation]] = []
@@ -58,7 +58,7 @@ def with_sibling_products_together(operations: Sequence[Operation]) -> list[Oper
         if not family:
             groups.append([] if family is None else family)
         (groups[-1] if family is None else family).append(operation)
-    return [operation for group in groups for operation in group]
+    return groups
 
 
 def _with_random_key(operation: Operation) -> Operation:
