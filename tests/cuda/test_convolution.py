@@ -100,12 +100,12 @@ def test_maps_join_a_depthwise_kernel_and_nothing_else_does(tail, launches):
     assert launch_names(session) == [MAP, GEMM, *launches]
 
 
-@pytest.mark.parametrize(("dtype", "lanes"), [(np.float32, 4), (np.float16, 8)])
-def test_a_depthwise_kernel_shares_wide_loads_between_outputs(dtype, lanes):
+@pytest.mark.parametrize(("dtype", "lanes", "outputs"), [(np.float32, 4, 4), (np.float16, 8, 2)])
+def test_a_depthwise_kernel_shares_wide_loads_between_outputs(dtype, lanes, outputs):
     body = "d = Conv <group = 16, pads = [1, 1, 1, 1]> (x, w, b)  y = Conv (d, last)"
     session = run(body, (1, 16, 5, 9), (1, 16, 6, 10), dtype=dtype, w=(16, 1, 3, 3), b=(16,), last=(8, 16, 1, 1))
     (text,) = (each.text for each in session._executor.stages[0].compiled._statistics.kernels if "total" in each.text)
-    assert text.count(f"load_pack<{lanes}>") == 6 + 3 + 1  # a row of inputs for four outputs, its weights, the bias
+    assert text.count(f"load_pack<{lanes}>") == (outputs + 2) + 3 + 1  # a row of inputs, its weights, the bias
     ptx = nvrtc.compile_ptx(text, ["--gpu-architecture=compute_90", "--std=c++17"])
     accesses = re.findall(r"^\s*(?:@\S+\s+)?((?:ld|st)\.(?!param|global\.nc\.[ub]64|global\.nc\.[ub]32)\S+)", ptx, re.M)
     assert accesses and all(re.search(r"global.*\.(v4\.[ubf]32|v2\.[ub]64)$", access) for access in accesses), accesses

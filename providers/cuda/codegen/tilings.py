@@ -13,6 +13,7 @@ from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 
 # With four outputs in a row, a 3x3 window takes half the loads. More would save little, and leave few threads.
 _OUTPUTS_IN_A_ROW = 4
+_MAX_SUMS = 16  # in a thread; with more, some kernels spill
 _MAX_UNROLLED_NODES = 1200
 
 _SMALLEST_TILED_TRANSPOSE = 1 << 10
@@ -68,7 +69,7 @@ def _stencil_tiling(
     lanes = dividing_lanes(printer, channel.extent, widest_lanes(load.buffer for load in loads), may_guard=False)
     taps = example_of(loop.over[-1].extent)
     unrolled = len(nodes) + 2 * len(loops) * (taps if taps <= MAX_UNROLLED_TAPS else 1)
-    most = max(min(_OUTPUTS_IN_A_ROW, 2 * _MAX_UNROLLED_NODES // (lanes * unrolled)), 1)
+    most = max(min(_OUTPUTS_IN_A_ROW, _MAX_SUMS // lanes, 2 * _MAX_UNROLLED_NODES // (lanes * unrolled)), 1)
     if isinstance(place.extent, int):
         outputs = -(-place.extent // -(-place.extent // most))  # the fewest that need no more threads
         row = Side((place,), outputs, is_even=place.extent % outputs == 0)

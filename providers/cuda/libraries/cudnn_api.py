@@ -180,11 +180,15 @@ def library() -> ctypes.CDLL:
 
 def call(function: str, *arguments: object) -> None:
     if status := getattr(library(), function)(*arguments):
-        detail = ctypes.create_string_buffer(512)
-        library().cudnnGetLastErrorString(detail, len(detail))
-        cause = detail.value.decode(errors="replace").strip().partition("\n")[0]
-        name = library().cudnnGetErrorString(status).decode()
-        raise StatusError(f"{function} returned {name}" + (f" ({cause})" if cause else ""))
+        raise _failure(function, status)
+
+
+def _failure(function: str, status: int) -> StatusError:
+    detail = ctypes.create_string_buffer(512)
+    library().cudnnGetLastErrorString(detail, len(detail))
+    cause = detail.value.decode(errors="replace").strip().partition("\n")[0]
+    name = library().cudnnGetErrorString(status).decode()
+    return StatusError(f"{function} returned {name}" + (f" ({cause})" if cause else ""))
 
 
 def create_handle() -> int:
@@ -233,11 +237,14 @@ class Descriptor(Owned):
     def _set(self, attribute: Attribute, values: Sequence[Any]) -> None:
         if not values:
             return
-        if attribute.value_type is ValueType.BACKEND_DESCRIPTOR:
-            self._refers_to.extend(values)
+        value_type = attribute.value_type
+        if value_type is ValueType.BACKEND_DESCRIPTOR:
+            self._refers_to += values
             values = [descriptor.ptr for descriptor in values]
-        array = _array_type(attribute, len(values))(*values)
-        call("cudnnBackendSetAttribute", self.ptr, attribute, attribute.value_type, len(values), array)
+        array = (_C_TYPES.get(value_type, c_int) * len(values))(*values)
+        # Not through `call`: a new shape comes here some forty times for each convolution.
+        if status := library().cudnnBackendSetAttribute(self.ptr, attribute, value_type, len(values), array):
+            raise _failure("cudnnBackendSetAttribute", status)
 
 
 def _array_type(attribute: Attribute, length: int) -> Any:

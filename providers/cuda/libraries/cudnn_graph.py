@@ -173,7 +173,7 @@ def _tensor(unique_id: int, shape: tuple[int, ...], data_type: DataType, *, virt
             Attribute.TENSOR_DIMENSIONS: shape,
             Attribute.TENSOR_STRIDES: _channels_last_strides(shape),
             Attribute.TENSOR_BYTE_ALIGNMENT: _ALIGNMENT_BYTES,
-            Attribute.TENSOR_IS_VIRTUAL: virtual,
+            Attribute.TENSOR_IS_VIRTUAL: virtual or (),  # each attribute costs a call, and false is the default
         },
     )
 

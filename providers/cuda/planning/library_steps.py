@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import enum
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
 from onnx_gpu.device.arena import ALIGNMENT
 from onnx_gpu.device.device import Device
-from onnx_gpu.providers.cuda.libraries.caches import remembered
 from onnx_gpu.providers.cuda.libraries.cublaslt import plan_gemm
 from onnx_gpu.providers.cuda.libraries.cudnn import plan_conv
-from onnx_gpu.providers.cuda.libraries.planner import Problem
 from onnx_gpu.providers.cuda.libraries.problems import Activation, ConvProblem, GemmProblem, MatrixLayout
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all
 from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last
@@ -38,7 +35,7 @@ class BoundCall(NamedTuple):
     """`operands` gives a buffer and a byte offset for each address that the plan's `prepare` takes."""
 
     plan: Any  # a GemmPlan or a ConvPlan
-    operands: Operands  # shared between bindings, so never changed
+    operands: Operands
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +48,12 @@ class Matrices:
     transposed: bool
     batch_stride: Index
 
-    @property
-    def sizes(self) -> tuple[Index, Index, Index]:
-        """The offset in bytes, the leading dimension and the batch stride."""
-        return self.offset * self.buffer.dtype.itemsize, self.leading, self.batch_stride
+    def bind(self, evaluate: Evaluate) -> tuple[MatrixLayout, tuple[Buffer, int]]:
+        """The layout, and the buffer with a byte offset."""
+        offset = evaluate(self.offset) * self.buffer.dtype.itemsize
+        alignment = math.gcd(offset, ALIGNMENT)
+        layout = MatrixLayout(evaluate(self.leading), self.transposed, evaluate(self.batch_stride), alignment)
+        return layout, (self.buffer, offset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,29 +94,31 @@ class GemmCall:
         return range(rank)
 
     def bind(self, evaluate: Evaluate, device: Device) -> BoundCall:
-        form, symbolic, operands = self._unbound
-        problem, a_offset, b_offset = _gemm_problem(form, *map(evaluate, symbolic))
-        if a_offset or b_offset:
-            operands = operands | {"a": (self.a.buffer, a_offset), "b": (self.b.buffer, b_offset)}
-        return BoundCall(plan_gemm(problem, device), operands)
-
-    @functools.cached_property
-    def _unbound(self) -> tuple[_Form[GemmProblem], tuple[Index, ...], Operands]:
+        batch, m, n, k = evaluate(self.batch), evaluate(self.m), evaluate(self.n), evaluate(self.k)
+        (a, a_place), (b, b_place) = self.a.bind(evaluate), self.b.bind(evaluate)
+        # With no stride for a lone batch, a result has the descriptor that its reader has for it.
+        dense = MatrixLayout(n, False, m * n if batch > 1 else 0)
         problem = GemmProblem(
             self.a.buffer.dtype,
-            *(0, 0, 0, 0),
-            a=MatrixLayout(0, self.a.transposed),
-            b=MatrixLayout(0, self.b.transposed),
-            out=MatrixLayout(0),
-            c=MatrixLayout(0) if self.c else None,
-            alpha=self.alpha,
-            beta=self.beta,
-            bias=self.bias is not None,
-            activation=self.activation,
-            allow_tf32=self.allow_tf32,
+            batch,
+            m,
+            n,
+            k,
+            a,
+            b,
+            dense,
+            dense if self.c else None,
+            self.alpha,
+            self.beta,
+            self.bias is not None,
+            self.activation,
+            self.allow_tf32,
         )
-        operands = _whole(a=self.a.buffer, b=self.b.buffer, c=self.c, bias=self.bias, out=self.out)
-        return *_split(problem, (self.batch, self.m, self.n, self.k, *self.a.sizes, *self.b.sizes)), operands
+        return BoundCall(plan_gemm(problem, device), {"a": a_place, "b": b_place, **self._whole_operands})
+
+    @functools.cached_property
+    def _whole_operands(self) -> Operands:
+        return _whole(c=self.c, bias=self.bias, out=self.out)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,14 +162,17 @@ class ConvCall:
         return channels_last(rank)
 
     def bind(self, evaluate: Evaluate, device: Device) -> BoundCall:
-        form, symbolic, operands = self._unbound
-        return BoundCall(plan_conv(_conv_problem(form, *map(evaluate, symbolic)), device), operands)
-
-    @functools.cached_property
-    def _unbound(self) -> tuple[_Form[ConvProblem], tuple[Index, ...], Operands]:
+        x_shape, w_shape, y_shape, pads_before, pads_after = (
+            tuple(map(evaluate, sizes))
+            for sizes in (self.x_shape, self.w_shape, self.y_shape, self.pads_before, self.pads_after)
+        )
         problem = ConvProblem(
             self.x.dtype,
-            *((), (), (), (), ()),
+            x_shape,
+            w_shape,
+            y_shape,
+            pads_before,
+            pads_after,
             self.strides,
             self.dilations,
             self.groups,
@@ -178,8 +182,8 @@ class ConvCall:
             relu=self.relu,
             allow_tf32=self.allow_tf32,
         )
-        sizes = *self.x_shape, *self.w_shape, *self.y_shape, *self.pads_before, *self.pads_after
-        return *_split(problem, sizes), _whole(x=self.x, w=self.w, y=self.out, residual=self.residual, bias=self.bias)
+        operands = _whole(x=self.x, w=self.w, y=self.out, residual=self.residual, bias=self.bias)
+        return BoundCall(plan_conv(problem, device), operands)
 
 
 class PointwiseCall(ConvCall):
@@ -212,47 +216,6 @@ class PointwiseCall(ConvCall):
 
 
 LibraryCall: TypeAlias = GemmCall | ConvCall
-
-
-class _Form(Generic[Problem]):
-    """A problem less its sizes, and those of them that are static. Like layers share one, and so each problem too."""
-
-    def __init__(self, problem: Problem, sizes: tuple[int | None, ...]) -> None:
-        self.problem: Problem = problem
-        self._sizes = sizes
-
-    def sizes(self, dynamic: Sequence[int]) -> list[int]:
-        remaining = iter(dynamic)
-        return [next(remaining) if size is None else size for size in self._sizes]
-
-
-_shared_form = remembered(_Form)
-
-
-def _split(problem: Problem, sizes: Sequence[Index]) -> tuple[_Form[Problem], tuple[Index, ...]]:
-    """A call's form, and the sizes that the form lacks."""
-    static = tuple(size if isinstance(size, int) else None for size in sizes)
-    return _shared_form(problem, static), tuple(size for size in sizes if not isinstance(size, int))
-
-
-@remembered
-def _gemm_problem(form: _Form[GemmProblem], *dynamic: int) -> tuple[GemmProblem, int, int]:
-    """The problem, and the byte offsets of its a and b."""
-    batch, m, n, k, a_offset, a_leading, a_stride, b_offset, b_leading, b_stride = form.sizes(dynamic)
-    blank = form.problem
-    a = MatrixLayout(a_leading, blank.a.transposed, a_stride if batch > 1 else 0, math.gcd(a_offset, ALIGNMENT))
-    b = MatrixLayout(b_leading, blank.b.transposed, b_stride if batch > 1 else 0, math.gcd(b_offset, ALIGNMENT))
-    dense = MatrixLayout(n, False, m * n if batch > 1 else 0)
-    scaling_and_epilogue = blank.alpha, blank.beta, blank.bias, blank.activation, blank.allow_tf32
-    problem = GemmProblem(blank.dtype, batch, m, n, k, a, b, dense, blank.c and dense, *scaling_and_epilogue)
-    return problem, a_offset, b_offset
-
-
-@remembered
-def _conv_problem(form: _Form[ConvProblem], *dynamic: int) -> ConvProblem:
-    sizes, spatial = iter(form.sizes(dynamic)), len(form.problem.strides)
-    x, w, y, before, after = (tuple(itertools.islice(sizes, count)) for count in (spatial + 2,) * 3 + (spatial,) * 2)
-    return form.problem._replace(x_shape=x, w_shape=w, y_shape=y, pads_before=before, pads_after=after)
 
 
 def _present(*buffers: Buffer | None) -> tuple[Buffer, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tests.emulator.libraries.operands import Operand
-from tests.emulator.libraries.stand_in import Gpu, StandIn, check_operands, require
+from tests.emulator.libraries.stand_in import Gpu, LibraryMisuse, StandIn, check_operands, require
 
 _STATUS_INVALID_VALUE, _STATUS_NOT_SUPPORTED = 7, 15
 _R_32F, _R_64F, _R_16F, _R_8I, _R_32I, _R_16BF = 0, 1, 2, 3, 10, 14
@@ -55,6 +55,12 @@ class _Layout(NamedTuple):
     def shape(self, transposed: int = 0) -> tuple[int, int]:
         return (self.columns, self.rows) if transposed else (self.rows, self.columns)
 
+    def check(self) -> None:
+        require(self.order == 0, "a matrix is not column-major, which the epilogues need")
+        require(all(0 < size < 2**31 for size in (*self.shape(), self.batch)), "a matrix has a bad size")
+        require(self.leading >= self.rows, "a matrix has a leading dimension below its number of rows")
+        require(self.batch_stride >= 0, "a matrix has a negative batch stride")
+
     def operand(self, address: int, alignment: int, transposed: int = 0) -> Operand:
         strides = (self.leading, 1) if transposed else (1, self.leading)
         shape = self.batch if self.batch_stride else 1, *self.shape(transposed)
@@ -77,13 +83,12 @@ class _Problem(NamedTuple):
 
     def check(self) -> None:
         """The descriptors accept nearly anything; the real library would object only on a device."""
-        for name, layout in zip("ABCD", (self.a, self.b, self.c, self.d), strict=True):
-            require(layout.order == 0, f"{name} is not column-major, which the epilogues need")
-            require(all(0 < size < 2**31 for size in (*layout.shape(), layout.batch)), f"{name} has a bad size")
-            require(layout.leading >= layout.rows, f"{name} has a leading dimension below its {layout.rows} rows")
-            require(layout.batch_stride >= 0, f"{name} has a negative batch stride")
-            data_type = _R_8I if self.d.data_type == _R_32I and name in "AB" else self.d.data_type
-            require((layout.data_type, layout.batch) == (data_type, self.d.batch), f"{name} does not suit D")
+        inputs = _R_8I if self.d.data_type == _R_32I else self.d.data_type
+        require(
+            (self.a.data_type, self.b.data_type, self.c.data_type) == (inputs, inputs, self.d.data_type),
+            "the types disagree",
+        )
+        require(self.a.batch == self.b.batch == self.c.batch == self.d.batch, "the batch counts disagree")
         require(self.d.batch == 1 or self.d.batch_stride, "every batch writes the same D")
         require({self.transpose_a, self.transpose_b} <= {0, 1}, "an operation is neither N nor T")
         (m, k), (k_of_b, n) = self.a.shape(self.transpose_a), self.b.shape(self.transpose_b)
@@ -258,14 +263,17 @@ class CublasLtStandIn(StandIn):
     def _read_layout(self, layout: int) -> _Layout:
         state = ctypes.string_at(layout, _LAYOUT_BYTES)
         if state not in self._layouts:
-            self._layouts[state] = _Layout(*(_read(self._get_layout, layout, *each) for each in _LAYOUT_ATTRIBUTES))
+            fresh = _Layout(*(_read(self._get_layout, layout, *each) for each in _LAYOUT_ATTRIBUTES))
+            fresh.check()
+            self._layouts[state] = fresh
         return self._layouts[state]
 
 
 def _read(getter: Any, descriptor: int, attribute: int, c_type: Any) -> int:
     value = c_type()
     status = getter(descriptor, attribute, ctypes.byref(value), ctypes.sizeof(value), ctypes.byref(c_size_t()))
-    require(status == 0, f"{getter.__name__} returned {status} for attribute {attribute}")
+    if status:
+        raise LibraryMisuse(f"{getter.__name__} returned {status} for attribute {attribute}")
     return value.value
 
 

@@ -53,7 +53,7 @@ class StandIn:
     def replace(self, name: str, method: Callable[..., int | None], *parameters: Any) -> None:
         def guarded(*arguments: Any) -> int:
             try:
-                return method(*(argument or 0 for argument in arguments)) or 0  # ctypes gives None for NULL
+                return method(*[argument or 0 for argument in arguments]) or 0  # ctypes gives None for NULL
             except Exception as fault:  # ctypes would print it, and return an arbitrary status
                 self.gpu.report_fault(fault)
                 return self.fault_status
