@@ -35,7 +35,9 @@ class FeedChecker:
             return None
         shapes = tuple([array.shape for array in arrays])
         if shapes not in self._accepted_shapes:
-            self.check(feed)
+            for argument, shape in zip(self._inputs, shapes, strict=True):
+                if argument._shape is not None:
+                    _check_shape(argument, argument._shape, shape)
             if len(self._accepted_shapes) >= _REMEMBERED_SHAPES:
                 self._accepted_shapes.clear()
             self._accepted_shapes.add(shapes)

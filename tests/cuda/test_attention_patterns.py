@@ -149,7 +149,7 @@ def test_a_look_alike_is_left_alone(case):
 
 STILL_RIGHT = {
     "queries scaled for each depth": f"{KEYS}  a = Mul (q, per_depth)  s = MatMul (a, kt)  p = Softmax (s)  {MIX}",
-    "a number divided by the keys": f"{KEYS}  e = Exp (kt)  b = Div (half, e)  s = MatMul (q, b)  p = Softmax (s)  {MIX}",
+    "divided by the keys": f"{KEYS}  e = Exp (kt)  b = Div (half, e)  s = MatMul (q, b)  p = Softmax (s)  {MIX}",
     "values scaled": f"{SCORES}  p = Softmax (s)  b = Mul (v, cap)  y = MatMul (p, b)",
     "scores rectified": f"{SCORES}  m = Relu (s)  p = Softmax (m)  {MIX}",
     "scores of two products": f"{SCORES}  t = MatMul (v, kt)  m = Add (s, t)  p = Softmax (m)  {MIX}",
@@ -159,7 +159,7 @@ STILL_RIGHT = {
         k2 = Slice (k, first, third, second)  kr = Concat <axis = 1> (k2, k2)
         v2 = Slice (v, first, third, second)  vr = Concat <axis = 1> (v2, v2)
         kt = Transpose <perm = [0, 1, 3, 2]> (kr)  s = MatMul (q, kt)  p = Softmax (s)  y = MatMul (p, vr)""",
-    "one head's weights for all": f"{SCORES}  one_head = Slice (s, first, second, second)  p = Softmax (one_head)  {MIX}",
+    "one head for all": f"{SCORES}  one_head = Slice (s, first, second, second)  p = Softmax (one_head)  {MIX}",
 }
 
 

@@ -256,3 +256,32 @@ def test_ever_larger_feeds_do_not_pile_up_memory_and_shrinking_frees_the_pinned_
     assert pinned.stats().reserved_bytes < 130 << 20  # the sizes add up to 420 MiB
     settled_stats()
     assert pinned.stats().reserved_bytes < 40 << 20
+
+
+def test_once_lengths_keep_changing_neighbours_share_a_graph(emulator):
+    session, oracle = open_session(encoder(), CUDA), open_session(encoder(), CPU, optimize=False)
+    for length in (64, 20, 21, 22, 40, 41):
+        session.run(None, encoder_feed(1, length))
+    for length in (33, 63, 50, 34):
+        feed, submissions = encoder_feed(1, length), emulator.submissions
+        assert_same(session.run(None, feed), oracle.run(None, feed), atol=1e-5)
+        assert emulator.submissions == submissions + 1
+    assert cuda_part(session)["captures"] == 1
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t = Transpose (e)  y = MatMul (t, e)",  # the length is summed over
+        "t = Transpose (e)  y = MatMul (e, t)",  # it counts the columns too
+        "n = Shape <end = 1> (x)  part = Slice (table, start, n)  p = MatMul (part, w)  y = Add (p, e)",
+        "p = MatMul (e, w)  y = ReduceSum (p, start)",
+    ],
+)
+def test_spare_rows_never_reach_a_result(nodes):
+    constants = {"w": random_array((8, 8)), "table": random_array((15, 8)), "start": [0]}
+    model = parse_model(f"g (float[n, 8] x) => (y) {{ e = Tanh (x)  {nodes} }}", **constants)
+    session, oracle = open_session(model, CUDA), open_session(model, CPU, optimize=False)
+    for length in (5, 6, 7, 9, 15, 13, 10, 11):
+        feed = {"x": random_array((length, 8))}
+        assert_same(session.run(None, feed), oracle.run(None, feed), atol=1e-5)

@@ -13,10 +13,12 @@ from tests.properties.settings import examples
 @given(st.randoms(use_true_random=True))
 def test_buffers_that_are_alive_together_never_share_a_byte_at_any_sizes(random):
     lives = [Lifetime(first, first + random.choice([0, 1, 1, 2, 9])) for first in random.choices(range(20), k=25)]
-    planner = SlabPlanner(lives)
+    kinds = random.choices(range(random.choice([3, 25])), k=len(lives))
+    planner = SlabPlanner(lives, kinds)
     for _ in range(4):
-        sizes = [random.choice([0, 1, 300, 4096, 100_000]) for _ in lives]
-        offsets, nbytes, peak = planner.lay_out(sizes)
+        by_kind = random.choices([0, 1, 300, 4096, 100_000], k=25)
+        sizes = [by_kind[kind] for kind in kinds]
+        (offsets, nbytes), peak = planner.lay_out(by_kind), planner.peak_live_bytes(by_kind)
         assert all(offset % 256 == 0 and offset + size <= nbytes for offset, size in zip(offsets, sizes, strict=True))
         alive = [[at for at, life in enumerate(lives) if life.first <= time <= life.last] for time in range(30)]
         assert peak == max(sum(sizes[at] for at in buffers) for buffers in alive)

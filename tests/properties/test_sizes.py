@@ -84,8 +84,8 @@ def test_wherever_its_guards_hold_a_symbolic_result_equals_the_plain_one(geometr
             symbolic = geometry(*(guards.new_symbol(position, size) for position, size in enumerate(example)))
         except ValueError:
             continue
-        assert guards.hold(example)
-        for sizes in filter(guards.hold, runs):
+        assert guards.compiled()(example)
+        for sizes in filter(guards.compiled(), runs):
             assert [evaluate(size, sizes, {}) for size in symbolic] == list(geometry(*sizes))
             reused += sizes != example
     assert reused > len(runs)
@@ -94,4 +94,4 @@ def test_wherever_its_guards_hold_a_symbolic_result_equals_the_plain_one(geometr
 def test_taking_the_value_of_a_size_pins_it():
     guards = Guards()
     assert int(guards.new_symbol(0, 5) * 2) == 10
-    assert [size for size in range(9) if guards.hold([size])] == [5]
+    assert [size for size in range(9) if guards.compiled()([size])] == [5]

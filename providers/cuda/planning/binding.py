@@ -70,6 +70,12 @@ class Binding:
     def nbytes(self, buffer: Buffer) -> int:
         return self.evaluate(buffer.size) * buffer.dtype.itemsize
 
+    def room_of(self, buffer: Buffer) -> int:
+        """The bytes that a library may touch, which are more than `nbytes` where it is given spare rows."""
+        if buffer.kind != "activation":
+            return self.nbytes(buffer)
+        return self.layout.room.nbytes[self.plan.activation_sizes.index(buffer.nbytes)]
+
     def host_output(self, output: Output) -> NDArray[Any]:
         assert output.values is not None
         if output.values.dtype != object:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from onnx_gpu.device.device import Device
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
-from onnx_gpu.providers.cuda.planning.library_steps import BoundCall, LibraryCall
+from onnx_gpu.providers.cuda.planning.library_steps import BoundCall, GemmCall, LibraryCall
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
@@ -26,6 +26,7 @@ class CallGroups:
         self.buffers_of: dict[LibraryCall, dict[str, Buffer]] = {}
         numbers: dict[Hashable, int] = {}
         asked: list[Index] = []
+        exact: set[Index] = set()
 
         def evaluate(size: Index) -> int:
             asked.append(size)
@@ -39,6 +40,10 @@ class CallGroups:
             except LibraryRefusal as refusal:
                 refusals.append((call, refusal))
                 continue
+            roles = asked[start:]
+            if isinstance(call, GemmCall) and call.batch == 1:
+                roles.remove(call.m)
+            exact.update(roles)
             offsets = tuple((name, offset) for name, (_, offset) in bound.operands.items())
             number = self.group_of[call] = numbers.setdefault((bound.plan, offsets, *asked[start:]), len(numbers))
             if number == len(self._members):
@@ -48,6 +53,8 @@ class CallGroups:
         if refusals:
             raise CallsRefused(refusals)
         self.sizes = list(dict.fromkeys(size for size in asked if isinstance(size, Polynomial)))
+        # A size that only counts a product's rows may be overstated, since no row affects another.
+        self.counts_rows = [size not in exact for size in self.sizes]
 
     def bind(self, values: Sequence[int]) -> list[BoundCall]:
         """The first call of each group, given the values of `sizes`."""

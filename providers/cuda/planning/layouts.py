@@ -7,6 +7,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from onnx_gpu.device.device import Device
+from onnx_gpu.device.arena import align
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
 from onnx_gpu.providers.cuda.planning.library_steps import BoundCall
 from onnx_gpu.providers.cuda.planning.memory_plan import SlabLayout
@@ -24,6 +25,11 @@ _FREE_BYTES = 4 << 20  # too little to count as waste
 _FREE_BLOCKS = 256  # likewise, for each grid
 _MAX_ROOMY_LAYOUTS = 16
 
+# Once this many shapes have come, a length is rounded up to the first of these steps that adds few enough rows.
+_SHAPES_BEFORE_PADDING = 4
+_LENGTH_STEPS = (32, 16, 8, 4, 2)
+_FREE_ROWS, _PADDED_SHARE, _MOST_PADDED_ROWS = 32, 1 / 8, 256
+
 
 class Needs(NamedTuple):
     library_sizes: tuple[int, ...]
@@ -40,23 +46,33 @@ class Layout:
 
 
 class Layouts:
-    """A layout is exact, unless sizes grow that no library sees, as a key/value cache does. Then it leaves room."""
+    """A layout is exact, but for two cases in which one with room to spare serves many shapes.
+
+    Sizes that no library sees may grow, as a key/value cache does. And lengths may keep changing, as an encoder's do,
+    where libraries see only the number of rows: they then multiply a few more, which nothing reads.
+    """
 
     def __init__(self, plan: Plan, calls: CallGroups, device: Device, most_spare_bytes: int) -> None:
         self._plan, self._calls, self._most_spare_bytes = plan, calls, most_spare_bytes
         self._evaluate = compile_sizes((calls.sizes, plan.activation_sizes, [blocks for blocks, _ in plan.grids]))
         self._block_limits = [block_limit(device, threads) for _, threads in plan.grids]
-        self._exact: WeakValueDictionary[Needs, Layout] = WeakValueDictionary()
+        self._by_room: WeakValueDictionary[Needs, Layout] = WeakValueDictionary()
         self._roomy: deque[Layout] = deque(maxlen=_MAX_ROOMY_LAYOUTS)
+        self._first_sizes: Sequence[int] = ()
+        self._shape_count = 0
         self._latest: tuple[Sequence[int], Layout] | None = None
 
     def layout_for(self, sizes: Sequence[int]) -> Layout:
         needs = self._needs(sizes)
-        layout = self._roomy_enough(needs) or self._grown(sizes, needs) or self._exact.get(needs)
+        layout = self._roomy_enough(needs) or self._grown(sizes, needs)
+        if layout is None:
+            needs = self._padded(sizes, needs)
+            layout = self._by_room.get(needs)
         if layout is None:
             slab = self._plan.slab_planner.lay_out(needs.nbytes)
-            layout = self._exact[needs] = Layout(needs, slab, self._calls.bind(needs.library_sizes))
-        self._latest = sizes, layout
+            layout = self._by_room[needs] = Layout(needs, slab, self._calls.bind(needs.library_sizes))
+        self._first_sizes, self._latest = self._first_sizes or sizes, (sizes, layout)
+        self._shape_count += 1
         return layout
 
     def _needs(self, sizes: Sequence[int]) -> Needs:
@@ -64,7 +80,8 @@ class Layouts:
         return Needs(library_sizes, nbytes, tuple([max(count, 1) for count in map(min, blocks, self._block_limits)]))
 
     def _roomy_enough(self, needs: Needs) -> Layout | None:
-        fitting = [layout for layout in self._roomy if _holds(layout.room, needs) and self._affords(layout.room, needs)]
+        alike = [layout for layout in self._roomy if layout.room.library_sizes == needs.library_sizes]
+        fitting = [layout for layout in alike if _holds(layout.room, needs) and self._affords(layout.room, needs)]
         return min(fitting, key=lambda layout: (layout.slab.nbytes, layout.room.blocks), default=None)
 
     def _grown(self, sizes: Sequence[int], needs: Needs) -> Layout | None:
@@ -76,12 +93,35 @@ class Layouts:
         for least in _LEAST_CAPACITIES:
             pairs = zip(sizes, earlier_sizes, strict=True)
             room = self._room([size if size == before else _capacity(size, least) for size, before in pairs], needs)
+            if room == needs:  # what grows is only read by kernels, as a loop's counter is
+                return None
             if room and self._affords(room, needs):
                 layout = Layout(room, self._plan.slab_planner.lay_out(room.nbytes), earlier.calls)
                 layout.has_run = earlier.has_run  # its kernels and library plans have, so it can be captured at once
                 self._roomy.append(layout)
                 return layout
         return None
+
+    def _padded(self, sizes: Sequence[int], needs: Needs) -> Needs:
+        if self._shape_count < _SHAPES_BEFORE_PADDING or not any(self._calls.counts_rows):
+            return needs
+        varying = [size if size != first else 0 for size, first in zip(sizes, self._first_sizes, strict=True)]
+        length = max(varying)
+        for step in _LENGTH_STEPS if length > 0 else ():
+            rounded = align(length, step)
+            capacities = [rounded if own == length else size for size, own in zip(sizes, varying, strict=True)]
+            if self._plan.guards_hold(capacities) and self._only_adds_rows(room := self._needs(capacities), needs):
+                return room
+        return needs
+
+    def _only_adds_rows(self, room: Needs, needs: Needs) -> bool:
+        for counts_rows, given, needed in zip(
+            self._calls.counts_rows, room.library_sizes, needs.library_sizes, strict=True
+        ):
+            allowed = max(_FREE_ROWS, min(needed * _PADDED_SHARE, _MOST_PADDED_ROWS)) if counts_rows else 0
+            if not 0 <= given - needed <= allowed:
+                return False
+        return _holds(room, needs) and self._affords(room, needs)
 
     def _room(self, capacities: Sequence[int], needs: Needs) -> Needs | None:
         """The capacities may break the plan's guards, and a size may shrink as they grow."""
@@ -101,11 +141,7 @@ class Layouts:
 
 
 def _holds(room: Needs, needs: Needs) -> bool:
-    return (
-        room.library_sizes == needs.library_sizes
-        and all(map(operator.ge, room.nbytes, needs.nbytes))
-        and all(map(operator.ge, room.blocks, needs.blocks))
-    )
+    return all(map(operator.ge, room.nbytes + room.blocks, needs.nbytes + needs.blocks))
 
 
 def _capacity(size: int, least: int) -> int:

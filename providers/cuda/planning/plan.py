@@ -76,7 +76,7 @@ class Plan:
                 self.draw_slots.setdefault(parameter, []).append(slot)
 
     @functools.cached_property
-    def _guards_hold(self) -> Callable[[Sequence[int]], bool]:
+    def guards_hold(self) -> Callable[[Sequence[int]], bool]:
         return self.guards.compiled()
 
     @property
@@ -88,7 +88,7 @@ class Plan:
         return [step for step in self.steps if not isinstance(step, Kernel)]
 
     def serves(self, signature: Signature) -> bool:
-        return signature.structure == self.structure and self._guards_hold(signature.sizes)
+        return signature.structure == self.structure and self.guards_hold(signature.sizes)
 
     def _write_live_steps(self, builder: Builder) -> list[Step]:
         """From the outputs backwards, so that a store which nothing loads is never written."""

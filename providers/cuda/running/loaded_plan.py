@@ -56,7 +56,7 @@ class LoadedPlan:
             found = [
                 Region(
                     external[buffer] if buffer in external else addresses[self._places[buffer]],
-                    binding.nbytes(buffer),
+                    binding.nbytes(buffer) if isinstance(step, Kernel) else binding.room_of(buffer),
                     buffer in step.reads,
                     buffer in step.writes,
                 )

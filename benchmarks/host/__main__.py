@@ -1,0 +1,55 @@
+"""`python -m benchmarks.host [ROW...]`, on the models that `make test-models` builds."""
+
+import argparse
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.host import measurements
+from benchmarks.host.stubs import StubbedDevice
+from benchmarks.results import format_table, results_path, save_json
+from tests.emulator import install
+
+
+class Row(NamedTuple):
+    measure: Callable[[], measurements.Times]
+    against: str = ""
+    target: float | None = None  # the most that our time may be, over the other
+
+
+ROWS = {
+    "minilm-replayed": Row(measurements.replayed_minilm, "onnxruntime's run of one node", 3),
+    "minilm-first-seen": Row(measurements.first_seen_minilm, "an uncaptured run at a known shape", 3),
+    "ocr6_det-first-seen": Row(measurements.first_seen_detector, "planning every convolution afresh", 0.1),
+    "smollm2-decode-step": Row(measurements.decode_step),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.host", description="Time the CUDA provider's Python.")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"one of {', '.join(ROWS)} (default: all)")
+    names = parser.parse_args().rows or list(ROWS)
+    if unknown := [name for name in names if name not in ROWS]:
+        parser.error(f"there is no row {unknown[0]!r}; the rows are {', '.join(ROWS)}")
+
+    stubs = StubbedDevice()
+    install(count_only=True)
+    measurements.open_and_warm_up("ocr6_det")  # both libraries pass their check at first use
+    stubs.take_over()
+
+    lines, results = [["row", "ours, µs", "against", "µs", "ratio", "target", ""]], {}
+    for name in names:
+        row = ROWS[name]
+        ours, against = times = row.measure()
+        results[name] = times._asdict()
+        if against is None or row.target is None:
+            lines.append([name, f"{ours:.1f}", *[""] * 5])
+        else:
+            verdict = "met" if ours <= row.target * against else "missed"
+            compared = [row.against, f"{against:.1f}", f"{ours / against:.3f}", f"{row.target:g}", verdict]
+            lines.append([name, f"{ours:.1f}", *compared])
+    save_json(results_path("host-bench.json"), results)
+    print(format_table(lines))
+
+
+if __name__ == "__main__":
+    main()
