@@ -21,7 +21,8 @@ struct AttentionTiling {
   static constexpr int record_size = ValueRows::width + record_padding;
 
   // Shared memory holds the queries, the keys and the values; and once those are done with, each warp's records.
-  static_assert(((rows + Stages * keys) * KeyRows::pitch + Stages * keys * ValueRows::pitch) * sizeof(T) <= SharedBytes);
+  static constexpr int tile_elements = rows * KeyRows::pitch + Stages * keys * (KeyRows::pitch + ValueRows::pitch);
+  static_assert(tile_elements * sizeof(T) <= SharedBytes);
   static_assert(KeyWarps * rows * record_size * sizeof(float) <= SharedBytes);
 };
 
@@ -37,7 +38,8 @@ template <class Tiling> struct RunningSoftmax {
 
   // Takes in the first `Keys` of `k` and `v`. `logit` takes which of the lane's rows, which key, and their product.
   template <int Keys, class Logit>
-  INLINE void take_in(typename Tiling::KeyRows q, typename Tiling::KeyRows k, typename Tiling::ValueRows v, Logit logit) {
+  INLINE void take_in(typename Tiling::KeyRows q, typename Tiling::KeyRows k, typename Tiling::ValueRows v,
+                      Logit logit) {
     constexpr int KeyTiles = Keys / 8;
     float scores[RowTiles][KeyTiles][4] = {};
     Tiling::Products::score(scores, q, k);
@@ -74,7 +76,8 @@ template <class Tiling> struct RunningSoftmax {
   }
 
  private:
-  template <int KeyTiles, class Change> static INLINE void update(float (&scores)[RowTiles][KeyTiles][4], Change change) {
+  template <int KeyTiles, class Change>
+  static INLINE void update(float (&scores)[RowTiles][KeyTiles][4], Change change) {
 #pragma unroll
     for (int own = 0; own < 2 * KeyTiles; ++own) {
 #pragma unroll
@@ -86,8 +89,8 @@ template <class Tiling> struct RunningSoftmax {
   }
 };
 
-// Calls `finish(row of the result, split, column, part)` for each chunk of each row, over each of `splits` runs of keys.
-// A query sees the keys from `first_key` up to `end_key`, which lie within the tensor and never decrease with the query.
+// Calls `finish(row of the result, split, column, part)` for each chunk of each row, over each split of its keys.
+// A query sees the keys from `first_key` up to `end_key`. Both lie within the tensor, and rise or stay with the query.
 template <class Tiling, class Finish, class Q, class QStart, class K, class KStart, class V, class VStart, class Logit,
           class FirstKey, class EndKey>
 INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart q_start, K k_elements, KStart k_start,
@@ -112,7 +115,8 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
   for (index_t task = blockIdx.x; task < batches * kv_heads * splits * row_tiles; task += gridDim.x) {
     // The last rows go first, since under a causal mask they take longest.
     const index_t first_row = (row_tiles - 1 - unsigned_mod(task, row_tiles)) * Rows, row_count = rows - first_row;
-    const index_t split = unsigned_mod(unsigned_div(task, row_tiles), splits), problem = unsigned_div(task, row_tiles * splits);
+    const index_t split = unsigned_mod(unsigned_div(task, row_tiles), splits);
+    const index_t problem = unsigned_div(task, row_tiles * splits);
     const index_t batch = unsigned_div(problem, kv_heads), kv_head = unsigned_mod(problem, kv_heads);
     // Rows beyond the last repeat it, so that no function is called out of range.
     const auto locate = [&](int row) -> AttentionRow {
@@ -208,7 +212,8 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
 }
 
 // `out` is [batches, queries, heads, value size].
-template <class Tiling, ZeroRows Zeros, class... Problem> INLINE void attention(typename Tiling::T* out, Problem... problem) {
+template <class Tiling, ZeroRows Zeros, class... Problem>
+INLINE void attention(typename Tiling::T* out, Problem... problem) {
   const auto finish = [&](index_t row, index_t, int column, const typename Tiling::Part& part) {
     part.template finish<Tiling::value_size, Zeros>(out + row * Tiling::value_size, column);
   };
@@ -216,7 +221,8 @@ template <class Tiling, ZeroRows Zeros, class... Problem> INLINE void attention(
 }
 
 // For few rows and many keys. `records` is [batches, queries, heads, splits], for `merge_attention`.
-template <class Tiling, class... Problem> INLINE void split_attention(float* records, index_t splits, Problem... problem) {
+template <class Tiling, class... Problem>
+INLINE void split_attention(float* records, index_t splits, Problem... problem) {
   const auto finish = [&](index_t row, index_t split, int column, const typename Tiling::Part& part) {
     part.template store<Tiling::ValueRows::width>(records + (row * splits + split) * Tiling::record_size, column);
   };

@@ -88,8 +88,10 @@ INLINE void merge_attention(T* out, const float* records, index_t rows, index_t 
     Part part{lowest_peak};
     if (column < Size) {
 #pragma unroll 4
-      for (index_t split = lane / 4; split < splits; split += 8)
-        part.merge(Part::template load<RowWidth>(records + (row * splits + split) * (RowWidth + record_padding), column));
+      for (index_t split = lane / 4; split < splits; split += 8) {
+        const float* record = records + (row * splits + split) * (RowWidth + record_padding);
+        part.merge(Part::template load<RowWidth>(record, column));
+      }
     }
 #pragma unroll
     for (int distance = 4; distance < 32; distance *= 2) part.merge(part.in_lane_across(distance));

@@ -118,7 +118,8 @@ struct StrictProducts {
         for (int n = 0; n < (Size + 7) / 8; ++n) {
           const Pack<T, 2> pair = load_pack<2>(v.at(own / 2 * 8 + owner * 2 + own % 2, 8 * n + threadIdx.x % 4 * 2));
 #pragma unroll
-          for (int at = 0; at < 4 * RowTiles; ++at) sums[at / 4][n][at % 4] += weight[at / 2] * widen(pair.lane[at % 2]);
+          for (int at = 0; at < 4 * RowTiles; ++at)
+            sums[at / 4][n][at % 4] += weight[at / 2] * widen(pair.lane[at % 2]);
         }
       }
     }

@@ -12,15 +12,19 @@ template <class T, int Size> struct SharedRows {
   static INLINE uint32_t offset(int rows, int columns) { return (rows * pitch + columns) * sizeof(T); }
   INLINE SharedRows from(int row) const { return {at(row)}; }
 
-  // Calls `visit(row, column)` for this thread's chunks of the first `Rows`. A thread keeps to one column, so that its
+  // Calls `visit(row, column)` for this thread's chunks of the first `Rows`. A thread keeps to its columns, so that its
   // addresses are a constant apart; any threads left over are idle.
   template <int Rows, int Threads, bool IsUnrolled, class Visit> static INLINE void for_own_chunks(Visit visit) {
-    constexpr int Chunks = width / chunk_size<T>, RowsAtOnce = Threads / Chunks;
-    const int top = threadIdx.x % Threads / Chunks, column = threadIdx.x % Chunks * chunk_size<T>;
+    constexpr int Chunks = width / chunk_size<T>, Across = Chunks < Threads ? Chunks : Threads;
+    constexpr int RowsAtOnce = Threads / Across;
+    const int top = threadIdx.x % Threads / Across, left = threadIdx.x % Across;
     if (top >= RowsAtOnce) return;
 #pragma unroll(IsUnrolled ? Rows : 1)
-    for (int down = 0; down < Rows; down += RowsAtOnce)
-      if (top + down < Rows) visit(top + down, column);
+    for (int down = 0; down < Rows; down += RowsAtOnce) {
+#pragma unroll
+      for (int right = 0; right < Chunks; right += Across)
+        if (top + down < Rows && left + right < Chunks) visit(top + down, (left + right) * chunk_size<T>);
+    }
   }
 };
 

@@ -12,7 +12,7 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
 from onnx_gpu.providers.cuda.ops.layout import concat
-from onnx_gpu.providers.cuda.ops.matrices import matmul, swap_last_axes
+from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.ops.reductions import max_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide
@@ -37,6 +37,7 @@ from onnx_gpu.providers.cuda.values.views import (
     elementwise,
     narrow,
     reshape,
+    swap_last_axes,
     transpose,
     widened,
 )
