@@ -108,7 +108,8 @@ class _Delivery:
 
     def __init__(self, feeds: Sequence[Any], stream: Stream | None) -> None:
         self._stream = stream
-        self._taken = {id(_memory(item)) for feed in feeds for item in (feed if isinstance(feed, list) else [feed])}
+        items = [item for feed in feeds if type(feed) is list for item in feed]
+        self._taken = {*map(id, map(_memory, (*feeds, *items)))}
 
     def deliver(self, value: Any, device_id: int | None) -> Any:
         if isinstance(value, DeviceTensor):

@@ -1,6 +1,7 @@
 """Checks a run's inputs against what the model declares."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,6 @@ from onnx_gpu.graph.types import STRING, ValueType, dtype_name
 from onnx_gpu.model.signature import NodeArg
 from onnx_gpu.tuples import picker
 
-_REMEMBERED_SHAPES = 1024
-
 
 class FeedChecker:
     def __init__(self, required: Sequence[NodeArg], overridable: Sequence[NodeArg], device_id: int | None) -> None:
@@ -23,25 +22,15 @@ class FeedChecker:
         self._required = {argument.name for argument in required} - self._optional.keys()
         self._device_id = device_id
         self._in_order = picker([argument.name for argument in required])
-        self._plain_dtypes = _plain_dtypes(required)
-        self._accepted_shapes: set[tuple[tuple[int, ...], ...]] = set()
+        self._is_ready = {name: _readiness_test(argument, device_id) for name, argument in self._known.items()}
+        self._is_ready_on_host = [_readiness_test(argument, None) for argument in required]
 
     def plain_arrays(self, feed: Mapping[str, Any]) -> tuple[NDArray[Any], ...] | None:
-        """The required inputs in order, if the feed has just those, as arrays that need no conversion."""
-        if type(feed) is not dict or feed.keys() != self._required or self._plain_dtypes is None:
+        """The required inputs in order, if the feed has just those, as arrays that are right as they are."""
+        if type(feed) is not dict or feed.keys() != self._required or self._optional:
             return None
         arrays = self._in_order(feed)
-        if [array.dtype for array in arrays if type(array) is np.ndarray] != self._plain_dtypes:
-            return None
-        shapes = tuple([array.shape for array in arrays])
-        if shapes not in self._accepted_shapes:
-            for argument, shape in zip(self._inputs, shapes, strict=True):
-                if argument._shape is not None:
-                    _check_shape(argument, argument._shape, shape)
-            if len(self._accepted_shapes) >= _REMEMBERED_SHAPES:
-                self._accepted_shapes.clear()
-            self._accepted_shapes.add(shapes)
-        return arrays
+        return arrays if all(map(operator.call, self._is_ready_on_host, arrays)) else None
 
     def check(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The feed with each value in the form that providers take, and None for an optional input left out."""
@@ -49,7 +38,10 @@ class FeedChecker:
             raise TypeError(f"the feed must map input names to values, not be a {type(feed).__name__}")
         if not (self._required <= feed.keys() <= self._known.keys()):
             raise self._wrong_names(feed)
-        return self._optional | {name: self._convert(self._known[name], value) for name, value in feed.items()}
+        return self._optional | {
+            name: value if self._is_ready[name](value) else self._convert(self._known[name], value)
+            for name, value in feed.items()
+        }
 
     def _wrong_names(self, feed: Mapping[str, Any]) -> InvalidArgument:
         if missing := [each for each in self._inputs if each.name in self._required and each.name not in feed]:
@@ -95,10 +87,22 @@ class FeedChecker:
         return tensor
 
 
-def _plain_dtypes(inputs: Sequence[NodeArg]) -> list[np.dtype[Any]] | None:
-    """Their element types, if all are tensors of numbers."""
-    dtypes = [each._type.leaf_dtype for each in inputs if each._type and each._type.kind == "tensor"]
-    return dtypes if len(dtypes) == len(inputs) and STRING not in dtypes else None
+def _readiness_test(argument: NodeArg, device_id: int | None) -> Callable[[Any], bool]:
+    """A quick test for the usual value: numbers of the right type and shape, on the host or on the GPU `device_id`."""
+    wanted, declared = argument._type, argument._shape
+    if wanted is None or wanted.kind != "tensor" or wanted.leaf_dtype == STRING:
+        return lambda value: False
+    dtype, rank = wanted.leaf_dtype, None if declared is None else len(declared)
+    fixed_sizes = picker([axis for axis, size in enumerate(declared or ()) if isinstance(size, int)])
+    sizes = fixed_sizes(declared)
+
+    def is_ready(value: Any) -> bool:
+        if type(value) is np.ndarray or (type(value) is DeviceTensor and value.device_id == device_id):
+            shape = value.shape
+            return value.dtype == dtype and (rank is None or (len(shape) == rank and fixed_sizes(shape) == sizes))
+        return False
+
+    return is_ready
 
 
 def _native(array: NDArray[Any]) -> NDArray[Any]:

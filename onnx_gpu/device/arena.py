@@ -87,8 +87,7 @@ class Block:
         self.last_uses[work.stream_ptr] = work.event._fence
 
     def mark_written(self, work: Work) -> None:
-        self.mark_used(work)
-        self.last_write = work
+        self.last_uses[work.stream_ptr], self.last_write = work.event._fence, work
 
     def __del__(self) -> None:
         # Only a queue is touched: this can run under the arena's lock, or during a capture.

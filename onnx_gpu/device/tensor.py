@@ -25,6 +25,11 @@ class DeviceTensor:
     """
 
     __slots__ = ("__weakref__", "_block", "_device_id", "_dtype", "_offset", "_shape")
+    _block: Block
+    _offset: int
+    _device_id: int
+    _shape: tuple[int, ...]
+    _dtype: np.dtype[Any]
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("make a DeviceTensor with DeviceTensor.from_numpy, .empty or .from_pointer")
@@ -34,12 +39,9 @@ class DeviceTensor:
         cls, block: Block, shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int, offset: int = 0
     ) -> DeviceTensor:
         tensor = cls.__new__(cls)
-        tensor._set(block, shape, dtype, device_id, offset)
+        tensor._block, tensor._offset, tensor._device_id = block, offset, device_id
+        tensor._shape, tensor._dtype = shape, dtype
         return tensor
-
-    def _set(self, block: Block, shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int, offset: int) -> None:
-        self._block, self._offset, self._device_id = block, offset, device_id
-        self._shape, self._dtype = shape, dtype
 
     @classmethod
     def empty(cls, shape: Sequence[int], dtype: DTypeLike, device_id: int = 0) -> DeviceTensor:

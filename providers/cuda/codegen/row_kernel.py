@@ -12,7 +12,7 @@ from onnx_gpu.providers.cuda.codegen.lanes import lane_count, positions, rewrite
 from onnx_gpu.providers.cuda.codegen.printer import Named, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.fusion.loops import main_strides, row_reductions
-from onnx_gpu.providers.cuda.sizes.division import floor_divide
+from onnx_gpu.providers.cuda.sizes.division import floor_divide, ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, multiply_all
 from onnx_gpu.providers.cuda.values.element_types import c_type
 from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
@@ -59,8 +59,8 @@ class _TakeOutReductions(Rewriter):
     """Replaces each reduction by the name of its result, and lists them, inner ones first, over the same columns."""
 
     def __init__(self, reductions: Sequence[Reduction], columns: Sequence[Variable], text: KernelText) -> None:
-        pairs = [pair for reduction in reductions for pair in zip(reduction.over, columns, strict=True)]
-        super().__init__({variable: column.as_index() for variable, column in pairs})
+        column = ravel([each.as_index() for each in columns], [each.extent for each in columns])
+        super().__init__({variable: at for each in reductions for variable, at in positions(each.over, column).items()})
         self._text = text
         self.passes: dict[tuple[str, Scalar], Named] = {}
 

@@ -18,7 +18,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
     Store,
     WrittenKernel,
 )
-from onnx_gpu.providers.cuda.fusion.loops import inherited_order, row_reductions, row_variables
+from onnx_gpu.providers.cuda.fusion.loops import Splits, inherited_order, row_reductions, row_variables
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall, LibraryUse
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
@@ -220,11 +220,12 @@ class Builder:
         axes = self._axes.setdefault(tuple(map(plain, tensor.shape)), new_variables(tensor.shape))
         variables = tuple(variable for variable in axes if variable is not None)
 
-        def expand(inliner: Inliner) -> tuple[Inliner, Scalar, frozenset[Variable] | None]:
+        def expand(inliner: Inliner) -> tuple[Inliner, Scalar, Splits, frozenset[Variable] | None]:
             value = inliner.read(tensor, coordinates(axes))
-            return inliner, value, row_variables(tensor, value, variables)
+            splits = Splits(value, variables)
+            return inliner, value, splits, row_variables(tensor, splits.scalar(value), splits.loops(variables))
 
-        inliner, value, rows = self._fuse([tensor], expand)
+        inliner, value, splits, rows = self._fuse([tensor], expand)
         order = inherited_order(value, axes) if order is None else order
         view = View(buffer, dense_strides(tensor.shape, order))
         if buffer.kind == "activation" and not may_change and example_of(buffer.size) <= _MOST_KEPT_FOR_REUSE:
@@ -232,9 +233,11 @@ class Builder:
             if earlier is not view:
                 return earlier
         main = Store(buffer, view.position(coordinates(axes)), value)
-        loop_order = tuple(variable for axis in order if (variable := axes[axis]) is not None)
-        stores = (main, *_keep_shared_values(inliner, tensor, main, may_change))
-        self.steps.append(FusedKernel(variables, loop_order, rows, stores, self._nodes_of(inliner.inlined)))
+        loop_order = splits.loops([variable for axis in order if (variable := axes[axis]) is not None])
+        stores = tuple(map(splits.store, (main, *_keep_shared_values(inliner, tensor, main, may_change))))
+        self.steps.append(
+            FusedKernel(splits.loops(variables), loop_order, rows, stores, self._nodes_of(inliner.inlined))
+        )
         return view
 
     def _nodes_of(self, tensors: Iterable[Tensor]) -> tuple[ir.Node, ...]:

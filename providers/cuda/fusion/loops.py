@@ -1,9 +1,20 @@
 """Arranges a fused kernel's loops: the order of the axes in memory, and which of them form a row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from onnx_gpu.providers.cuda.fusion.inlining import StoreFirst
-from onnx_gpu.providers.cuda.sizes.polynomial import Variable, coefficients_of, example_of, multiply_all
+from onnx_gpu.providers.cuda.fusion.kernels import Store
+from onnx_gpu.providers.cuda.sizes.division import Quotient
+from onnx_gpu.providers.cuda.sizes.polynomial import (
+    Index,
+    Polynomial,
+    Variable,
+    coefficients_of,
+    exact_quotient,
+    example_of,
+    multiply_all,
+)
+from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count
 
@@ -35,25 +46,71 @@ def row_reductions(values: Sequence[Scalar]) -> list[Reduction]:
     return [node for node in walk(values) if isinstance(node, Reduction) and node.origin is not None]
 
 
+class Splits:
+    """Cuts a loop in two where a reduction serves a whole group of its values, as GroupNorm's does of the channels."""
+
+    def __init__(self, value: Scalar, variables: Sequence[Variable]) -> None:
+        self._parts: dict[Variable, tuple[Variable, Variable]] = {}
+        for leader in row_reductions([value])[:1]:
+            for variable, members in _divided(leader, variables):
+                groups = exact_quotient(variable.extent, members)
+                if groups is not None and variable not in self._parts:
+                    group, member = Variable(groups), Variable(members)
+                    joined = {variable: group.as_index() * members + member.as_index()}
+                    if member not in Rewriter(joined).scalar(leader).variables:
+                        self._parts[variable] = group, member
+        self._rewriter = Rewriter(
+            {
+                whole: group.as_index() * member.extent + member.as_index()
+                for whole, (group, member) in self._parts.items()
+            }
+        )
+
+    def loops(self, variables: Sequence[Variable]) -> tuple[Variable, ...]:
+        return tuple(part for variable in variables for part in self._parts.get(variable, [variable]))
+
+    def scalar(self, value: Scalar) -> Scalar:
+        return self._rewriter.scalar(value) if self._parts else value
+
+    def store(self, store: Store) -> Store:
+        return (
+            Store(store.buffer, self._rewriter.index(store.position), self.scalar(store.value))
+            if self._parts
+            else store
+        )
+
+
+def _divided(reduction: Reduction, variables: Sequence[Variable]) -> Iterator[tuple[Variable, int]]:
+    """Each variable that an index within the reduction divides by a number, and that number."""
+    indices = (index for node in walk([reduction]) for index in node.indices if isinstance(index, Polynomial))
+    for atom in dict.fromkeys(atom for index in indices for atom in index.atoms):
+        if isinstance(atom, Quotient) and isinstance(atom.divisor, int):
+            yield from ((variable, atom.divisor) for variable in variables if atom.dividend == variable.as_index())
+
+
+def _count(variables: Sequence[Variable]) -> Index:
+    return multiply_all(variable.extent for variable in variables)
+
+
 def row_variables(tensor: Tensor, value: Scalar, variables: Sequence[Variable]) -> frozenset[Variable] | None:
     """The variables that pick a row, or None for a kernel with no reduction. The others pick a column.
 
-    All reductions of a row kernel give one value for each row, and run over the same extents as the columns, if there
-    are any. Raises StoreFirst for one that does not.
+    All reductions of a row kernel give one value for each row, and run over as many elements as there are columns, if
+    there are any. Raises StoreFirst for one that does not.
     """
     reductions = row_reductions([value])
     if not reductions:
         return None
     leader = reductions[0]
     rows = frozenset(variables) if leader.origin is tensor else leader.variables.intersection(variables)
-    row_count = multiply_all(variable.extent for variable in variables if variable in rows)
+    row_count = _count([variable for variable in variables if variable in rows])
     columns = [variable for variable in variables if variable not in rows] or leader.over
     for reduction in reductions:
         assert reduction.origin is not None
         fits = (
             reduction.variables == rows
             and element_count(reduction.origin) == row_count
-            and [variable.extent for variable in reduction.over] == [variable.extent for variable in columns]
+            and _count(reduction.over) == _count(columns)
         )
         if not fits and reduction.origin is not tensor:
             raise StoreFirst(reduction.origin)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from onnx_gpu.device.device import Device
 from onnx_gpu.device.arena import align
+from onnx_gpu.device.device import Device
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
 from onnx_gpu.providers.cuda.planning.library_steps import BoundCall
 from onnx_gpu.providers.cuda.planning.memory_plan import SlabLayout

@@ -48,9 +48,9 @@ class Run:
         return tensor.numpy(stream=self.stream) if isinstance(tensor, DeviceTensor) else tensor
 
     def order_after_writers(self, read: Iterable[Block]) -> None:
-        for block in read:
-            if block.last_write:
-                block.last_write.order_before(self.stream)
+        for work in {block.last_write for block in read}:
+            if work:
+                work.order_before(self.stream)
 
     def record_work(
         self,
@@ -62,7 +62,7 @@ class Run:
     ) -> Work:
         """Mark the end of what has been queued, so that its memory, its owners and its fault all wait for it."""
         owners = [block.owner for block in (*read, *written) if block.owner is not None]
-        earlier = (self.last_work, *(block.last_write for block in read))
+        earlier = [self.last_work, *[block.last_write for block in read]]
         work = self.last_work = Work(self.stream, read_fault, keep_alive=owners or None, follows=earlier)
         self.state.end(work, pinned_bytes)
         for block in read:
