@@ -8,7 +8,7 @@ from onnx_gpu.providers.cuda.codegen.lanes import dividing_lanes, values_of, wid
 from onnx_gpu.providers.cuda.codegen.printer import MAX_UNROLLED_TAPS, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.fusion.loops import main_strides
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, multiply_all
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient, example_of, multiply_all
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 
 # With four outputs in a row, a 3x3 window takes half the loads. More would save little, and leave few threads.
@@ -117,7 +117,8 @@ def _side_lanes(variables: Sequence[Variable], elements: Index, widest: int, roo
         return extent  # as for an image's three colours, which make whole accesses with those of the next pixels
     while widest > max(room, 1):
         widest //= 2
-    is_worth_a_guard = not isinstance(extent, int) and printer.text.guards.wrap(elements) > _LARGE_TRANSPOSE
+    is_unknown = not isinstance(extent, int) and exact_quotient(extent, widest) is None
+    is_worth_a_guard = is_unknown and printer.text.guards.wrap(elements) > _LARGE_TRANSPOSE
     return dividing_lanes(printer, extent, widest, may_guard=is_worth_a_guard)
 
 
