@@ -38,7 +38,8 @@ template <class T, bool ColumnMajor, int LanesAcross> struct FloatWeights {
   static constexpr int Across = LanesAcross, Along = 32 / Across;
   static constexpr int Run = ColumnMajor ? Width : Lines, Owned = ColumnMajor ? Lines : Width;
   static constexpr bool NeighboursShareColumns = ColumnMajor;
-  struct Loaded { Pack<T, Width> lines[Lines]; };
+  // In words: a load that may be skipped is otherwise split into halves at once, and the next must wait for it.
+  struct Loaded { Pack<uint32_t, 4> lines[Lines]; };
 
   const T* first;
   index_t stride;
@@ -52,15 +53,20 @@ template <class T, bool ColumnMajor, int LanesAcross> struct FloatWeights {
     for (int i = 0; i < Lines; ++i) {
       const index_t own_column = ColumnMajor ? column + i : column, own_at = ColumnMajor ? at : at + i;
       if ((has_whole_tiles || own_column < n) && (has_whole_spans || own_at < k))
-        loaded.lines[i] = load_pack<Width>(corner + i * stride);
+        loaded.lines[i] = load_pack<4>(reinterpret_cast<const uint32_t*>(corner + i * stride));
     }
     return loaded;
+  }
+
+  static INLINE float element(const Pack<uint32_t, 4>& words, int position) {
+    if constexpr (is_same<T, float>) return __uint_as_float(words.lane[position]);
+    else return widen(T{uint16_t(words.lane[position / 2] >> position % 2 * 16)});
   }
 
   template <int Rows, class Staged>
   INLINE void accumulate(float (&sums)[Rows][Owned], const Loaded& loaded, Staged& x, int start) const {
     add_products<Run>(sums, x, start, [&](int column, int step) {
-      return widen(ColumnMajor ? loaded.lines[column].lane[step] : loaded.lines[step].lane[column]);
+      return ColumnMajor ? element(loaded.lines[column], step) : element(loaded.lines[step], column);
     });
   }
 };

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from onnx_gpu.device import nvrtc
+from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import compile_options
-from onnx_gpu.providers.cuda.planning import binding
 from tests.operators.onnxruntime_oracle import MICROSOFT, random_codes
 from tests.support import BFLOAT16, CUDA, node_model, open_session, parse_model, random_array
 
@@ -99,13 +99,8 @@ def test_packed_weights(k, dtype, bits, block_size, zero_points):
 
 @pytest.mark.parametrize("blocks", [1, 50])
 def test_any_grid_does_all_the_work(monkeypatch, blocks):
-    bind = binding.Binding.__init__
-
-    def with_other_grids(self, *arguments):
-        bind(self, *arguments)
-        self.blocks = dict.fromkeys(self.blocks, blocks)
-
-    monkeypatch.setattr(binding.Binding, "__init__", with_other_grids)
+    launch = Builder.launch
+    monkeypatch.setattr(Builder, "launch", lambda *given, **details: launch(*given, **details | {"blocks": blocks}))
     check_rows(float_product(579, 136, np.float16, False), (1, 3), "matrix_vector_kernel")
     check_rows(packed_product(384, 21, np.float32, 4, 128, None), (1, 6), "packed_matrix_vector_kernel")
 
