@@ -13,11 +13,11 @@ MIN_COSINES = {"fp16": 0.9999, "bf16": 0.993}
 
 
 @pytest.mark.parametrize("precision", MIN_COSINES)
-@pytest.mark.parametrize("name", ["minilm", "bert_dynamo", "resnet50_dynamo", "smollm2_kv", "ocr_cls"])
-def test_the_first_output_keeps_its_direction(name, precision):
+@pytest.mark.parametrize("name", ["minilm", "bert_dynamo", "resnet50_dynamo", "ocr6_det", "smollm2_kv"])
+def test_each_sample_of_the_first_output_keeps_its_direction(name, precision):
     session, feed = open_session(model_path(name), CUDA, precision=precision), read_feeds(name)[0]
     got, want = session.run(None, feed)[0], run_onnxruntime(model_path(name), feed)[0]
-    assert_aligned(got, want, MIN_COSINES[precision])
+    assert_aligned(got.reshape(len(got), -1), want.reshape(len(want), -1), MIN_COSINES[precision])
 
 
 @pytest.mark.parametrize("name", ["minilm", "bert_dynamo", "resnet50_dynamo", "ocr6_det"])

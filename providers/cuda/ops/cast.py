@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from onnx_gpu.graph.types import numpy_dtype
 from onnx_gpu.operators.casts import bit_cast_target, check_round_mode, is_float8
+from onnx_gpu.providers.cuda.ops.pending_products import Product
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import (
@@ -24,7 +25,7 @@ from onnx_gpu.providers.cuda.values.element_types import (
 )
 from onnx_gpu.providers.cuda.values.memory import View, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, clamp, constant, reinterpret, select
-from onnx_gpu.providers.cuda.values.tensor import Tensor, derived_weight, element_count, lazy_ancestry
+from onnx_gpu.providers.cuda.values.tensor import Tensor, derived_weight, element_count, lazy_ancestry, lazy_sources
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, rounded
 
 _FLOAT64_MANTISSA = (1 << 52) - 1
@@ -55,16 +56,21 @@ def _cast_tensor(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Ten
     if x.dtype == FLOAT32 and dtype in (FLOAT16, BFLOAT16) and _is_large_weight(x):
         return _converted_at_upload(x, dtype)
     if not is_float8(dtype):
-        return convert(rounded(x) if _is_computed(x) else x, dtype)
+        return convert(x if _may_be_scores(x) else rounded(x), dtype)
     if dtype == FLOAT8E8M0:
         check_round_mode(round_mode)
         return elementwise(lambda value: _to_power_of_two(value, saturate, round_mode), rounded(x), dtype=dtype)
     return elementwise(lambda value: to_small_float(value, dtype, saturate), rounded(x), dtype=dtype)
 
 
-def _is_computed(x: Tensor) -> bool:
-    """Otherwise it is as precise as its type already, or is a product that attention may yet keep in float32."""
-    return any(tensor.formula and not isinstance(tensor.formula.body, Read) for tensor in lazy_ancestry(x))
+def _may_be_scores(x: Tensor) -> bool:
+    """Whether it is a pending product of two activations. Attention would keep that in float32, where it fits."""
+    if any(each.formula and not isinstance(each.formula.body, Read) for each in lazy_ancestry(x)):
+        return False
+    source, *others = lazy_sources(x)
+    if others or source.view or source.dtype != x.dtype or not isinstance(source.call, Product):
+        return False
+    return not all(each.view and each.view.buffer.kind == "weight" for each in lazy_sources(source.call.right))
 
 
 def _is_large_weight(x: Tensor) -> bool:

@@ -35,6 +35,8 @@ class Choice:
         products = self._products()
         convolved = {value for node in products if has_role(node, roles.CONVOLUTIONS) for value in node.inputs[:1]}
         paired = (value for node in products if not _has_weights(node) for value in floats(node.inputs))
+        operands = (value for node in products for value in floats(node.inputs))
+        self._before_product = flow.upstream(operands, among(roles.MOVES | roles.FEATURE_MAPS))
         self._before_convolution = flow.upstream(floats(convolved), among(roles.MOVES | roles.FEATURE_MAPS))
         self._before_attention = flow.upstream(paired, among(roles.MOVES))
         # What exists in 16 bits. A transformer's residual stream sums matrix products, and never feature maps.
@@ -92,7 +94,9 @@ class Choice:
         if self._results.isdisjoint(given):
             wanted = is_operator(node, "Gather") and _is_large_table(node.inputs[0])
         elif has_role(node, roles.MOVES):
-            wanted = self._results.issuperset(given)
+            # Where only float32 follows, one cast before the moves is better than one after each.
+            is_useful = is_operator(node, "Relu") or not self._before_product.isdisjoint(node.outputs)
+            wanted = is_useful and self._results.issuperset(given)
         else:
             wanted = _is_epilogue(node, given) or self._scales_for_attention(node) or self._maps_features(node)
         return wanted and self._is_safe(node)
