@@ -1,0 +1,77 @@
+"""Launches, captures and planned memory. The emulator must be installed, and may skip its arithmetic."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx_gpu import DeviceTensor, InferenceSession
+from tests.emulator.gpu import EmulatedGpu
+from tests.models.catalog import model_path, read_feeds
+from tests.support import CUDA
+
+MOST_LAUNCHES = {
+    "minilm": 56,
+    "minilm_fused": 56,
+    "bert_dynamo": 108,
+    "bert_ts": 108,
+    "vit_dynamo": 108,
+    "resnet50_dynamo": 60,
+}
+_DECODED_TOKENS = 256
+
+
+class Count(NamedTuple):
+    title: str
+    found: float
+    most: float
+
+
+def open_model(model: str, **options: Any) -> InferenceSession:
+    return InferenceSession(model_path(model), providers=[(CUDA, options)])
+
+
+def only_part(session: InferenceSession) -> dict[str, Any]:
+    (part,) = session.explain()["parts"]
+    return dict(part)
+
+
+def replayed_run(model: str, gpu: EmulatedGpu) -> Iterator[Count]:
+    """The larger count of the two input sets, in the third run of each."""
+    session, counted = open_model(model), []
+    for feed in read_feeds(model):
+        for _ in range(3):
+            before = gpu.launches, gpu.submissions
+            session.run(None, feed)
+        counted.append((gpu.launches - before[0], gpu.submissions - before[1]))
+    launches, submissions = map(max, zip(*counted, strict=True))
+    yield Count(f"{model}: launches in a run", launches, MOST_LAUNCHES[model])
+    yield Count(f"{model}: submissions in a run", submissions, 1)
+
+
+def decoding(gpu: EmulatedGpu) -> Iterator[Count]:
+    """After a prefill, with the cache passed back as device tensors. The first step lowers, and is not replayed."""
+    session, (prefill, step) = open_model("smollm2_kv"), read_feeds("smollm2_kv")
+    names = [argument.name for argument in session.get_inputs() if argument.name.startswith("past")]
+    _, *cache = session.run(None, prefill, device_outputs=True)
+    history = []
+    for _ in range(_DECODED_TOKENS):
+        assert all(isinstance(each, DeviceTensor) for each in cache)
+        _, *cache = session.run(None, step | dict(zip(names, cache, strict=True)), device_outputs=True)
+        step["attention_mask"] = np.pad(step["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
+        history.append((gpu.launches, gpu.submissions, gpu.kernels_loaded))
+    launches, submissions, kernels = np.diff(history, axis=0).max(axis=0).tolist()
+    part = only_part(session)
+    yield Count("smollm2_kv: launches in a step", launches, 345)
+    yield Count("smollm2_kv: submissions in a step", submissions, 1)
+    yield Count("smollm2_kv: kernels loaded in a step", kernels, 0)
+    yield Count("smollm2_kv: lowerings, with the prefill's", part["lowerings"], 2)
+    yield Count(f"smollm2_kv: captures in {_DECODED_TOKENS} steps", part["captures"], 5)
+
+
+def attention_memory() -> Iterator[Count]:
+    """Whisper's length is fixed, so a buffer that grew with its square shows as a multiple of that square."""
+    session, feed = open_model("whisper_enc_dynamo"), read_feeds("whisper_enc_dynamo")[0]
+    length = session.run(None, feed)[0].shape[1]
+    sizes = {region["bytes"] for launch in only_part(session)["launches"] for region in launch["writes"]}
+    yield Count("whisper_enc_dynamo: buffers of length squared", sum(size % length**2 == 0 for size in sizes), 0)
