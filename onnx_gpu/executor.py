@@ -1,5 +1,6 @@
 """Runs a graph's parts in order, and moves tensors between the host and the device."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,10 @@ from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.graph.partitioner import partition, place_nodes
 from onnx_gpu.graph.structure import constant_of
 from onnx_gpu.graph.types import STRING
+from onnx_gpu.options import RunOptions
+from onnx_gpu.profiling import Profiler
 from onnx_gpu.provider import CompiledPart, Part, Provider, RunContext, RunsDirectly
+from onnx_gpu.stopping import raise_if_terminated
 from onnx_gpu.targets import fill_targets
 from onnx_gpu.tuples import picker
 
@@ -57,8 +61,13 @@ class Executor:
         device_id: int | None,
         stream: Stream | None,
         out: Mapping[str, DeviceTensor],
+        run_options: RunOptions | None = None,
+        profiler: Profiler | None = None,
     ) -> list[Any]:
         """The outputs at the `wanted` positions: in `out`, on the GPU `device_id`, or if that is None, on the host."""
+        check_stop = None if run_options is None else functools.partial(raise_if_terminated, run_options)
+        if check_stop:
+            check_stop()
         values = dict(zip(self.inputs, feeds, strict=True)) | self._constant_outputs
         results = [self.outputs[position] for position in wanted]
         targets = {self.outputs[at]: out[self._output_names[at]] for at in wanted if self._output_names[at] in out}
@@ -72,7 +81,7 @@ class Executor:
             ]
             # A target may be an input too, so it is offered only to a stage after which no input is read.
             is_final = bool(targets) and stage is self.stages[-1] and set(results) <= set(stage.part.outputs)
-            context = RunContext(stream, targets if is_final else None)
+            context = RunContext(stream, targets if is_final else None, check_stop, profiler)
             values.update(zip(stage.part.outputs, stage.compiled.run(arguments, on_device, context), strict=True))
             for value in stage.last_reads:
                 del values[value]

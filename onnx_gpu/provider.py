@@ -10,6 +10,8 @@ import onnx_ir as ir
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.graph.structure import captured_values, constant_of
+from onnx_gpu.profiling import Profiler
+from onnx_gpu.stopping import StopCheck
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
@@ -42,11 +44,14 @@ class Part:
 class RunContext:
     """Without a `stream`, a run has finished when it returns. With one, it may only have been queued there.
 
-    A part may write an output to its tensor among the `targets`, and return that, even if it is also an input.
+    A part may write an output to its tensor among the `targets`, and return that, even if it is also an input. It
+    calls `check_stop` between its steps, and in each iteration of a loop.
     """
 
     stream: Stream | None = None
     targets: Mapping[ir.Value, DeviceTensor] | None = None
+    check_stop: StopCheck | None = None
+    profiler: Profiler | None = None
 
 
 class CompiledPart(Protocol):

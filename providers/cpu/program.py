@@ -2,7 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +17,7 @@ from onnx_gpu.graph.types import has_type, type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.seeds import node_seed
-from onnx_gpu.provider import Part
+from onnx_gpu.provider import CPU, Part, RunContext
 from onnx_gpu.providers.cpu.lifetimes import Access, is_fresh, releases
 from onnx_gpu.providers.cpu.plans import is_planner, with_kept_plans
 from onnx_gpu.providers.cpu.precision import HALF_TYPES, is_widening, widened
@@ -23,6 +25,8 @@ from onnx_gpu.providers.cpu.registry import operators
 
 _ABSENT = 0  # the slot that an omitted input reads
 
+# The context of a run that may be stopped or is profiled. Subgraphs find it here, so that no step has to pass it on.
+_watched: ContextVar[RunContext | None] = ContextVar("watched", default=None)
 
 _Result: TypeAlias = tuple[int, int, np.dtype[Any] | None]  # position, slot, and the element type of a tensor
 
@@ -46,11 +50,23 @@ class Program:
     def __len__(self) -> int:
         return len(self._steps)
 
+    def run_in(self, context: RunContext, inputs: Sequence[Any]) -> list[Any]:
+        watched = context if context.check_stop or context.profiler else None
+        if watched is _watched.get():
+            return self.run(inputs)
+        token = _watched.set(watched)
+        try:
+            return self.run(inputs)
+        finally:
+            _watched.reset(token)
+
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         slots = self._initial.copy()
         for slot, value in zip(self._inputs, inputs, strict=True):
             slots[slot] = value
-        for node, function, read, results, freed in self._steps:
+        context = _watched.get()
+        steps = self._steps if context is None else _watch(self._steps, slots, context)
+        for node, function, read, results, freed in steps:
             try:
                 returned = function(*read(slots))
                 if not isinstance(returned, tuple):
@@ -66,6 +82,20 @@ class Program:
             for slot in freed:
                 slots[slot] = None
         return [slots[slot] for slot in self._outputs]
+
+
+def _watch(steps: Sequence[_Step], slots: list[Any], context: RunContext) -> Iterator[_Step]:
+    """The steps, with a check before the first and after each. The caller runs one before it asks for the next."""
+    check_stop, profiler = context.check_stop or (lambda: None), context.profiler
+    check_stop()
+    for step in steps:
+        if profiler and profiler.is_recording and step.function is not _convert:
+            inputs, start_ns = step.read(slots)[: len(step.node.inputs)], time.perf_counter_ns()
+            yield step
+            profiler.record_nodes([step.node], CPU, start_ns, inputs, [slots[slot] for _, slot, _ in step.results])
+        else:
+            yield step
+        check_stop()
 
 
 @dataclass(frozen=True)
@@ -136,13 +166,18 @@ class _Builder:
         source, slot = self._slots[value, not is_wide], self._new_slot(value, is_wide)
         blamed = value.producer() or value.consumers()[0]
         results = ((0, slot, _stored_dtype(value, is_wide)),)
-        self._drafts.append(_Draft(blamed, lambda spare: np.asarray, (source,), results, is_fresh=True))
+        self._drafts.append(_Draft(blamed, lambda spare: _convert, (source,), results, is_fresh=True))
         return slot
 
     def _new_slot(self, value: ir.Value, is_wide: bool, content: Any = None) -> int:
         slot = self._slots[value, is_wide] = len(self.initial)
         self.initial.append(content)
         return slot
+
+
+def _convert(value: Any) -> Any:
+    """The step that is no node: storing its result gives that the other type."""
+    return value
 
 
 def _reader(arguments: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:

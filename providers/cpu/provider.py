@@ -57,7 +57,7 @@ class CpuPart:
     def run(self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext) -> list[Any]:
         with self._thread_limit, np.errstate(all="ignore"):  # infinities and NaN are ordinary values in a model
             np.setbufsize(_UFUNC_BUFFER_ELEMENTS)  # it ends with the `errstate`
-            return self._program.run(inputs)
+            return self._program.run_in(context, inputs)
 
     def explain(self) -> dict[str, Any]:
         return {"steps": len(self._program)}

@@ -1,10 +1,15 @@
 """Launch records: device work with every address resolved, and the two ways to submit it."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+import onnx_ir as ir
+
 from onnx_gpu.device import driver
 from onnx_gpu.device.stream import Stream, destroy_with
+from onnx_gpu.profiling import DeviceLaunch, Profiler
+from onnx_gpu.provider import CUDA
 
 Issue: TypeAlias = Callable[[Stream], None]
 
@@ -41,6 +46,18 @@ class Launches:
 def issue_all(launches: Iterable[Launch], stream: Stream) -> None:
     for issue in _issues_of(launches):
         issue(stream)
+
+
+def issue_profiled(
+    launches: Iterable[Launch], nodes: Iterable[Sequence[ir.Node]], stream: Stream, profiler: Profiler
+) -> None:
+    """Like `issue_all`, with a timing event between each launch and the next. `nodes` has those behind each."""
+    labelled = [
+        (DeviceLaunch(record.name, behind, CUDA), functools.partial(issue_all, [record], stream))
+        for record, behind in zip(launches, nodes, strict=True)
+    ]
+    if labelled:
+        profiler.timeline.issue_timed(labelled, stream)
 
 
 def _issues_of(launches: Iterable[Launch]) -> Sequence[Issue]:

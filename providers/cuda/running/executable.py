@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import EPFail, OutOfMemory
+from onnx_gpu.profiling import Profiler
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.loaded_plan import LoadedPlan
@@ -34,7 +35,12 @@ class Submitter:
         self._captures = resources.options.enable_cuda_graph
 
     def submit(
-        self, executable: Executable, external: Callable[[], Mapping[Buffer, int]], state: RunState, stream: Stream
+        self,
+        executable: Executable,
+        external: Callable[[], Mapping[Buffer, int]],
+        state: RunState,
+        stream: Stream,
+        profiler: Profiler | None = None,
     ) -> None:
         """`external` gives the addresses of this run's inputs and outputs, for whoever checks the launches."""
         binding, loaded = executable.binding, executable.loaded
@@ -45,6 +51,11 @@ class Submitter:
             return launch.Launches(issues, lambda: loaded.describe(binding, state, external()))
 
         submission = state.submission_of(layout) or state.remember(layout, Submission(loaded.issues(layout, state)))
+        if profiler and profiler.is_recording:
+            nodes = [step.nodes for step in binding.plan.steps]
+            launch.issue_profiled(launches(submission.issues), nodes, stream, profiler)
+            layout.has_run = True
+            return
         if submission.graph is None and layout.has_run and self._captures and submission.issues:
             submission.graph = self._capture(launches(submission.issues), state)
         if submission.graph is None:

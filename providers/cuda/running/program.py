@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,10 @@ import onnx_ir as ir
 
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import OnnxGpuError
-from onnx_gpu.graph.structure import constant_of
+from onnx_gpu.graph.structure import constant_of, is_operator
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
-from onnx_gpu.provider import Part
+from onnx_gpu.provider import CUDA, Part
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
 from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece, Segment
@@ -52,7 +53,12 @@ class Program:
     ) -> list[Any]:
         """A segment that makes one of the outputs `for_host` copies it back along with its error record."""
         values = dict(zip(self.inputs, inputs, strict=True))
+        check_stop = run.check_stop
+        if check_stop and not self._steps:  # a loop's body may be empty
+            check_stop()
         for step, last_uses in self._steps.items():
+            if check_stop:
+                check_stop()
             arguments = self._look_up_all(step.inputs, values)
             if isinstance(step, SegmentRunner):
                 read_back = step.segment.read_back
@@ -109,6 +115,7 @@ class HostDriven:
         for name, body in self._bodies.items():
             keywords[name] = Subgraph(keywords[name], body, [next(captured) for _ in self._captured[name]], run)
         outer, run.node_name = run.node_name, operation.node.name
+        start_ns = time.perf_counter_ns() if run.profiler else 0
         try:
             results = operation.function(*arguments, **keywords)
         except OnnxGpuError:
@@ -116,7 +123,10 @@ class HostDriven:
         except OPERATOR_ERRORS as error:
             raise node_failure(operation.node, [getattr(each, "shape", None) for each in arguments], error) from error
         run.node_name = outer
-        return results[: len(self.outputs)] if isinstance(results, tuple) else (results,)
+        outputs = results[: len(self.outputs)] if isinstance(results, tuple) else (results,)
+        if run.profiler and run.profiler.is_recording:
+            run.profiler.record_nodes([operation.node], CUDA, start_ns, arguments, outputs)
+        return outputs
 
 
 _Step = SegmentRunner | HostFormulaRunner | HostDriven
@@ -130,6 +140,7 @@ class ProgramBuilder:
         self._cutter = Cutter(BoundNodes(part.nodes), part.inputs)
         self.constants = Constants(weights, resources.device.id)
         self.segment_count = 0
+        self.has_loops = False
         self.outermost = self._program(part, None)
 
     def _program(self, part: Part, graph: ir.Graph | None) -> Program:
@@ -141,6 +152,7 @@ class ProgramBuilder:
             return self._runner(piece)
         if isinstance(piece, HostFormula):
             return HostFormulaRunner(self._runner(piece.segment))
+        self.has_loops |= is_operator(piece.node, "Loop", "Scan", "SequenceMap")
         graphs = {name: graph for name, graph in piece.keywords.items() if isinstance(graph, ir.Graph)}
         return HostDriven(
             piece, {name: self._program(Part.of_subgraph(graph), graph) for name, graph in graphs.items()}

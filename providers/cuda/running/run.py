@@ -12,10 +12,12 @@ from onnx_gpu.device.arena import Block
 from onnx_gpu.device.stream import Stream, Work
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import OnnxGpuError
+from onnx_gpu.profiling import Profiler
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run_state import RunState
 from onnx_gpu.providers.cuda.running.statistics import Statistics
+from onnx_gpu.stopping import StopCheck
 
 # A tensor is an array if it came from the host or the host has worked it out, and otherwise it is on the device.
 AnyTensor: TypeAlias = DeviceTensor | NDArray[Any]
@@ -25,8 +27,17 @@ SMALL_BYTES = 1024
 
 
 class Run:
-    def __init__(self, resources: Resources, statistics: Statistics, state: RunState, stream: Stream) -> None:
+    def __init__(
+        self,
+        resources: Resources,
+        statistics: Statistics,
+        state: RunState,
+        stream: Stream,
+        check_stop: StopCheck | None = None,
+        profiler: Profiler | None = None,
+    ) -> None:
         self.resources, self.statistics, self.state, self.stream = resources, statistics, state, stream
+        self.check_stop, self.profiler = check_stop, profiler
         # Each work takes on the fault of the one before, so the last tells of the whole run, and tells only once.
         self.last_work: Work | None = None
         self.node_name: str | None = None  # of the node that the host is driving

@@ -82,7 +82,7 @@ class SegmentRunner:
         read_fault = None
         try:
             driver.copy_to_device(state.staging.address, pinned.address, layout.upload_bytes, stream.ptr)
-            self.submitter.submit(executable, lambda: external, state, stream)
+            self.submitter.submit(executable, lambda: external, state, stream, run.profiler)
             if layout.download_bytes:
                 start = layout.download_start
                 driver.copy_to_host(
