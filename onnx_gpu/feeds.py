@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnx_gpu.device import foreign, pinned
+from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument, MissingInput
 from onnx_gpu.graph.types import STRING, ValueType, dtype_name
 from onnx_gpu.model.signature import NodeArg
+from onnx_gpu.ort_value import OrtValue
 from onnx_gpu.tuples import picker
 
 
@@ -30,18 +33,28 @@ class FeedChecker:
         if type(feed) is not dict or feed.keys() != self._required or self._optional:
             return None
         arrays = self._in_order(feed)
+        if pinned.large_arrays and self._device_id is not None and any(map(pinned.is_direct_feed, arrays)):
+            return None
         return arrays if all(map(operator.call, self._is_ready_on_host, arrays)) else None
 
-    def check(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The feed with each value in the form that providers take, and None for an optional input left out."""
+    def check(self, feed: Mapping[str, Any], stream: Stream | None = None) -> dict[str, Any]:
+        """The feed with each value in the form that providers take, and None for an optional input left out.
+
+        `stream` is the run's, and is on the session's GPU.
+        """
         if not isinstance(feed, Mapping):
             raise TypeError(f"the feed must map input names to values, not be a {type(feed).__name__}")
         if not (self._required <= feed.keys() <= self._known.keys()):
             raise self._wrong_names(feed)
-        return self._optional | {
-            name: value if self._is_ready[name](value) else self._convert(self._known[name], value)
+        checked = self._optional | {
+            name: value if self._is_ready[name](value) else self._convert(self._known[name], value, stream)
             for name, value in feed.items()
         }
+        if pinned.large_arrays and self._device_id is not None and stream is None:
+            for name, value in checked.items():
+                if pinned.is_direct_feed(value):
+                    checked[name] = DeviceTensor.from_numpy(value, self._device_id)
+        return checked
 
     def _wrong_names(self, feed: Mapping[str, Any]) -> InvalidArgument:
         if missing := [each for each in self._inputs if each.name in self._required and each.name not in feed]:
@@ -50,41 +63,56 @@ class FeedChecker:
         unknown = ", ".join(repr(name) for name in feed if name not in self._known)
         return InvalidArgument(f"the model has no input {unknown}; its inputs are {[e.name for e in self._inputs]}")
 
-    def _convert(self, argument: NodeArg, value: Any) -> Any:
+    def _convert(self, argument: NodeArg, value: Any, stream: Stream | None) -> Any:
         assert argument._type is not None
-        converted = self._convert_to(argument._type, argument, value)
+        converted = self._convert_to(argument._type, argument, value, stream)
         if argument._shape is not None:
             _check_shape(argument, argument._shape, converted.shape)
         return converted
 
-    def _convert_to(self, wanted: ValueType, argument: NodeArg, value: Any) -> Any:
+    def _convert_to(self, wanted: ValueType, argument: NodeArg, value: Any, stream: Stream | None) -> Any:
+        if isinstance(value, OrtValue):
+            value = value._value
         if wanted.element is None:
-            return self._convert_tensor(wanted.leaf_dtype, argument, value)
+            return self._convert_tensor(wanted.leaf_dtype, argument, value, stream)
         if wanted.kind == "optional":
-            return None if value is None else self._convert_to(wanted.element, argument, value)
+            return None if value is None else self._convert_to(wanted.element, argument, value, stream)
         if wanted.kind == "seq" and isinstance(value, list | tuple):
-            return [self._convert_to(wanted.element, argument, item) for item in value]
+            return [self._convert_to(wanted.element, argument, item, stream) for item in value]
         if wanted.kind == "map" and isinstance(value, Mapping):
             return dict(value)
         raise _mismatch(argument, f"is a {type(value).__name__}")
 
-    def _convert_tensor(self, dtype: np.dtype[Any], argument: NodeArg, value: Any) -> NDArray[Any] | DeviceTensor:
-        tensor: NDArray[Any] | DeviceTensor
+    def _convert_tensor(
+        self, dtype: np.dtype[Any], argument: NodeArg, value: Any, stream: Stream | None
+    ) -> NDArray[Any] | DeviceTensor:
+        what = f"input {argument.name!r}"
+        tensor: NDArray[Any] | DeviceTensor | foreign.GpuArray
         if isinstance(value, DeviceTensor):
-            if self._device_id not in (None, value.device_id):
-                raise InvalidArgument(
-                    f"input {argument.name!r} is on GPU {value.device_id}, but the session is on GPU {self._device_id}"
-                )
+            foreign.check_gpu(value.device_id, what, self._device_id)
             tensor = value
         elif isinstance(value, np.ndarray | np.generic):
             tensor = _native(np.asarray(value))
         elif isinstance(value, list | tuple | int | float | str):
             tensor = _from_python(argument, value, dtype)
+        elif (found := foreign.borrow(_detached(value), what, self._device_id, stream)) is not None:
+            tensor = found
+        elif hasattr(value, "__array__"):
+            tensor = _native(np.asarray(value))
         else:
             raise _mismatch(argument, "is None" if value is None else f"is a {type(value).__name__}")
         if tensor.dtype != dtype:
             raise _mismatch(argument, f"has element type {_element_name(tensor.dtype)}")
-        return tensor
+        if not isinstance(tensor, foreign.GpuArray):
+            return tensor
+        if tensor.is_contiguous:
+            return DeviceTensor._sharing(tensor, what)
+        return DeviceTensor._copy_of_strided(tensor, what, stream)
+
+
+def _detached(value: Any) -> Any:
+    """PyTorch exports no tensor that requires a gradient, and a run computes none."""
+    return value.detach() if getattr(value, "requires_grad", False) is True else value
 
 
 def _readiness_test(argument: NodeArg, device_id: int | None) -> Callable[[Any], bool]:

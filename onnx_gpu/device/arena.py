@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 ALIGNMENT = 256  # what cuBLASLt assumes unless told otherwise
 _CHUNK_GRANULE = 2 << 20  # the driver's page size: it would round a smaller request up anyway
 _MOST_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a little is left alone
+_MOST_QUARANTINED_BYTES = 256 << 20  # taking it back waits for the device too
+_BORROWER = -1  # among a block's last uses, where every other key is a stream
 
 
 def align(nbytes: int, alignment: int = ALIGNMENT) -> int:
@@ -53,17 +55,20 @@ class _Span:
     after: _Span | None = None
     is_free: bool = True
     budget: Budget | None = None
+    is_lent: bool = False  # to another library, which may use it on any stream
+    fence_borrower: Callable[[], Fence] | None = None  # if it is lent for use on the default stream
 
 
 class Block:
     """Memory that queued work may still be using. An arena takes its blocks back when they are collected."""
 
-    __slots__ = ("_lease", "_whole", "address", "last_uses", "last_write", "nbytes", "owner")
+    __slots__ = ("_lease", "_whole", "address", "last_uses", "last_write", "nbytes", "owner", "read_only")
 
-    def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
+    def __init__(self, address: int, nbytes: int, owner: object = None, read_only: bool = False) -> None:
         self.address = address
         self.nbytes = nbytes
         self.owner = owner
+        self.read_only = read_only
         self.last_uses: dict[int, Fence] = {}  # by stream
         self.last_write: Work | None = None
         self._lease: tuple[Arena, _Span] | None = None
@@ -89,6 +94,16 @@ class Block:
     def mark_written(self, work: Work) -> None:
         self.last_uses[work.stream_ptr], self.last_write = work.event._fence, work
 
+    def mark_lent(self, fence_borrower: Callable[[], Fence] | None) -> None:
+        """Another library has the address, and may still have work queued when it lets go.
+
+        Before the memory is reused, the arena waits for a fence from `fence_borrower`, or else for the whole device.
+        """
+        if lease := (self._whole or self)._lease:
+            _, span = lease
+            span.is_lent |= fence_borrower is None
+            span.fence_borrower = fence_borrower or span.fence_borrower
+
     def __del__(self) -> None:
         # Only a queue is touched: this can run under the arena's lock, or during a capture.
         if self._lease:
@@ -100,9 +115,19 @@ class Arena:
     """Best-fit allocation from chunks that are kept until `shrink`. `stats`, `limit` and `shrink` are public."""
 
     def __init__(
-        self, name: str, reserve: Callable[[int], int], unreserve: Callable[[int], None], staging: Arena | None = None
+        self,
+        name: str,
+        reserve: Callable[[int], int],
+        unreserve: Callable[[int], None],
+        staging: Arena | None = None,
+        wait_for_device: Callable[[], None] | None = None,
     ) -> None:
-        """`staging` is the arena of pinned memory that shrinks along with this one."""
+        """`staging` is the arena of pinned memory that shrinks along with this one.
+
+        `wait_for_device` is needed only if blocks are lent.
+        """
+        self._wait_for_device = wait_for_device
+        self._quarantined: list[_Span] = []  # lent and retired, and waiting for the device to be idle once
         self._staging = staging
         self._name = name
         self._reserve = reserve
@@ -160,7 +185,7 @@ class Arena:
             self._reclaim(wait=False)
             if budget:
                 self._check_budget(budget, wanted)
-            span = self._best_fit(wanted) or self._grow(wanted)
+            span = self._best_fit(wanted) or self._from_quarantine(wanted) or self._grow(wanted)
             self._take_from_free_list(span)
             self._split(span, wanted)
             span.is_free, span.budget = False, budget
@@ -186,6 +211,12 @@ class Arena:
     def _best_fit(self, nbytes: int) -> _Span | None:
         position = bisect.bisect_left(self._free, (nbytes, 0), key=_fit_order)
         return self._free[position] if position < len(self._free) else None
+
+    def _from_quarantine(self, wanted: int) -> _Span | None:
+        if sum(span.nbytes for span in self._quarantined) <= _MOST_QUARANTINED_BYTES:
+            return None
+        self._reclaim(wait=True)
+        return self._best_fit(wanted)
 
     def _grow(self, wanted: int) -> _Span:
         # Every unused chunk is too small for this request. As sizes keep growing, such chunks would pile up.
@@ -229,6 +260,11 @@ class Arena:
     def _reclaim(self, wait: bool) -> None:
         for _ in range(len(self._retired)):
             span = self._retired.popleft()
+            if span.is_lent:
+                self._quarantined.append(span)
+                continue
+            if span.fence_borrower:
+                self._last_uses[span][_BORROWER], span.fence_borrower = span.fence_borrower(), None
             fences = self._last_uses[span].values()
             if wait:
                 for fence in fences:
@@ -238,6 +274,17 @@ class Arena:
                 self._release(span)
             else:
                 self._retired.append(span)
+        if wait and self._quarantined:
+            self._end_quarantine()
+
+    def _end_quarantine(self) -> None:
+        assert self._wait_for_device is not None
+        self._wait_for_device()
+        while self._quarantined:
+            span = self._quarantined.pop()
+            span.is_lent, span.fence_borrower = False, None
+            del self._last_uses[span]
+            self._release(span)
 
     def _release(self, span: _Span) -> None:
         """The device has finished with `span`: from here on, its bytes can be handed out again."""

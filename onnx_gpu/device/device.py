@@ -52,12 +52,19 @@ class Device:
             memory_bytes=found["totalGlobalMem"],
         )
         self.pinned_arena = Arena("pinned host memory", self._reserve_pinned, driver.free_pinned_memory)
-        self.arena = Arena(f"memory on GPU {device_id}", self._reserve, self._unreserve, self.pinned_arena)
+        self.arena = Arena(
+            f"memory on GPU {device_id}", self._reserve, self._unreserve, self.pinned_arena, self.synchronize
+        )
         self.spare_events: list[int] = []  # every queued run needs one, and making it costs more than recording it
 
     def current(self) -> _Selection:
         """Make this the thread's device, and afterwards restore the one that other CUDA code had chosen."""
         return _Selection(self.id)
+
+    def synchronize(self) -> None:
+        """Wait for every stream, those of other libraries too."""
+        with self.current():
+            driver.wait_for_device()
 
     def take_event(self) -> int:
         """An event without timing. The device must be current."""

@@ -3,8 +3,10 @@
 CuPy is imported on first use: that takes over a second, and the CPU provider must work without it.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,6 +17,33 @@ _Result = TypeVar("_Result")
 
 _STATUS_OUT_OF_MEMORY = 2
 _STATUS_NOT_READY = 600
+
+
+class _Captures:
+    """Waiting for a whole device spoils every capture on it, even in another thread. This keeps the two apart."""
+
+    def __init__(self) -> None:
+        self._open, self._changed = 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def one_more(self) -> Iterator[None]:
+        with self._changed:
+            self._open += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._open -= 1
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def none(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._open)
+            yield
+
+
+_captures = _Captures()
 
 
 @functools.cache
@@ -60,6 +89,24 @@ def count_devices() -> int:
 @_translated
 def read_properties(device_id: int) -> dict[str, Any]:
     return dict(_runtime().getDeviceProperties(device_id))
+
+
+@_translated
+def read_bus_id(device_id: int) -> str:
+    return str(_runtime().deviceGetPCIBusId(device_id))
+
+
+@_translated
+def find_memory(address: int) -> int | None:
+    """The GPU that an address of device or managed memory belongs to, and None for any other address."""
+    found = _runtime().pointerGetAttributes(address)
+    return int(found.device) if found.type in (_runtime().memoryTypeDevice, _runtime().memoryTypeManaged) else None
+
+
+@_translated
+def wait_for_device() -> None:
+    with _captures.none():
+        _runtime().deviceSynchronize()
 
 
 @_translated
@@ -161,6 +208,7 @@ def time_events(start: int, end: int) -> float:
 
 
 @_translated
+@_captures.one_more()
 def capture_graph(stream: int, issue_work: Callable[[], None]) -> int:
     """Record what `issue_work` queues on `stream`, without running it, and return an executable graph."""
     # Relaxed mode, because other threads and the garbage collector make CUDA calls of their own meanwhile.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -12,6 +13,8 @@ from collections.abc import Callable, Iterable
 from onnx_gpu.device import driver
 from onnx_gpu.device.device import get_device
 from onnx_gpu.errors import InvalidArgument, OnnxGpuError
+
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for its two kinds of default stream
 
 
 def destroy_with(owner: object, destroy: Callable[[int], None], handle: int) -> None:
@@ -146,6 +149,12 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"Stream(device_id={self.device_id}, ptr={self._ptr:#x})"
+
+
+@functools.cache
+def default_stream(device_id: int) -> Stream:
+    """CUDA's legacy default stream, on which other libraries queue their work unless they are told otherwise."""
+    return Stream.from_pointer(LEGACY_STREAM, device_id)
 
 
 # Work that reads a failed run's results shares its fault, and one report serves for all of it.

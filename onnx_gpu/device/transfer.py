@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onnx_gpu.device import driver
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.device import get_device
+from onnx_gpu.device.pinned import pinned_block
 from onnx_gpu.device.stream import Stream, Work
 
 # Large arrays go piece by piece, so that pinned memory stays small and the host's copy overlaps the device's.
@@ -26,6 +27,19 @@ def host_bytes(block: Block) -> NDArray[np.uint8]:
 def upload(address: int, array: NDArray[Any], stream: Stream) -> Work:
     """Queue a copy of `array`, in row-major order. The caller may change the array as soon as this returns."""
     return upload_all([(address, array)], stream)
+
+
+def upload_and_wait(address: int, array: NDArray[Any], stream: Stream) -> Work:
+    """Since the caller cannot change the array meanwhile, a pinned one is copied from where it lies."""
+    if block := pinned_block(array):
+        with get_device(stream.device_id).current():
+            driver.copy_to_device(address, array.ctypes.data, array.nbytes, stream.ptr)
+        work = Work(stream)
+        block.mark_used(work)
+    else:
+        work = upload(address, array, stream)
+    work.wait()
+    return work
 
 
 def upload_all(copies: Iterable[tuple[int, NDArray[Any]]], stream: Stream) -> Work:
@@ -49,6 +63,13 @@ def upload_all(copies: Iterable[tuple[int, NDArray[Any]]], stream: Stream) -> Wo
 def download(array: NDArray[Any], address: int, stream: Stream) -> None:
     """Fill a contiguous array, after the work queued on `stream`."""
     device = get_device(stream.device_id)
+    if block := pinned_block(array):
+        with device.current():
+            driver.copy_to_host(array.ctypes.data, address, array.nbytes, stream.ptr)
+        work = Work(stream)
+        block.mark_used(work)
+        work.finish()
+        return
     target = array.reshape(-1).view(np.uint8)
     pinned = device.allocate_pinned(min(target.size, _PIECE_BYTES))
     with device.current():

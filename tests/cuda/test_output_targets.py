@@ -81,7 +81,7 @@ def test_a_target_is_not_written_before_another_stream_has_read_it():
     [
         (lambda: {"y": empty(N - 1)}, r"out\['y'\] has shape \[2047\], but the output has shape \[2048\]"),
         (lambda: {"y": empty(dtype=np.int32)}, r"out\['y'\] has element type int32, but the output is tensor\(float\)"),
-        (lambda: {"y": np.empty(N, np.float32)}, "must be a DeviceTensor, not a ndarray"),
+        (lambda: {"y": np.empty(N, np.float32)}, "must be a tensor on a GPU, not a ndarray on the host"),
         (lambda: {"q": empty()}, "'q', which is not among this run's outputs"),
         (lambda: dict.fromkeys("yz", empty()), r"out\['y'\] and out\['z'\] overlap"),
     ],

@@ -20,6 +20,7 @@ from tests.emulator.gpu import EmulatedGpu
 from tests.emulator.streams import Capture, Command, Marker, StreamQueue
 
 _DRIVER_VERSION = 13000
+_NO_DEVICE_ID = -2  # cudaInvalidDeviceId
 
 # A reported fault waits for a later call than these: finalizers make the first three, and would swallow it.
 _CALLS_THAT_CLEAN_UP = ("streamDestroy", "eventDestroy", "graphExecDestroy", "streamEndCapture")
@@ -71,6 +72,25 @@ class CudaRuntime:
         _require(0 <= device < self._gpu.device_count, statuses.INVALID_DEVICE)
         return dict(self._gpu.properties)
 
+    def deviceGetPCIBusId(self, device: int) -> str:
+        _require(0 <= device < self._gpu.device_count, statuses.INVALID_DEVICE)
+        return self._gpu.bus_id(device)
+
+    def deviceSynchronize(self) -> None:
+        for capture in self._gpu.open_captures:  # in any thread
+            capture.invalidated = True
+        _require(not self._gpu.open_captures, statuses.CAPTURE_UNSUPPORTED)
+        for queue in self._gpu.queues_of(self._gpu.thread.device):
+            queue.end().reach()
+
+    def pointerGetAttributes(self, ptr: int) -> runtime.PointerAttributes:
+        allocation = self._gpu.memory.find(ptr)
+        if allocation is None:
+            return runtime.PointerAttributes(_NO_DEVICE_ID, 0, ptr, runtime.memoryTypeUnregistered)
+        if allocation.device is None:
+            return runtime.PointerAttributes(self._gpu.thread.device, ptr, ptr, runtime.memoryTypeHost)
+        return runtime.PointerAttributes(allocation.device, ptr, 0, runtime.memoryTypeDevice)
+
     def getDevice(self) -> int:
         return self._gpu.thread.device
 
@@ -117,7 +137,9 @@ class CudaRuntime:
         return self._register(self._gpu.streams, StreamQueue(self._gpu.thread.device))
 
     def streamDestroy(self, stream: int) -> None:
-        _unregister(self._gpu.streams, stream)  # its events keep the queue, so its work can still be waited for
+        queue = _look_up(self._gpu.streams, stream)
+        del self._gpu.streams[stream]  # its events keep the queue, so its work can still be waited for
+        self._gpu.remember_destroyed(queue)
 
     def streamSynchronize(self, stream: int) -> None:
         queue = self._gpu.find_stream(stream)

@@ -48,6 +48,7 @@ class EmulatedGpu:
         self.open_captures: list[Capture] = []
         self.failable_calls: set[str] = set()
         self._default_streams: dict[int, StreamQueue] = {}
+        self._destroyed_streams: list[StreamQueue] = []
         self._injected_failures: dict[str, deque[int]] = {}
         self._reported_faults: deque[EmulatorFault] = deque()
 
@@ -103,6 +104,18 @@ class EmulatedGpu:
         if stream_ptr not in self.streams:
             raise CUDARuntimeError(statuses.INVALID_RESOURCE_HANDLE)
         return self.streams[stream_ptr]
+
+    def remember_destroyed(self, queue: StreamQueue) -> None:
+        """A destroyed stream's work still runs, at the latest when something waits for the device."""
+        self._destroyed_streams = [each for each in (*self._destroyed_streams, queue) if not each.end().reached]
+
+    def queues_of(self, device: int) -> list[StreamQueue]:
+        queues = (*self._default_streams.values(), *self.streams.values(), *self._destroyed_streams)
+        return [queue for queue in queues if queue.device == device]
+
+    def bus_id(self, device: int) -> str:
+        """They descend, so that the order of the bus, which is NVML's, is not CUDA's."""
+        return f"0000:{0xC0 - device:02X}:00.0"
 
     def invalidate_own_captures(self) -> bool:
         """Spoil whatever this thread is capturing, and return whether there was anything."""
