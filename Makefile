@@ -14,13 +14,14 @@ DRIVER_CUDA = $(filter 12 13,$(shell $(PYTHON) -c "import ctypes; version = ctyp
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
 	print(min(version.value // 1000, 13))" 2>/dev/null))
 
-.PHONY: help demo test test-quick test-full test-models lint gpu-check gpu-bench
+.PHONY: help demo test test-quick test-full test-models clients lint gpu-check gpu-bench
 
 help:
 	@echo "make demo        rank sentences with MiniLM, on the GPU if there is one"
 	@echo "make test        the tests, on the GPU if there is one and on the emulator otherwise"
 	@echo "make test-quick  the same without the slow ones"
 	@echo "make test-full   the same with real models, which it downloads and exports"
+	@echo "make clients     six real programs written for onnxruntime, each in its own environment"
 	@echo "make lint        ruff and mypy"
 	@echo "make gpu-check   check a real GPU, within four minutes"
 	@echo "make gpu-bench   time onnx_gpu beside other runtimes; ROW=... picks the rows"
@@ -40,6 +41,9 @@ test-full: .venv/test.installed
 
 test-models: .venv-models/builders.installed
 	.venv-models/bin/python -m tests.models.build
+
+clients:
+	$(PYTHON) -m tests.clients $(ARGS)
 
 lint: .venv/test.installed
 	$(BIN)/ruff check

@@ -25,9 +25,10 @@ template <int Width> struct PartialRow {
     PartialRow part{scale.lane[0], scale.lane[1]};
 #pragma unroll
     for (int first = 0; first < Width; first += 4) {
-      const Pack<float, 4> four = load_pack<4>(record + column + first);
-#pragma unroll
-      for (int at = 0; at < 4; ++at) part.sums[first + at] = four.lane[at];
+      // Not `load_pack`, which NVRTC takes apart again in the merging loop.
+      float* const sums = part.sums + first;
+      const float4 four = *reinterpret_cast<const float4*>(record + column + first);
+      sums[0] = four.x, sums[1] = four.y, sums[2] = four.z, sums[3] = four.w;
     }
     return part;
   }

@@ -1,5 +1,9 @@
 """Exceptions and warnings. The exception names and codes are onnxruntime's, so existing handlers keep working."""
 
+import os
+import sys
+import warnings
+
 
 class OnnxGpuError(Exception):
     """Base of every exception below. Its text has onnxruntime's prefix, which some callers match."""
@@ -70,5 +74,26 @@ class MissingInput(InvalidArgument, ValueError):
     """A feed lacks an input. onnxruntime raises ValueError for this one mistake."""
 
 
+class NoTensor(InvalidArgument, RuntimeError):
+    """A value in a feed is nothing that a tensor can be made of. onnxruntime raises RuntimeError for that."""
+
+
+class NoValue(InvalidArgument, Fail):
+    """A feed has None for an input that is not optional. onnxruntime raises Fail for that."""
+
+
+class UnknownOptionWarning(UserWarning):
+    """An option, a config entry or an argument is unknown, and is ignored."""
+
+
 class FallbackWarning(UserWarning):
     """Work runs somewhere slower than was asked for: on the CPU, without a library, or without graph replay."""
+
+
+def warn_user(message: str, category: type[Warning]) -> None:
+    """The warning points at the user's line, however deep in the package it arose."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,18 +1,16 @@
 """Chooses a session's providers, and says so whenever work lands on the CPU that was meant for another."""
 
 import logging
-import os
-import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.errors import EPFail, Fail, FallbackWarning, InvalidArgument
+from onnx_gpu.errors import EPFail, Fail, FallbackWarning, InvalidArgument, warn_user
 from onnx_gpu.graph.partitioner import Placement
 from onnx_gpu.graph.structure import describe
+from onnx_gpu.plugins import PluginProvider, PluginUnavailable, open_plugin
 from onnx_gpu.provider import CPU, Provider, provider_class, provider_names
 
 ProviderRequest: TypeAlias = str | tuple[str, Mapping[str, Any]]
@@ -24,12 +22,7 @@ logger = logging.getLogger("onnx_gpu")
 
 
 def warn_of_fallback(message: str) -> None:
-    """The warning points at the user's line, however deep in the package it arose."""
-    package = os.path.dirname(__file__) + os.sep
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, FallbackWarning, stacklevel=level)
+    warn_user(message, FallbackWarning)
 
 
 def choose_providers(
@@ -39,9 +32,17 @@ def choose_providers(
     fallback_disabled: bool,
 ) -> tuple[list[Provider], dict[str, str]]:
     """The providers in the user's order, with the CPU's among them; and why any other was passed over."""
-    asked = _requested_options(requests, provider_options)
+    asked = requested_options(requests, provider_options)
     candidates = asked or {name: {} for name in provider_names()}
-    unavailable = {name: reason for name in candidates if (reason := _why_unavailable(name))}
+    plugins, unavailable = {}, {}
+    for name, options in candidates.items():
+        if name not in provider_names():
+            try:
+                plugins[name] = open_plugin(name, options)
+            except PluginUnavailable as error:
+                unavailable[name] = str(error)
+        elif reason := provider_class(name).why_unavailable():
+            unavailable[name] = reason
     usable = {name: options for name, options in candidates.items() if name not in unavailable}
     first = next(iter(usable), CPU)
     problem = "; ".join(f"{name} is not available: {reason}" for name, reason in unavailable.items())
@@ -51,16 +52,15 @@ def choose_providers(
         warn_of_fallback(f"{problem}. Using {first}.")
     logger.info("Using %s%s", first, f" ({problem})" if problem else "")
     usable.setdefault(CPU, {})
-    return [provider_class(name)(options, threads) for name, options in usable.items()], unavailable
+    made: dict[str, Provider] = {
+        name: provider_class(name)(options, threads) for name, options in usable.items() if name not in plugins
+    }
+    first_built_in = next(iter(made.values()))
+    made |= {name: PluginProvider(name, usable[name], plugin, first_built_in) for name, plugin in plugins.items()}
+    return [made[name] for name in usable], unavailable
 
 
-def _why_unavailable(name: str) -> str | None:
-    if name not in provider_names():
-        return f"onnx_gpu has only {' and '.join(provider_names())}"
-    return provider_class(name).why_unavailable()
-
-
-def _requested_options(
+def requested_options(
     requests: Sequence[ProviderRequest] | str | None, provider_options: Sequence[Mapping[str, Any]] | None
 ) -> dict[str, Mapping[str, Any]]:
     requests = [requests] if isinstance(requests, str) else list(requests or ())

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx_gpu.device import foreign, pinned
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.errors import InvalidArgument, MissingInput
+from onnx_gpu.errors import InvalidArgument, MissingInput, NoTensor, NoValue
 from onnx_gpu.graph.types import STRING, ValueType, dtype_name
 from onnx_gpu.model.signature import NodeArg
 from onnx_gpu.ort_value import OrtValue
@@ -46,7 +46,7 @@ class FeedChecker:
             raise TypeError(f"the feed must map input names to values, not be a {type(feed).__name__}")
         if not (self._required <= feed.keys() <= self._known.keys()):
             raise self._wrong_names(feed)
-        checked = self._optional | {
+        checked: dict[str, Any] = self._optional | {
             name: value if self._is_ready[name](value) else self._convert(self._known[name], value, stream)
             for name, value in feed.items()
         }
@@ -100,7 +100,9 @@ class FeedChecker:
         elif hasattr(value, "__array__"):
             tensor = _native(np.asarray(value))
         else:
-            raise _mismatch(argument, "is None" if value is None else f"is a {type(value).__name__}")
+            if value is None:
+                raise NoValue(_mismatch(argument, "is None").reason)
+            raise NoTensor(_mismatch(argument, f"is a {type(value).__name__}").reason)
         if tensor.dtype != dtype:
             raise _mismatch(argument, f"has element type {_element_name(tensor.dtype)}")
         if not isinstance(tensor, foreign.GpuArray):
@@ -151,7 +153,7 @@ def _from_python(argument: NodeArg, value: Any, dtype: np.dtype[Any]) -> NDArray
         with np.errstate(invalid="ignore"):
             converted = found.astype(dtype)
     except (ValueError, TypeError, OverflowError) as error:
-        raise _mismatch(argument, f"has values that form no tensor ({error})") from error
+        raise NoTensor(_mismatch(argument, f"has values that form no tensor ({error})").reason) from error
     is_exact = dtype.kind == "b" or "int" in dtype.name  # by name, since numpy gives int4 no integer kind
     if is_exact and converted.tolist() != found.tolist():
         raise _mismatch(argument, f"has values that {dtype} cannot hold")

@@ -1,9 +1,13 @@
 """Options of a session and of a run, under onnxruntime's names."""
 
+import copy
 import enum
+import operator
+import os
 from dataclasses import dataclass, field
 
 from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.unknown_options import check_run_config_key, check_session_config_key
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -21,43 +25,79 @@ class ExecutionMode(enum.IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclass(slots=True)  # so that a misspelt attribute is an error
 class SessionOptions:
     graph_optimization_level: GraphOptimizationLevel = field(default=GraphOptimizationLevel.ORT_ENABLE_ALL, init=False)
     intra_op_num_threads: int = field(default=0, init=False)
+    optimized_model_filepath: str | os.PathLike[str] = field(default="", init=False)
+    enable_profiling: bool = field(default=False, init=False)
+    profile_file_prefix: str = field(default="onnxruntime_profile_", init=False)
 
     # Kept for programs written for onnxruntime. They have no effect.
     inter_op_num_threads: int = field(default=0, init=False)
     execution_mode: ExecutionMode = field(default=ExecutionMode.ORT_SEQUENTIAL, init=False)
+    execution_order: ExecutionOrder = field(default=ExecutionOrder.DEFAULT, init=False)
     enable_cpu_mem_arena: bool = field(default=True, init=False)
     enable_mem_pattern: bool = field(default=True, init=False)
     enable_mem_reuse: bool = field(default=True, init=False)
+    use_deterministic_compute: bool = field(default=False, init=False)
+    use_per_session_threads: bool = field(default=True, init=False)
     log_severity_level: int = field(default=-1, init=False)
     log_verbosity_level: int = field(default=0, init=False)
     logid: str = field(default="", init=False)
 
     _config: dict[str, str] = field(default_factory=dict, init=False)
+    _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False)
+    _sizes_by_denotation: dict[str, int] = field(default_factory=dict, init=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._config[key] = _checked_entry(key, value)
+        check_session_config_key(key)
 
     def get_session_config_entry(self, key: str) -> str:
         if key not in self._config:
             raise RuntimeError(f"these SessionOptions have no config entry {key!r}")
         return self._config[key]
 
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Fix every dynamic axis of this name."""
+        self._sizes_by_name[name] = _checked_size(name, size)
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Fix every dynamic axis with this denotation, such as `DATA_BATCH`, in any letter case."""
+        self._sizes_by_denotation[denotation.lower()] = _checked_size(denotation, size)
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise InvalidArgument(
+            f"{path!r} is built for onnxruntime's C API, which onnx_gpu does not have; "
+            "register its operators through onnx_gpu.extension"
+        )
+
+    def _snapshot(self) -> "SessionOptions":
+        return copy.deepcopy(self)
+
 
 @dataclass(slots=True)
 class RunOptions:
-    """Kept for programs written for onnxruntime. Nothing in it has an effect."""
+    terminate: bool = field(default=False, init=False)  # may be set from another thread, to stop the runs that have it
 
+    # Kept for programs written for onnxruntime. They have no effect.
+    only_execute_path_to_fetches: bool = field(default=False, init=False)
     log_severity_level: int = field(default=-1, init=False)
     log_verbosity_level: int = field(default=0, init=False)
     logid: str = field(default="", init=False)
+
     _config: dict[str, str] = field(default_factory=dict, init=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._config[key] = _checked_entry(key, value)
+        check_run_config_key(key)
 
     def get_run_config_entry(self, key: str) -> str:
         if key not in self._config:
@@ -71,12 +111,39 @@ def _checked_entry(key: str, value: str) -> str:
     return value
 
 
-def is_fallback_disabled(options: SessionOptions) -> bool:
-    value = options._config.get("session.disable_cpu_ep_fallback", "0")
+def _checked_size(name: str, size: int) -> int:
+    if operator.index(size) < 0:
+        raise InvalidArgument(f"the axis {name!r} cannot have a size of {size}")
+    return operator.index(size)
+
+
+def _flag(options: SessionOptions | RunOptions, key: str) -> bool:
+    value = options._config.get(key, "0")
     if value not in ("0", "1"):
-        raise InvalidArgument(f'the config entry session.disable_cpu_ep_fallback must be "0" or "1", not {value!r}')
+        raise InvalidArgument(f'the config entry {key} must be "0" or "1", not {value!r}')
     return value == "1"
+
+
+def is_fallback_disabled(options: SessionOptions) -> bool:
+    return _flag(options, "session.disable_cpu_ep_fallback")
 
 
 def external_data_folder(options: SessionOptions) -> str | None:
     return options._config.get("session.model_external_initializers_file_folder_path")
+
+
+def saved_data_file(options: SessionOptions) -> tuple[str | None, int]:
+    """The name of the optimised model's external data, if one is asked for, and the least bytes of a tensor in it."""
+    key = "session.optimized_model_external_initializers_min_size_in_bytes"
+    if not (least := options._config.get(key, "1024")).isdecimal():
+        raise InvalidArgument(f"the config entry {key} must be a number of bytes, not {least!r}")
+    return options._config.get("session.optimized_model_external_initializers_file_name") or None, int(least)
+
+
+def skips_waiting(options: RunOptions | None) -> bool:
+    return options is not None and _flag(options, "disable_synchronize_execution_providers")
+
+
+def shrinks_gpu_arena(options: RunOptions) -> bool:
+    """The entry lists arenas, as in `cpu:0;gpu:0`."""
+    return "gpu" in options._config.get("memory.enable_memory_arena_shrinkage", "")

@@ -1,36 +1,30 @@
 """`InferenceSession`: a model, loaded and compiled for a list of providers."""
 
-import dataclasses
+import contextlib
+import logging
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn, Self
 
-import onnx_ir as ir
-
+from onnx_gpu.compiled_model import CompiledModel
+from onnx_gpu.device.device import get_arena
 from onnx_gpu.device.stream import Stream
-from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.errors import Fail
 from onnx_gpu.executor import Executor
 from onnx_gpu.explain import explain
-from onnx_gpu.fallback import ProviderRequest, choose_providers, report_cpu_fallback
-from onnx_gpu.feeds import FeedChecker
-from onnx_gpu.graph.passes import optimize
-from onnx_gpu.graph.resolve import resolve
-from onnx_gpu.graph.structure import make_constant
-from onnx_gpu.graph.types import type_of
-from onnx_gpu.model.loader import LoadedModel, ModelFile, ModelSource
-from onnx_gpu.model.signature import NodeArg
-from onnx_gpu.options import (
-    GraphOptimizationLevel,
-    RunOptions,
-    SessionOptions,
-    external_data_folder,
-    is_fallback_disabled,
-)
-from onnx_gpu.provider import CPU
-from onnx_gpu.targets import check_targets
+from onnx_gpu.fallback import ProviderRequest
+from onnx_gpu.io_binding import IOBinding
+from onnx_gpu.model.loader import ModelFile, ModelSource, reopenable
+from onnx_gpu.model.signature import ModelMetadata, NodeArg
+from onnx_gpu.options import RunOptions, SessionOptions, external_data_folder, shrinks_gpu_arena, skips_waiting
+from onnx_gpu.ort_value import OrtValue
+from onnx_gpu.profiling import Profiler
+from onnx_gpu.targets import adopt_targets
+from onnx_gpu.unknown_options import check_session_keywords
 
-_MAX_OUTPUT_CHOICES = 64
+_ASYNC_THREADS = 4
 
 
 class InferenceSession:
@@ -46,34 +40,26 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Sequence[ProviderRequest] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
     ) -> None:
-        options = SessionOptions() if sess_options is None else sess_options
-        if not isinstance(options, SessionOptions):
-            raise TypeError(f"sess_options must be an onnx_gpu.SessionOptions, not {type(options).__name__}")
-        self._optimizes = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._fallback_disabled = is_fallback_disabled(options)
-        model_file = ModelFile(path_or_bytes, external_data_folder(options))
-        self._providers, self._unavailable = choose_providers(
-            providers, provider_options, options.intra_op_num_threads, self._fallback_disabled
-        )
-        self._device_id = next((each.device_id for each in self._providers if each.device_id is not None), None)
+        check_session_keywords(kwargs)
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"sess_options must be an onnx_gpu.SessionOptions, not {type(sess_options).__name__}")
+        options = self._options = (sess_options or SessionOptions())._snapshot()
+        self._profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None
+        self._profiling_start_ns = self._profiler.start_time_ns if self._profiler else 0
+        self._async_pool: ThreadPoolExecutor | None = None
+        self._lock = threading.Lock()
 
-        model = model_file.load()
-        self._executor = self._compile(model, overridden=frozenset())
-        self._inputs, self._overridable = model.inputs, model.overridable
-        self._outputs = [
-            dataclasses.replace(argument, _type=argument._type or type_of(value))
-            for argument, value in zip(model.outputs, self._executor.outputs, strict=True)
-        ]
-        self._output_positions = {argument.name: position for position, argument in enumerate(self._outputs)}
-        self._feed_checker = FeedChecker(self._inputs, self._overridable, self._device_id)
-        self._direct_runs: dict[tuple[str, ...], Callable[[Sequence[Any]], list[Any]] | None] = {}
-
-        # Many exporters list every weight as an input, and hardly any feed overrides one. So they are compiled as
-        # constants, and the model is compiled again for a feed that does.
-        self._model_file = model_file if self._overridable else None
-        self._overriding: dict[frozenset[str], Executor] = {}
-        self._overriding_lock = threading.Lock()
+        # These two are private in onnxruntime as well, but programs read them.
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        with self._span("model_loading_uri" if self._model_path else "model_loading_array"):
+            self._source = reopenable(path_or_bytes)
+            model_file = self._open_model()
+        self._metadata = model_file.metadata
+        with self._span("session_initialization"):
+            self._model: CompiledModel | None = CompiledModel(model_file, options, providers, provider_options)
 
     def run(
         self,
@@ -83,45 +69,119 @@ class InferenceSession:
         *,
         device_outputs: bool = False,
         stream: Stream | None = None,
-        out: Mapping[str, DeviceTensor] | None = None,
+        out: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """Compute the named outputs, or all of them, as fresh tensors.
 
-        The feed may hold numpy arrays and `DeviceTensor`s. With `device_outputs` the results are `DeviceTensor`s too.
+        The feed may hold numpy arrays and GPU tensors. With `device_outputs` the results are `DeviceTensor`s.
         Given a `stream` as well, the run is queued on it and returns without waiting; an error that it then meets is
         raised by the next synchronise, host read or run.
 
-        An output that is named in `out` is written to that tensor, which may be one of the inputs.
+        An output that is named in `out` is written to that GPU tensor, which may be one of the inputs.
         """
-        if not device_outputs and stream is None and out is None:
-            direct_run = self._direct_run(output_names)
-            if direct_run and (arrays := self._feed_checker.plain_arrays(input_feed)) is not None:
+        model = self._model or self._open_or_raise()
+        if run_options is not None and not isinstance(run_options, RunOptions):
+            raise TypeError(f"run_options must be an onnx_gpu.RunOptions, not {type(run_options).__name__}")
+        is_plain = run_options is None or not (run_options.terminate or run_options._config)
+        if is_plain and not device_outputs and stream is None and out is None and self._profiler is None:
+            direct_run = model.direct_run(output_names)
+            if direct_run and (arrays := model.feed_checker.plain_arrays(input_feed)) is not None:
                 return direct_run(arrays)
-        wanted = self._positions_of(output_names)
-        feed = self._feed_checker.check(input_feed)
-        if device_outputs or stream is not None or out:
-            self._check_device_request(stream)
-        if out is not None:
-            check_targets(out, [self._outputs[position] for position in wanted], self._device_id)
-        executor = self._executor if len(feed) == len(self._inputs) else self._executor_overriding(feed)
-        feeds = [feed[value.name or ""] for value in executor.inputs]
-        return executor.run(feeds, wanted, self._device_id if device_outputs else None, stream, out or {})
+        return self._run(model, output_names, input_feed, run_options, device_outputs, stream, out)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """The results are on the host, as onnxruntime's are."""
+        return list(map(OrtValue._wrap, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Run in another thread, and there call `callback(results, user_data, error)`, where no error is `""`.
+
+        A wrong feed or output name raises at once. Leave the feed's arrays unchanged until the callback.
+        """
+        model = self._open_or_raise()
+        model.positions_of(output_names)
+        names, feed = list(output_names or ()), dict(input_feed)
+        model.feed_checker.check(feed, model.user_stream)
+
+        def run_and_report() -> None:
+            try:
+                results, problem = self._run(model, names, feed, run_options), ""
+            except Exception as error:
+                results, problem = [], str(error) or type(error).__name__
+            try:
+                callback(results, user_data, problem)
+            except Exception:
+                logging.getLogger("onnx_gpu").exception("The callback of run_async failed")
+
+        with self._lock:
+            self._async_pool = self._async_pool or ThreadPoolExecutor(_ASYNC_THREADS, "onnx_gpu")
+            self._async_pool.submit(run_and_report)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if iobinding._session is not self:
+            raise ValueError("this IOBinding was made for another session")
+        iobinding._run(run_options)
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(self._inputs)
+        return list(self._open_or_raise().inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self._outputs)
+        return list(self._open_or_raise().outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(self._overridable)
+        return list(self._open_or_raise().overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        """A copy of the options as they were when the session was made."""
+        return self._options._snapshot()
 
     def get_providers(self) -> list[str]:
         """The providers in use, the preferred one first."""
-        return [provider.name for provider in self._providers]
+        return [provider.name for provider in self._open_or_raise().providers]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {provider.name: dict(provider.options) for provider in self._providers}
+        return {provider.name: dict(provider.options) for provider in self._open_or_raise().providers}
+
+    def set_providers(
+        self,
+        providers: Sequence[ProviderRequest] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Load the model again, for other providers. If that fails, the session stays as it was."""
+        self._open_or_raise()
+        self._model = CompiledModel(self._open_model(), self._options, providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """Has no effect. A run that fails on the GPU always raises, and never moves the session to the CPU."""
+
+    def enable_fallback(self) -> None:
+        """Has no effect, like `disable_fallback`."""
+
+    def end_profiling(self) -> str:
+        """Write the trace and return its file name, or `""` if there is none."""
+        profiler, self._profiler = self._profiler, None
+        return profiler.end() if profiler else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiling_start_ns
 
     def explain(self, input_feed: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Where each node runs and why, and the launches and planned memory of the latest run, as JSON-ready data.
@@ -130,65 +190,79 @@ class InferenceSession:
         """
         if input_feed is not None:
             self.run(None, input_feed)
-        return explain(self._executor, self._providers, self._unavailable)
+        model = self._open_or_raise()
+        return explain(model.executor, model.providers, model.unavailable)
 
-    def _compile(self, model: LoadedModel, overridden: frozenset[str]) -> Executor:
-        for value in list(model.graph.inputs):
-            if value.name in model.defaults and value.name not in overridden:
-                model.graph.inputs.remove(value)
-                make_constant(value, model.defaults[value.name])
-        resolve(model, self._is_claimed)
-        if self._optimizes:
-            optimize(model.graph, host=next(provider for provider in self._providers if provider.name == CPU))
-        executor = Executor(model.graph, [argument.name for argument in model.outputs], self._providers)
-        if not overridden or self._fallback_disabled:  # one warning is enough
-            report_cpu_fallback(executor.placements, self._fallback_disabled)
-        return executor
+    def close(self) -> None:
+        """Let go of the model and its memory. Runs that have begun still finish, and their results stay valid."""
+        self._model, self._source, self._model_bytes = None, b"", None
+        with self._lock:
+            if self._async_pool:
+                self._async_pool.shutdown(wait=False)
+                self._async_pool = None
+        self.end_profiling()
 
-    def _is_claimed(self, node: ir.Node) -> bool:
-        """Only the first provider counts: a function's body on it is better than the whole operator on a fallback."""
-        return self._providers[0].implements(node)
+    def __enter__(self) -> Self:
+        return self
 
-    def _executor_overriding(self, feed: Mapping[str, Any]) -> Executor:
-        names = frozenset(argument.name for argument in self._overridable if argument.name in feed)
-        with self._overriding_lock:
-            if names not in self._overriding:
-                assert self._model_file is not None
-                # Each holds its own copy of the weights, so only the latest is kept.
-                self._overriding = {names: self._compile(self._model_file.load(), names)}
-            return self._overriding[names]
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
-    def _direct_run(self, output_names: Sequence[str] | None) -> Callable[[Sequence[Any]], list[Any]] | None:
-        if isinstance(output_names, str):
-            return None
-        key = tuple(output_names) if output_names else ()
-        if key not in self._direct_runs:
-            if len(self._direct_runs) >= _MAX_OUTPUT_CHOICES:
-                return None
-            self._direct_runs[key] = self._executor.direct_run(self._positions_of(key))
-        return self._direct_runs[key]
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("an InferenceSession cannot be pickled; make one in each process")
 
-    def _positions_of(self, output_names: Sequence[str] | None) -> Sequence[int]:
-        if isinstance(output_names, str):
-            raise TypeError(f"output_names must be a list of names or None; write [{output_names!r}]")
-        if not output_names:
-            return range(len(self._outputs))
-        for name in output_names:
-            if name not in self._output_positions:
-                raise InvalidArgument(
-                    f"the model has no output {name!r}; its outputs are {list(self._output_positions)}"
-                )
-        return [self._output_positions[name] for name in output_names]
+    @property
+    def _executor(self) -> Executor:
+        return self._open_or_raise().executor
 
-    def _check_device_request(self, stream: Stream | None) -> None:
-        if self._device_id is None:
-            causes = "".join(f"; {name} is not available: {why}" for name, why in self._unavailable.items())
-            raise InvalidArgument(
-                f"device_outputs, stream and out need a session on a GPU, and this is on the CPU{causes}"
-            )
-        if stream is not None and not isinstance(stream, Stream):
-            raise TypeError(f"stream must be an onnx_gpu.Stream, not {type(stream).__name__}; see Stream.from_pointer")
-        if stream is not None and stream.device_id != self._device_id:
-            raise InvalidArgument(
-                f"the stream is on GPU {stream.device_id}, but the session is on GPU {self._device_id}"
-            )
+    @property
+    def _device_id(self) -> int | None:
+        return self._open_or_raise().device_id
+
+    @property
+    def _user_stream(self) -> Stream | None:
+        return self._open_or_raise().user_stream
+
+    def _run(
+        self,
+        model: CompiledModel,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None,
+        device_outputs: bool = False,
+        stream: Stream | None = None,
+        out: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        wanted = model.positions_of(output_names)
+        if device_outputs or stream is not None or out:
+            model.check_device_request(stream)
+        queue = stream or model.user_stream
+        feed = model.feed_checker.check(input_feed, queue)
+        outputs = [] if out is None else [model.outputs[position] for position in wanted]
+        targets = {} if out is None else adopt_targets(out, outputs, model.device_id, queue)
+        executor = model.executor_for(feed)
+        feeds, device_id = (
+            [feed[value.name or ""] for value in executor.inputs],
+            model.device_id if device_outputs else None,
+        )
+        with self._span("model_run"):
+            results = executor.run(feeds, wanted, device_id, queue, targets, run_options, self._profiler)
+            if queue is not stream and queue and not skips_waiting(run_options):
+                queue.synchronize()
+        if run_options and model.device_id is not None and shrinks_gpu_arena(run_options):
+            get_arena(model.device_id).shrink()
+        return [out.get(each.name, result) for each, result in zip(outputs, results, strict=True)] if out else results
+
+    def _open_or_raise(self) -> CompiledModel:
+        if (model := self._model) is None:
+            raise Fail("the session is closed")
+        return model
+
+    def _open_model(self) -> ModelFile:
+        options = self._options
+        return ModelFile(
+            self._source, external_data_folder(options), options._sizes_by_name, options._sizes_by_denotation
+        )
+
+    def _span(self, name: str) -> contextlib.AbstractContextManager[object]:
+        return self._profiler.span(name) if self._profiler else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.counts`, on the models that `make test-models` builds. It exits with 1 if a target is missed."""
+"""`python -m benchmarks.counts`, on the models that `make test-models` builds. It exits with 1 after a miss."""
 
 import sys
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.counts.models import open_model
 from onnx_gpu.device import nvrtc
-from onnx_gpu.providers.cuda.kernel_cache import KernelSource, compile_options
+from onnx_gpu.providers.cuda.kernel_cache import KernelSource, compile_kernel, compile_options
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.part import CudaPart
 from tests.models.catalog import read_feeds
@@ -36,8 +36,8 @@ class Report(NamedTuple):
 
     @property
     def is_met(self) -> bool:
-        """A matrix-vector kernel and the merging of a split attention store one value for hundreds that they load."""
-        stores_little = self.name in ("matrix_vector_kernel", "merge_attention_kernel")
+        """A matrix-vector kernel stores one value for the hundreds that it loads."""
+        stores_little = self.name == "matrix_vector_kernel"
         multiplies = self.name in ("attention_kernel", "split_attention_kernel")
         is_wide = self.has_wide_loads and (self.has_wide_stores or stores_little)
         return is_wide and self.has_tensor_cores == multiplies and not self.spilled_bytes
@@ -63,7 +63,8 @@ def hot_kernels(model: str, precision: str, input_set: int) -> list[Report]:
 
 def _report(source: KernelSource, share: float) -> Report:
     options = compile_options(_ARCHITECTURE)
-    ptx, resources = nvrtc.compile_ptx(source.text, options), nvrtc.report_resources(source.text, options)
+    text, _ = compile_kernel(source.text, options)
+    ptx, resources = nvrtc.compile_ptx(text, options), nvrtc.report_resources(text, options)
     return Report(
         source.name,
         share,

@@ -28,6 +28,17 @@ def compile_cubin(source: str, options: Sequence[str]) -> bytes:
     return _compile(source, options, _binding().getCUBIN) + b"\0"
 
 
+def compile_noting_spills(source: str, options: Sequence[str]) -> tuple[bytes, bool]:
+    """The cubin, and whether it keeps any register in memory."""
+    logs = []
+
+    def read_both(program: int) -> bytes:
+        logs.append(_binding().getProgramLog(program))
+        return bytes(_binding().getCUBIN(program))
+
+    return _compile(source, [*options, "--ptxas-options=--warn-on-spills"], read_both) + b"\0", "spill" in logs[0]
+
+
 def compile_ptx(source: str, options: Sequence[str]) -> str:
     return _compile(source, options, _binding().getPTX).decode()
 

@@ -1,7 +1,8 @@
 """Reads a model into onnx-ir, and checks what can be checked without knowing any type."""
 
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -14,11 +15,14 @@ from numpy.typing import NDArray
 from onnx_gpu import errors
 from onnx_gpu.model.constants import densify_sparse_tensors, lift_constants
 from onnx_gpu.model.external_data import ExternalData
-from onnx_gpu.model.signature import NodeArg, read_signature
+from onnx_gpu.model.inferred_shapes import refine_output_shapes
+from onnx_gpu.model.signature import NodeArg, fix_dynamic_axes, read_metadata, read_signature
 from onnx_gpu.model.validation import check_versions, imported_opsets, sort_and_check_definitions, stamp_opsets
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | IO[bytes]
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name, overload
+
+_BODY = ("graph", "functions", "training_info")
 
 
 @dataclass
@@ -40,8 +44,14 @@ class LoadedModel:
 class ModelFile:
     """A parsed model, from which `load` makes graphs that can be edited independently."""
 
-    def __init__(self, source: ModelSource, data_folder: str | None = None) -> None:
-        """`data_folder` is where a model that came without a path keeps its external data."""
+    def __init__(
+        self,
+        source: ModelSource,
+        data_folder: str | None = None,
+        sizes_by_name: Mapping[str, int] | None = None,
+        sizes_by_denotation: Mapping[str, int] | None = None,
+    ) -> None:
+        """`data_folder` is where a model that came without a path keeps its external data. The sizes fix axes."""
         self.path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
         self._proto = _parse(_read_file(self.path) if self.path else source, self.path)
         check_versions(self._proto)
@@ -49,10 +59,26 @@ class ModelFile:
         for graph in _graph_protos(self._proto.graph):
             densify_sparse_tensors(graph)
             del graph.value_info[:]  # hints, and often wrong
+        fix_dynamic_axes(self._proto.graph, sizes_by_name or {}, sizes_by_denotation or {})
+        refine_output_shapes(self._proto)
         self._inputs, self._overridable, self._outputs = read_signature(self._proto)
+        self.metadata = read_metadata(self._proto)
         for graph in _graph_protos(self._proto.graph):
             _forget_map_types(graph)
             _forget_negative_sizes(graph)
+
+    def header(self) -> onnx.ModelProto:
+        """The model without its nodes, weights and functions."""
+        header = onnx.ModelProto(
+            **{field.name: value for field, value in self._proto.ListFields() if field.name not in _BODY}
+        )
+        header.graph.name, header.graph.doc_string = self._proto.graph.name or "main", self._proto.graph.doc_string
+        for declared, arguments in (
+            (header.graph.input, self._inputs + self._overridable),
+            (header.graph.output, self._outputs),
+        ):
+            declared.extend(onnx.helper.make_value_info(each.name, each.type_proto) for each in arguments)
+        return header
 
     def load(self) -> LoadedModel:
         try:
@@ -69,6 +95,18 @@ class ModelFile:
         return LoadedModel(
             graph, self._inputs, self._overridable, self._outputs, defaults, functions, self._external_data
         )
+
+
+def reopenable(source: ModelSource) -> ModelSource:
+    """The source in a form that gives the same model later, whatever the caller does with theirs."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source).absolute()
+    if isinstance(source, onnx.ModelProto):
+        return copy.deepcopy(source)
+    content = source.read() if hasattr(source, "read") else source
+    if isinstance(content, str):
+        raise TypeError("a model file must be opened in binary mode")
+    return bytes(content) if isinstance(content, bytearray | memoryview) else content
 
 
 def _read_file(path: Path) -> bytes:

@@ -1,13 +1,15 @@
 """A model's inputs and outputs, as it declares them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx
 
-from onnx_gpu.errors import InvalidGraph
+from onnx_gpu.errors import InvalidArgument, InvalidGraph
 from onnx_gpu.graph.types import ValueType, type_from_proto
 
 _FIRST_IR_WITH_OVERRIDABLE_INITIALIZERS = 4
+_NO_VERSION = 2**63 - 1  # as onnxruntime reports it
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,6 +19,7 @@ class NodeArg:
     name: str
     _type: ValueType | None
     _shape: tuple[int | str | None, ...] | None  # None where even the rank is unknown
+    _declared: bytes = b""  # a serialised TypeProto
 
     @property
     def type(self) -> str:
@@ -28,8 +31,54 @@ class NodeArg:
         """Each axis is a size, the name of a dynamic axis, or None. Empty for a scalar and for an unknown rank."""
         return list(self._shape or ())
 
+    @property
+    def type_proto(self) -> onnx.TypeProto:
+        """The whole type, with its denotations and the shapes within a sequence, a map or an optional."""
+        declared = onnx.TypeProto.FromString(self._declared)
+        if self._type and type_from_proto(declared) is None:
+            declared.MergeFrom(self._type.to_proto())
+        return declared
+
     def __repr__(self) -> str:
         return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def read_metadata(model: onnx.ModelProto) -> ModelMetadata:
+    custom = {entry.key: entry.value for entry in model.metadata_props}
+    version = model.model_version if model.HasField("model_version") else _NO_VERSION
+    graph = model.graph
+    return ModelMetadata(
+        model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string, version, custom
+    )
+
+
+def fix_dynamic_axes(graph: onnx.GraphProto, by_name: Mapping[str, int], by_denotation: Mapping[str, int]) -> None:
+    """The denotations are in lower case. An output's axis is fixed by its name alone."""
+    for value in graph.input:
+        for axis in value.type.tensor_type.shape.dim:
+            sizes = {by_name.get(axis.dim_param), by_denotation.get(axis.denotation.lower())} - {None}
+            if axis.HasField("dim_value") and axis.dim_value >= 0:
+                sizes.add(axis.dim_value)
+            if len(sizes) > 1:
+                name = axis.dim_param or axis.denotation
+                raise InvalidArgument(f"the overrides give the axis {name!r} of input {value.name!r} the sizes {sizes}")
+            for size in sizes:
+                axis.dim_value = size or 0
+    for value in graph.output:
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_param in by_name:
+                axis.dim_value = by_name[axis.dim_param]
 
 
 def read_signature(model: onnx.ModelProto) -> tuple[list[NodeArg], list[NodeArg], list[NodeArg]]:
@@ -51,7 +100,7 @@ def _read_argument(value: onnx.ValueInfoProto) -> NodeArg:
     tensor = value.type.tensor_type
     shape = tuple(map(_read_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
     try:
-        return NodeArg(value.name, type_from_proto(value.type), shape)
+        return NodeArg(value.name, type_from_proto(value.type), shape, value.type.SerializeToString())
     except ValueError as error:
         raise InvalidGraph(f"{value.name!r} has an unknown type: {error}") from error
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Iterable
@@ -53,6 +54,19 @@ def load_kernels(sources: Iterable[KernelSource], device: Device) -> dict[Kernel
     return {source: _loaded[device.id, source] for source in wanted}
 
 
+def with_all_registers(text: str) -> str:
+    """Tells ptxas that one block on each multiprocessor is enough."""
+    return re.sub(r"__launch_bounds__\((\d+)\)", r"__launch_bounds__(\1, 1)", text)
+
+
+def compile_kernel(text: str, options: tuple[str, ...]) -> tuple[str, bytes]:
+    """The cubin, and the text that it came from. ptxas may spill only to fit more blocks, and is then told not to."""
+    cubin, spills = nvrtc.compile_noting_spills(text, options)
+    if spills and (roomier := with_all_registers(text)) != text:
+        return roomier, nvrtc.compile_cubin(roomier, options)
+    return text, cubin
+
+
 def _build(source: KernelSource, options: tuple[str, ...]) -> Path | bytes:
     """The cubin's file, or its bytes where the cache cannot be written."""
     recipe = {"onnx_gpu": __version__, "nvrtc": nvrtc.version(), "options": options}
@@ -60,10 +74,10 @@ def _build(source: KernelSource, options: tuple[str, ...]) -> Path | bytes:
     path = cache_folder() / "kernels" / f"{key}.cubin"
     if _is_intact(path):
         return path
-    cubin = nvrtc.compile_cubin(source.text, options)
+    text, cubin = compile_kernel(source.text, options)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _write_atomically(path.with_suffix(".cu"), source.text.encode())
+        _write_atomically(path.with_suffix(".cu"), text.encode())
         _write_atomically(path, cubin)
         _write_atomically(path.with_suffix(".json"), json.dumps(recipe | {"sha256": _digest(cubin)}).encode())
     except OSError:

@@ -1,6 +1,7 @@
 """The CUDA provider's options. Each may be given as a string, as onnxruntime's are."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,15 @@ _IGNORED = (
     "cudnn_conv_algo_search",
     "cudnn_conv_use_max_workspace",
     "do_copy_in_default_stream",
+    "enable_cudnn",
     "enable_skip_layer_norm_strict_mode",
+    "external_data_loader_reading_threads",
     "fuse_conv_bias",
+    "gpu_device_mem_limit",
+    "gpu_external_alloc",
+    "gpu_external_empty_cache",
+    "gpu_external_free",
+    "has_user_compute_stream",
     "prefer_nhwc",
     "sdpa_kernel",
     "tunable_op_enable",
@@ -35,6 +43,7 @@ class CudaOptions:
     enable_cuda_graph: bool = True
     gpu_mem_limit: int = _UNLIMITED
     precision: str = "fp32"
+    user_compute_stream: int = 0  # a `cudaStream_t`, or 0 for none
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "CudaOptions":
@@ -47,7 +56,8 @@ class CudaOptions:
         return cls(**{name: _parse(name, given[name], type(defaults[name])) for name in defaults if name in given})
 
     def as_strings(self) -> dict[str, str]:
-        return {name: value if isinstance(value, str) else str(int(value)) for name, value in vars(self).items()}
+        given = {name: value for name, value in vars(self).items() if value or name != "user_compute_stream"}
+        return {name: value if isinstance(value, str) else str(int(value)) for name, value in given.items()}
 
 
 def _parse(name: str, value: Any, kind: type) -> Any:
@@ -56,6 +66,8 @@ def _parse(name: str, value: Any, kind: type) -> Any:
         return _FLAGS[text]
     if kind is int and text.isdecimal():
         return int(text)
+    if name == "user_compute_stream" and re.fullmatch("0x[0-9a-f]+", text):
+        return int(text, 16)
     if kind is str and text in _PRECISIONS:
         return text
     wanted = {bool: "0 or 1", int: "a whole number, not negative", str: f"one of {', '.join(_PRECISIONS)}"}[kind]

@@ -5,6 +5,7 @@ import pytest
 
 from onnx_gpu import DeviceTensor, InvalidArgument, Stream, get_arena
 from onnx_gpu.device import driver
+from tests.cuda.node_runs import assert_like_cpu
 from tests.cuda.small_models import HEADS, VOCABULARY, WIDTH, cuda_part, decoder
 from tests.support import CPU, CUDA, assert_same, open_session, parse_model, random_array
 
@@ -164,3 +165,11 @@ def test_group_query_attention_updates_a_shared_buffer_in_place(emulator):
     writers = [each for each in cuda_part(session)["launches"] if keys.nbytes in [r["bytes"] for r in each["writes"]]]
     assert len(writers) == 2
     assert all(region["bytes"] != keys.nbytes for launch in writers for region in launch["reads"])
+
+
+def test_attention_reads_its_grown_cache_from_the_outputs():
+    inputs = [random_array((1, 2, 1, 8), seed=seed) for seed in range(3)] + [None] + [random_array((1, 2, 9, 8))] * 2
+    launches = assert_like_cpu("Attention", inputs, opset=23, outputs=3)["launches"]
+    cache_bytes = 2 * 10 * 8 * 4
+    written = [region["kind"] for launch in launches for region in launch["writes"] if region["bytes"] == cache_bytes]
+    assert written == ["external", "external"]

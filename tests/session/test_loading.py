@@ -38,7 +38,7 @@ def test_a_model_is_a_path_bytes_a_file_or_a_proto(tmp_path):
 def test_the_signature_is_reported_as_onnxruntime_does():
     session = open_session(product(), CPU)
     described = [(each.name, each.type, each.shape) for each in session.get_inputs() + session.get_outputs()]
-    assert described == [("x", "tensor(float)", ["batch", 20]), ("y", "tensor(float)", [None, 20])]
+    assert described == [("x", "tensor(float)", ["batch", 20]), ("y", "tensor(float)", ["batch", 20])]
 
 
 @on_both_providers

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.providers.cuda.kernel_cache import KernelSource
+from onnx_gpu.providers.cuda.kernel_cache import KernelSource, with_all_registers
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
 from onnx_gpu.providers.cuda.values.element_types import c_type, headers_for_types
@@ -112,6 +112,8 @@ class KernelText:
                 "}\n",
             ]
         )
+        if shared_bytes:  # which leaves no room for the further blocks that fewer registers would allow
+            text = with_all_registers(text)
         return Kernel(
             KernelSource(name, text, shared_bytes),
             threads,

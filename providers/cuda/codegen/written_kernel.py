@@ -1,7 +1,5 @@
 """The entry point of a kernel written by hand: it builds the arguments and calls the header's function."""
 
-import dataclasses
-
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
 from onnx_gpu.providers.cuda.codegen.printer import SUPPLIED_NAME, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, ElementFunction, Pointer, WrittenKernel
@@ -16,15 +14,7 @@ def write_entry_point(kernel: WrittenKernel, text: KernelText) -> Kernel:
     arguments = [_argument(argument, printer) for argument in kernel.arguments]
     text.line(f"{kernel.function}({', '.join(arguments)});")
     name = kernel.function.partition("<")[0] + "_kernel"
-    finished = text.finish(name, kernel.threads, plain(kernel.blocks), kernel.nodes, kernel.shared_bytes)
-    return _with_all_registers(finished) if kernel.shared_bytes else finished
-
-
-def _with_all_registers(kernel: Kernel) -> Kernel:
-    """ptxas spills to fit more blocks, even ones that dynamic shared memory leaves no room for, unless told not to."""
-    bounds = f"__launch_bounds__({kernel.threads}"
-    text = kernel.source.text.replace(f"{bounds})", f"{bounds}, 1)")
-    return dataclasses.replace(kernel, source=dataclasses.replace(kernel.source, text=text))
+    return text.finish(name, kernel.threads, plain(kernel.blocks), kernel.nodes, kernel.shared_bytes)
 
 
 def _argument(argument: Argument, printer: Printer) -> str:

@@ -19,6 +19,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
     WrittenKernel,
 )
 from onnx_gpu.providers.cuda.fusion.loops import Splits, inherited_order, row_reductions, row_variables
+from onnx_gpu.providers.cuda.fusion.refusals import Refusal, RefusalKind
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall, LibraryUse
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
@@ -34,6 +35,7 @@ from onnx_gpu.providers.cuda.values.tensor import (
     element_count,
     in_buffer,
     in_view,
+    lazy_ancestry,
     new_variables,
 )
 
@@ -53,6 +55,9 @@ class Builder:
         self.steps: list[FusedKernel | WrittenKernel | LibraryCall] = []
         self.fused_sizes: dict[Index, None] = {}  # of the tensors that kernels index without storing them
         self.node: ir.Node | None = None  # the one being lowered
+        # Writes the node's result at some position if it is an output, so that the node itself can read it there.
+        self.write_if_output: Callable[[int, Tensor], None] = lambda position, result: None
+        self.refusals: dict[Refusal, None] = {}
         self._library_use = library_use
         self._axes: dict[tuple[Index, ...], tuple[Variable | None, ...]] = {}
         self._written: dict[Hashable, View] = {}
@@ -63,6 +68,10 @@ class Builder:
     def library_use(self, node: ir.Node) -> LibraryUse:
         """How much of a node may go to a library. It is less than all once a library has refused the node."""
         return self._library_use.get(node, LibraryUse.FUSED)
+
+    def note_refusal(self, kind: RefusalKind, reason: str, *nodes: ir.Node | None) -> None:
+        """Tell `explain` of a fusion that was not made."""
+        self.refusals[Refusal(kind, tuple(dict.fromkeys(node for node in nodes if node is not None)), reason)] = None
 
     def empty(self, shape: Sequence[Size], dtype: DType, order: Sequence[int] | None = None) -> Tensor:
         """Fresh memory, for a written kernel to fill."""
@@ -196,7 +205,7 @@ class Builder:
             value = inliner.read(tensor, coordinates(variables))
             for reduction in row_reductions([value]):
                 assert reduction.origin is not None
-                raise StoreFirst(reduction.origin)
+                raise StoreFirst(reduction.origin, "it is a reduction, and the kernel that reads it cannot reduce")
             return value
 
         return self._fuse([tensor], expand)
@@ -208,6 +217,7 @@ class Builder:
                 result = build(inliner)
             except StoreFirst as request:
                 needed = request.tensor
+                self.note_refusal("stored", request.reason, _node_computing(needed, inliner) or self.node)
             else:
                 self.fused_sizes.update(dict.fromkeys(map(element_count, inliner.inlined)))
                 return result
@@ -243,6 +253,12 @@ class Builder:
     def _nodes_of(self, tensors: Iterable[Tensor]) -> tuple[ir.Node, ...]:
         nodes = dict.fromkeys(tensor.node for tensor in tensors if tensor.node is not None)
         return tuple(reversed(nodes)) if nodes or self.node is None else (self.node,)
+
+
+def _node_computing(tensor: Tensor, inliner: Inliner) -> ir.Node | None:
+    """A tensor with no node is inside an operator, whose result is the nearest that reads it."""
+    readers = (each.node for each in reversed(inliner.inlined) if each.node and tensor in lazy_ancestry(each))
+    return tensor.node or next(readers, None)
 
 
 def _order(tensor: Tensor, order: Sequence[int] | None) -> Sequence[int]:

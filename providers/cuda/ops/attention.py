@@ -111,6 +111,8 @@ def attention(
     k, v = _as_heads(k, sizes.kv_heads), _as_heads(v, sizes.kv_heads)
     if past_k is not None and past_v is not None:
         k, v = concat(past_k, k, axis=2), concat(past_v, v, axis=2)
+        builder.write_if_output(1, k)
+        builder.write_if_output(2, v)
     real = compute_type(q.dtype)
     scoring = Scoring(
         1 / apply("sqrt", maximum(value_of(sizes.head_size, real), 1)) if scale is None else constant(scale, real),

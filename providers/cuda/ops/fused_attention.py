@@ -8,6 +8,7 @@ from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
 from onnx_gpu.providers.cuda.ops.attention_tiling import CHUNK_BYTES, Tiling, choose_tiling
+from onnx_gpu.providers.cuda.ops.repeated_heads import without_repeated_heads
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import exact_quotient, from_terms, plain, terms_of
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, INT64, DType
@@ -51,6 +52,7 @@ def fused_attention(
     Where Softmax would give a row of NaN, so does this, but for two cases: `hidden_rows_are_zero` gives zeros if all
     the row's logits are -inf, and `nan_weights_are_zero` gives zeros whatever the cause.
     """
+    k, v = without_repeated_heads(k, v)
     (batch, heads, queries, head_size), (_, kv_heads, keys, value_size) = q.shape, v.shape
     head_size, value_size, group = int(head_size), int(value_size), heads // kv_heads
     is_decoding = plain(queries) != plain(keys) and queries <= _MOST_DECODED_QUERIES

@@ -95,7 +95,11 @@ class Product:
 
 def pending_product(product: Product, shape: Shape, builder: Builder) -> Tensor:
     """Whatever the operands wait for is made now, or making the last of a long chain would recurse through it all."""
-    if product.is_tall and _weight_matrix(product.right, builder):
+    weights = _weight_matrix(product.right, builder)
+    if weights and suits_matrix_vector(math.prod(product.left.shape[:-1]), weights, builder):
+        for source in lazy_sources(product.left):  # that kernel may compute the operand itself
+            builder.store(source)
+    elif weights:
         stored_operand(product.left, product.left.rank, builder)
     else:
         for source in lazy_sources(product.left) + lazy_sources(product.right):
@@ -136,11 +140,18 @@ def _siblings_of(result: Tensor, builder: Builder) -> dict[Tensor, Columns]:
     siblings: dict[Tensor, Columns] = {}
     for tensor in builder.pending_results():
         other = tensor.call
-        is_alike = isinstance(other, Product) and (other.alpha, other.activation) == (own.alpha, own.activation)
-        if tensor is result or not is_alike or _product_of(tensor).left is not own.left:
+        if tensor is result or not isinstance(other, Product) or other.left is not own.left:
             continue
-        if (columns := _columns_of(tensor, builder)) and len(siblings) + 1 < _MOST_JOINED:
+        if (other.alpha, other.activation) != (own.alpha, own.activation):
+            reason = "they differ in scale or activation"
+        elif not (columns := _columns_of(tensor, builder)):
+            reason = "one of them is not a plain product with constant weights"
+        elif len(siblings) + 1 >= _MOST_JOINED:
+            reason = f"at most {_MOST_JOINED} are joined, since all their results are alive at once"
+        else:
             siblings[tensor] = columns
+            continue
+        builder.note_refusal("joined_products", reason, own.nodes[0], other.nodes[0])
     return siblings
 
 

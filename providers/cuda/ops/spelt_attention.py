@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.attention_pattern import Scores, find_scores, may_be_weights
+from onnx_gpu.providers.cuda.ops.attention_pattern import Scores, find_scores, has_stored_weights, may_be_weights
 from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention
 from onnx_gpu.providers.cuda.ops.pending_products import Product
 from onnx_gpu.providers.cuda.sizes.division import Quotient, unravel
@@ -25,7 +25,7 @@ from onnx_gpu.providers.cuda.values.tensor import (
     in_buffer,
     new_variables,
 )
-from onnx_gpu.providers.cuda.values.tracing import expanded, fully_expanded, replaced
+from onnx_gpu.providers.cuda.values.tracing import expanded, replaced
 from onnx_gpu.providers.cuda.values.views import broadcast_read, broadcast_to, reshape, swap_last_axes
 
 _Variables = Sequence[Variable | None]
@@ -49,25 +49,27 @@ def as_attention(left: Tensor, right: Tensor, batch: Shape, builder: Builder, no
         return result
     if may_be_weights(right) and (result := _attend(swap_last_axes(right), swap_last_axes(left), batch, builder, node)):
         return swap_last_axes(result)
+    if has_stored_weights(left) or has_stored_weights(right):
+        builder.note_refusal("attention", "the softmax's result is already stored, as an output or for a reader", node)
     return None
 
 
 def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, node: ir.Node) -> Tensor | None:
     weights = broadcast_to(weights, (*batch, *weights.shape[-2:]))
     found = _trace(weights, values, batch[0] if batch else 1, math.prod(batch[1:]))
-    if found and len(batch) == 1 and (folded := _folded_heads(found)) > 1:
+    if not isinstance(found, str) and len(batch) == 1 and (folded := _folded_heads(found)) > 1:
         found = _trace(weights, values, batch[0] // folded, folded)
-    if found is None or not can_fuse_attention(values.dtype, *found.sizes[4:]):
+    if not isinstance(found, str) and not can_fuse_attention(values.dtype, *found.sizes[4:]):
+        found = "the attention kernel does not take heads of this size or element type"
+    if isinstance(found, str):
+        builder.note_refusal("attention", found, node)
         return None
     rows, heads, queries, keys, head_size, value_size = found.sizes
     row, head, query, key, depth, value_depth = found.variables
-    group = _heads_per_key_head(found)
 
-    def operand(element: Scalar, variables: _Variables, length: Size, size: Size, step: int) -> Tensor:
-        def at(index: Coordinates) -> Scalar:
-            return Rewriter(_assigned(variables, (index[0], index[1] * step, *index[2:]))).scalar(element)
-
-        return define((rows, heads // step, length, int(size)), values.dtype, at)
+    def operand(element: Scalar, variables: _Variables, length: Size, size: Size) -> Tensor:
+        shape = rows, heads, length, int(size)
+        return define(shape, values.dtype, lambda index: Rewriter(_assigned(variables, index)).scalar(element))
 
     def score(dot_product: Scalar, index: Coordinates) -> Scalar:
         positions = _assigned(found.variables[:4], index)
@@ -75,9 +77,9 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
         return replaced(found.scores.logit, found.scores.product, product, positions)
 
     result = fused_attention(
-        operand(found.q, (row, head, query, depth), queries, head_size, 1),
-        operand(found.k, (row, head, key, depth), keys, head_size, group),
-        operand(found.v, (row, head, key, value_depth), keys, value_size, group),
+        operand(found.q, (row, head, query, depth), queries, head_size),
+        operand(found.k, (row, head, key, depth), keys, head_size),
+        operand(found.v, (row, head, key, value_depth), keys, value_size),
         score,
         hidden_rows_are_zero=found.scores.nan_weights_are_zero,
         nan_weights_are_zero=found.scores.nan_weights_are_zero,
@@ -87,14 +89,14 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
     return reshape(result, (*batch, *result.shape[2:]))
 
 
-def _trace(weights: Tensor, values: Tensor, rows: Size, heads: Size) -> _Elements | None:
+def _trace(weights: Tensor, values: Tensor, rows: Size, heads: Size) -> _Elements | str:
     batch, sizes = weights.shape[:-2], (rows, heads, *weights.shape[-2:])
     variables = new_variables(sizes)
     row, head, query, key = coordinates(variables)
     at = (row, *unravel(head, batch[1:])) if len(batch) > 1 else (row * plain(heads) + head,) * len(batch)
     scores = find_scores(weights, (*at, query, key))
-    if scores is None:
-        return None
+    if isinstance(scores, str):
+        return scores
     product, (*product_at, m, n) = _product_of(scores.product), scores.product.indices
     depths = product.k, values.shape[-1]
     depth_variables = new_variables(depths)
@@ -142,20 +144,6 @@ def _folded_heads(found: _Elements) -> int:
             is_of_rows = isinstance(atom, Quotient) and variables_of(atom.dividend) == {row}
             if is_of_rows and isinstance(count := atom.divisor, int) and exact_quotient(rows, count) is not None:  # type: ignore[attr-defined]
                 return count
-    return 1
-
-
-def _heads_per_key_head(found: _Elements) -> int:
-    """How many neighbouring heads have the same keys and values, however the model repeats them."""
-    head, heads = found.variables[1], plain(found.sizes[1])
-    if head is None or not isinstance(heads, int):
-        return 1
-    elements = fully_expanded(found.k), fully_expanded(found.v)
-    for group in (size for size in range(heads, 1, -1) if heads % size == 0):
-        outer, within_group = coordinates(new_variables((heads // group, group)))
-        rewriter = Rewriter({head: outer * group + within_group})
-        if not any(rewriter.scalar(element).variables & variables_of(within_group) for element in elements):
-            return group
     return 1
 
 

@@ -1,5 +1,6 @@
 """Lowers a segment's nodes for one run's signature. The result serves every run that meets its guards."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -88,6 +89,7 @@ class Lowering:
         if isinstance(operation, InlinedIf):
             results = self._lower_branch(operation, arguments[0])
         else:
+            self._builder.write_if_output = functools.partial(self._write_early, operation)
             fused = fuse_epilogue(operation, arguments, self._builder)
             results = (fused,) if fused else operation(arguments, builder=self._builder)
         for position, value in enumerate(operation.outputs):
@@ -133,7 +135,17 @@ class Lowering:
         tensor.readers += sum(not reads_only_shape(use.node) for use in value.uses()) + value.is_graph_output() - 1
         self._builder.note_pending(tensor)
         while value not in self._outputs and len(lazy_ancestry(tensor)) > _MAX_FUSED_FORMULAS:
-            self._builder.store(_best_cut(tensor))
+            cut = _best_cut(tensor)
+            self._builder.note_refusal(
+                "stored", "one kernel would otherwise hold too many operations", cut.node or node
+            )
+            self._builder.store(cut)
+
+    def _write_early(self, operation: Operation, position: int, result: Tensor) -> None:
+        for value in operation.outputs[position : position + 1]:
+            if value not in self._segment.host_values:
+                self._tensors[value] = result
+                self._write_if_output(value)
 
     def _write_if_output(self, value: ir.Value) -> None:
         if value not in self._outputs or self._outputs[value] is not None:

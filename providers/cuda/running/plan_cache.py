@@ -1,7 +1,10 @@
 """Finds a segment's executable for a run's inputs: seen before, bound from a plan whose guards hold, or lowered."""
 
+import gc
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import onnx_ir as ir
 
@@ -88,7 +91,8 @@ class PlanCache:
         self._statistics.lowerings += 1
         architecture = self._resources.device.properties.architecture
         builder = Builder(Guards(), architecture, self._resources.options.use_tf32, self._library_use)
-        return Plan(self._segment, signature, self._history, builder)
+        with _collection_paused():
+            return Plan(self._segment, signature, self._history, builder)
 
     def _use_libraries_less(self, refused: CallsRefused) -> None:
         messages = {}
@@ -101,3 +105,15 @@ class PlanCache:
             messages[call.library] = message
         for library, message in messages.items():
             self._resources.warn_once(library, f"{message}. session.explain() lists every such node.")
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

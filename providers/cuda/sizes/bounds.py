@@ -38,7 +38,7 @@ def is_nonnegative(index: Index) -> bool:
         return index >= 0
     if all(factor > 0 for factor in index.terms.values()) and all(atom.least >= 0 for atom in index.atoms):
         return True
-    limit = lower_limit(index)
+    limit = index if index.is_size else lower_limit(index)
     return limit is not None and _size_is_nonnegative(limit)
 
 

@@ -5,7 +5,6 @@ A constant is always a plain `int`, and `==` compares structure.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -15,6 +14,7 @@ from typing import TypeAlias
 
 _serials = itertools.count()
 _by_serial = operator.attrgetter("serial")
+_is_size = operator.attrgetter("is_size")
 
 
 class Atom:
@@ -78,33 +78,43 @@ class Wrapper:
 
 
 class Polynomial:
+    """Lowering makes hundreds of thousands, so what is derived from the terms is worked out on demand, and kept."""
+
+    __slots__ = ("_coefficients", "_example", "_hash", "_variables", "atoms", "is_size", "terms")
+
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
+        self.atoms = tuple({atom: None for monomial in terms for atom in monomial})
+        self.is_size = all(map(_is_size, self.atoms))
+        self._variables: frozenset[Variable] | None = None
+        self._example: int | None = None
+        self._coefficients: dict[Monomial, Index] | None = None
+        self._hash: int | None = None
 
-    @functools.cached_property
-    def atoms(self) -> tuple[Atom, ...]:
-        return tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
-
-    @functools.cached_property
-    def is_size(self) -> bool:
-        return all(atom.is_size for atom in self.atoms)
-
-    @functools.cached_property
+    @property
     def variables(self) -> frozenset[Variable]:
-        return frozenset().union(*(atom.variables for atom in self.atoms))
+        if self._variables is None:
+            self._variables = frozenset().union(*[atom.variables for atom in self.atoms])
+        return self._variables
 
-    @functools.cached_property
+    @property
     def example(self) -> int:
-        return self.evaluate(None)
+        if self._example is None:
+            self._example = self.evaluate(None)
+        return self._example
 
-    @functools.cached_property
+    @property
     def coefficients(self) -> dict[Monomial, Index]:
         """The polynomial as a sum of size times product of other atoms. The key `()` has the part that is all size."""
-        grouped: dict[Monomial, dict[Monomial, int]] = {}
-        for monomial, factor in self.terms.items():
-            varying = tuple(atom for atom in monomial if not atom.is_size)
-            grouped.setdefault(varying, {})[tuple(atom for atom in monomial if atom.is_size)] = factor
-        return {varying: from_terms(terms) for varying, terms in grouped.items()}
+        if self.is_size:
+            return {(): self}
+        if self._coefficients is None:
+            grouped: dict[Monomial, dict[Monomial, int]] = {}
+            for monomial, factor in self.terms.items():
+                varying = tuple(itertools.filterfalse(_is_size, monomial))
+                grouped.setdefault(varying, {})[tuple(filter(_is_size, monomial))] = factor
+            self._coefficients = {varying: from_terms(terms) for varying, terms in grouped.items()}
+        return self._coefficients
 
     def evaluate(self, symbols: Sequence[int] | None) -> int:
         total = 0
@@ -119,6 +129,8 @@ class Polynomial:
         changed = {atom: new for atom in self.atoms if (new := replacement(atom)) is not None}
         if not changed:
             return self
+        if len(self.terms) == 1 and self.terms.get(self.atoms) == 1 and len(self.atoms) == 1:
+            return changed[self.atoms[0]]
         products = []
         for monomial, factor in self.terms.items():
             product = from_terms({tuple(atom for atom in monomial if atom not in changed): factor})
@@ -129,7 +141,8 @@ class Polynomial:
         return add_all(products)
 
     def __add__(self, other: Operand) -> Index:
-        return add_all((self, plain(other)))
+        other = plain(other)
+        return self if type(other) is int and not other else add_all((self, other))
 
     def __mul__(self, other: Operand) -> Index:
         other = plain(other)
@@ -156,11 +169,9 @@ class Polynomial:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Polynomial) and self.terms == other.terms)
 
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(frozenset(self.terms.items()))
-
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self.terms.items()))
         return self._hash
 
     def __repr__(self) -> str:

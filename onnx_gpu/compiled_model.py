@@ -1,0 +1,142 @@
+"""A model compiled for one list of providers: all that a session lets go of when it is closed or changes providers."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+
+from onnx_gpu.device.stream import Stream
+from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.executor import Executor
+from onnx_gpu.fallback import ProviderRequest, choose_providers, report_cpu_fallback, requested_options
+from onnx_gpu.feeds import FeedChecker
+from onnx_gpu.graph.passes import optimize
+from onnx_gpu.graph.resolve import resolve
+from onnx_gpu.graph.structure import make_constant
+from onnx_gpu.graph.types import type_of
+from onnx_gpu.model.loader import LoadedModel, ModelFile
+from onnx_gpu.options import GraphOptimizationLevel, SessionOptions, is_fallback_disabled, saved_data_file
+from onnx_gpu.provider import CPU, CUDA
+from onnx_gpu.unknown_options import check_cpu_options
+
+DirectRun: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+
+_MAX_OUTPUT_CHOICES = 64
+
+
+class CompiledModel:
+    def __init__(
+        self,
+        model_file: ModelFile,
+        options: SessionOptions,
+        providers: Sequence[ProviderRequest] | None,
+        provider_options: Sequence[Mapping[str, Any]] | None,
+    ) -> None:
+        self._optimizes = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._fallback_disabled = is_fallback_disabled(options)
+        self.providers, self.unavailable = choose_providers(
+            providers, provider_options, options.intra_op_num_threads, self._fallback_disabled
+        )
+        check_cpu_options(requested_options(providers, provider_options).get(CPU, {}))
+        self._host = next(provider for provider in self.providers if provider.name == CPU)
+        gpu = next((provider for provider in self.providers if provider.name == CUDA), None)
+        self.device_id = gpu and gpu.device_id
+        stream = gpu and gpu.options.get("user_compute_stream")
+        self.user_stream = Stream.from_pointer(int(stream), self.device_id or 0) if stream else None
+
+        model = model_file.load()
+        self.executor = self._compile(model, overridden=frozenset())
+        self.inputs, self.overridable = model.inputs, model.overridable
+        self.outputs = [
+            dataclasses.replace(argument, _type=argument._type or type_of(value))
+            for argument, value in zip(model.outputs, self.executor.outputs, strict=True)
+        ]
+        self._output_positions = {argument.name: position for position, argument in enumerate(self.outputs)}
+        self.feed_checker = FeedChecker(self.inputs, self.overridable, self.device_id)
+        self._direct_runs: dict[tuple[str, ...], DirectRun | None] = {}
+
+        # Many exporters list every weight as an input, and hardly any feed overrides one. So they are compiled as
+        # constants, and the model is compiled again for a feed that does.
+        self._model_file = model_file if self.overridable else None
+        self._overriding: dict[frozenset[str], Executor] = {}
+        self._overriding_lock = threading.Lock()
+        if options.optimized_model_filepath:
+            self._save_optimized(model_file, options)
+
+    def executor_for(self, feed: Mapping[str, Any]) -> Executor:
+        if len(feed) == len(self.inputs):
+            return self.executor
+        names = frozenset(argument.name for argument in self.overridable if argument.name in feed)
+        with self._overriding_lock:
+            if names not in self._overriding:
+                assert self._model_file is not None
+                # Each holds its own copy of the weights, so only the latest is kept.
+                self._overriding = {names: self._compile(self._model_file.load(), names)}
+            return self._overriding[names]
+
+    def direct_run(self, output_names: Sequence[str] | None) -> DirectRun | None:
+        if isinstance(output_names, str) or self.user_stream:
+            return None
+        key = tuple(output_names) if output_names else ()
+        if key not in self._direct_runs:
+            if len(self._direct_runs) >= _MAX_OUTPUT_CHOICES:
+                return None
+            self._direct_runs[key] = self.executor.direct_run(self.positions_of(key))
+        return self._direct_runs[key]
+
+    def positions_of(self, output_names: Sequence[str] | None) -> Sequence[int]:
+        if isinstance(output_names, str):
+            raise TypeError(f"output_names must be a list of names or None; write [{output_names!r}]")
+        if not output_names:
+            return range(len(self.outputs))
+        for name in output_names:
+            if name not in self._output_positions:
+                raise InvalidArgument(
+                    f"the model has no output {name!r}; its outputs are {list(self._output_positions)}"
+                )
+        return [self._output_positions[name] for name in output_names]
+
+    def check_device_request(self, stream: Stream | None) -> None:
+        if self.device_id is None:
+            causes = "".join(f"; {name} is not available: {why}" for name, why in self.unavailable.items())
+            raise InvalidArgument(
+                f"device_outputs, stream and out need a session on a GPU, and this is on the CPU{causes}"
+            )
+        if stream is not None and not isinstance(stream, Stream):
+            raise TypeError(f"stream must be an onnx_gpu.Stream, not {type(stream).__name__}; see Stream.from_pointer")
+        if stream is not None and stream.device_id != self.device_id:
+            raise InvalidArgument(
+                f"the stream is on GPU {stream.device_id}, but the session is on GPU {self.device_id}"
+            )
+
+    def _compile(self, model: LoadedModel, overridden: frozenset[str]) -> Executor:
+        for value in list(model.graph.inputs):
+            if value.name in model.defaults and value.name not in overridden:
+                model.graph.inputs.remove(value)
+                make_constant(value, model.defaults[value.name])
+        resolve(model, self._is_claimed)
+        if self._optimizes:
+            optimize(model.graph, self._host)
+        executor = Executor(model.graph, [argument.name for argument in model.outputs], self.providers)
+        if not overridden or self._fallback_disabled:  # one warning is enough
+            report_cpu_fallback(executor.placements, self._fallback_disabled)
+        return executor
+
+    def _is_claimed(self, node: ir.Node) -> bool:
+        """Only the first provider counts: a function's body on it is better than the whole operator on a fallback."""
+        return self.providers[0].implements(node)
+
+    def _save_optimized(self, model_file: ModelFile, options: SessionOptions) -> None:
+        """From a graph of its own, since the bodies that replace operators for a provider may need a newer opset."""
+        from onnx_gpu.model.saving import save_model
+
+        model, path = model_file.load(), Path(options.optimized_model_filepath)
+        if path.suffix.lower() == ".ort":
+            raise InvalidArgument(f"onnx_gpu does not write the .ort format; give {str(path)!r} the suffix .onnx")
+        resolve(model, is_claimed=lambda node: True)
+        if self._optimizes:
+            optimize(model.graph, self._host)
+        save_model(model, model_file.header(), path, *saved_data_file(options))

@@ -1,0 +1,56 @@
+"""Converts between element types as `NodeArg.type` spells them, numpy's and PyTorch's."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.session import InferenceSession
+
+
+class TypeHelper:
+    @staticmethod
+    def get_input_type(ort_session: InferenceSession, name: str) -> str:
+        return _look_up({each.name: each.type for each in ort_session.get_inputs()}, name, "input")
+
+    @staticmethod
+    def get_output_type(ort_session: InferenceSession, name: str) -> str:
+        return _look_up({each.name: each.type for each in ort_session.get_outputs()}, name, "output")
+
+    @staticmethod
+    def ort_type_to_onnx_type(ort_type: str) -> int:
+        codes = {f"tensor({name.lower()})": code for name, code in onnx.TensorProto.DataType.items() if code}
+        return int(_look_up(codes, ort_type, "tensor type"))
+
+    @staticmethod
+    def ort_type_to_numpy_type(ort_type: str) -> Any:
+        return numpy_dtype(TypeHelper.ort_type_to_onnx_type(ort_type)).type
+
+    @staticmethod
+    def ort_type_to_torch_type(ort_type: str) -> Any:
+        return TypeHelper.numpy_type_to_torch_type(TypeHelper.ort_type_to_numpy_type(ort_type))
+
+    @staticmethod
+    def numpy_type_to_torch_type(numpy_type: Any) -> Any:
+        import torch
+
+        found = getattr(torch, np.dtype(numpy_type).name, None)
+        if not isinstance(found, torch.dtype):
+            raise ValueError(f"PyTorch has no element type {np.dtype(numpy_type)}")
+        return found
+
+    @staticmethod
+    def torch_type_to_numpy_type(torch_type: Any) -> Any:
+        return np.dtype(str(torch_type).removeprefix("torch.")).type
+
+    @staticmethod
+    def get_io_numpy_type_map(ort_session: InferenceSession) -> dict[str, Any]:
+        arguments = [*ort_session.get_inputs(), *ort_session.get_outputs()]
+        return {each.name: TypeHelper.ort_type_to_numpy_type(each.type) for each in arguments}
+
+
+def _look_up(table: dict[str, Any], key: str, kind: str) -> Any:
+    if key not in table:
+        raise ValueError(f"there is no {kind} {key!r}; there are {list(table)}")
+    return table[key]
