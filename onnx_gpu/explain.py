@@ -1,6 +1,6 @@
 """Describes a session as plain data. `docs/explain.md` lists the keys."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from onnx_gpu.executor import Executor
@@ -8,6 +8,8 @@ from onnx_gpu.provider import Provider
 
 
 def explain(executor: Executor, providers: Sequence[Provider], unavailable: Mapping[str, str]) -> dict[str, Any]:
+    details = [stage.compiled.explain() for stage in executor.stages]
+    crossings = [each.pop("crossings", {}) for each in details]
     return {
         "providers": [provider.name for provider in providers],
         "unavailable_providers": dict(unavailable),
@@ -28,8 +30,36 @@ def explain(executor: Executor, providers: Sequence[Provider], unavailable: Mapp
                 "provider": stage.provider.name,
                 "inputs": [value.name for value in stage.part.inputs],
                 "outputs": [value.name for value in stage.part.outputs],
-                **stage.compiled.explain(),
+                **detail,
             }
-            for stage in executor.stages
+            for stage, detail in zip(executor.stages, details, strict=True)
         ],
+        "transfers": list(_transfers(executor, crossings)),
     }
+
+
+def _transfers(executor: Executor, crossings: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Those of a run whose inputs and outputs are on the host. A part's `crossings` has the sizes that it knows."""
+    on_host = dict.fromkeys(executor.inputs, "it is an input of the model")
+    for position, (stage, known) in enumerate(zip(executor.stages, crossings, strict=True)):
+        part = stage.part
+        if stage.provider.device_id is None:
+            on_host |= dict.fromkeys(part.outputs, "a part on the CPU computes it")
+            continue
+        sizes = dict(zip(part.inputs, known.get("inputs", ()), strict=False))
+        sizes |= zip(part.outputs, known.get("outputs", ()), strict=False)
+        leaving = {value: "a part on the CPU reads it" for value in part.outputs if value in stage.read_on_host}
+        leaving |= {value: "it is an output of the model" for value in part.outputs if value in executor.outputs}
+        left = {value.name for value in leaving}
+        moves = [
+            *((value.name, "device", sizes.get(value), on_host[value]) for value in part.inputs if value in on_host),
+            *(
+                (name, "host", nbytes, "the host needs it to find a shape or to steer")
+                for name, nbytes in known.get("read_back", {}).items()
+                if name not in left
+            ),
+            *((value.name, "host", sizes.get(value), reason) for value, reason in leaving.items()),
+        ]
+        for name, to, nbytes, reason in moves:
+            yield {"name": name, "part": position, "to": to, "bytes": nbytes, "reason": reason}
+        on_host |= dict.fromkeys(leaving, "an earlier part gave it to the host")

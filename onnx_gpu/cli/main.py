@@ -9,12 +9,25 @@ import typer
 
 from onnx_gpu._version import __version__
 from onnx_gpu.cli import terminal
+from onnx_gpu.cli.bench.command import bench
+from onnx_gpu.cli.compare.command import compare
+from onnx_gpu.cli.doctor.command import doctor
+from onnx_gpu.cli.exec import exec_
+from onnx_gpu.cli.explain.command import explain
 from onnx_gpu.cli.run import run
 from onnx_gpu.errors import OnnxGpuError
 
 # Plain tracebacks for real bugs: typer's own would print local variables, which here are a user's tensors.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(no_args_is_help=True)(run)
+app.command(no_args_is_help=True)(explain)
+app.command(no_args_is_help=True)(compare)
+app.command(no_args_is_help=True)(bench)
+app.command()(doctor)
+app.command(
+    "exec",
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False},
+)(exec_)
 
 
 def _show_version(asked: bool) -> None:

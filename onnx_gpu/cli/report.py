@@ -1,7 +1,6 @@
 """The summary of a run, as text or JSON. docs/command-line.md lists the JSON's keys."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,9 +57,7 @@ def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
 
 
 def print_json(report: Report) -> None:
-    # JSON has no NaN or infinities, and strict parsers reject Python's spelling of them, so they become strings.
-    strict = json.loads(json.dumps(dataclasses.asdict(report)), parse_constant=str)
-    print(json.dumps(strict, indent=2))
+    terminal.print_json(dataclasses.asdict(report))
 
 
 def print_text(report: Report) -> None:

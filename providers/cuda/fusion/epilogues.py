@@ -33,37 +33,65 @@ def fuse_epilogue(operation: Operation, arguments: Sequence[Any], builder: Build
     finish_stencils(node, arguments, builder)
     if not is_operator(node, "Add", "Relu", "Gelu") or "axis" in operation.keywords:
         return None
+    refusals = []
     for position, tensor in enumerate(arguments):
         made = padded_form(tensor) or tensor
         call = made.call
-        if call is None or made.view is not None or tensor.readers != 1 or tensor.dtype == FLOAT64:
+        if call is None or made.view is not None:
             continue
-        if builder.library_use(call.nodes[0]) != LibraryUse.FUSED:
+        fused = _why_no_epilogue(call, tensor, builder) or _with_operation(
+            call, made, operation, arguments, position, builder
+        )
+        if isinstance(fused, str):
+            refusals.append((fused, call.nodes[0]))
             continue
-        if node.op_type == "Add":
-            addend = arguments[1 - position]
-            if made is not tensor:
-                addend = padded_form(addend) if addend.shape == tensor.shape else None
-            fused = addend and _with_addend(call, made, addend, builder)
-        elif node.op_type == "Relu":
-            fused = _with_activation(call, made, "relu")
-        else:  # cuBLASLt's GELU is the tanh form
-            fused = _with_activation(call, made, "gelu_tanh") if operation.keywords["approximate"] == "tanh" else None
-        if fused:
-            result = Tensor(made.shape, made.dtype) if made is tensor else ChannelPadded(made.shape, made.dtype)
-            result.call = dataclasses.replace(fused, nodes=(*call.nodes, node))
-            return trimmed(result, tensor.shape[1]) if isinstance(result, ChannelPadded) else result
+        result = Tensor(made.shape, made.dtype) if made is tensor else ChannelPadded(made.shape, made.dtype)
+        result.call = dataclasses.replace(fused, nodes=(*call.nodes, node))
+        return trimmed(result, tensor.shape[1]) if isinstance(result, ChannelPadded) else result
+    for reason, producer in refusals:
+        builder.note_refusal("epilogue", reason, producer, node)
     return None
 
 
-def _with_addend(call: _Pending, result: Tensor, addend: Tensor, builder: Builder) -> _Pending | None:
+def _why_no_epilogue(call: _Pending, result: Tensor, builder: Builder) -> str | None:
+    if result.readers != 1:
+        return "something else reads the result as it is"
+    if result.dtype == FLOAT64:
+        return "float64 calls take no epilogue"
+    if builder.library_use(call.nodes[0]) != LibraryUse.FUSED:
+        return "the library refused the fused call"
+    return None
+
+
+def _with_operation(
+    call: _Pending, made: Tensor, operation: Operation, arguments: Sequence[Any], position: int, builder: Builder
+) -> _Pending | str:
+    """This and the functions that it calls give the longer call, or else why there is none."""
+    if isinstance(call, ConvCall) and call.transposed:
+        return "a transposed convolution takes no epilogue"
+    if operation.node.op_type == "Relu":
+        return _with_activation(call, made, "relu")
+    if operation.node.op_type == "Gelu":
+        is_tanh = operation.keywords["approximate"] == "tanh"
+        return _with_activation(call, made, "gelu_tanh") if is_tanh else "the libraries have no exact GELU"
+    tensor, addend = arguments[position], arguments[1 - position]
+    if made is not tensor:
+        addend = padded_form(addend) if addend.shape == tensor.shape else None
+    if addend is None:
+        return "the convolution's channels are padded, and those of the addend are not"
+    return _with_addend(call, made, addend, builder)
+
+
+def _with_addend(call: _Pending, result: Tensor, addend: Tensor, builder: Builder) -> _Pending | str:
     if not isinstance(call, ConvCall):
         # Anything but a bias is better added by the kernel that follows, which is nearly always a norm.
         if call.has_epilogue or not is_bias(addend, result, call, builder):
-            return None
+            return "a product adds only one constant bias; the kernel that follows adds anything else"
         return dataclasses.replace(call, bias=builder.library_buffer(reshape(addend, [addend.size])))
-    if call.transposed or call.residual or call.relu or not _is_residual(addend, result):
-        return None
+    if call.residual or call.relu:
+        return "the convolution already ends in a residual or an activation"
+    if not _is_residual(addend, result):
+        return "the addend is not stored in the shape and layout of the convolution's result"
     residual = builder.library_buffer(addend, channels_last(addend.rank))
     return dataclasses.replace(call, residual=residual, bias=_bias_for_epilogue(call, result))
 
@@ -87,11 +115,13 @@ def _is_residual(addend: Tensor, result: Tensor) -> bool:
     return is_channels_last and addend.shape == result.shape
 
 
-def _with_activation(call: _Pending, result: Tensor, activation: Activation) -> _Pending | None:
+def _with_activation(call: _Pending, result: Tensor, activation: Activation) -> _Pending | str:
     if not isinstance(call, ConvCall):
-        return None if call.activation else dataclasses.replace(call, activation=activation)
-    if call.transposed or activation != "relu":
-        return None
+        if call.activation:
+            return "the product already ends in an activation"
+        return dataclasses.replace(call, activation=activation)
+    if activation != "relu":
+        return "ReLU is the only activation that a convolution takes"
     return dataclasses.replace(call, relu=True, bias=_bias_for_epilogue(call, result))
 
 

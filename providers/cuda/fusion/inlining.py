@@ -21,8 +21,8 @@ _COST_WORTH_BROADCASTING = 12
 class StoreFirst(Exception):
     """The kernel being built should read `tensor` from memory. Store it, and start again."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Tensor, reason: str) -> None:
+        self.tensor, self.reason = tensor, reason
 
 
 class Inliner:
@@ -43,8 +43,8 @@ class Inliner:
         assert tensor.formula is not None
         if (tensor, index, mask) not in self._values:
             self.inlined[tensor][index] = None
-            if tensor not in self._roots and self._is_better_stored(tensor):
-                raise StoreFirst(tensor)
+            if tensor not in self._roots and (reason := self._why_better_stored(tensor)):
+                raise StoreFirst(tensor, reason)
             if isinstance(tensor.formula.body, Reduction):
                 extents = (variable.extent for variable in tensor.formula.body.over)
                 self._work = max(self._work, example_of(element_count(tensor) * multiply_all(extents)))
@@ -55,17 +55,19 @@ class Inliner:
     def unmasked_value(self, tensor: Tensor, index: Coordinates) -> Scalar | None:
         return self._values.get((tensor, index, TRUE))
 
-    def _is_better_stored(self, tensor: Tensor) -> bool:
+    def _why_better_stored(self, tensor: Tensor) -> str | None:
         if tensor.prefers_memory:
-            return True
+            return "its operator asks for a kernel of its own"
         reads = len(self.inlined[tensor])
         if reads == _MAX_DISTINCT_READS + 1:
-            return fused_cost(lazy_ancestry(tensor)) > _COST_WORTH_REPEATING
+            is_costly = fused_cost(lazy_ancestry(tensor)) > _COST_WORTH_REPEATING
+            return "it is costly, and its reader needs it at many places" if is_costly else None
         if reads > 1 or not 1 < example_of(element_count(tensor)) <= self._work // _BROADCAST_FACTOR:
-            return False
+            return None
         ancestry = lazy_ancestry(tensor)
         # What follows from a row's reduction is broadcast too, but a row kernel computes it only once for the row.
-        return fused_cost(ancestry) > _COST_WORTH_BROADCASTING and not any(map(_is_row_reduction, ancestry))
+        is_costly = fused_cost(ancestry) > _COST_WORTH_BROADCASTING and not any(map(_is_row_reduction, ancestry))
+        return "it is costly, and its reader would compute each element many times over" if is_costly else None
 
 
 def _is_row_reduction(tensor: Tensor) -> bool:

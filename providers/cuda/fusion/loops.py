@@ -113,5 +113,7 @@ def row_variables(tensor: Tensor, value: Scalar, variables: Sequence[Variable]) 
             and _count(reduction.over) == _count(columns)
         )
         if not fits and reduction.origin is not tensor:
-            raise StoreFirst(reduction.origin)
+            raise StoreFirst(
+                reduction.origin, "it is a reduction over other rows than those of the kernel that reads it"
+            )
     return rows

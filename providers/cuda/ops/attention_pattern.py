@@ -33,9 +33,14 @@ def may_be_weights(tensor: Tensor) -> bool:
     return any(each.softmax_of for each in lazy_ancestry(tensor))
 
 
-def find_scores(weights: Tensor, index: Coordinates) -> Scores | None:
-    """`index` has loop variables, and ends in those of the query and the key."""
+def has_stored_weights(tensor: Tensor) -> bool:
+    return any(each.softmax_of for each in lazy_sources(tensor))
+
+
+def find_scores(weights: Tensor, index: Coordinates) -> Scores | str:
+    """The scores, or why there are none. `index` has loop variables, and ends in those of the query and the key."""
     key_count = weights.shape[-1]
+    reason = "the softmax's result is changed before it weights the values"
     for softmax in lazy_ancestry(weights):
         if softmax.softmax_of is None:
             continue
@@ -44,13 +49,16 @@ def find_scores(weights: Tensor, index: Coordinates) -> Scores | None:
         if not isinstance(weight, Read) or weight.tensor is not softmax or weight.dtype != FLOAT32:
             continue
         if not _is_only_at(index[-1], weight.indices, axis) or softmax.shape[axis] != key_count:
+            reason = "the softmax does not run over the keys"
             continue
+        reason = "the softmax's input is not an elementwise function of one product that is still to be computed"
         for product, has_keys_as_rows, logit in _products_behind(logits, weight.indices, index, weights):
             chain = [product.tensor, *tensors_between(product.tensor, weights)]
             if _is_read_only_within(chain, weights):
                 nodes = dict.fromkeys(tensor.node for tensor in chain if tensor.node)
                 return Scores(product, has_keys_as_rows, logit, nan_is_zero, tuple(nodes))
-    return None
+            reason = "something else reads the scores or the weights"
+    return reason
 
 
 def _bare_weight(value: Scalar, dtype: DType) -> tuple[Scalar, bool]:

@@ -11,6 +11,7 @@ from onnx_gpu.device.device import Device
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.operators.failures import index_out_of_range, node_failure
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
+from onnx_gpu.providers.cuda.planning.description import describe_plan
 from onnx_gpu.providers.cuda.planning.layouts import Layouts
 from onnx_gpu.providers.cuda.planning.lowering import Output
 from onnx_gpu.providers.cuda.planning.plan import Plan
@@ -91,28 +92,5 @@ class Binding:
         return node_failure(node, shapes, index_out_of_range(index, max(size, ~size), from_end=size >= 0))
 
     def explain(self) -> dict[str, Any]:
-        numbers, slab = {buffer: number for number, buffer in enumerate(self.plan.activations)}, self.layout.slab
-
-        def region(buffer: Buffer) -> dict[str, Any]:
-            found = {"kind": buffer.kind, "bytes": self.nbytes(buffer)}
-            if buffer not in numbers:
-                return found
-            return found | {"name": f"activation {numbers[buffer]}", "offset": slab.offsets[numbers[buffer]]}
-
-        launches = [
-            {
-                "name": step.name,
-                "nodes": [node.name for node in step.nodes],
-                "reads": list(map(region, step.reads)),
-                "writes": list(map(region, step.writes)),
-            }
-            for step in self.plan.steps
-        ]
-        sizes = list(map(self.evaluate, self.plan.activation_sizes))
-        return {
-            "launches": launches,
-            "slab_bytes": slab.nbytes,
-            "peak_live_bytes": self.plan.slab_planner.peak_live_bytes(sizes),
-            "workspace_bytes": self.layout.workspace_bytes,
-            "guards": len(self.plan.guards),
-        }
+        described = describe_plan(self.plan, self.evaluate, self.layout.slab)
+        return described | {"workspace_bytes": self.layout.workspace_bytes}

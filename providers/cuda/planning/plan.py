@@ -35,7 +35,7 @@ class Plan:
 
     def __init__(self, segment: Segment, signature: Signature, history: SizeHistory, builder: Builder) -> None:
         self.structure: Hashable = signature.structure
-        self.guards = builder.guards
+        self.segment, self.guards = segment, builder.guards
         inputs = signature.input_tensors(history.symbolic_sizes(signature, self.guards))
         input_buffers = [tensor.view.buffer if tensor.view else None for tensor in inputs]
         overwritten = {segment.outputs[output]: input_buffers[given] for given, output in signature.overwritten}
@@ -43,6 +43,7 @@ class Plan:
         self.outputs = lowering.run()
         self.error_record = Buffer("external", INT64, ERROR_RECORD_FIELDS)
         self.steps = self._write_live_steps(builder)
+        self.refusals = list(builder.refusals)
         forget_divisions()
 
         lifetimes = _lifetimes(self.steps)

@@ -7,12 +7,14 @@ import onnx_ir as ir
 
 from onnx_gpu.provider import Part, RunContext
 from onnx_gpu.providers.cuda.planning.binding import Binding
+from onnx_gpu.providers.cuda.planning.description import refusals_and_crossings
 from onnx_gpu.providers.cuda.running.direct_run import DirectRun
 from onnx_gpu.providers.cuda.running.program import ProgramBuilder
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
+from onnx_gpu.stopping import StopCheck, ctrl_c_deferred
 
 
 class CudaPart:
@@ -26,13 +28,22 @@ class CudaPart:
         return DirectRun(runner, wanted, self._resources, self._statistics) if runner else None
 
     def run(self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext) -> list[Any]:
+        if not self._programs.has_loops:
+            return self._run(inputs, on_device, context, context.check_stop)
+        with ctrl_c_deferred(context.check_stop) as check_stop:
+            return self._run(inputs, on_device, context, check_stop)
+
+    def _run(
+        self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext, check_stop: StopCheck | None
+    ) -> list[Any]:
         resources, programs = self._resources, self._programs
         resources.unchecked.raise_finished_faults()
         for_host = {value for value, stays in zip(self._part.outputs, on_device, strict=True) if not stays}
         with resources.device.current():
             state = resources.take_state()
             try:
-                run = Run(resources, self._statistics, state, context.stream or state.stream)
+                stream = context.stream or state.stream
+                run = Run(resources, self._statistics, state, stream, check_stop, context.profiler)
                 results = programs.outermost(inputs, run, for_host, context.targets)
                 results = programs.constants.unshared(results, run)
             finally:
@@ -71,4 +82,5 @@ class CudaPart:
             "kernels": len(statistics.kernels),
             "captures": statistics.captures,
             "fallbacks": list(statistics.fallbacks),
+            **refusals_and_crossings(segments, self._part),
         }

@@ -1,0 +1,97 @@
+"""The command's arguments, and the comparison of the outputs."""
+
+import dataclasses
+import enum
+import math
+import warnings
+from typing import Annotated
+
+import typer
+
+from onnx_gpu.cli import arguments, terminal
+from onnx_gpu.cli.arguments import ProviderChoice
+from onnx_gpu.cli.compare.differences import Tolerances, difference
+from onnx_gpu.cli.compare.report import Comparison, print_comparison
+from onnx_gpu.cli.compare.runtimes import Runtime
+from onnx_gpu.cli.compare.search import Search
+from onnx_gpu.cli.compare.variants import Variants
+from onnx_gpu.cli.peer import ONNXRUNTIME, why_no_onnxruntime
+from onnx_gpu.errors import EPFail, FallbackWarning, InvalidArgument, OnnxGpuError
+from onnx_gpu.provider import CPU, CUDA
+
+
+class Reference(enum.StrEnum):
+    CPU = "cpu"
+    ONNXRUNTIME = ONNXRUNTIME
+
+
+def compare(
+    model: arguments.Model,
+    inputs: arguments.Inputs = None,
+    shapes: arguments.Shapes = None,
+    provider: arguments.Provider = ProviderChoice.AUTO,
+    against: Annotated[
+        Reference | None, typer.Option(help="The reference. By default cpu for CUDA, and onnxruntime for the CPU.")
+    ] = None,
+    options: arguments.CudaOptions = None,
+    rtol: Annotated[
+        float | None, typer.Option(help="The relative tolerance of floats. By default it follows their type.")
+    ] = None,
+    atol: Annotated[float | None, typer.Option(help="The absolute tolerance, likewise.")] = None,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Check a model's outputs against a reference, and name the first node that differs. Exits with 1 if one does."""
+    if not all(math.isfinite(each) and each >= 0 for each in (rtol or 0, atol or 0)):
+        raise InvalidArgument("--rtol and --atol take finite numbers that are not negative")
+    given = arguments.parse_cuda_options(options)
+    name, why_no_gpu = arguments.choose_provider(provider, given)
+    tested = Runtime(name, model, optimizes=True, options={"use_tf32": "0"} | given if name == CUDA else {})
+    reference = Runtime(_reference_name(against, name, why_no_gpu), model, optimizes=False)
+    with terminal.progress_bar() as show:
+        show("Loading the model", None)
+        variants = Variants(model)
+        feed = arguments.make_feed(variants.inputs, variants.overridable, inputs, shapes)
+        random_inputs = arguments.random_shapes(feed, inputs)
+        with arguments.blaming_random_inputs(random_inputs):
+            show(f"Running on {tested.name}", None)
+            got = tested.run(None, feed, variants.outputs)
+            show(f"Running on {reference.name}", None)
+            expected = reference.run(None, feed, variants.outputs)
+        tolerances = Tolerances(rtol, atol, variants.half_types | _narrow_arithmetic(tested))
+        outputs = [difference(each, got[each], expected[each], tolerances) for each in variants.outputs]
+        wrong = [each.name for each in outputs if not each.agrees]
+        unavailable = {CUDA: why_no_gpu} if why_no_gpu else {}
+        report = Comparison(not wrong, name, reference.name, dict(tested.options), unavailable, random_inputs, outputs)
+        if wrong:
+            try:
+                with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the first run has warned
+                    report.first_node = Search(variants, tested, reference, feed, tolerances).first_node(wrong, show)
+            except OnnxGpuError as error:
+                report.search_failure = error.reason
+    if as_json:
+        terminal.print_json(dataclasses.asdict(report))
+    else:
+        print_comparison(report)
+    raise typer.Exit(1 if wrong else 0)
+
+
+def _reference_name(against: Reference | None, provider: str, why_no_gpu: str | None) -> str:
+    if against is Reference.CPU and why_no_gpu:
+        raise EPFail(f"{CUDA} is not available: {why_no_gpu}. The CPU provider can be compared --against onnxruntime")
+    if against is Reference.CPU or (against is None and provider == CUDA):
+        return CPU
+    if reason := why_no_onnxruntime():
+        no_gpu = f", and {CUDA} is not available: {why_no_gpu}" if why_no_gpu else ""
+        raise InvalidArgument(f"there is nothing to compare with: {reason}{no_gpu}")
+    return ONNXRUNTIME
+
+
+def _narrow_arithmetic(tested: Runtime) -> set[str]:
+    from onnx_gpu.providers.cuda.options import CudaOptions
+
+    if tested.name != CUDA:
+        return set()
+    options = CudaOptions.parse(tested.options)
+    if options.precision == "bf16":
+        return {"bfloat16"}
+    return {"float16"} if options.precision == "fp16" or options.use_tf32 else set()  # TF32 has float16's digits

@@ -1,0 +1,100 @@
+"""The command's arguments, and the choice between a real run and a forecast."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onnx_gpu.cli import arguments, terminal
+from onnx_gpu.cli.explain.page import render_page
+from onnx_gpu.cli.explain.text import print_explanation
+from onnx_gpu.device.device import OLDEST_ARCHITECTURE, get_device
+from onnx_gpu.errors import FallbackWarning, InvalidArgument
+from onnx_gpu.model.loader import ModelFile
+from onnx_gpu.provider import CUDA, provider_class
+from onnx_gpu.session import InferenceSession
+
+_DEFAULT_ARCHITECTURE = 90
+_CARDS = {"t4": 75, "a100": 80, "a10": 86, "l4": 89, "l40s": 89, "h100": 90, "h200": 90, "b200": 100}
+
+
+def explain(
+    model: arguments.Model,
+    inputs: arguments.Inputs = None,
+    shapes: arguments.Shapes = None,
+    architecture: Annotated[
+        str | None,
+        typer.Option(
+            metavar="sm_90",
+            help="Plan for this architecture or card (t4, a100, l4, h100, ...), and use no GPU. "
+            "By default the model runs on the GPU, or is planned for sm_90 where there is none.",
+        ),
+    ] = None,
+    options: arguments.CudaOptions = None,
+    everything: Annotated[bool, typer.Option("--all", help="List every node and launch, and fold nothing.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a page that pictures the parts and the memory.")
+    ] = None,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Show where each node runs, what is fused and launched, and the memory planned. Needs no GPU."""
+    named = None if architecture is None else _parse_architecture(architecture)
+    cuda_options = arguments.parse_cuda_options(options)
+    if html:
+        _check_page_destination(html)
+    with terminal.progress_bar() as show:
+        show("Loading the model", None)
+        loaded = ModelFile(model).load()
+        feed = arguments.make_feed(loaded.inputs, loaded.overridable, inputs, shapes)
+        random_inputs = arguments.random_shapes(feed, inputs)
+        why_no_gpu = None if named else provider_class(CUDA).why_unavailable()
+        if named or why_no_gpu:
+            from onnx_gpu.cli.explain.forecast import Forecast
+
+            forecast = Forecast(loaded, feed, cuda_options, named or _DEFAULT_ARCHITECTURE)
+            with arguments.blaming_random_inputs(random_inputs):
+                report = forecast.explain(show) | {"unavailable_providers": {CUDA: why_no_gpu} if why_no_gpu else {}}
+        else:
+            show("Compiling and running", None)
+            report = _explain_a_run(model, feed, cuda_options, random_inputs)
+    report = {"model": model.name, "options": cuda_options, "random_inputs": random_inputs, **report}
+    if html:
+        try:
+            html.write_text(render_page(report), encoding="utf-8")
+        except OSError as error:
+            raise InvalidArgument(f"cannot write {html}: {error.strerror or error}") from error
+    if as_json:
+        terminal.print_json(report)
+    else:
+        print_explanation(report, everything)
+
+
+def _parse_architecture(text: str) -> int:
+    number = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", text.lower())
+    architecture = int(number[1] + number[2]) if number else _CARDS.get(text.lower())
+    if architecture is None:
+        raise InvalidArgument(f"--architecture takes such as sm_90 or 9.0, or one of {', '.join(_CARDS)}; not {text!r}")
+    if architecture < OLDEST_ARCHITECTURE:
+        raise InvalidArgument(f"sm_{OLDEST_ARCHITECTURE} is the oldest supported architecture, and {text} is older")
+    return architecture
+
+
+def _check_page_destination(path: Path) -> None:
+    """The suffix keeps a slip of the keyboard from overwriting the model."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InvalidArgument(f"the name of the page ends in .html, unlike {path}")
+    if not path.parent.is_dir():
+        raise InvalidArgument(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def _explain_a_run(
+    model: Path, feed: dict[str, Any], options: dict[str, str], random_inputs: dict[str, list[int]]
+) -> dict[str, Any]:
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the report lists them all
+        session = InferenceSession(model, providers=[(CUDA, options)])
+        with arguments.blaming_random_inputs(random_inputs):
+            report = session.explain(feed)
+    gpu = get_device(int(session.get_provider_options()[CUDA]["device_id"])).properties
+    return {"gpu": gpu.name, "architecture": gpu.architecture, "unknown": [], **report}

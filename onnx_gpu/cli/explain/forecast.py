@@ -1,0 +1,66 @@
+"""What `session.explain()` would say on a GPU of some architecture, worked out without one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onnx_gpu.cli.terminal import ShowProgress
+from onnx_gpu.executor import Executor
+from onnx_gpu.explain import explain
+from onnx_gpu.graph.passes import optimize
+from onnx_gpu.graph.resolve import resolve
+from onnx_gpu.graph.structure import make_constant, subgraphs
+from onnx_gpu.model.loader import LoadedModel
+from onnx_gpu.provider import Provider, RunContext
+from onnx_gpu.providers.cpu.provider import CpuProvider
+from onnx_gpu.providers.cuda.forecast.on_cpu import CannotCompute
+from onnx_gpu.providers.cuda.forecast.part import ForecastPart
+from onnx_gpu.providers.cuda.forecast.provider import ForecastProvider
+
+_LIBRARIES = "The libraries' workspace, and whether cuBLASLt or cuDNN would refuse a call, are known only on a GPU."
+_CONTROL_FLOW = (
+    "A loop's body is planned for its first iteration, and the copies that slice and stack for it are left out."
+)
+
+
+class Forecast:
+    def __init__(
+        self, model: LoadedModel, feed: Mapping[str, Any], options: Mapping[str, str], architecture: int
+    ) -> None:
+        cuda, cpu = ForecastProvider(options, architecture), CpuProvider({}, threads=0)
+        self._feed, self._architecture = feed, architecture
+        self._providers: list[Provider] = [cuda, cpu]
+        for value in list(model.graph.inputs):
+            if value.name in model.defaults and value.name not in feed:
+                model.graph.inputs.remove(value)
+                make_constant(value, model.defaults[value.name])
+        resolve(model, cuda.implements)
+        optimize(model.graph, host=cpu)
+        self._executor = Executor(model.graph, [argument.name for argument in model.outputs], self._providers)
+
+    def explain(self, show: ShowProgress) -> dict[str, Any]:
+        unknown = [_LIBRARIES]
+        if any(subgraphs(node) and node.op_type != "If" for node in self._executor.placements):
+            unknown.append(_CONTROL_FLOW)
+        try:
+            with np.errstate(all="ignore"):
+                self._plan_parts(show)
+        except CannotCompute as cause:
+            unknown.append(f"The launches and memory are incomplete, since {cause}.")
+        report = explain(self._executor, self._providers, {})
+        return {"gpu": None, "architecture": self._architecture, "unknown": unknown, **report}
+
+    def _plan_parts(self, show: ShowProgress) -> None:
+        """Parts are computed, all on the CPU, only for as long as a later one remains to be planned."""
+        stages = self._executor.stages
+        last = max((at for at, stage in enumerate(stages) if isinstance(stage.compiled, ForecastPart)), default=-1)
+        values = {value: self._feed.get(value.name or "") for value in self._executor.inputs}
+        for position, stage in enumerate(stages[: last + 1]):
+            show("Planning", position / (last + 1) if last else None)
+            inputs = [values[value] for value in stage.part.inputs]
+            if position == last and isinstance(stage.compiled, ForecastPart):
+                stage.compiled.plan(inputs)
+            else:
+                results = stage.compiled.run(inputs, [False] * len(stage.part.outputs), RunContext())
+                values.update(zip(stage.part.outputs, results, strict=True))
