@@ -17,7 +17,7 @@ from onnx_gpu.device.timeline import Interval, Timeline
 from onnx_gpu.errors import Fail, InvalidArgument
 from onnx_gpu.graph.types import dtype_name
 
-MAX_EVENTS = 250_000  # about 100 MB of memory, and a file that Perfetto still opens quickly
+MAX_EVENTS = 250_000  # each takes about a kilobyte of memory
 
 _FIRST_STREAM_TRACK = 1 << 30  # above the id of any thread
 
