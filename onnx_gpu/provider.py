@@ -91,13 +91,6 @@ class Provider(Protocol):
     device_id: int | None  # None if it computes on the host
     options: Mapping[str, str]
 
-    def __init__(self, options: Mapping[str, Any], threads: int) -> None:
-        """`threads` is the session's `intra_op_num_threads`; 0 leaves the choice to the provider."""
-
-    @staticmethod
-    def why_unavailable() -> str | None:
-        """Why the provider cannot work on this machine, or None if it can."""
-
     def implements(self, node: ir.Node) -> bool:
         """Whether it has the node's operator at all. Asked before any type is known."""
 
@@ -107,17 +100,28 @@ class Provider(Protocol):
     def compile(self, part: Part) -> CompiledPart: ...
 
 
+class BuiltInProvider(Provider, Protocol):
+    def __init__(self, options: Mapping[str, Any], threads: int) -> None:
+        """`threads` is the session's `intra_op_num_threads`; 0 leaves the choice to the provider."""
+
+    @staticmethod
+    def why_unavailable() -> str | None:
+        """Why the provider cannot work on this machine, or None if it can."""
+
+
 def provider_names() -> list[str]:
-    """Every provider there is, the preferred one first."""
+    """Every built-in provider, the preferred one first."""
     return list(_CLASSES)
 
 
-def provider_class(name: str) -> type[Provider]:
+def provider_class(name: str) -> type[BuiltInProvider]:
     module, attribute = _CLASSES[name]
-    found: type[Provider] = getattr(importlib.import_module(module), attribute)
+    found: type[BuiltInProvider] = getattr(importlib.import_module(module), attribute)
     return found
 
 
 def get_available_providers() -> list[str]:
-    """The providers that work on this machine, the preferred one first."""
-    return [name for name in _CLASSES if provider_class(name).why_unavailable() is None]
+    """The providers that work on this machine, the preferred one first. Plug-ins come last, as none is a default."""
+    from onnx_gpu.plugins import available_plugins  # it imports this module
+
+    return [name for name in _CLASSES if provider_class(name).why_unavailable() is None] + available_plugins()

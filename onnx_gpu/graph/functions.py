@@ -1,5 +1,6 @@
 """Replaces a node by the body of its function: one of the model's own, or the one in its schema."""
 
+import copy
 from collections.abc import Mapping
 
 import onnx
@@ -15,6 +16,7 @@ from onnx_gpu.model.validation import imported_opsets, stamp_opsets
 from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.contrib import DEFINITIONS
 from onnx_gpu.operators.contrib.body import Body
+from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.schemas import newest_opsets
 
 MAX_FUNCTION_NESTING = 64
@@ -24,6 +26,8 @@ def schema_function(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto | Non
     """The newest body that the schema has for the node's opset, with the schema's defaults as its own."""
     if (node.domain, node.op_type) in DEFINITIONS:
         return _contrib_function(node)
+    if custom := custom_operator(node):
+        return None if custom.composition is None else _with_defaults(copy.deepcopy(custom.composition), schema)
     opset = node.version or 0
     fixed = [version for version in schema.function_opset_versions if version <= opset]  # type: ignore[attr-defined]
     tailored = [version for version in schema.context_dependent_function_opset_versions if version <= opset]  # type: ignore[attr-defined]
@@ -36,8 +40,10 @@ def schema_function(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto | Non
     else:
         return None
     function: onnx.FunctionProto = onnx.FunctionProto.FromString(serialized)
-    if not function.node:
-        return None
+    return _with_defaults(function, schema) if function.node else None
+
+
+def _with_defaults(function: onnx.FunctionProto, schema: OpSchema) -> onnx.FunctionProto:
     for name, attribute in schema.attributes.items():
         if attribute.default_value.type:
             function.attribute_proto.add().CopyFrom(attribute.default_value)
@@ -67,8 +73,11 @@ def _type_with_declared_shape(value: ir.Value | None) -> onnx.TypeProto:
     return proto
 
 
-def inline_function(node: ir.Node, function: onnx.FunctionProto, external_data: ExternalData) -> None:
-    """The body's nodes take the node's place, where an iteration over its graph will meet them next."""
+def inline_function(node: ir.Node, function: onnx.FunctionProto, external_data: ExternalData) -> list[ir.Value]:
+    """The body's nodes take the node's place, where an iteration over its graph will meet them next.
+
+    Returns what has replaced each of the node's present outputs.
+    """
     depth = node.meta.get("function_depth", 0) + 1
     if depth > MAX_FUNCTION_NESTING:
         raise errors.InvalidGraph(f"{describe(node)} nests functions over {MAX_FUNCTION_NESTING} deep, or recursively")
@@ -96,6 +105,7 @@ def inline_function(node: ir.Node, function: onnx.FunctionProto, external_data: 
     for name in [name for name, attribute in node.attributes.items() if attribute.meta.get("passed_on")]:
         del node.attributes[name]  # a subgraph now belongs to the node that it was passed to
     remove_node(node)
+    return [result.outputs[0] for result in results]
 
 
 def _newest_opset() -> int:

@@ -15,6 +15,7 @@ from onnx_gpu.graph.node_check import node_check
 from onnx_gpu.graph.structure import describe, is_operator, subgraphs, values_read
 from onnx_gpu.graph.types import ValueType, has_type, set_type, tensor_type, type_of
 from onnx_gpu.model.loader import LoadedModel
+from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.schemas import newest_opsets, schema_of
 
 
@@ -32,6 +33,8 @@ class _Resolver:
     def __init__(self, model: LoadedModel, is_claimed: Callable[[ir.Node], bool]) -> None:
         self._model = model
         self._is_claimed = is_claimed
+        # For each result of a custom operator's composition: the type that the operator declares, and its node.
+        self._promised: dict[ir.Value, tuple[ValueType, str]] = {}
 
     def resolve_graph(self, graph: ir.Graph, input_types: Sequence[ValueType | None]) -> list[ValueType]:
         for value, found in zip(graph.inputs, input_types, strict=True):
@@ -57,7 +60,10 @@ class _Resolver:
             raise _unknown_operator(node)
         bound = node_check(schema).check(node)
         if not self._is_claimed(node) and (function := schema_function(node, schema)):
-            inline_function(node, function, self._model.external_data)
+            promised = node_check(schema).output_types(node, bound) if custom_operator(node) else []
+            results = inline_function(node, function, self._model.external_data)
+            for result, declared in zip(results, filter(None, promised), strict=False):
+                self._promised[result] = declared, describe(node)
             return
         if is_operator(node, "If", "Loop", "Scan", "SequenceMap"):
             types = self._control_flow_types(node)
@@ -70,6 +76,13 @@ class _Resolver:
         for value, found in zip(node.outputs, types, strict=False):
             if found:
                 set_type(value, found)
+                self._check_promise(value)
+
+    def _check_promise(self, value: ir.Value) -> None:
+        if value in self._promised:
+            declared, node = self._promised[value]
+            if declared != type_of(value):
+                raise InvalidGraph(f"the composition of {node} gives {type_of(value)} for an output of {declared}")
 
     def _control_flow_types(self, node: ir.Node) -> Sequence[ValueType | None]:
         inputs = [type_of(value) if value else None for value in node.inputs]
@@ -104,7 +117,10 @@ def _unknown_operator(node: ir.Node) -> Exception:
             "on; load the original model instead"
         )
     if node.domain not in newest_opsets():
-        return Fail(f"{describe(node)} is a custom operator that no provider implements")
+        return Fail(
+            f"{describe(node)} is a custom operator that no provider implements; "
+            "onnx_gpu.extension.register_operator adds one"
+        )
     known = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.domain == node.domain]
     alike = [schema for schema in known if schema.name.lower() == node.op_type.lower()]
     hint = ""

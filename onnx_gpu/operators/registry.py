@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from onnx_gpu.graph.types import has_type, type_of
+from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.old_opsets import RENAMED, newest_form
 from onnx_gpu.operators.schemas import schema_of
 
@@ -122,6 +123,14 @@ class Registry:
             implementation.host_positions,
             self._supplied.intersection(implementation.keywords),
         )
+
+
+def bind_custom(
+    node: ir.Node, make_function: Callable[[dict[str, Any]], Callable[..., Any]], needs: Collection[str] = ()
+) -> Operation:
+    """The function is made from the attributes, and not called with them, since they may have any names."""
+    function = make_function(decode_attributes(node))
+    return Operation(node, function, tuple(node.inputs), tuple(node.outputs), {}, frozenset(), frozenset(needs))
 
 
 def _facts_asked_for(node: ir.Node, keywords: Collection[str]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from onnx.defs import OpSchema
 
 from onnx_gpu.graph.structure import all_graphs, is_operator, subgraphs
 from onnx_gpu.operators.contrib import DEFINITIONS
+from onnx_gpu.operators.custom import CUSTOM_OPERATORS, custom_operator
 
 # What the operators here were written against. A later onnx package knows later schemas, whose meaning may differ.
 _NEWEST_OPSET = 29
@@ -22,8 +23,13 @@ _RANDOM_OPERATORS = (
 )
 
 
-@functools.cache
 def find_schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
+    custom = CUSTOM_OPERATORS.get((domain, op_type))  # not cached, since it may be registered at any time
+    return custom.schema if custom else _built_in_schema(domain, op_type, opset)
+
+
+@functools.cache
+def _built_in_schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
     if contrib := DEFINITIONS.get((domain, op_type)):
         return contrib.schema
     try:
@@ -47,7 +53,13 @@ def newest_opsets() -> dict[str, int]:
 def is_random(node: ir.Node) -> bool:
     """Whether two runs of the node on the same inputs may differ. Such a node is never folded or merged."""
     inner_nodes = [inner for graph in subgraphs(node) for nested in all_graphs(graph) for inner in nested]
-    return any(is_operator(each, *_RANDOM_OPERATORS) or _may_drop_out(each) for each in [node, *inner_nodes])
+    return any(map(_is_random_itself, [node, *inner_nodes]))
+
+
+def _is_random_itself(node: ir.Node) -> bool:
+    if custom := custom_operator(node):
+        return not custom.is_pure
+    return is_operator(node, *_RANDOM_OPERATORS) or _may_drop_out(node)
 
 
 def _may_drop_out(node: ir.Node) -> bool:

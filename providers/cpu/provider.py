@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.graph.structure import describe, subgraphs
+from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.registry import UnsupportedNode
 from onnx_gpu.provider import CPU, Part, RunContext
 from onnx_gpu.providers.cpu.program import Program
@@ -33,7 +34,7 @@ class CpuProvider:
         return None
 
     def implements(self, node: ir.Node) -> bool:
-        return operators.find(node) is not None
+        return custom_operator(node) is not None or operators.find(node) is not None
 
     def supports(self, node: ir.Node) -> str | None:
         try:

@@ -13,8 +13,10 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnx_gpu.operators.registry import Implementation, Registry
+from onnx_gpu.operators.custom import custom_operator
+from onnx_gpu.operators.registry import Implementation, Operation, Registry, bind_custom
 from onnx_gpu.providers.cpu import ops
+from onnx_gpu.providers.cpu.custom import numpy_function
 
 # Enough for most transformers. Leaving a family out costs only time.
 _COMMON_FAMILIES = (
@@ -39,6 +41,10 @@ class _LazyRegistry(Registry):
             return found
         _import_all_families()
         return super().find(node)
+
+    def bind(self, node: ir.Node) -> Operation:
+        custom = custom_operator(node)
+        return bind_custom(node, functools.partial(numpy_function, custom)) if custom else super().bind(node)
 
     def __iter__(self) -> Iterator[Implementation]:
         _import_all_families()

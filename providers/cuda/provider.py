@@ -9,9 +9,11 @@ from onnx_gpu.device.device import why_cuda_is_unusable
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.graph.structure import describe, present_outputs, subgraphs, values_read
 from onnx_gpu.graph.types import ValueType, type_of
+from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.registry import UnsupportedNode
 from onnx_gpu.provider import CUDA, CompiledPart, Part
 from onnx_gpu.providers.cuda import ops  # noqa: F401  (fills the registry)
+from onnx_gpu.providers.cuda.custom import check_custom_sources
 from onnx_gpu.providers.cuda.options import CudaOptions
 from onnx_gpu.providers.cuda.precision.part import MixedPrecisionPart
 from onnx_gpu.providers.cuda.registry import operators
@@ -49,7 +51,8 @@ class CudaProvider:
         return why_cuda_is_unusable()
 
     def implements(self, node: ir.Node) -> bool:
-        return operators.find(node) is not None
+        custom = custom_operator(node)
+        return (custom.kernel if custom else operators.find(node)) is not None
 
     def supports(self, node: ir.Node) -> str | None:
         try:
@@ -66,6 +69,7 @@ class CudaProvider:
         return None
 
     def compile(self, part: Part) -> CompiledPart:
+        check_custom_sources(part.nodes, self._resources.device)
         if self._narrow_type is not None:
             return MixedPrecisionPart(part, self._resources, self._narrow_type)
         return CudaPart(part, self._resources)

@@ -9,6 +9,20 @@ An operator with a subgraph, a sequence or an optional is not lowered. It is cal
 and may ask for the `run` to move their elements.
 """
 
-from onnx_gpu.operators.registry import Registry
+import functools
 
-operators = Registry(supplied=["builder", "random_key", "run"])
+import onnx_ir as ir
+
+from onnx_gpu.operators.custom import custom_operator
+from onnx_gpu.operators.registry import Operation, Registry, bind_custom
+from onnx_gpu.providers.cuda.custom import kernel_function
+
+
+class _RegistryWithCustom(Registry):
+    def bind(self, node: ir.Node) -> Operation:
+        if custom := custom_operator(node):
+            return bind_custom(node, functools.partial(kernel_function, custom, node), needs=["builder"])
+        return super().bind(node)
+
+
+operators = _RegistryWithCustom(supplied=["builder", "random_key", "run"])

@@ -52,7 +52,7 @@ def _evaluate(node: ir.Node, host: Provider) -> list[NDArray[Any]] | None:
 
 def _predicted_size(node: ir.Node, inputs: Sequence[NDArray[Any]]) -> float:
     """An upper bound for the operators that can make a huge tensor from a few numbers, so that it is never made."""
-    match node.op_type, inputs:
+    match node.op_type if node.domain == "" else None, inputs:
         case "ConstantOfShape", [shape]:
             return math.prod(map(float, shape.flat))
         case "Expand" | "Tile", [data, factors]:
