@@ -16,6 +16,7 @@ from onnx_gpu.device.layout import checked_shape
 from onnx_gpu.device.stream import Stream, default_stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.model.signature import NodeArg
 from onnx_gpu.ort_value import ElementType, OrtDevice, OrtValue, is_writable, memory_dtype
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class IOBinding:
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
-        self._output_types = {argument.name: argument._type for argument in session.get_outputs()}
+        self._outputs = {argument.name: argument for argument in session.get_outputs()}
         self._input_names = dict.fromkeys(
             argument.name for argument in (*session.get_inputs(), *session.get_overridable_initializers())
         )
@@ -108,7 +109,9 @@ class IOBinding:
             get_device(device_id).synchronize()
 
     def synchronize_outputs(self) -> None:
-        """Has nothing to wait for, since a run has finished when it returns."""
+        """Needed only after a run on the session's own stream that its options told not to wait."""
+        if stream := self._session._user_stream:
+            stream.synchronize()
 
     def _bind_input(self, name: str, value: Any) -> None:
         if name not in self._input_names:
@@ -116,16 +119,14 @@ class IOBinding:
         self._feed[name] = value
 
     def _bind_output(self, name: str, destination: OrtValue | OrtDevice, gpu: int | None) -> None:
-        if name not in self._output_types:
-            raise InvalidArgument(f"the model has no output {name!r}; its outputs are {list(self._output_types)}")
+        if name not in self._outputs:
+            raise InvalidArgument(f"the model has no output {name!r}; its outputs are {list(self._outputs)}")
         if gpu is not None:
             if self._session._device_id is None:
                 raise InvalidArgument(f"output {name!r} is bound to GPU {gpu}, but the session is on the CPU")
             foreign.check_gpu(gpu, f"output {name!r}", self._session._device_id)
         if isinstance(destination, OrtValue):
-            made, dtype = self._output_types[name], destination._tensor.dtype
-            if made is None or made.kind != "tensor" or made.leaf_dtype != dtype:
-                raise InvalidArgument(f"output {name!r} is bound to memory of {dtype}, but it is {made}")
+            _check_buffer(self._outputs[name], destination._tensor)
         self._destinations[name] = destination
         self._results.pop(name, None)
 
@@ -146,8 +147,12 @@ class IOBinding:
     def _run(self, run_options: RunOptions | None) -> None:
         destinations = self._destinations
         if not destinations:
-            raise InvalidArgument(f"no output is bound; the model's outputs are {list(self._output_types)}")
-        buffers = {name: each._value for name, each in destinations.items() if isinstance(each, OrtValue)}
+            raise InvalidArgument(f"no output is bound; the model's outputs are {list(self._outputs)}")
+        buffers = {
+            name: _buffer_for(self._outputs[name], each._tensor)
+            for name, each in destinations.items()
+            if isinstance(each, OrtValue)
+        }
         out = {name: buffer for name, buffer in buffers.items() if isinstance(buffer, DeviceTensor)}
         fresh = {name: each._gpu is not None for name, each in destinations.items() if isinstance(each, OrtDevice)}
 
@@ -166,7 +171,9 @@ class IOBinding:
             if stream is not None:
                 stream.synchronize()
         named = dict(zip(destinations, results, strict=True))
-        _fill_host_buffers({name: (named[name], buffer) for name, buffer in buffers.items() if name not in out})
+        _fill_host_buffers(
+            {name: (named[name], each) for name, each in buffers.items() if isinstance(each, np.ndarray)}
+        )
         self._results = {
             name: OrtValue._wrap(named[name] if on_gpu else _on_host(named[name])) for name, on_gpu in fresh.items()
         }
@@ -179,7 +186,8 @@ class IOBinding:
             return None
         if self._session._user_stream is not None:
             return None
-        self._stream = self._stream or Stream(device_id)
+        if self._stream is None or self._stream.device_id != device_id:
+            self._stream = Stream(device_id)
         self._stream.wait(default_stream(device_id).record())
         return self._stream
 
@@ -188,6 +196,24 @@ def _checked_value(value: object) -> OrtValue:
     if not isinstance(value, OrtValue):
         raise TypeError(f"an onnx_gpu.OrtValue is wanted, not a {type(value).__module__}.{type(value).__name__}")
     return value
+
+
+def _check_buffer(output: NodeArg, buffer: NDArray[Any] | DeviceTensor) -> None:
+    made, declared, shape = output._type, output._shape, _buffer_for(output, buffer).shape
+    if made is None or made.kind != "tensor" or made.leaf_dtype != buffer.dtype:
+        raise InvalidArgument(f"output {output.name!r} is bound to memory of {buffer.dtype}, but it is {made}")
+    if declared is not None and (
+        len(declared) != len(shape)
+        or any(isinstance(wanted, int) and wanted != size for wanted, size in zip(declared, shape, strict=True))
+    ):
+        raise InvalidArgument(f"output {output.name!r} is bound with shape {list(shape)}, but has shape {output.shape}")
+
+
+def _buffer_for(output: NodeArg, buffer: NDArray[Any] | DeviceTensor) -> NDArray[Any] | DeviceTensor:
+    """onnxruntime lets a scalar be bound with shape [1]."""
+    if output._shape != () or buffer.shape != (1,):
+        return buffer
+    return buffer.view(()) if isinstance(buffer, DeviceTensor) else buffer.reshape(())
 
 
 def _fill_host_buffers(pairs: dict[str, tuple[Any, NDArray[Any]]]) -> None:

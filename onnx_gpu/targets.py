@@ -42,10 +42,6 @@ def adopt_targets(
     return targets
 
 
-def check_targets(out: Mapping[str, Any], wanted: Sequence[NodeArg], device_id: int | None) -> None:
-    adopt_targets(out, wanted, device_id, None)
-
-
 def _adopted(name: str, given: Any, device_id: int | None, stream: Stream | None) -> DeviceTensor:
     what, value = f"out[{name!r}]", given._value if isinstance(given, OrtValue) else given
     if isinstance(value, DeviceTensor):

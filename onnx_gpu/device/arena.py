@@ -18,6 +18,7 @@ ALIGNMENT = 256  # what cuBLASLt assumes unless told otherwise
 _CHUNK_GRANULE = 2 << 20  # the driver's page size: it would round a smaller request up anyway
 _MOST_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a little is left alone
 _MOST_QUARANTINED_BYTES = 256 << 20  # taking it back waits for the device too
+_MOST_QUARANTINED_BLOCKS = 1024  # each holds on to events
 _BORROWER = -1  # among a block's last uses, where every other key is a stream
 
 
@@ -185,7 +186,9 @@ class Arena:
             self._reclaim(wait=False)
             if budget:
                 self._check_budget(budget, wanted)
-            span = self._best_fit(wanted) or self._from_quarantine(wanted) or self._grow(wanted)
+            if self._quarantined and self._is_quarantine_full(wanted):
+                self._end_quarantine()
+            span = self._best_fit(wanted) or self._grow(wanted)
             self._take_from_free_list(span)
             self._split(span, wanted)
             span.is_free, span.budget = False, budget
@@ -212,11 +215,10 @@ class Arena:
         position = bisect.bisect_left(self._free, (nbytes, 0), key=_fit_order)
         return self._free[position] if position < len(self._free) else None
 
-    def _from_quarantine(self, wanted: int) -> _Span | None:
-        if sum(span.nbytes for span in self._quarantined) <= _MOST_QUARANTINED_BYTES:
-            return None
-        self._reclaim(wait=True)
-        return self._best_fit(wanted)
+    def _is_quarantine_full(self, wanted: int) -> bool:
+        return len(self._quarantined) >= _MOST_QUARANTINED_BLOCKS or (
+            self._best_fit(wanted) is None and sum(span.nbytes for span in self._quarantined) > _MOST_QUARANTINED_BYTES
+        )
 
     def _grow(self, wanted: int) -> _Span:
         # Every unused chunk is too small for this request. As sizes keep growing, such chunks would pile up.

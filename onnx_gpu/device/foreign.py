@@ -17,7 +17,7 @@ from onnx_gpu.device.host_arrays import array_over
 from onnx_gpu.device.stream import LEGACY_STREAM, PER_THREAD_STREAM, Stream, Work, default_stream
 from onnx_gpu.errors import InvalidArgument
 
-BFLOAT16_TYPESTR = "<V2"  # the CUDA array interface has no name for it, and this is what PyTorch and CuPy write
+BFLOAT16_TYPESTR = "<V2"  # the CUDA array interface has no name for it, and this is what PyTorch writes
 
 # What producers raise for an array that they will not export.
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
@@ -143,10 +143,9 @@ def _on_gpu(found: dlpack.Contents, capsule: object, stream: Stream, is_immutabl
 
 
 def _interface_dtype(typestr: str) -> np.dtype[Any]:
-    if typestr == BFLOAT16_TYPESTR:
-        return np.dtype(ml_dtypes.bfloat16)
-    dtype = np.dtype(typestr)
-    if dtype.kind not in "biufc" or not dtype.isnative:
+    is_bfloat16 = typestr == BFLOAT16_TYPESTR
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if is_bfloat16 else typestr)
+    if not (is_bfloat16 or (dtype.kind in "biufc" and dtype.isnative)):
         raise BufferError(f"its element type {typestr!r} is not supported")
     return dtype
 

@@ -43,7 +43,7 @@ def installed() -> EmulatedGpu | None:
 
 def _take_over(architecture: int) -> EmulatedGpu:
     # Imported here because they import CuPy, which takes a second and which CPU tests do without.
-    from tests.emulator import compilations, cuda_runtime, hooks, libraries, modules
+    from tests.emulator import compilations, cuda_runtime, hooks, libraries, modules, nvml
     from tests.emulator.gpu import EmulatedGpu
 
     gpu = EmulatedGpu(architecture, device_count=1)
@@ -53,4 +53,5 @@ def _take_over(architecture: int) -> EmulatedGpu:
     hooks.watch_launches(gpu)
     hooks.watch_arenas(gpu)
     libraries.install(gpu)
+    nvml.replace_library(gpu)
     return gpu

@@ -39,6 +39,7 @@ class EmulatedGpu:
         self.device_count = device_count
         self.properties: dict[str, Any] = describe_card(architecture)
         self.count_only = False
+        self.load_percent: dict[int, int] = {}  # what NVML reports for each GPU, if not 0
         self.launches = self.submissions = self.captures = self.kernels_loaded = 0
 
         self.lock = threading.RLock()  # reentrant, since the garbage collector makes driver calls at any point
