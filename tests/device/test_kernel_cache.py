@@ -16,12 +16,10 @@ pytestmark = pytest.mark.cuda
 @pytest.fixture(autouse=True)
 def compiled(monkeypatch, tmp_path) -> list[str]:
     """The sources that NVRTC is given, starting from empty caches."""
-    sources, compile_cubin = [], nvrtc.compile_cubin
+    sources, compile_program = [], nvrtc._compile
     monkeypatch.setenv("ONNX_GPU_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(kernel_cache, "_loaded", {})
-    monkeypatch.setattr(
-        nvrtc, "compile_cubin", lambda text, options: sources.append(text) or compile_cubin(text, options)
-    )
+    monkeypatch.setattr(nvrtc, "_compile", lambda text, *rest: sources.append(text) or compile_program(text, *rest))
     return sources
 
 
@@ -42,6 +40,27 @@ def test_a_kernel_is_compiled_once_and_kept_with_its_source(compiled):
     run_as_a_new_process_would()
     assert compiled == [cached_file(".cu").read_text()]
     assert sorted(path.suffix for path in cache_folder().glob("kernels/*")) == [".cu", ".cubin", ".json"]
+
+
+@pytest.mark.parametrize("spills", [False, True])
+def test_a_kernel_that_spills_is_compiled_again_with_all_registers(compiled, monkeypatch, spills):
+    """Whether ptxas spills varies with its version, so only its verdict is replaced."""
+    compile_noting_spills = nvrtc.compile_noting_spills
+    monkeypatch.setattr(nvrtc, "compile_noting_spills", lambda *job: (compile_noting_spills(*job)[0], spills))
+    text = 'extern "C" __global__ void __launch_bounds__(128) probe() {}'
+    load_kernels([KernelSource("probe", text)], get_device())
+    assert compiled == [text, text.replace("(128)", "(128, 1)")][: 1 + spills]
+    assert cached_file(".cu").read_text() == compiled[-1]
+
+
+@pytest.mark.parametrize(("registers", "spills"), [(24, True), (128, False)])
+def test_spills_are_noticed(registers, spills):
+    text = """extern "C" __global__ void probe(volatile float *x) {
+      float held[64];
+      _Pragma("unroll") for (int i = 0; i < 64; i++) held[i] = x[i];
+      _Pragma("unroll") for (int i = 0; i < 64; i++) x[i] = held[63 - i];
+    }"""
+    assert nvrtc.compile_noting_spills(text, ["--gpu-architecture=sm_90", f"--maxrregcount={registers}"])[1] == spills
 
 
 def test_only_distinct_sources_are_compiled(compiled):
