@@ -43,8 +43,8 @@ class CompiledModel:
         check_cpu_options(requested_options(providers, provider_options).get(CPU, {}))
         self._host = next(provider for provider in self.providers if provider.name == CPU)
         gpu = next((provider for provider in self.providers if provider.name == CUDA), None)
-        self.device_id = gpu and gpu.device_id
-        stream = gpu and gpu.options.get("user_compute_stream")
+        self.device_id = gpu.device_id if gpu else None
+        stream = gpu.options.get("user_compute_stream") if gpu else None
         self.user_stream = Stream.from_pointer(int(stream), self.device_id or 0) if stream else None
 
         model = model_file.load()

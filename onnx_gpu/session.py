@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, Self
@@ -48,6 +49,8 @@ class InferenceSession:
         options = self._options = (sess_options or SessionOptions())._snapshot()
         self._profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None
         self._profiling_start_ns = self._profiler.start_time_ns if self._profiler else 0
+        if self._profiler:  # many programs never end it, and expect the file when the session goes
+            weakref.finalize(self, self._profiler.end)
         self._async_pool: ThreadPoolExecutor | None = None
         self._lock = threading.Lock()
 
@@ -177,8 +180,9 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """Write the trace and return its file name, or `""` if there is none."""
-        profiler, self._profiler = self._profiler, None
-        return profiler.end() if profiler else ""
+        name = profiler.end() if (profiler := self._profiler) else ""
+        self._profiler = None
+        return name
 
     def get_profiling_start_time_ns(self) -> int:
         return self._profiling_start_ns

@@ -18,7 +18,9 @@ def test_the_table_of_operators_is_not_stale():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/device-tensors.md", "docs/explain.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/device-tensors.md", "docs/explain.md", "docs/migration.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """A page's examples run in order. They may assume `model.onnx`, and a `feed` for it."""
     monkeypatch.chdir(tmp_path)

@@ -6,12 +6,28 @@ import onnx_gpu
 
 RELEASED = {
     "InferenceSession": (
-        "explain get_inputs get_outputs get_overridable_initializers get_provider_options get_providers run"
+        "close disable_fallback enable_fallback end_profiling explain get_inputs get_modelmeta get_outputs "
+        "get_overridable_initializers get_profiling_start_time_ns get_provider_options get_providers "
+        "get_session_options io_binding run run_async run_with_iobinding run_with_ort_values set_providers"
     ),
-    "DeviceTensor": "copy device_id dtype empty from_numpy from_pointer nbytes ndim numpy ptr shape view",
-    "Stream": "device_id from_pointer ptr record synchronize wait",
-    "Event": "done elapsed_ms ptr synchronize",
-    "Arena": "limit shrink stats",
+    "DeviceTensor": (
+        "copy device_id dtype empty from_cuda_array_interface from_dlpack from_numpy from_pointer nbytes ndim "
+        "numpy ptr shape view"
+    ),
+    "Stream": ("device_id from_pointer ptr record synchronize wait"),
+    "Event": ("done elapsed_ms ptr synchronize"),
+    "Arena": ("limit shrink stats"),
+    "IOBinding": (
+        "bind_cpu_input bind_input bind_ortvalue_input bind_ortvalue_output bind_output clear_binding_inputs "
+        "clear_binding_outputs copy_outputs_to_cpu get_outputs synchronize_inputs synchronize_outputs"
+    ),
+    "OrtValue": (
+        "data_ptr data_type device_name element_type from_dlpack has_value is_sparse_tensor is_tensor "
+        "is_tensor_sequence numpy ortvalue_from_numpy ortvalue_from_numpy_with_onnx_type "
+        "ortvalue_from_shape_and_type shape tensor_size_in_bytes update_inplace"
+    ),
+    "OrtDevice": ("device_id device_mem_type device_type device_vendor_id make"),
+    "NodeArg": ("shape type type_proto"),
 }
 
 
@@ -26,6 +42,7 @@ def test_a_session_takes_its_arguments_under_onnxruntimes_names():
         "sess_options",
         "providers",
         "provider_options",
+        "kwargs",
     ]
     assert list(inspect.signature(onnx_gpu.InferenceSession.run).parameters)[1:4] == [
         "output_names",

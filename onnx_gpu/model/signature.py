@@ -34,7 +34,7 @@ class NodeArg:
     @property
     def type_proto(self) -> onnx.TypeProto:
         """The whole type, with its denotations and the shapes within a sequence, a map or an optional."""
-        declared = onnx.TypeProto.FromString(self._declared)
+        declared: onnx.TypeProto = onnx.TypeProto.FromString(self._declared)
         if self._type and type_from_proto(declared) is None:
             declared.MergeFrom(self._type.to_proto())
         return declared

@@ -1,11 +1,9 @@
 """Runs a custom operator's CUDA source, as one more kernel that is written by hand."""
 
-import functools
 import json
 import math
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import IO, Any
+from typing import Any
 
 import onnx_ir as ir
 from onnx.defs import OpSchema
@@ -64,7 +62,7 @@ def kernel_function(
         # Any grid is right, so the largest tensor is chosen without a guard.
         elements = max((math.prod(each.shape) for each in (*inputs, *outputs)), key=example_of)
         builder.launch(
-            _header(operator, input_dtypes),
+            _code(operator, input_dtypes),
             f"custom_{kernel.function}",
             arguments,
             blocks=(elements + kernel.threads - 1) // kernel.threads,
@@ -81,7 +79,7 @@ def check_custom_sources(nodes: Iterable[ir.Node], device: Device) -> None:
         for graph in subgraphs(node):
             check_custom_sources(graph, device)
         if operator := custom_operator(node):
-            headers = headers_text(("generated.cuh", _header(operator, _input_dtypes(node))))
+            headers = headers_text(("generated.cuh", _code(operator, _input_dtypes(node))))
             text = f'using index_t = int;\n{headers}\nextern "C" __global__ void trial() {{}}\n'
             try:
                 load_kernels([KernelSource("trial", text)], device)
@@ -91,11 +89,6 @@ def check_custom_sources(nodes: Iterable[ir.Node], device: Device) -> None:
 
 def _input_dtypes(node: ir.Node) -> list[DType]:
     return [type_of(value).leaf_dtype for value in node.inputs if value is not None]
-
-
-def _header(operator: CustomOperator, input_dtypes: Sequence[DType]) -> str:
-    """A written kernel names its header, and an absolute path leads out of `kernels_cuda/`."""
-    return _file_with(_code(operator, input_dtypes)).name
 
 
 def _code(operator: CustomOperator, input_dtypes: Sequence[DType]) -> str:
@@ -123,12 +116,3 @@ def _code(operator: CustomOperator, input_dtypes: Sequence[DType]) -> str:
         "}\n",
     ]
     return "\n".join(lines)
-
-
-@functools.cache
-def _file_with(text: str) -> IO[str]:
-    """It lasts as long as the process."""
-    file = tempfile.NamedTemporaryFile("w", suffix=".cuh")  # noqa: SIM115
-    file.write(text)
-    file.flush()
-    return file

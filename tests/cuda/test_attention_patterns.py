@@ -178,3 +178,59 @@ def test_memory_grows_with_the_length_and_not_with_its_square():
         if session.run(None, dict.fromkeys("qkv", random_array((1, 2, length, 8))))
     )
     assert long == 2 * short
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"{SCORES}  w = Softmax (s)  p = Cast <to = 1> (w)  u = Cast <to = 1> (v)  y = MatMul (p, u)",
+        f"{KEYS}  a = Cast <to = 1> (q)  b = Cast <to = 1> (kt)  s = MatMul (a, b)  w = Softmax (s)"
+        f"  p = Cast <to = 10> (w)  {MIX}",
+    ],
+    ids=["the second", "the first"],
+)
+def test_float16_with_one_product_widened(nodes):
+    assert launch_names(run(nodes, dtype=np.float16, tolerance=6e-3)) == ["attention_kernel", "map_kernel"]
+
+
+def test_values_that_need_float32_are_not_narrowed():
+    nodes = f"{SCORES}  w = Softmax (s)  p = Cast <to = 1> (w)  u = Cast <to = 1> (v)"
+    assert not attention_launches(
+        run(f"{nodes}  huge = Exp (u)  y = MatMul (p, huge)", dtype=np.float16, tolerance=6e-3)
+    )
+
+
+def test_a_scale_that_keeps_the_product_in_range_stays_on_its_operand():
+    nodes = f"{KEYS}  a = Mul (q, tiny)  b = Mul (kt, tiny)  s = MatMul (a, b)  p = Softmax (s)  {MIX}"
+    model = parse_model(
+        f"g (float[1, 1, 9, 8] q, float[1, 1, 9, 8] k, float[1, 1, 9, 8] v) => (y) {{ {nodes} }}",
+        tiny=np.float32(1e-20),
+    )
+    feed = {
+        name: random_array((1, 1, 9, 8), seed=seed) * scale
+        for seed, (name, scale) in enumerate({"q": 1e20, "k": 1e20, "v": 1}.items())
+    }
+    assert_same(open_session(model, CUDA).run(None, feed), open_session(model, CPU).run(None, feed), atol=1e-5)
+
+
+@pytest.mark.parametrize("values", ["bank", "own"])
+def test_keys_that_the_batch_shares_are_stored_once(values):
+    nodes = "bank = Tanh (given)  kt = Transpose (bank)  s = MatMul (q, kt)  m = Add (s, bias)  p = Softmax (m)"
+    inputs = "float[n, 3, 8] q, float[64, 8] given, float[n, 1, 64] bias, float[n, 64, 8] own"
+    model = parse_model(f"g ({inputs}) => (y) {{ {nodes}  y = MatMul (p, {values}) }}")
+    shapes = {"q": (40, 3, 8), "given": (64, 8), "bias": (40, 1, 64), "own": (40, 64, 8)}
+    session, feed = open_session(model, CUDA), {name: random_array(shape) for name, shape in shapes.items()}
+    assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed), atol=1e-5)
+    assert attention_launches(session)
+    (stored,) = (launch["writes"] for launch in cuda_part(session)["launches"][:1])
+    assert [region["bytes"] for region in stored] == [feed["given"].nbytes]
+
+
+def test_a_head_size_that_keeps_changing_is_not_compiled_for_each_value():
+    nodes = "t = Transpose <perm = [0, 2, 1]> (x)  s = MatMul (x, t)  p = Softmax (s)  y = MatMul (p, x)"
+    model = parse_model(f"g (float[2, 6, n] x) => (y) {{ {nodes} }}")
+    session, oracle = open_session(model, CUDA), open_session(model, CPU)
+    for length in range(8, 14):
+        feed = {"x": random_array((2, 6, length))}
+        assert_same(session.run(None, feed), oracle.run(None, feed), atol=1e-5)
+    assert cuda_part(session)["lowerings"] == 2

@@ -77,18 +77,20 @@ def test_room_to_grow_is_not_taken_under_a_tight_memory_limit():
         assert_same(session.run(None, {"x": x}), [np.exp(x).cumsum(0)])
 
 
-def test_the_layers_of_a_cache_share_an_allocation_yet_outlive_each_other():
-    outputs = [f"y{layer}" for layer in range(10)]
-    nodes = "  ".join(f"{name} = Add (x, c{name})" for name in outputs)
-    constants = {f"c{name}": np.float32(layer) for layer, name in enumerate(outputs)}
-    session = open_session(parse_model(f"g (float[n] x) => ({', '.join(outputs)}) {{ {nodes} }}", **constants), CUDA)
-    x = random_array((33,))
-    session.run(None, {"x": x}, device_outputs=True)
+@pytest.mark.parametrize(("is_cache", "allocations"), [(True, 1), (False, 10)])
+def test_the_layers_of_a_cache_share_an_allocation_yet_outlive_each_other(is_cache, allocations):
+    layers = range(10)
+    inputs, outputs = (", ".join(f"{prefix}{layer}" for layer in layers) for prefix in ("float[n] x", "y"))
+    nodes = "  ".join(f"y{layer} = Neg (x{layer})" for layer in layers)
+    session = open_session(parse_model(f"g ({inputs}) => ({outputs}) {{ {nodes} }}"), CUDA)
+    arrays = {f"x{layer}": random_array((33,), seed=layer) for layer in layers}
+    feed = {name: DeviceTensor.from_numpy(array) for name, array in arrays.items()} if is_cache else arrays
+    session.run(None, feed, device_outputs=True)
     before = get_arena().stats().allocations
-    kept = session.run(None, {"x": x}, device_outputs=True)[7]
-    assert get_arena().stats().allocations == before + 1
-    session.run(None, {"x": -x}, device_outputs=True)
-    assert_same(kept.numpy(), x + 7)
+    kept = session.run(None, feed, device_outputs=True)[7]
+    assert get_arena().stats().allocations == before + allocations
+    session.run(None, dict.fromkeys(feed, feed["x0"]), device_outputs=True)
+    assert_same(kept.numpy(), -arrays["x7"])
 
 
 def scatter_model(mode="linear", also=""):

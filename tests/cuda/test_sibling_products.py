@@ -79,3 +79,11 @@ def test_a_chain_of_products_deeper_than_pythons_stack():
     session = open_session(parse_model(f"g (float[2, 2, 2] x0, float[2, 2, 2] turn) => (x600) {{ {nodes} }}"), CUDA)
     x = random_array((2, 2, 2))
     assert_same(session.run(None, {"x0": x, "turn": np.float32([[[0, 1], [1, 0]]] * 2)}), [x])
+
+
+def test_a_tied_embedding_is_not_held_a_second_time_for_its_padding():
+    table = random_array((67, 16), np.float16)
+    nodes = "x = Gather (table, ids)  y = Gemm <transB = 1> (x, table)"
+    session = open_session(parse_model(f"g (int64[9] ids) => (y) {{ {nodes} }}", table=table), CUDA)
+    session.run(None, {"ids": np.arange(9)})
+    assert cuda_part(session)["memory"]["weight_bytes"] < 2 * table.nbytes

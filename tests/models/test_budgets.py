@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.counts.models import MOST_LAUNCHES, attention_memory, decoding, replayed_run
 from tests.emulator import install
 from tests.models.catalog import model_path, read_feeds
 from tests.support import CUDA, open_session
@@ -38,17 +39,22 @@ def test_the_slab_is_little_more_than_the_live_bytes(name):
         assert 0 < memory["peak_live_bytes"] <= memory["slab_bytes"] <= 1.15 * memory["peak_live_bytes"]
 
 
-@pytest.mark.parametrize(("name", "most_launches"), [("minilm", 100), ("resnet50_dynamo", 60)])
-def test_from_the_third_run_a_run_is_one_submission_of_few_launches(emulator, name, most_launches):
-    session = open_session(model_path(name), CUDA)
-    for feed in read_feeds(name):
-        for _ in range(2):
-            session.run(None, feed)
-        for _ in range(2):
-            launches, submissions = emulator.launches, emulator.submissions
-            session.run(None, feed)
-            assert emulator.submissions - submissions == 1
-            assert 0 < emulator.launches - launches <= most_launches
+def assert_all_met(counts):
+    counts = list(counts)
+    assert counts and [count for count in counts if count.found > count.most] == []
+
+
+@pytest.mark.parametrize("name", MOST_LAUNCHES)
+def test_from_the_third_run_a_run_is_one_submission_of_few_launches(emulator, name):
+    assert_all_met(replayed_run(name, emulator))
+
+
+def test_decoding_replays_few_graphs_of_few_launches(emulator):
+    assert_all_met(decoding(emulator))
+
+
+def test_attention_stores_no_scores():
+    assert_all_met(attention_memory())
 
 
 def test_new_lengths_rarely_lower_or_compile():

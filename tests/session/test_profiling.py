@@ -186,3 +186,12 @@ def test_the_manuals_examples_run(capsys):
         exec(example, names)
     file_name, error = capsys.readouterr().out.splitlines()
     assert Path(file_name).exists() and "terminate" in error
+
+
+def test_a_session_that_is_collected_writes_its_trace(tmp_path):
+    options = onnx_gpu.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    model = parse_model("g (float[2] x) => (y) { y = Neg (x) }")
+    onnx_gpu.InferenceSession(model, options, [CPU]).run(None, {"x": np.ones(2, np.float32)})
+    (path,) = tmp_path.iterdir()
+    assert "model_run" in path.read_text()

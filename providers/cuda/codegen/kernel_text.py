@@ -128,14 +128,17 @@ class KernelText:
 
 @functools.cache
 def headers_text(names: tuple[str, ...]) -> str:
-    """The headers, each once and with what it includes. A kernel's text is complete, so it can be its cache key."""
+    """The headers, each once and with what it includes. A kernel's text is complete, so it can be its cache key.
+
+    A header is the name of a file in `kernels_cuda/`, or else lines of source, as a custom operator's are.
+    """
     included: set[str] = set()
 
     def expand(name: str) -> str:
         if name in included:
             return ""
         included.add(name)
-        text = importlib.resources.files("onnx_gpu.kernels_cuda").joinpath(name).read_text()
+        text = name if "\n" in name else importlib.resources.files("onnx_gpu.kernels_cuda").joinpath(name).read_text()
         return re.sub(r'^#include "(.+)"$', lambda match: expand(match[1]), text, flags=re.MULTILINE)
 
     return "\n".join(map(expand, names))

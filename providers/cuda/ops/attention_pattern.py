@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_gpu.providers.cuda.ops.pending_products import Product
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, variables_of
 from onnx_gpu.providers.cuda.values import scalars
-from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType, compute_type
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, is_computed, is_nan, walk
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, lazy_ancestry, lazy_sources
 from onnx_gpu.providers.cuda.values.tracing import expanded, known_value, tensors_between
@@ -45,7 +45,8 @@ def find_scores(weights: Tensor, index: Coordinates) -> Scores | str:
         if softmax.softmax_of is None:
             continue
         logits, axis = softmax.softmax_of
-        weight, nan_is_zero = _bare_weight(expanded(weights[index], tensors_between(softmax, weights)), weights.dtype)
+        element = expanded(weights[index], tensors_between(softmax, weights))
+        weight, nan_is_zero = _bare_weight(element, (softmax.dtype, weights.dtype))
         if not isinstance(weight, Read) or weight.tensor is not softmax or weight.dtype != FLOAT32:
             continue
         if not _is_only_at(index[-1], weight.indices, axis) or softmax.shape[axis] != key_count:
@@ -61,11 +62,11 @@ def find_scores(weights: Tensor, index: Coordinates) -> Scores | str:
     return reason
 
 
-def _bare_weight(value: Scalar, dtype: DType) -> tuple[Scalar, bool]:
+def _bare_weight(value: Scalar, dtypes: Sequence[DType]) -> tuple[Scalar, bool]:
     """Without the rounding that the kernel does anyway, and without a choice of 0 in place of NaN, if there is one."""
 
     def unrounded(value: Scalar) -> Scalar:
-        while isinstance(value, scalars.Convert) and value.target == dtype:
+        while isinstance(value, scalars.Convert) and value.target in dtypes:
             value = value.operands[0]
         return value
 
@@ -93,7 +94,7 @@ def _products_behind(
         product = source.call
         if source.view or not isinstance(product, Product) or product.c or product.activation:
             continue
-        if source.dtype != weights.dtype or source.rank != len(product.batch) + 2:
+        if compute_type(source.dtype) != FLOAT32 or source.rank != len(product.batch) + 2:
             continue
         logit = expanded(logits[at], tensors_between(source, logits))
         nodes = list(walk([logit]))

@@ -8,14 +8,14 @@ from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
 from onnx_gpu.providers.cuda.ops.attention_tiling import CHUNK_BYTES, Tiling, choose_tiling
-from onnx_gpu.providers.cuda.ops.repeated_heads import without_repeated_heads
-from onnx_gpu.providers.cuda.sizes.division import floor_divide
+from onnx_gpu.providers.cuda.ops.repeated_heads import is_same_for_the_batch, without_repeated_heads
+from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import exact_quotient, from_terms, plain, terms_of
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, INT64, DType
 from onnx_gpu.providers.cuda.values.memory import View
 from onnx_gpu.providers.cuda.values.scalars import Scalar, Supplied, clamp, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, in_view
-from onnx_gpu.providers.cuda.values.views import transpose
+from onnx_gpu.providers.cuda.values.views import broadcast_to, narrow, reshape, transpose
 
 _LARGEST_HEAD = 256
 _MOST_DECODED_QUERIES = 8
@@ -54,6 +54,24 @@ def fused_attention(
     """
     k, v = without_repeated_heads(k, v)
     (batch, heads, queries, head_size), (_, kv_heads, keys, value_size) = q.shape, v.shape
+    if key_range is None and is_same_for_the_batch(k) and is_same_for_the_batch(v):  # so it is only more queries
+
+        def score_of_row(product: Scalar, index: Coordinates) -> Scalar:
+            row, query = divide(index[2], queries)
+            return score(product, (row, index[1], query, index[3]))
+
+        stacked = fused_attention(
+            reshape(transpose(q, (1, 0, 2, 3)), (1, heads, batch * queries, head_size)),
+            narrow(k, 0, 0, 1),
+            narrow(v, 0, 0, 1),
+            score_of_row,
+            hidden_rows_are_zero=hidden_rows_are_zero,
+            builder=builder,
+            nodes=nodes,
+            nan_weights_are_zero=nan_weights_are_zero,
+        )
+        return transpose(reshape(stacked, (heads, batch, queries, value_size)), (1, 0, 2, 3))
+
     head_size, value_size, group = int(head_size), int(value_size), heads // kv_heads
     is_decoding = plain(queries) != plain(keys) and queries <= _MOST_DECODED_QUERIES
     problems, rows = batch * kv_heads, queries * group
@@ -61,9 +79,7 @@ def fused_attention(
     blocks = problems * ceil_div(rows, tiling.rows)
     splits = _split_count(blocks, keys, tiling, builder) if is_decoding else 1
 
-    for reread in (k, v):
-        if builder.view_of(reread) is None:
-            builder.store(reread, range(4))
+    k, v = _in_memory(k, builder), _in_memory(v, builder)
     product = Supplied(FLOAT32)
     logits = define((batch, heads, queries, keys), FLOAT32, lambda index: score(product, index))
     problem = [
@@ -103,6 +119,15 @@ def fused_attention(
             nodes=nodes,
         )
     return transpose(result, (0, 2, 1, 3))
+
+
+def _in_memory(x: Tensor, builder: Builder) -> Tensor:
+    """For keys and values, which each tile of queries reads again."""
+    if builder.view_of(x) is not None:
+        return x
+    stored = narrow(x, 0, 0, 1) if is_same_for_the_batch(x) else x
+    builder.store(stored, range(4))
+    return broadcast_to(stored, x.shape)
 
 
 def _split_count(blocks: Size, keys: Size, tiling: Tiling, builder: Builder) -> Size:

@@ -159,7 +159,9 @@ def _wants_padding(columns: Columns, builder: Builder) -> bool:
     """Tensor cores run at full speed only on rows that start at multiples of 16 bytes."""
     dtype = columns.weights.dtype
     uses_tensor_cores = is_narrow(dtype) or (dtype == FLOAT32 and builder.allow_tf32)
-    return uses_tensor_cores and _LEAST_PADDED_WIDTH <= columns.width < padded_width(columns)
+    source = columns.view.buffer.key
+    is_tied = isinstance(source, ir.Value) and len(source.uses()) > 1  # an embedding table would be held twice
+    return uses_tensor_cores and not is_tied and _LEAST_PADDED_WIDTH <= columns.width < padded_width(columns)
 
 
 def _make_together(members: dict[Tensor, Columns], builder: Builder) -> None:

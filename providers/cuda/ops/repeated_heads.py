@@ -1,4 +1,4 @@
-"""Exports repeat each key head for the query heads that share it. The attention kernels would rather read it once."""
+"""Finds keys and values that a model repeats for several heads or for the whole batch, so that they are read once."""
 
 from onnx_gpu.providers.cuda.sizes.polynomial import plain, variables_of
 from onnx_gpu.providers.cuda.values.tensor import Tensor, coordinates, define, new_variables
@@ -14,6 +14,11 @@ def without_repeated_heads(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if heads % repeats == 0 and _is_repeated(k, repeats) and _is_repeated(v, repeats):
             return _every(k, repeats), _every(v, repeats)
     return k, v
+
+
+def is_same_for_the_batch(x: Tensor) -> bool:
+    row, *rest = coordinates(new_variables(x.shape))
+    return row != 0 and not fully_expanded(x[(row, *rest)]).variables & variables_of(row)
 
 
 def _is_repeated(x: Tensor, repeats: int) -> bool:

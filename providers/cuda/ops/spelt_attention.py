@@ -12,9 +12,17 @@ from onnx_gpu.providers.cuda.ops.attention_pattern import Scores, find_scores, h
 from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention
 from onnx_gpu.providers.cuda.ops.pending_products import Product
 from onnx_gpu.providers.cuda.sizes.division import Quotient, unravel
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, exact_quotient, plain, variables_of
+from onnx_gpu.providers.cuda.sizes.polynomial import (
+    Index,
+    Polynomial,
+    Variable,
+    exact_quotient,
+    example_of,
+    plain,
+    variables_of,
+)
 from onnx_gpu.providers.cuda.values import scalars
-from onnx_gpu.providers.cuda.values.element_types import FLOAT32
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, constant
 from onnx_gpu.providers.cuda.values.tensor import (
@@ -25,10 +33,13 @@ from onnx_gpu.providers.cuda.values.tensor import (
     in_buffer,
     new_variables,
 )
-from onnx_gpu.providers.cuda.values.tracing import expanded, replaced
-from onnx_gpu.providers.cuda.values.views import broadcast_read, broadcast_to, reshape, swap_last_axes
+from onnx_gpu.providers.cuda.values.tracing import expanded, known_value, replaced
+from onnx_gpu.providers.cuda.values.views import broadcast_read, broadcast_to, convert, reshape, swap_last_axes
 
 _Variables = Sequence[Variable | None]
+
+_FIRST_HEAD_SIZES = "cuda.first_head_sizes"
+_MOST_MOVED_FACTOR = 1e6  # beyond it, or its inverse, the product of unscaled operands might leave float32's range
 
 
 class _Elements(NamedTuple):
@@ -40,6 +51,7 @@ class _Elements(NamedTuple):
     q: Scalar
     k: Scalar
     v: Scalar
+    dtype: DType  # of all three
     scale: Scalar  # what the queries and keys were multiplied by
 
 
@@ -59,7 +71,9 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
     found = _trace(weights, values, batch[0] if batch else 1, math.prod(batch[1:]))
     if not isinstance(found, str) and len(batch) == 1 and (folded := _folded_heads(found)) > 1:
         found = _trace(weights, values, batch[0] // folded, folded)
-    if not isinstance(found, str) and not can_fuse_attention(values.dtype, *found.sizes[4:]):
+    if not isinstance(found, str) and not _has_settled_head_sizes(found, node):
+        found = "the size of its heads keeps changing, and each would need a kernel of its own"
+    if not isinstance(found, str) and not can_fuse_attention(found.dtype, *found.sizes[4:]):
         found = "the attention kernel does not take heads of this size or element type"
     if isinstance(found, str):
         builder.note_refusal("attention", found, node)
@@ -69,7 +83,7 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
 
     def operand(element: Scalar, variables: _Variables, length: Size, size: Size) -> Tensor:
         shape = rows, heads, length, int(size)
-        return define(shape, values.dtype, lambda index: Rewriter(_assigned(variables, index)).scalar(element))
+        return define(shape, found.dtype, lambda index: Rewriter(_assigned(variables, index)).scalar(element))
 
     def score(dot_product: Scalar, index: Coordinates) -> Scalar:
         positions = _assigned(found.variables[:4], index)
@@ -86,7 +100,16 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
         builder=builder,
         nodes=tuple(dict.fromkeys((*_product_of(found.scores.product).nodes, *found.scores.nodes, node))),
     )
-    return reshape(result, (*batch, *result.shape[2:]))
+    return convert(reshape(result, (*batch, *result.shape[2:])), values.dtype)
+
+
+def _has_settled_head_sizes(found: _Elements, node: ir.Node) -> bool:
+    """A symbolic size is pinned, but only to its first value. In attention over channels, it is the length."""
+    sizes = found.sizes[4:]
+    if all(isinstance(size, int) for size in sizes):
+        return True
+    now = list(map(example_of, sizes))
+    return bool(node.meta.setdefault(_FIRST_HEAD_SIZES, now) == now)
 
 
 def _trace(weights: Tensor, values: Tensor, rows: Size, heads: Size) -> _Elements | str:
@@ -101,39 +124,50 @@ def _trace(weights: Tensor, values: Tensor, rows: Size, heads: Size) -> _Element
     depths = product.k, values.shape[-1]
     depth_variables = new_variables(depths)
     depth, value_depth = coordinates(depth_variables)
+    # An export may widen the operands of just one of the two products.
+    dtype = min(product.left.dtype, values.dtype, key=lambda each: each.itemsize)
     (left, left_scale), (right, right_scale) = (
-        _unscaled(broadcast_read(operand, (*product_at, *index), (*product.batch, *operand.shape[-2:])))
+        _unscaled(broadcast_read(operand, (*product_at, *index), (*product.batch, *operand.shape[-2:])), dtype)
         for operand, index in ((product.left, (m, depth)), (product.right, (depth, n)))
     )
     q, k = (right, left) if scores.has_keys_as_rows else (left, right)
-    v = broadcast_read(values, (*at, key, value_depth), (*batch, *values.shape[-2:]))
+    v = _source_of(broadcast_read(values, (*at, key, value_depth), (*batch, *values.shape[-2:])), dtype)
+    if any(isinstance(element, Read) and element.tensor.dtype != dtype for element in (q, k, v)):
+        return "its queries, keys and values differ in type"
     scale = left_scale * right_scale
-    return _Elements((*sizes, *depths), (*variables, *depth_variables), scores, q, k, _source_of(v), scale)
+    return _Elements((*sizes, *depths), (*variables, *depth_variables), scores, q, k, v, dtype, scale)
 
 
-def _source_of(element: Scalar) -> Scalar:
-    """The element where it was made, before any rearranging."""
+def _source_of(element: Scalar, dtype: DType) -> Scalar:
+    """The element where it was made: before any rearranging, and before it was widened from `dtype`."""
     while isinstance(element, Read) and element.tensor.is_lazy:
         inner = expanded(element, [element.tensor])
-        if not isinstance(inner, Read) or inner.tensor.dtype != element.tensor.dtype:
+        if isinstance(inner, scalars.Convert) and inner.target == dtype == element.tensor.dtype:
+            inner = inner.operands[0]  # a Cast rounds its input first, as storing it for the kernel does
+        if not isinstance(inner, Read) or inner.tensor.dtype not in (element.tensor.dtype, dtype):
             break
         element = inner
     return element
 
 
-def _unscaled(element: Scalar) -> tuple[Scalar, Scalar]:
+def _unscaled(element: Scalar, dtype: DType) -> tuple[Scalar, Scalar]:
     """A factor that is the same everywhere is moved to the scores, so that the kernel can read the operand in place."""
-    element = _source_of(element)
+    element = _source_of(element, dtype)
     if isinstance(element, Read) and element.tensor.is_lazy:
         body = expanded(element, [element.tensor])
         if isinstance(body, scalars.Apply) and body.name in ("multiply", "divide"):
             first, second = body.operands
             inner, factor = (second, first) if body.name == "multiply" and not first.variables else (first, second)
             is_same_type = isinstance(inner, Read) and inner.tensor.dtype == element.tensor.dtype
-            if is_same_type and not factor.variables:
-                inner, scale = _unscaled(inner)
+            if is_same_type and not factor.variables and _is_moderate(factor):
+                inner, scale = _unscaled(inner, dtype)
                 return inner, scalars.apply(body.name, scale, factor)
     return element, constant(1, element.dtype)
+
+
+def _is_moderate(factor: Scalar) -> bool:
+    known = known_value(factor)
+    return known is None or bool(1 / _MOST_MOVED_FACTOR <= abs(known) <= _MOST_MOVED_FACTOR)
 
 
 def _folded_heads(found: _Elements) -> int:

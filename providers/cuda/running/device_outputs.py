@@ -7,19 +7,22 @@ from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.resources import Resources
 
-# This many outputs of one size are the layers of a cache, which live and die together. They share an allocation.
+# This many outputs of one size, from a run that was given as many device tensors, are the layers of a cache. They live
+# and die together, so they share an allocation.
 _LEAST_IN_ONE_ALLOCATION = 8
 _SIZES_PER_DOUBLING = 8
 
 
-def allocate_outputs(binding: Binding, positions: Sequence[int], resources: Resources) -> dict[int, DeviceTensor]:
+def allocate_outputs(
+    binding: Binding, positions: Sequence[int], device_inputs: int, resources: Resources
+) -> dict[int, DeviceTensor]:
     by_size: dict[int, list[int]] = {}
     for position in positions:
         by_size.setdefault(binding.output_bytes[position], []).append(position)
     outputs, shapes, device_id = binding.plan.outputs, binding.output_shapes, resources.device.id
     tensors = {}
     for nbytes, alike in by_size.items():
-        if len(alike) < _LEAST_IN_ONE_ALLOCATION:
+        if not _LEAST_IN_ONE_ALLOCATION <= len(alike) <= device_inputs:
             blocks = [resources.allocate(nbytes) for _ in alike]
         else:
             blocks = resources.allocate(_rounded_up(len(alike) * align(nbytes))).split(len(alike), nbytes)

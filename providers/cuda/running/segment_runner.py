@@ -67,7 +67,7 @@ class SegmentRunner:
         sources = [inputs[position]._block for position, _ in facts[3]]
         written = self._claim_targets(binding, targets, read, run) if targets else {}
         fresh = [at for at in plan.stored_outputs if destinations[at] == "device" and at not in written]
-        written |= allocate_outputs(binding, fresh, self._resources)
+        written |= allocate_outputs(binding, fresh, sum(on_device), self._resources)
         state.begin(stream, binding.layout.slab_bytes, layout.nbytes)
 
         external = {buffer: state.staging.address + offset for buffer, offset in layout.offsets.items()}
