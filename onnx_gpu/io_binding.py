@@ -17,6 +17,7 @@ from onnx_gpu.device.stream import Stream, default_stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.model.signature import NodeArg
+from onnx_gpu.graph.types import STRING
 from onnx_gpu.ort_value import ElementType, OrtDevice, OrtValue, is_writable, memory_dtype
 
 if TYPE_CHECKING:
@@ -153,7 +154,13 @@ class IOBinding:
             for name, each in destinations.items()
             if isinstance(each, OrtValue)
         }
-        out = {name: buffer for name, buffer in buffers.items() if isinstance(buffer, DeviceTensor)}
+        # A host buffer gets a twin on the GPU, so that its shape too is checked before anything is launched.
+        gpu = self._session._device_id
+        out = {
+            name: each if isinstance(each, DeviceTensor) else DeviceTensor.empty(each.shape, each.dtype, gpu)
+            for name, each in buffers.items()
+            if gpu is not None and each.dtype != STRING
+        }
         fresh = {name: each._gpu is not None for name, each in destinations.items() if isinstance(each, OrtDevice)}
 
         self._results = {}

@@ -82,6 +82,7 @@ def test_a_target_is_not_written_before_another_stream_has_read_it():
         (lambda: {"y": empty(N - 1)}, r"out\['y'\] has shape \[2047\], but the output has shape \[2048\]"),
         (lambda: {"y": empty(dtype=np.int32)}, r"out\['y'\] has element type int32, but the output is tensor\(float\)"),
         (lambda: {"y": np.empty(N, np.float32)}, "must be a tensor on a GPU, not a ndarray on the host"),
+        (lambda: {"y": empty().view([N - 1], byte_offset=4)}, r"has shape \[2047\]"),
         (lambda: {"q": empty()}, "'q', which is not among this run's outputs"),
         (lambda: dict.fromkeys("yz", empty()), r"out\['y'\] and out\['z'\] overlap"),
     ],
@@ -97,3 +98,13 @@ def test_a_session_on_the_cpu_has_no_targets():
     session = open_session(parse_model("g (float[4] x) => (y) { y = Neg (x) }"), CPU)
     with pytest.raises(InvalidArgument, match="need a session on a GPU"):
         session.run(None, {"x": random_array((4,))}, out={"y": empty(4)})
+
+
+def test_a_bound_host_buffer_that_is_too_small_is_refused_before_anything_is_launched(emulator):
+    session = open_session(parse_model("g (float[n] x) => (float[n] y) { y = Neg (x) }"), CUDA)
+    binding, small, submissions = session.io_binding(), np.zeros(3, np.float32), emulator.submissions
+    binding.bind_cpu_input("x", random_array((4,)))
+    binding.bind_output("y", "cpu", 0, small.dtype, small.shape, small.ctypes.data)
+    with pytest.raises(InvalidArgument, match=r"has shape \[3\], but the output has shape \[4\]"):
+        session.run_with_iobinding(binding)
+    assert emulator.submissions == submissions

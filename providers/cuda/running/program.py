@@ -14,7 +14,6 @@ from onnx_gpu.graph.structure import constant_of, is_operator
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.provider import CUDA, Part
-from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
 from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece, Segment
 from onnx_gpu.providers.cuda.running.constants import Constants
@@ -87,11 +86,10 @@ class Program:
 def _usable_targets(
     runner: SegmentRunner, destinations: Sequence[Destination], targets: Mapping[ir.Value, DeviceTensor]
 ) -> dict[int, DeviceTensor]:
-    """Kernels take their outputs to be aligned. For any other target, the executor copies the result."""
     return {
         position: targets[value]
         for position, value in enumerate(runner.outputs)
-        if value in targets and destinations[position] == "device" and targets[value].ptr % WIDEST_ACCESS == 0
+        if value in targets and destinations[position] == "device"
     }
 
 

@@ -52,11 +52,13 @@ class SegmentRunner:
     ) -> list[Any]:
         """Waits only if an output is for the host. The device must be current.
 
-        `targets` are aligned tensors of the caller's, by the position of the output that is to be written there.
+        `targets` are tensors of the caller's, by the position of the output that is to be written there.
         """
         state, stream = run.state, run.stream
         on_device = tuple([isinstance(tensor, DeviceTensor) for tensor in inputs])
-        facts = self._facts(inputs, on_device, targets or {}, stream)
+        # Kernels take their outputs to be aligned. For any other target, the executor copies the result.
+        aligned = {at: each for at, each in targets.items() if each.ptr % WIDEST_ACCESS == 0} if targets else {}
+        facts = self._facts(inputs, on_device, aligned, stream)
         executable = self.plans.executable_for(facts)
         binding = run.activity[self] = executable.binding
         plan, layout = binding.plan, executable.staging(on_device, destinations)
@@ -65,7 +67,9 @@ class SegmentRunner:
             buffer: each for buffer, each, is_on in zip(plan.inputs, inputs, on_device, strict=True) if buffer and is_on
         }
         sources = [inputs[position]._block for position, _ in facts[3]]
-        written = self._claim_targets(binding, targets, read, run) if targets else {}
+        for position, target in (targets or {}).items():
+            check_target_shape(self.outputs[position].name, target, binding.output_shapes[position])
+        written = self._claim_targets(binding, aligned, read, run) if aligned else {}
         fresh = [at for at in plan.stored_outputs if destinations[at] == "device" and at not in written]
         written |= allocate_outputs(binding, fresh, sum(on_device), self._resources)
         state.begin(stream, binding.layout.slab_bytes, layout.nbytes)
@@ -125,8 +129,6 @@ class SegmentRunner:
         self, binding: Binding, targets: Mapping[int, DeviceTensor], read: dict[Buffer, DeviceTensor], run: Run
     ) -> dict[int, DeviceTensor]:
         """Replaces each tensor in `read` that a target overlaps by a copy. A cache updated in place is not read."""
-        for position, target in targets.items():
-            check_target_shape(self.outputs[position].name, target, binding.output_shapes[position])
         claimed = {position: target for position, target in targets.items() if position in binding.plan.stored_outputs}
         for buffer in overlapping(read, claimed.values()):
             read[buffer] = read[buffer].copy(stream=run.stream)
