@@ -15,6 +15,7 @@ from onnx_gpu.cli.doctor.command import doctor
 from onnx_gpu.cli.exec import exec_
 from onnx_gpu.cli.explain.command import explain
 from onnx_gpu.cli.run import run
+from onnx_gpu.cli.serve import serve
 from onnx_gpu.errors import OnnxGpuError
 
 # Plain tracebacks for real bugs: typer's own would print local variables, which here are a user's tensors.
@@ -23,6 +24,7 @@ app.command(no_args_is_help=True)(run)
 app.command(no_args_is_help=True)(explain)
 app.command(no_args_is_help=True)(compare)
 app.command(no_args_is_help=True)(bench)
+app.command()(serve)
 app.command()(doctor)
 app.command(
     "exec",

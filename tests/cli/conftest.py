@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from onnx_gpu.cli.main import main
+from onnx_gpu.providers.cuda.provider import CudaProvider
 from tests.support import parse_model
 
 
@@ -15,16 +16,29 @@ class Finished(NamedTuple):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Calls `onnx-gpu run` in an empty folder, on a model or on a graph's text. A traceback fails the test."""
+def command(tmp_path, monkeypatch, capsys):
+    """Calls `onnx-gpu` in an empty folder, where `model`, or a graph's text, is model.onnx. It may not raise."""
     monkeypatch.chdir(tmp_path)
 
-    def run(model, *arguments, provider="cpu"):
+    def command(*arguments, model=None):
         if model is not None:
             onnx.save(parse_model(model) if isinstance(model, str) else model, "model.onnx")
-        monkeypatch.setattr(sys, "argv", ["onnx-gpu", "run", "model.onnx", "--provider", provider, *arguments])
+        monkeypatch.setattr(sys, "argv", ["onnx-gpu", *arguments])
         with pytest.raises(SystemExit) as ending:
             main()
         return Finished(ending.value.code, *capsys.readouterr())
 
+    return command
+
+
+@pytest.fixture
+def run(command):
+    def run(model, *arguments, provider="cpu"):
+        return command("run", "model.onnx", "--provider", provider, *arguments, model=model)
+
     return run
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(CudaProvider, "why_unavailable", lambda: "it is unplugged")

@@ -10,7 +10,7 @@ from onnx_gpu.executor import Executor
 from onnx_gpu.explain import explain
 from onnx_gpu.graph.passes import optimize
 from onnx_gpu.graph.resolve import resolve
-from onnx_gpu.graph.structure import make_constant, subgraphs
+from onnx_gpu.graph.structure import all_graphs, make_constant, subgraphs
 from onnx_gpu.model.loader import LoadedModel
 from onnx_gpu.provider import Provider, RunContext
 from onnx_gpu.providers.cpu.provider import CpuProvider
@@ -38,10 +38,12 @@ class Forecast:
         resolve(model, cuda.implements)
         optimize(model.graph, host=cpu)
         self._executor = Executor(model.graph, [argument.name for argument in model.outputs], self._providers)
+        nodes = (node for graph in all_graphs(model.graph) for node in graph)
+        self._has_loops = any(subgraphs(node) and node.op_type != "If" for node in nodes)
 
     def explain(self, show: ShowProgress) -> dict[str, Any]:
         unknown = [_LIBRARIES]
-        if any(subgraphs(node) and node.op_type != "If" for node in self._executor.placements):
+        if self._has_loops:
             unknown.append(_CONTROL_FLOW)
         try:
             with np.errstate(all="ignore"):

@@ -1,5 +1,6 @@
 """An explanation as one HTML page, with no script and nothing to fetch."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ _MOST_OPEN_ROWS = 40
 def render_page(report: Entry) -> str:
     name = escaped(report["model"])
     totals = "".join(
-        f"<div><small>{heading}</small><b>{figure}</b><small>{escaped(remark)}</small></div>"
+        f"<div><small>{heading}</small><b>{figure}</b><small>{_unbroken(escaped(remark))}</small></div>"
         for heading, (figure, remark) in summary.totals(report).items()
     )
     tables = summary.overview_tables(report, everything=False) + summary.launch_tables(report, everything=False)
@@ -36,6 +37,11 @@ def render_page(report: Entry) -> str:
             "</html>\n",
         ]
     )
+
+
+def _unbroken(text: str) -> str:
+    """A number stays on the line of its unit."""
+    return re.sub("(?<=[0-9]) ", "&nbsp;", text)
 
 
 def _flow(report: Entry) -> Iterator[str]:

@@ -257,8 +257,10 @@ class Builder:
 
 def _node_computing(tensor: Tensor, inliner: Inliner) -> ir.Node | None:
     """A tensor with no node is inside an operator, whose result is the nearest that reads it."""
-    readers = (each.node for each in reversed(inliner.inlined) if each.node and tensor in lazy_ancestry(each))
-    return tensor.node or next(readers, None)
+    if tensor.node:
+        return tensor.node
+    ancestries = (lazy_ancestry(each) for each in inliner.inlined if each.node)
+    return min((each for each in ancestries if tensor in each), key=len, default=[tensor])[0].node
 
 
 def _order(tensor: Tensor, order: Sequence[int] | None) -> Sequence[int]:

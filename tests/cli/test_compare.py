@@ -1,0 +1,131 @@
+import dataclasses
+import json
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from onnx_gpu.cli.compare.differences import Tolerances, difference
+from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cuda.fusion import epilogues
+from tests.support import CPU, CUDA, parse_model, random_array
+
+MODEL = parse_model(
+    """g (float[6, 8] x) => (float[6, 8] y, float[6, 8] other) {
+        [negate] other = Neg(x)
+        [product] p = MatMul(x, w) [bias] q = Add(p, b) [rectify] r = Relu(q)
+        [squash] t = Tanh(r) [again] u = MatMul(t, w) [last] y = Sin(u) }""",
+    w=random_array((8, 8)),
+    b=random_array((8,)),
+)
+
+
+@pytest.fixture
+def compare(command):
+    def compare(*arguments, model=MODEL):
+        finished = command("compare", "model.onnx", "--json", *arguments, model=model)
+        report = json.loads(finished.out, parse_constant=pytest.fail)
+        assert finished.status == (0 if report["agrees"] else 1)
+        return report
+
+    return compare
+
+
+@pytest.fixture
+def faulty_cpu_tanh(monkeypatch):
+    def bind(node, bind=operators.bind):
+        bound = bind(node)
+        if node.op_type != "Tanh":
+            return bound
+        return dataclasses.replace(bound, function=lambda x: np.tanh(x) * 1.01, keywords={}, needs=frozenset())
+
+    monkeypatch.setattr(operators, "bind", bind)
+
+
+def test_without_a_gpu_the_cpu_is_compared_with_onnxruntime(compare, no_gpu):
+    report = compare()
+    assert (report["agrees"], report["provider"], report["reference"]) == (True, CPU, "onnxruntime")
+    assert report["first_node"] is None and report["unavailable_providers"] == {CUDA: "it is unplugged"}
+
+
+@pytest.mark.cuda
+def test_cuda_is_compared_with_the_cpu_in_strict_float32(compare):
+    report = compare()
+    assert (report["agrees"], report["provider"], report["reference"]) == (True, CUDA, CPU)
+    assert report["options"] == {"use_tf32": "0"} and report["outputs"][0]["rtol"] == 1e-3
+    assert compare("--option", "use_tf32=1")["outputs"][0]["rtol"] == 1e-2
+
+
+def test_a_faulty_operator_is_named(command, compare, no_gpu, faulty_cpu_tanh):
+    report = compare()
+    assert [output["agrees"] for output in report["outputs"]] == [False, True]
+    node = report["first_node"]
+    assert (node["name"], node["vanishes_when_exposed"], node["differs_alone"]) == ("squash", False, True)
+    assert node["difference"]["worst"]["got"] == pytest.approx(node["difference"]["worst"]["expected"] * 1.01)
+    assert "node 'squash' (Tanh)" in command("compare", "model.onnx").out
+    assert compare("--atol", "0.5")["agrees"]
+
+
+def test_the_search_finds_external_data(compare, no_gpu, faulty_cpu_tanh):
+    model = onnx.ModelProto.FromString(MODEL.SerializeToString())
+    onnx.save(model, "model.onnx", save_as_external_data=True, size_threshold=0, location="weights")
+    assert compare(model=None)["first_node"]["name"] == "squash"
+
+
+@pytest.mark.cuda
+def test_a_faulty_fusion_is_named_though_exposing_it_hides_it(command, compare, monkeypatch):
+    monkeypatch.setattr(epilogues, "_with_activation", lambda call, result, activation: call)
+    node = compare()["first_node"]
+    assert (node["name"], node["vanishes_when_exposed"], node["differs_alone"]) == ("rectify", True, False)
+    assert node["fused_with"] == ["product", "bias"]
+    assert "vanishes when every inner value is an output" in command("compare", "model.onnx").out
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "agrees"),
+    [
+        (np.array([np.nan, np.inf, 1.0]), np.array([np.nan, np.inf, 1.0]), True),
+        (np.array([np.nan]), np.array([1.0]), False),
+        (np.array([1.0]), np.array([np.nan]), False),
+        (np.array([1.0]), np.array([np.inf]), False),
+        (np.array(1.005, np.float16), np.array(1, np.float16), True),
+        (np.array(1.005, np.float32), np.array(1, np.float32), False),
+        (np.array([2**60 + 1]), np.array([2**60]), False),
+        (np.array([True]), np.array([False]), False),
+        (np.array([1j]), np.array([-1j]), False),
+        (np.array(["a"], object), np.array(["a"]), True),
+        (np.array(["a"], object), np.array(["b"], object), False),
+        (np.zeros((2, 1)), np.zeros(2), False),
+        (np.zeros(0), np.zeros(0), True),
+        ([np.zeros(1), np.ones(1)], [np.zeros(1), np.zeros(1)], False),
+        ([np.zeros(1)], [], False),
+        ([{1: 0.5}], [{1: 0.500001}], True),
+        ({1: 0.5}, {2: 0.5}, False),
+        (None, np.zeros(1), False),
+    ],
+)
+def test_what_counts_as_a_difference(got, expected, agrees):
+    assert difference("y", got, expected, Tolerances()).agrees == agrees
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "nothing to compare with: onnxruntime is not installed"),
+        (["--against", "cpu"], "it is unplugged"),
+        (["--provider", "cuda"], "it is unplugged"),
+        (["--option", "precision=fp16"], "--option is for the CUDA provider"),
+        (["--rtol", "nan"], "finite numbers"),
+    ],
+)
+def test_mistakes_get_a_message(command, no_gpu, monkeypatch, arguments, message):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    finished = command("compare", "model.onnx", *arguments, model=MODEL)
+    assert (finished.status, finished.out) == (1, "") and message in finished.err
+
+
+def test_a_model_that_onnxruntime_refuses_gets_a_message(command, no_gpu):
+    model = "g (float[2] x) => (float[2] y) { h = Cast<to = 16>(x) s = Sinh(h) y = Cast<to = 1>(s) }"
+    finished = command("compare", "model.onnx", model=parse_model(model, opset=22))
+    assert finished.status == 1 and "onnxruntime could not run the model" in finished.err
