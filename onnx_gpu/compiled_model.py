@@ -2,11 +2,9 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
-
-import onnx_ir as ir
 
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import InvalidArgument
@@ -19,7 +17,7 @@ from onnx_gpu.graph.structure import make_constant
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.model.loader import LoadedModel, ModelFile
 from onnx_gpu.options import GraphOptimizationLevel, SessionOptions, is_fallback_disabled, saved_data_file
-from onnx_gpu.provider import CPU, CUDA
+from onnx_gpu.provider import CPU, CUDA, Provider
 from onnx_gpu.unknown_options import check_cpu_options
 
 DirectRun: TypeAlias = Callable[[Sequence[Any]], list[Any]]
@@ -41,7 +39,6 @@ class CompiledModel:
             providers, provider_options, options.intra_op_num_threads, self._fallback_disabled
         )
         check_cpu_options(requested_options(providers, provider_options).get(CPU, {}))
-        self._host = next(provider for provider in self.providers if provider.name == CPU)
         gpu = next((provider for provider in self.providers if provider.name == CUDA), None)
         self.device_id = gpu.device_id if gpu else None
         stream = gpu.options.get("user_compute_stream") if gpu else None
@@ -113,21 +110,10 @@ class CompiledModel:
             )
 
     def _compile(self, model: LoadedModel, overridden: frozenset[str]) -> Executor:
-        for value in list(model.graph.inputs):
-            if value.name in model.defaults and value.name not in overridden:
-                model.graph.inputs.remove(value)
-                make_constant(value, model.defaults[value.name])
-        resolve(model, self._is_claimed)
-        if self._optimizes:
-            optimize(model.graph, self._host)
-        executor = Executor(model.graph, [argument.name for argument in model.outputs], self.providers)
+        executor = compile_graph(model, self.providers, overridden, optimizes=self._optimizes)
         if not overridden or self._fallback_disabled:  # one warning is enough
             report_cpu_fallback(executor.placements, self._fallback_disabled)
         return executor
-
-    def _is_claimed(self, node: ir.Node) -> bool:
-        """Only the first provider counts: a function's body on it is better than the whole operator on a fallback."""
-        return self.providers[0].implements(node)
 
     def _save_optimized(self, model_file: ModelFile, options: SessionOptions) -> None:
         """From a graph of its own, since the bodies that replace operators for a provider may need a newer opset."""
@@ -138,5 +124,24 @@ class CompiledModel:
             raise InvalidArgument(f"onnx_gpu does not write the .ort format; give {str(path)!r} the suffix .onnx")
         resolve(model, is_claimed=lambda node: True)
         if self._optimizes:
-            optimize(model.graph, self._host)
+            optimize(model.graph, _host_among(self.providers))
         save_model(model, model_file.header(), path, *saved_data_file(options))
+
+
+def compile_graph(
+    model: LoadedModel, providers: Sequence[Provider], fed: Collection[str], *, optimizes: bool = True
+) -> Executor:
+    """An initializer that is also an input becomes a constant, unless it is among the names that are `fed`."""
+    for value in list(model.graph.inputs):
+        if value.name in model.defaults and value.name not in fed:
+            model.graph.inputs.remove(value)
+            make_constant(value, model.defaults[value.name])
+    # Only the first provider counts: a function's body on it is better than the whole operator on a fallback.
+    resolve(model, is_claimed=providers[0].implements)
+    if optimizes:
+        optimize(model.graph, _host_among(providers))
+    return Executor(model.graph, [argument.name for argument in model.outputs], providers)
+
+
+def _host_among(providers: Sequence[Provider]) -> Provider:
+    return next(provider for provider in providers if provider.name == CPU)

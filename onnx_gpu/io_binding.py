@@ -16,8 +16,8 @@ from onnx_gpu.device.layout import checked_shape
 from onnx_gpu.device.stream import Stream, default_stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.model.signature import NodeArg
 from onnx_gpu.graph.types import STRING
+from onnx_gpu.model.signature import NodeArg
 from onnx_gpu.ort_value import ElementType, OrtDevice, OrtValue, is_writable, memory_dtype
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ from onnx_gpu.providers.cuda.running.part import CudaPart
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, is_complex, is_supported
 
-_NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
-_FIRST_ARCHITECTURE_WITH_BFLOAT16 = 80
+NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
+FIRST_ARCHITECTURE_WITH_BFLOAT16 = 80
 
 # Of the operators that take complex numbers, those that may do more than move them.
 _LOOKS_INTO_ELEMENTS = frozenset(
@@ -38,9 +38,9 @@ class CudaProvider:
         self.device_id: int | None = parsed.device_id
         self.options: Mapping[str, str] = parsed.as_strings()
         self._resources = Resources(parsed)
-        self._narrow_type = _NARROW_TYPES.get(parsed.precision)
+        self._narrow_type = NARROW_TYPES.get(parsed.precision)
         architecture = self._resources.device.properties.architecture
-        if self._narrow_type == BFLOAT16 and architecture < _FIRST_ARCHITECTURE_WITH_BFLOAT16:
+        if self._narrow_type == BFLOAT16 and architecture < FIRST_ARCHITECTURE_WITH_BFLOAT16:
             raise InvalidArgument(
                 f"the CUDA option precision is bf16, which needs compute capability 8.0, and GPU {parsed.device_id} "
                 f"has {architecture / 10}; use fp16"

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from onnx_gpu.cli.terminal import ShowProgress
-from onnx_gpu.executor import Executor
+from onnx_gpu.compiled_model import compile_graph
 from onnx_gpu.explain import explain
-from onnx_gpu.graph.passes import optimize
-from onnx_gpu.graph.resolve import resolve
-from onnx_gpu.graph.structure import all_graphs, make_constant, subgraphs
+from onnx_gpu.graph.structure import all_graphs, subgraphs
 from onnx_gpu.model.loader import LoadedModel
 from onnx_gpu.provider import Provider, RunContext
 from onnx_gpu.providers.cpu.provider import CpuProvider
@@ -31,13 +29,7 @@ class Forecast:
         cuda, cpu = ForecastProvider(options, architecture), CpuProvider({}, threads=0)
         self._feed, self._architecture = feed, architecture
         self._providers: list[Provider] = [cuda, cpu]
-        for value in list(model.graph.inputs):
-            if value.name in model.defaults and value.name not in feed:
-                model.graph.inputs.remove(value)
-                make_constant(value, model.defaults[value.name])
-        resolve(model, cuda.implements)
-        optimize(model.graph, host=cpu)
-        self._executor = Executor(model.graph, [argument.name for argument in model.outputs], self._providers)
+        self._executor = compile_graph(model, self._providers, feed.keys())
         nodes = (node for graph in all_graphs(model.graph) for node in graph)
         self._has_loops = any(subgraphs(node) and node.op_type != "If" for node in nodes)
 

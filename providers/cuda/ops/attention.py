@@ -128,6 +128,9 @@ def attention(
     if _can_fuse(heads, k, v, scoring) and not _are_scores_read(node):
         y, scores = _attend_fused(heads, k, v, scoring, builder, node), define(scoring.shape, q.dtype, lambda _: 0)
     else:
+        is_read = _are_scores_read(node)
+        reason = "something reads its scores" if is_read else "the attention kernel does not take its sizes or types"
+        builder.note_refusal("attention", reason, node)
         y, stages = _attend_in_steps(heads, k, v, scoring, builder, node)
         scores = stages[reported]
     return _as_given(convert(y, q.dtype), q.rank), k, v, convert(scores, q.dtype)
