@@ -1,0 +1,129 @@
+"""The models that are being served, and their loading and unloading."""
+
+import gc
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from onnx_gpu.errors import EPFail, Fail, NoSuchFile, OnnxGpuError
+from onnx_gpu.serve.gpus import Gpus
+from onnx_gpu.serve.layout import Folders, SingleFile, open_layout
+from onnx_gpu.serve.metrics import ModelStatistics
+from onnx_gpu.serve.model import ServedModel
+from onnx_gpu.serve.refusal import Refusal, quoted
+from onnx_gpu.serve.settings import ServerSettings
+
+logger = logging.getLogger("onnx_gpu.serve")
+
+
+class Repository:
+    """Any thread may look a model up. The other methods block, so the event loop calls them through a thread."""
+
+    def __init__(self, path: Path, settings: ServerSettings, gpus: Gpus) -> None:
+        self._path, self._settings, self._gpus = path, settings, gpus
+        self._layout: SingleFile | Folders | None = None
+        self._served: dict[str, dict[str, ServedModel]] = {}  # by name and version, the latest last
+        self._changing = threading.RLock()
+        self.is_started = False
+
+    def start(self) -> None:
+        with self._changing:
+            if self.is_started:
+                return
+            try:
+                self._layout = open_layout(self._path, self._settings)
+                self._gpus.open()
+                names = self._layout.names()
+                if not names and not self._settings.model_control:
+                    raise NoSuchFile(f"{self._path} has no models; each belongs at NAME/1/model.onnx within it")
+                for name in names:
+                    self._load(self._layout, name)
+            except BaseException as error:
+                self.stop()
+                if isinstance(error, OSError):
+                    raise Fail(f"cannot read the models: {error}") from error
+                raise
+            self.is_started = True
+
+    def stop(self) -> None:
+        with self._changing:
+            self.is_started = False
+            served, self._served = self._served, {}
+            _retire([model for versions in served.values() for model in versions.values()])
+
+    def find(self, name: str, version: str | None) -> ServedModel:
+        versions = self._served.get(name)
+        if not versions:
+            self._check_started()
+            raise Refusal(404, f"no model {quoted(name)} is loaded")
+        if version is None:
+            return next(reversed(versions.values()))
+        if version not in versions:
+            raise Refusal(404, f"model {name!r} has no version {quoted(version)} loaded; it has {list(versions)}")
+        return versions[version]
+
+    def versions(self, name: str) -> list[str]:
+        return list(self._served.get(name, ()))
+
+    def statistics(self) -> Iterator[tuple[str, str, ModelStatistics, int]]:
+        for versions in self._served.copy().values():
+            for model in versions.values():
+                yield model.name, model.version, model.statistics, model.queue.length
+
+    def index(self) -> list[dict[str, str]]:
+        served = self._served.copy()
+        ready = [{"name": name, "version": each, "state": "READY"} for name in served for each in served[name]]
+        others = [name for name in self._check_started().names() if name not in served]
+        return ready + [{"name": name, "state": "UNAVAILABLE", "reason": "unloaded"} for name in others]
+
+    def load(self, name: str) -> None:
+        """What was served before goes on until the new versions are warm, and stays if they fail."""
+        with self._changing:
+            layout = self._check_started()
+            if name not in layout.names():
+                raise Refusal(404, f"the repository has no model {quoted(name)}")
+            try:
+                self._load(layout, name)
+            except (OnnxGpuError, OSError) as error:
+                if isinstance(error, EPFail):
+                    self._gpus.check_after_failure()
+                reason = error.reason if isinstance(error, OnnxGpuError) else str(error)
+                logger.error("%s", reason)
+                raise Refusal(503 if isinstance(error, EPFail | MemoryError) else 400, reason) from error
+
+    def unload(self, name: str) -> None:
+        with self._changing:
+            if name not in self._served and name not in self._check_started().names():
+                raise Refusal(404, f"the repository has no model {quoted(name)}")
+            _retire(self._served.pop(name, {}).values())
+            logger.info("Unloaded %r", name)
+
+    def _load(self, layout: SingleFile | Folders, name: str) -> None:
+        old, new = self._served.get(name, {}), dict[str, ServedModel]()
+        try:
+            config, files = layout.read(name)
+            if config.ignored_fields:
+                logger.info("The config of %r has fields that are ignored: %s", name, ", ".join(config.ignored_fields))
+            for version, path in files.items():
+                statistics = old[version].statistics if version in old else ModelStatistics()
+                new[version] = ServedModel(name, version, path, config, self._settings, self._gpus, statistics)
+        except BaseException as error:
+            _retire(new.values())
+            if isinstance(error, OnnxGpuError):
+                raise type(error)(f"cannot load {name!r}: {error.reason}") from error
+            raise
+        self._served[name] = new
+        _retire(old.values())
+
+    def _check_started(self) -> SingleFile | Folders:
+        if not self.is_started or self._layout is None:
+            raise Refusal(503, "the server is starting or stopping")
+        return self._layout
+
+
+def _retire(models: Iterable[ServedModel]) -> None:
+    if retiring := list(models):
+        for model in retiring:
+            model.close()
+        gc.collect()  # a graph has cycles, and the next load may need its weights' memory

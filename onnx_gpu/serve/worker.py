@@ -1,0 +1,107 @@
+"""A thread that runs one replica's batches."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_gpu.errors import EPFail, Fail, InvalidArgument, OnnxGpuError
+from onnx_gpu.options import RunOptions
+from onnx_gpu.serve.gpus import Gpus
+from onnx_gpu.serve.job_queue import Job, JobQueue, Outcome
+from onnx_gpu.serve.refusal import Refusal
+from onnx_gpu.serve.tensors import Array
+from onnx_gpu.session import InferenceSession
+
+logger = logging.getLogger("onnx_gpu.serve")
+
+
+class Worker(threading.Thread):
+    def __init__(self, title: str, session: InferenceSession, queue: JobQueue, gpus: Gpus) -> None:
+        super().__init__(name="onnx_gpu.serve", daemon=True)  # a run that hangs must not keep the process
+        self._title, self._session, self._queue, self._gpus = title, session, queue, gpus
+
+    def run(self) -> None:
+        while batch := self._queue.take():
+            if len(batch) == 1 or not self._run_together(batch):
+                for job in batch:
+                    self._queue.finish(job, self._run_alone(job))
+                del job
+            del batch  # an idle thread holds no tensors
+
+    def _run_together(self, batch: list[Job]) -> bool:
+        """False if each job must run alone, since one of them may have spoilt the batch."""
+        names = batch[0].header.output_names
+        try:
+            feed = {name: np.concatenate([job.feed[name] for job in batch]) for name in batch[0].feed}
+            results = self._run(batch, feed)
+        except Exception:
+            return False
+        if not self._keeps_rows(names, results, sum(job.header.rows for job in batch)):
+            return False
+        start = 0
+        for job in batch:
+            end = start + job.header.rows
+            self._queue.finish(job, [array[start:end] for array in results])
+            start = end
+        return True
+
+    def _run_alone(self, job: Job) -> Outcome:
+        try:
+            results = self._run([job], job.feed)
+        except Exception as error:
+            return self._refusal_for(error)
+        if self._queue.batch_rows:
+            self._keeps_rows(job.header.output_names, results, job.header.rows)
+        return results
+
+    def _run(self, jobs: list[Job], feed: dict[str, Array]) -> list[Array]:
+        if self._gpus.failure:
+            raise EPFail(self._gpus.failure)
+        run = RunOptions(), jobs
+        is_wanted = False
+        for job in jobs:
+            job.run = run  # first, so that `abandon` either finds the run or is seen here
+            is_wanted = is_wanted or not job.is_abandoned
+        try:
+            if not is_wanted:
+                raise Fail("nobody waits for this run")
+            return self._session.run(jobs[0].header.output_names, feed, run[0])
+        except EPFail:
+            self._gpus.check_after_failure()
+            raise
+        finally:
+            for job in jobs:
+                job.run = None
+
+    def _keeps_rows(self, names: Sequence[str], results: Sequence[Any], rows: int) -> bool:
+        """A model that fails this once could pass it later by chance, so it is never batched again."""
+        problem = why_not_batched(names, results, rows)
+        if problem and self._queue.batch_rows:
+            self._queue.batch_rows = 0
+            logger.warning("%s is no longer batched: %s", self._title, problem)
+        return problem is None
+
+    def _refusal_for(self, error: Exception) -> Refusal:
+        reason = error.reason if isinstance(error, OnnxGpuError) else str(error)
+        if self._gpus.failure:
+            return Refusal(503, self._gpus.failure)
+        if isinstance(error, MemoryError):
+            return Refusal(503, f"out of memory: {reason}")
+        if isinstance(error, InvalidArgument | Fail):  # a bad index, or shapes that do not fit a node
+            return Refusal(400, reason)
+        if isinstance(error, OnnxGpuError):
+            logger.error("A run of %s failed: %s", self._title, reason)
+            return Refusal(500, reason)
+        logger.error("A run of %s failed", self._title, exc_info=error)
+        return Refusal(500, f"the run failed with {type(error).__name__}; the server's log has more")
+
+
+def why_not_batched(names: Sequence[str], results: Sequence[Any], rows: int) -> str | None:
+    for name, array in zip(names, results, strict=True):
+        if array is None or array.shape[:1] != (rows,):
+            found = "no value" if array is None else f"shape {list(array.shape)}"
+            return f"the first axis of output {name!r} is not the batch: it has {found} for a batch of {rows}"
+    return None
