@@ -14,7 +14,7 @@ DRIVER_CUDA = $(filter 12 13,$(shell $(PYTHON) -c "import ctypes; version = ctyp
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
 	print(min(version.value // 1000, 13))" 2>/dev/null))
 
-.PHONY: help demo test test-quick test-full test-models clients lint gpu-check gpu-bench
+.PHONY: help demo test test-quick test-full test-models clients image-check ray-check lint gpu-check gpu-bench
 
 help:
 	@echo "make demo        rank sentences with MiniLM, on the GPU if there is one"
@@ -22,6 +22,8 @@ help:
 	@echo "make test-quick  the same without the slow ones"
 	@echo "make test-full   the same with real models, which it downloads and exports"
 	@echo "make clients     six real programs written for onnxruntime, each in its own environment"
+	@echo "make image-check build the Docker image and run it; ARGS='--cuda 13' for CUDA 13"
+	@echo "make ray-check   serve and predict on a local Ray instance, in an environment of its own"
 	@echo "make lint        ruff and mypy"
 	@echo "make gpu-check   check a real GPU, within four minutes"
 	@echo "make gpu-bench   time onnx_gpu beside other runtimes; ROW=... picks the rows"
@@ -44,6 +46,12 @@ test-models: .venv-models/builders.installed
 
 clients:
 	$(PYTHON) -m tests.clients $(ARGS)
+
+image-check: .venv/test.installed
+	$(BIN)/python -m tests.image $(ARGS)
+
+ray-check:
+	$(PYTHON) -m tests.ray_check $(ARGS)
 
 lint: .venv/test.installed
 	$(BIN)/ruff check
