@@ -8,18 +8,21 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnx_gpu import errors
-from onnx_gpu.graph.structure import all_graphs, captured_values, describe, present_outputs, remove_node, subgraphs
+from onnx_gpu.graph.editing import GraphEdit
+from onnx_gpu.graph.limits import MAX_FUNCTION_NESTING
+from onnx_gpu.graph.structure import all_graphs, captured_values, describe, present_outputs, subgraphs
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.model.constants import lift_constants
+from onnx_gpu.model.deserializing import deserializing
 from onnx_gpu.model.external_data import ExternalData
-from onnx_gpu.model.validation import imported_opsets, stamp_opsets
+from onnx_gpu.model.validation import imported_opsets, sort_nodes, stamp_opsets
 from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.contrib import DEFINITIONS
 from onnx_gpu.operators.contrib.body import Body
 from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.schemas import newest_opsets
 
-MAX_FUNCTION_NESTING = 64
+_MOST_CALLER_CHARACTERS = 256  # of a caller's name, which each node of the body starts with
 
 
 def schema_function(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto | None:
@@ -73,7 +76,9 @@ def _type_with_declared_shape(value: ir.Value | None) -> onnx.TypeProto:
     return proto
 
 
-def inline_function(node: ir.Node, function: onnx.FunctionProto, external_data: ExternalData) -> list[ir.Value]:
+def inline_function(
+    node: ir.Node, function: onnx.FunctionProto, external_data: ExternalData, edit: GraphEdit
+) -> list[ir.Value]:
     """The body's nodes take the node's place, where an iteration over its graph will meet them next.
 
     Returns what has replaced each of the node's present outputs.
@@ -87,7 +92,7 @@ def inline_function(node: ir.Node, function: onnx.FunctionProto, external_data: 
     body = _instantiate(node, function, external_data)
     for nested in all_graphs(body):
         for inner in nested:
-            inner.name = f"{node.name}/{inner.name}"
+            inner.name = f"{(node.name or '')[-_MOST_CALLER_CHARACTERS:]}/{inner.name}"
             inner.meta["function_depth"] = depth
     _connect_inputs(node, body)
     # Through Identity, since a body may return an input, a constant, or one value twice.
@@ -101,10 +106,10 @@ def inline_function(node: ir.Node, function: onnx.FunctionProto, external_data: 
     node.graph.insert_after(node, inner_nodes + results)
     for result, output in zip(results, present_outputs(node), strict=True):
         result.outputs[0].name, result.outputs[0].shape = output.name, output.shape
-        output.replace_all_uses_with(result.outputs[0], replace_graph_outputs=True)
+        edit.replace(output, result.outputs[0])
     for name in [name for name, attribute in node.attributes.items() if attribute.meta.get("passed_on")]:
         del node.attributes[name]  # a subgraph now belongs to the node that it was passed to
-    remove_node(node)
+    edit.remove(node)
     return [result.outputs[0] for result in results]
 
 
@@ -119,17 +124,27 @@ def _instantiate(node: ir.Node, function: onnx.FunctionProto, external_data: Ext
     # A schema's body does not define the optional outputs that the node omits.
     tailored.output[:] = [name for name, value in zip(function.output, node.outputs, strict=False) if value.name]
     del tailored.attribute[:]  # bare names, which would hide the defaults
-    try:
+    with deserializing(f"the function of {describe(node)}"):
         definition = ir.serde.deserialize_function(tailored)
-    except ir.serde.SerdeError as error:
-        raise errors.InvalidGraph(f"the function of {describe(node)} is malformed: {error.__cause__}") from error
     body = definition.graph
     opsets = {"": _newest_opset()} | {node.domain: node.version or 0} | imported_opsets(function.opset_import)
     stamp_opsets(body, opsets)
+    if not _is_sorted(tailored):
+        sort_nodes(body)
     defaults = {name: attribute for name, attribute in definition.attributes.items() if attribute.value is not None}
     _resolve_attribute_references(body, defaults | dict(node.attributes))
     lift_constants(body, external_data)
     return body
+
+
+def _is_sorted(function: onnx.FunctionProto) -> bool:
+    """Nearly all are, and this is quicker than sorting. One with a subgraph is not vouched for."""
+    defined = {"", *function.input}
+    for node in function.node:
+        if not defined.issuperset(node.input) or any(attribute.HasField("g") for attribute in node.attribute):
+            return False
+        defined.update(node.output)
+    return True
 
 
 def _resolve_attribute_references(body: ir.Graph, arguments: Mapping[str, ir.Attr]) -> None:

@@ -10,15 +10,20 @@ import onnx
 import onnx_ir as ir
 
 from onnx_gpu.errors import Fail, InvalidGraph
+from onnx_gpu.graph.editing import GraphEdit
 from onnx_gpu.graph.functions import inline_function, schema_function
+from onnx_gpu.graph.limits import MAX_NODES, MAX_SUBGRAPH_NESTING
 from onnx_gpu.graph.node_check import node_check
-from onnx_gpu.graph.structure import describe, is_operator, subgraphs, values_read
+from onnx_gpu.graph.structure import describe, is_operator, subgraph_nesting, subgraphs, values_read
 from onnx_gpu.graph.types import ValueType, has_type, set_type, tensor_type, type_of
+from onnx_gpu.model.expansion import too_deep_subgraphs, too_many_nodes
 from onnx_gpu.model.loader import LoadedModel
 from onnx_gpu.operators.custom import custom_operator
+from onnx_gpu.operators.failures import reporting_exhaustion
 from onnx_gpu.operators.schemas import newest_opsets, schema_of
 
 
+@reporting_exhaustion("expanding the model's functions")
 def resolve(model: LoadedModel, is_claimed: Callable[[ir.Node], bool]) -> None:
     """`is_claimed` says whether a node of a known operator should stay, although its schema may have a function."""
     declared = {argument.name: argument._type for argument in model.inputs + model.overridable}
@@ -33,6 +38,8 @@ class _Resolver:
     def __init__(self, model: LoadedModel, is_claimed: Callable[[ir.Node], bool]) -> None:
         self._model = model
         self._is_claimed = is_claimed
+        self._node_count = 0
+        self._subgraph_depth = 0
         # For each result of a custom operator's composition: the type that the operator declares, and its node.
         self._promised: dict[ir.Value, tuple[ValueType, str]] = {}
 
@@ -40,28 +47,38 @@ class _Resolver:
         for value, found in zip(graph.inputs, input_types, strict=True):
             if found:
                 set_type(value, found)
-        for node in graph:
-            self._resolve_node(node)
+        with GraphEdit(graph) as edit:
+            for node in graph:
+                self._check_limits(node)
+                self._resolve_node(node, edit)
         for value in graph.outputs:
             if not has_type(value):
                 raise InvalidGraph(f"output {value.name!r} of graph {graph.name!r} is never defined")
         return [type_of(value) for value in graph.outputs]
 
-    def _resolve_node(self, node: ir.Node) -> None:
+    def _check_limits(self, node: ir.Node) -> None:
+        """The loader has measured the model's own functions, but cannot know which of the schemas' are inlined."""
+        self._node_count += 1
+        if self._node_count > MAX_NODES:
+            raise too_many_nodes()
+        if self._subgraph_depth + subgraph_nesting(node) > MAX_SUBGRAPH_NESTING:
+            raise too_deep_subgraphs()
+
+    def _resolve_node(self, node: ir.Node, edit: GraphEdit) -> None:
         for value in values_read(node):
             if not has_type(value):
                 raise InvalidGraph(f"{value.name!r} is never defined, but is read by {describe(node)}")
         schema = schema_of(node)
         local_function = self._model.functions.get((node.domain, node.op_type, node.overload))
         if local_function and not (schema and self._is_claimed(node)):
-            inline_function(node, local_function, self._model.external_data)
+            inline_function(node, local_function, self._model.external_data, edit)
             return
         if schema is None:
             raise _unknown_operator(node)
         bound = node_check(schema).check(node)
         if not self._is_claimed(node) and (function := schema_function(node, schema)):
             promised = node_check(schema).output_types(node, bound) if custom_operator(node) else []
-            results = inline_function(node, function, self._model.external_data)
+            results = inline_function(node, function, self._model.external_data, edit)
             for result, declared in zip(results, filter(None, promised), strict=False):
                 self._promised[result] = declared, describe(node)
             return
@@ -103,7 +120,10 @@ class _Resolver:
     def _resolve_subgraph(self, node: ir.Node, graph: ir.Graph, inputs: Sequence[ValueType | None]) -> list[ValueType]:
         if len(graph.inputs) != len(inputs):
             raise InvalidGraph(f"{describe(node)} passes {len(inputs)} values to a subgraph of {len(graph.inputs)}")
-        return self.resolve_graph(graph, inputs)
+        self._subgraph_depth += 1
+        results = self.resolve_graph(graph, inputs)
+        self._subgraph_depth -= 1
+        return results
 
 
 def _unwrapped(value_type: ValueType) -> ValueType | None:

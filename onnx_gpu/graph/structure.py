@@ -13,7 +13,7 @@ from onnx_gpu.graph.types import set_type, tensor_type
 def describe(node: ir.Node) -> str:
     """The node as messages name it."""
     operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    return f"node {node.name!r} ({operator})"
+    return f"node {node.name!r} ({operator if operator.isprintable() else repr(operator)})"
 
 
 def is_operator(node: ir.Node | None, *op_types: str) -> bool:
@@ -31,6 +31,14 @@ def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
         current = pending.pop()
         yield current
         pending += [inner for node in current for inner in subgraphs(node)]
+
+
+def subgraph_nesting(node: ir.Node) -> int:
+    """How many levels of graphs lie within the node."""
+    levels, graphs = 0, set(subgraphs(node))
+    while graphs:
+        levels, graphs = levels + 1, {inner for graph in graphs for each in graph for inner in subgraphs(each)}
+    return levels
 
 
 def captured_values(graph: ir.Graph) -> list[ir.Value]:
@@ -72,24 +80,3 @@ def new_constant(name: str | None, array: NDArray[Any] | np.generic) -> ir.Value
     value = ir.Value(name=name)
     make_constant(value, np.asarray(array))
     return value
-
-
-def replace_value(old: ir.Value, new: ir.Value) -> bool:
-    """Make everything read `new` in place of `old`. Returns False, and changes nothing, where that cannot be done."""
-    if old.is_graph_output():
-        if (constant := constant_of(new)) is not None:
-            new = new_constant(old.name, constant)  # becoming an output would tie the shared value to this graph
-        elif new.graph is not old.graph:
-            return False  # a subgraph must produce its outputs itself
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
-    return True
-
-
-def remove_node(node: ir.Node) -> None:
-    """Remove a node that nothing reads, and forget the uses by it and by its subgraphs."""
-    inner_nodes = [inner for graph in subgraphs(node) for nested in all_graphs(graph) for inner in nested]
-    for reader in [node, *inner_nodes]:
-        for position in range(len(reader.inputs)):
-            reader.replace_input_with(position, None)
-    if node.graph is not None:
-        node.graph.remove(node)

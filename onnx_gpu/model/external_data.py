@@ -1,4 +1,4 @@
-"""Tensors stored beside the model. Each file is mapped once, however many tensors it holds."""
+"""Tensors stored beside the model. Each file is mapped or read once, however many tensors it holds."""
 
 import contextlib
 import mmap
@@ -12,24 +12,34 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu.errors import Fail
+from onnx_gpu.model.parsing import LFS_ADVICE, LFS_POINTER
+
+# A mapping keeps a file open, and a model may have a file for each tensor. So small files are read, as are the last.
+_LEAST_MAPPED_BYTES = 1 << 20
+_MOST_MAPPINGS = 256
 
 
 class ExternalData:
     def __init__(self, model_path: Path | None, data_folder: str | None) -> None:
         self._folder = model_path.parent if model_path else Path(data_folder).absolute() if data_folder else None
-        self._allowed = [self._folder.resolve()] if self._folder else []
+        self._allowed = [_resolved(self._folder)] if self._folder else []
         if model_path:  # in a download cache, the model and its data are links into one folder of blobs
-            self._allowed.append(model_path.resolve().parent)
-        self._mappings: dict[Path, mmap.mmap] = {}
+            self._allowed.append(_resolved(model_path).parent)
+        self._contents: dict[Path, mmap.mmap | bytes] = {}
+        self._mapping_count = 0
         self._paths: dict[str, Path] = {}  # by location; resolving one takes a system call for each folder
 
     def read(self, tensor: ir.ExternalTensor) -> NDArray[Any]:
         shape, start = tensor.shape.numpy(), tensor.offset or 0
+        if tensor.dtype == ir.DataType.STRING:
+            raise _failure(tensor, "holds strings, which ONNX keeps only in the model")
         if tensor.size == 0:
             return np.empty(shape, tensor.dtype.numpy())
         if (location := os.fspath(tensor.location)) not in self._paths:
             self._paths[location] = self._locate(tensor)
-        mapping = self._map(self._paths[location], tensor)
+        mapping = self._content(self._paths[location], tensor)
+        if mapping[: len(LFS_POINTER)] == LFS_POINTER:
+            raise _failure(tensor, LFS_ADVICE)
         too_short = tensor.length is not None and tensor.length < tensor.nbytes
         if start < 0 or too_short or start + tensor.nbytes > len(mapping):
             raise _failure(tensor, f"is too short for its {tensor.nbytes:,} bytes at offset {start:,}")
@@ -47,21 +57,25 @@ class ExternalData:
                 "the config entry session.model_external_initializers_file_folder_path",
             )
         location = Path(os.path.normpath(tensor.location))
-        path = (self._folder / location).resolve()
+        path = _resolved(self._folder / location)
         if location.is_absolute() or ".." in location.parts or not any(map(path.is_relative_to, self._allowed)):
             raise _failure(tensor, "is outside the model's folder")
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise _failure(tensor, f"is missing from {str(self._folder)!r}")
         return path
 
-    def _map(self, path: Path, tensor: ir.ExternalTensor) -> mmap.mmap:
-        if path not in self._mappings:
+    def _content(self, path: Path, tensor: ir.ExternalTensor) -> mmap.mmap | bytes:
+        if path not in self._contents:
             try:
                 with path.open("rb") as file:
-                    self._mappings[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    if os.fstat(file.fileno()).st_size < _LEAST_MAPPED_BYTES or self._mapping_count >= _MOST_MAPPINGS:
+                        self._contents[path] = file.read()
+                    else:
+                        self._contents[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                        self._mapping_count += 1
             except (OSError, ValueError) as error:
                 raise _failure(tensor, f"cannot be read: {error}") from error
-        return self._mappings[path]
+        return self._contents[path]
 
 
 def drop_mapped_pages(array: NDArray[Any]) -> None:
@@ -75,6 +89,11 @@ def drop_mapped_pages(array: NDArray[Any]) -> None:
         start -= start % mmap.PAGESIZE
         with contextlib.suppress(OSError):  # the process has locked its memory
             owner.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def _resolved(path: Path) -> Path:
+    """Unlike `Path.resolve`, it leaves a loop of links or a NUL for opening the file to find."""
+    return path if "\0" in str(path) else Path(os.path.realpath(path))
 
 
 def _failure(tensor: ir.ExternalTensor, problem: str) -> Fail:

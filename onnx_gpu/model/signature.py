@@ -1,12 +1,16 @@
 """A model's inputs and outputs, as it declares them."""
 
+import functools
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 
 from onnx_gpu.errors import InvalidArgument, InvalidGraph
+from onnx_gpu.graph.limits import MAX_RANK
 from onnx_gpu.graph.types import ValueType, type_from_proto
+from onnx_gpu.model.inferred_shapes import OutputInference
 
 _FIRST_IR_WITH_OVERRIDABLE_INITIALIZERS = 4
 _NO_VERSION = 2**63 - 1  # as onnxruntime reports it
@@ -18,8 +22,14 @@ class NodeArg:
 
     name: str
     _type: ValueType | None
-    _shape: tuple[int | str | None, ...] | None  # None where even the rank is unknown
-    _declared: bytes = b""  # a serialised TypeProto
+    _declared: bytes  # a serialised TypeProto
+    _inference: OutputInference | None = field(default=None, compare=False)
+
+    @functools.cached_property
+    def _shape(self) -> tuple[int | str | None, ...] | None:
+        """None where even the rank is unknown."""
+        tensor = self.type_proto.tensor_type
+        return tuple(map(_read_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
 
     @property
     def type(self) -> str:
@@ -35,6 +45,8 @@ class NodeArg:
     def type_proto(self) -> onnx.TypeProto:
         """The whole type, with its denotations and the shapes within a sequence, a map or an optional."""
         declared: onnx.TypeProto = onnx.TypeProto.FromString(self._declared)
+        if self._inference:
+            self._inference.refine(self.name, declared)
         if self._type and type_from_proto(declared) is None:
             declared.MergeFrom(self._type.to_proto())
         return declared
@@ -85,22 +97,23 @@ def read_signature(model: onnx.ModelProto) -> tuple[list[NodeArg], list[NodeArg]
     """The required inputs, the initializers that a feed may override, and the outputs."""
     stored = {tensor.name for tensor in model.graph.initializer}
     inputs = [_read_argument(value) for value in model.graph.input]
-    if len({argument.name for argument in inputs}) != len(inputs):
-        raise InvalidGraph(f"two of the model's inputs have one name: {[argument.name for argument in inputs]}")
+    for name in (name for name, count in Counter(argument.name for argument in inputs).items() if count > 1):
+        raise InvalidGraph(f"two of the model's inputs have one name: {name!r}")
     required = [argument for argument in inputs if argument.name not in stored]
     for argument in required:
         if argument._type is None:
             raise InvalidGraph(f"input {argument.name!r} has no type")
     can_override = model.ir_version >= _FIRST_IR_WITH_OVERRIDABLE_INITIALIZERS
     overridable = [argument for argument in inputs if can_override and argument.name in stored and argument._type]
-    return required, overridable, [_read_argument(value) for value in model.graph.output]
+    inference = OutputInference(model)
+    return required, overridable, [_read_argument(value, inference) for value in model.graph.output]
 
 
-def _read_argument(value: onnx.ValueInfoProto) -> NodeArg:
-    tensor = value.type.tensor_type
-    shape = tuple(map(_read_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
+def _read_argument(value: onnx.ValueInfoProto, inference: OutputInference | None = None) -> NodeArg:
+    if (rank := len(value.type.tensor_type.shape.dim)) > MAX_RANK:
+        raise InvalidGraph(f"{value.name!r} has rank {rank:,}, and the limit is {MAX_RANK}")
     try:
-        return NodeArg(value.name, type_from_proto(value.type), shape, value.type.SerializeToString())
+        return NodeArg(value.name, type_from_proto(value.type), value.type.SerializeToString(), inference)
     except ValueError as error:
         raise InvalidGraph(f"{value.name!r} has an unknown type: {error}") from error
 

@@ -24,10 +24,24 @@ def check_versions(model: onnx.ModelProto) -> None:
     _check_opset("", imported_opsets(model.opset_import).get("", 0))
 
 
+def check_names(model: onnx.ModelProto, bodies: Iterable[onnx.GraphProto | onnx.FunctionProto]) -> None:
+    """Protobuf gives bytes for text that is not UTF-8. That does no harm in the names of nodes and inner values."""
+    graph = model.graph
+    names: list[object] = [each.domain for each in model.opset_import]
+    for value in (*graph.input, *graph.output):
+        names += value.name, *(axis.dim_param for axis in value.type.tensor_type.shape.dim)
+    for body in bodies:
+        names += {node.op_type for node in body.node}
+        names += {attribute.name for node in body.node for attribute in node.attribute}
+        names += [each.domain for each in getattr(body, "opset_import", ())]
+    for name in (name for name in names if not isinstance(name, str)):
+        raise InvalidGraph(f"the name {name!r} is not UTF-8; the file may be damaged")
+
+
 def _check_opset(domain: str, opset: int) -> None:
     newest = newest_opsets().get(domain, opset)
     if not 0 <= opset < 2**31:
-        raise InvalidGraph(f"the model imports opset {opset} of {domain or 'ai.onnx'}, which is no version")
+        raise InvalidGraph(f"the model imports opset {opset} of {domain or 'ai.onnx'!r}, which is no version")
     if opset > newest:
         raise Fail(f"the model uses opset {opset} of {domain or 'ai.onnx'}, and the newest supported is {newest}")
 
@@ -36,7 +50,8 @@ def stamp_opsets(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
     """Give each node a name, and its own opset: functions are inlined among nodes that may have another."""
     for nested in all_graphs(graph):
         for position, node in enumerate(nested):
-            node.name = node.name or f"{node.op_type}_{position}"
+            name: str | bytes = node.name or f"{node.op_type}_{position}"
+            node.name = name if isinstance(name, str) else name.decode(errors="backslashreplace")
             if node.domain not in opsets:
                 raise InvalidGraph(f"{describe(node)} is of domain {node.domain!r}, which the model does not import")
             _check_opset(node.domain, opsets[node.domain])
@@ -54,6 +69,10 @@ def sort_and_check_definitions(graph: ir.Graph) -> None:
     for value in graph.outputs:
         if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
             raise InvalidGraph(f"output {value.name!r} is never defined")
+    sort_nodes(graph)
+
+
+def sort_nodes(graph: ir.Graph) -> None:
     try:
         graph.sort()
     except ValueError as error:

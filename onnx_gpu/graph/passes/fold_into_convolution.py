@@ -6,7 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.structure import constant_of, is_operator, new_constant, reader_count, remove_node, replace_value
+from onnx_gpu.graph.editing import GraphEdit
+from onnx_gpu.graph.passes.constant_budget import ConstantBudget
+from onnx_gpu.graph.structure import constant_of, is_operator, new_constant, reader_count
 from onnx_gpu.operators.old_opsets import newest_form
 
 _Vector = NDArray[np.float64]
@@ -14,15 +16,19 @@ _Vector = NDArray[np.float64]
 _LEAST_PRECISE_FLOAT16 = 2.0**-14  # the smallest that has all its bits
 
 
-def fold_into_convolution(graph: ir.Graph) -> bool:
-    changed = False
-    for node in graph:
-        while is_operator(node, "Conv", "ConvTranspose") and _fold_reader(node):
-            changed = True
-    return changed
+def fold_into_convolution(graph: ir.Graph, budget: ConstantBudget) -> bool:
+    with GraphEdit(graph) as edit:
+        for node in graph:
+            while (
+                is_operator(node, "Conv", "ConvTranspose")
+                and not budget.is_spent()
+                and _fold_reader(node, edit, budget)
+            ):
+                pass
+    return edit.has_removed
 
 
-def _fold_reader(convolution: ir.Node) -> bool:
+def _fold_reader(convolution: ir.Node, edit: GraphEdit, budget: ConstantBudget) -> bool:
     (result,) = convolution.outputs
     if reader_count(result) != 1 or result.is_graph_output():
         return False
@@ -45,11 +51,13 @@ def _fold_reader(convolution: ir.Node) -> bool:
         new_bias = (shift if bias is None else bias.astype(np.float64) * scale + shift).astype(weights.dtype)
         if not (_fits(new_weights, scale, weights) and np.isfinite(new_bias).all()):
             return False
+    if new_weights is not weights:
+        budget.spend(weights.size, replaced=[weights_value])
     convolution.resize_inputs(3)
     convolution.replace_input_with(1, new_constant(f"{convolution.name}/weights", new_weights))
     convolution.replace_input_with(2, new_constant(f"{convolution.name}/bias", new_bias))
-    replace_value(reader.outputs[0], result)
-    remove_node(reader)
+    edit.replace(reader.outputs[0], result)
+    edit.remove(reader)
     return True
 
 

@@ -5,7 +5,8 @@ from collections.abc import Hashable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, remove_node, replace_value, subgraphs
+from onnx_gpu.graph.editing import GraphEdit
+from onnx_gpu.graph.structure import constant_of, subgraphs
 from onnx_gpu.graph.types import STRING
 from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.schemas import is_random
@@ -15,18 +16,17 @@ _COMPARED_ELEMENTS = 16
 
 
 def merge_duplicates(graph: ir.Graph) -> bool:
-    changed = False
     seen: dict[Hashable, ir.Node] = {}
-    for node in graph:
-        if subgraphs(node) or is_random(node):
-            continue
-        first = seen.setdefault(_computation(node), node)
-        if first is not node:
-            for duplicate, original in zip(node.outputs, first.outputs, strict=True):
-                replace_value(duplicate, original)
-            remove_node(node)
-            changed = True
-    return changed
+    with GraphEdit(graph) as edit:
+        for node in graph:
+            if subgraphs(node) or is_random(node):
+                continue
+            first = seen.setdefault(_computation(node), node)
+            if first is not node:
+                for duplicate, original in zip(node.outputs, first.outputs, strict=True):
+                    edit.replace(duplicate, original)
+                edit.remove(node)
+    return edit.has_removed
 
 
 def _computation(node: ir.Node) -> Hashable:

@@ -2,18 +2,18 @@
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, is_operator, reader_count, remove_node, replace_value
+from onnx_gpu.graph.editing import GraphEdit
+from onnx_gpu.graph.structure import constant_of, is_operator, reader_count
 from onnx_gpu.graph.types import type_of
 
 
 def remove_identities(graph: ir.Graph) -> bool:
-    changed = False
-    for node in graph:
-        source = node.inputs[0] if node.inputs else None
-        if source is not None and _passes_on(node, source) and replace_value(node.outputs[0], source):
-            remove_node(node)
-            changed = True
-    return changed
+    with GraphEdit(graph) as edit:
+        for node in graph:
+            source = node.inputs[0] if node.inputs else None
+            if source is not None and _passes_on(node, source) and edit.replace(node.outputs[0], source):
+                edit.remove(node)
+    return edit.has_removed
 
 
 def _passes_on(node: ir.Node, source: ir.Value) -> bool:

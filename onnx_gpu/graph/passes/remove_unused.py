@@ -5,13 +5,13 @@ onnx-ir's pass also drops unused optional outputs, which would change what an ol
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import reader_count, remove_node
+from onnx_gpu.graph.editing import GraphEdit
+from onnx_gpu.graph.structure import reader_count
 
 
 def remove_unused(graph: ir.Graph) -> bool:
-    changed = False
-    for node in reversed(graph):
-        if not any(map(reader_count, node.outputs)):
-            remove_node(node)
-            changed = True
-    return changed
+    with GraphEdit(graph) as edit:
+        for node in reversed(graph):
+            if not any(map(reader_count, node.outputs)):
+                edit.remove(node)
+    return edit.has_removed
