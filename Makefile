@@ -14,7 +14,7 @@ DRIVER_CUDA = $(filter 12 13,$(shell $(PYTHON) -c "import ctypes; version = ctyp
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
 	print(min(version.value // 1000, 13))" 2>/dev/null))
 
-.PHONY: help demo test test-quick test-full test-models clients image-check ray-check lint gpu-check gpu-bench
+.PHONY: help demo test test-quick test-full test-models clients serve-check serve-bench image-check ray-check lint gpu-check gpu-bench
 
 help:
 	@echo "make demo        rank sentences with MiniLM, on the GPU if there is one"
@@ -22,6 +22,8 @@ help:
 	@echo "make test-quick  the same without the slow ones"
 	@echo "make test-full   the same with real models, which it downloads and exports"
 	@echo "make clients     six real programs written for onnxruntime, each in its own environment"
+	@echo "make serve-check the server with NVIDIA's tritonclient, on real models"
+	@echo "make serve-bench the server's targets, on loopback"
 	@echo "make image-check build the Docker image and run it; ARGS='--cuda 13' for CUDA 13"
 	@echo "make ray-check   serve and predict on a local Ray instance, in an environment of its own"
 	@echo "make lint        ruff and mypy"
@@ -46,6 +48,13 @@ test-models: .venv-models/builders.installed
 
 clients:
 	$(PYTHON) -m tests.clients $(ARGS)
+
+serve-check: .venv/test.installed
+	$(BIN)/python -m tests.models.build --check || $(MAKE) test-models
+	$(BIN)/python -m tests.triton_client $(ARGS)
+
+serve-bench: .venv/test.installed
+	$(BIN)/python -m benchmarks.serve
 
 image-check: .venv/test.installed
 	$(BIN)/python -m tests.image $(ARGS)
