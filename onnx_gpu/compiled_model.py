@@ -1,11 +1,14 @@
 """A model compiled for one list of providers: all that a session lets go of when it is closed or changes providers."""
 
 import dataclasses
+import sys
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from onnx_gpu.device.arena import Budget
+from onnx_gpu.device.device import Device, get_device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.executor import Executor
@@ -26,6 +29,10 @@ _MAX_OUTPUT_CHOICES = 64
 
 
 class CompiledModel:
+    """Nothing that it holds leads back to it or to the device's memory in a cycle, so all goes with its last user."""
+
+    _device: Device | None = None
+
     def __init__(
         self,
         model_file: ModelFile,
@@ -41,11 +48,13 @@ class CompiledModel:
         check_cpu_options(requested_options(providers, provider_options).get(CPU, {}))
         gpu = next((provider for provider in self.providers if provider.name == CUDA), None)
         self.device_id = gpu.device_id if gpu else None
+        self._device = None if self.device_id is None else get_device(self.device_id)
         stream = gpu.options.get("user_compute_stream") if gpu else None
         self.user_stream = Stream.from_pointer(int(stream), self.device_id or 0) if stream else None
 
         model = model_file.load()
         self.executor = self._compile(model, overridden=frozenset())
+        self.budget = self.executor.budget or (Budget(int(gpu.options["gpu_mem_limit"])) if gpu else None)
         self.inputs, self.overridable = model.inputs, model.overridable
         self.outputs = [
             dataclasses.replace(argument, _type=argument._type or type_of(value))
@@ -63,6 +72,11 @@ class CompiledModel:
         if options.optimized_model_filepath:
             self._save_optimized(model_file, options)
 
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if (device := self._device) and not is_finalizing():
+            vars(self).clear()  # first, so that the arena has the blocks back
+            device.trim()
+
     def executor_for(self, feed: Mapping[str, Any]) -> Executor:
         if len(feed) == len(self.inputs):
             return self.executor
@@ -73,6 +87,11 @@ class CompiledModel:
                 # Each holds its own copy of the weights, so only the latest is kept.
                 self._overriding = {names: self._compile(self._model_file.load(), names)}
             return self._overriding[names]
+
+    def run_directly(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any] | None:
+        """None, with nothing done, unless the run can take the short way."""
+        run = self.direct_run(output_names)
+        return run(arrays) if run and (arrays := self.feed_checker.plain_arrays(feed)) is not None else None
 
     def direct_run(self, output_names: Sequence[str] | None) -> DirectRun | None:
         if isinstance(output_names, str) or self.user_stream:

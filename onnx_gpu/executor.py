@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_gpu.device.arena import Budget
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.graph.partitioner import partition, place_nodes
@@ -39,6 +40,11 @@ class Executor:
         self.stages = _compile_stages(partition(graph, self.placements), self.outputs)
         self._constant_outputs = {value: array for value in self.outputs if (array := constant_of(value)) is not None}
 
+    @property
+    def budget(self) -> Budget | None:
+        """That of the parts on a GPU, which all share one."""
+        return next(filter(None, (getattr(stage.compiled, "budget", None) for stage in self.stages)), None)
+
     def direct_run(self, wanted: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]] | None:
         """A function from an array for each input to the `wanted` outputs, if one part can do it all by itself."""
         results = [self.outputs[position] for position in wanted]
@@ -47,11 +53,11 @@ class Executor:
         (stage,) = self.stages
         if not isinstance(stage.compiled, RunsDirectly) or not set(results) <= set(stage.part.outputs):
             return None
-        run = stage.compiled.direct_run(results)
+        run = stage.compiled.direct_run(dict.fromkeys(results))
         if run is None:
             return None
-        arguments = picker([self.inputs.index(value) for value in run.inputs])
-        in_order = picker([run.outputs.index(value) for value in results])
+        arguments = picker(_positions(run.inputs, self.inputs))
+        in_order = picker(_positions(results, run.outputs))
         return lambda arrays: list(in_order(run(arguments(arrays))))
 
     def run(
@@ -90,6 +96,11 @@ class Executor:
             return [delivery.deliver(values[value], device_id) for value in results]
         named = [(self._output_names[at], values[self.outputs[at]]) for at in wanted]
         return delivery.deliver_with_targets(named, out, device_id)
+
+
+def _positions(values: Sequence[ir.Value], among: Sequence[ir.Value]) -> list[int]:
+    position_of = {value: position for position, value in enumerate(among)}
+    return [position_of[value] for value in values]
 
 
 def _compile_stages(parts: Sequence[tuple[Provider, Part]], outputs: Sequence[ir.Value]) -> list[Stage]:

@@ -4,15 +4,16 @@ import contextlib
 import logging
 import os
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, Self
 
 from onnx_gpu.compiled_model import CompiledModel
-from onnx_gpu.device.device import get_arena
+from onnx_gpu.device.device import ChargedTo, get_arena
 from onnx_gpu.device.stream import Stream
-from onnx_gpu.errors import Fail
+from onnx_gpu.errors import Fail, OutOfMemory
 from onnx_gpu.executor import Executor
 from onnx_gpu.explain import explain
 from onnx_gpu.fallback import ProviderRequest
@@ -53,6 +54,7 @@ class InferenceSession:
             weakref.finalize(self, self._profiler.end)
         self._async_pool: ThreadPoolExecutor | None = None
         self._lock = threading.Lock()
+        _sessions.add(self)
 
         # These two are private in onnxruntime as well, but programs read them.
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
@@ -86,10 +88,9 @@ class InferenceSession:
         if run_options is not None and not isinstance(run_options, RunOptions):
             raise TypeError(f"run_options must be an onnx_gpu.RunOptions, not {type(run_options).__name__}")
         is_plain = run_options is None or not (run_options.terminate or run_options._config)
-        if is_plain and not device_outputs and stream is None and out is None and self._profiler is None:
-            direct_run = model.direct_run(output_names)
-            if direct_run and (arrays := model.feed_checker.plain_arrays(input_feed)) is not None:
-                return direct_run(arrays)
+        is_direct = is_plain and not device_outputs and stream is None and out is None and self._profiler is None
+        if is_direct and (results := model.run_directly(output_names, input_feed)) is not None:
+            return results
         return self._run(model, output_names, input_feed, run_options, device_outputs, stream, out)
 
     def run_with_ort_values(
@@ -237,6 +238,26 @@ class InferenceSession:
         stream: Stream | None = None,
         out: Mapping[str, Any] | None = None,
     ) -> list[Any]:
+        try:
+            with ChargedTo(model.budget):
+                return self._run_within_budget(
+                    model, output_names, input_feed, run_options, device_outputs, stream, out
+                )
+        except OutOfMemory as error:
+            # They hold what the run had allocated, which a handler that tries a smaller input needs.
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    def _run_within_budget(
+        self,
+        model: CompiledModel,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None,
+        device_outputs: bool,
+        stream: Stream | None,
+        out: Mapping[str, Any] | None,
+    ) -> list[Any]:
         wanted = model.positions_of(output_names)
         if device_outputs or stream is not None or out:
             model.check_device_request(stream)
@@ -270,3 +291,17 @@ class InferenceSession:
 
     def _span(self, name: str) -> contextlib.AbstractContextManager[object]:
         return self._profiler.span(name) if self._profiler else contextlib.nullcontext()
+
+
+_sessions: weakref.WeakSet[InferenceSession] = weakref.WeakSet()
+
+
+def _forget_other_threads() -> None:
+    """A forked child has none of them: not the pools' workers, nor whoever held a lock."""
+    for session in _sessions:
+        session._lock, session._async_pool = threading.Lock(), None
+        if model := getattr(session, "_model", None):
+            model._overriding_lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import bisect
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
+from onnx_gpu.device import health
 from onnx_gpu.errors import InvalidArgument, OutOfMemory
 
 if TYPE_CHECKING:
@@ -19,6 +21,8 @@ _CHUNK_GRANULE = 2 << 20  # the driver's page size: it would round a smaller req
 _MOST_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a little is left alone
 _MOST_QUARANTINED_BYTES = 256 << 20  # taking it back waits for the device too
 _MOST_QUARANTINED_BLOCKS = 1024  # each holds on to events
+_STREAMS_BEFORE_PRUNING = 32
+_LONGEST_TRIM_WAIT_SECONDS = 0.1
 _BORROWER = -1  # among a block's last uses, where every other key is a stream
 
 
@@ -38,12 +42,21 @@ class ArenaStats:
     limit_bytes: int | None
 
 
-@dataclass
+@dataclass(eq=False)
 class Budget:
     """One user's share of an arena."""
 
     limit_bytes: int
     in_use_bytes: int = 0
+
+
+class Hoarder(Protocol):
+    """A user of an arena that keeps memory only to be faster next time."""
+
+    budget: Budget
+
+    def drop_idle_memory(self) -> None:
+        """Called under the arena's lock, from any thread."""
 
 
 @dataclass(eq=False, slots=True)
@@ -91,9 +104,18 @@ class Block:
 
     def mark_used(self, work: Work) -> None:
         self.last_uses[work.stream_ptr] = work.event._fence
+        if len(self.last_uses) > _STREAMS_BEFORE_PRUNING:
+            self._forget_finished_uses()
 
     def mark_written(self, work: Work) -> None:
-        self.last_uses[work.stream_ptr], self.last_write = work.event._fence, work
+        self.last_write = work
+        self.mark_used(work)
+
+    def _forget_finished_uses(self) -> None:
+        """A fence keeps its stream alive, and weights would collect those of a caller who makes one for each run."""
+        for stream_ptr, fence in list(self.last_uses.items()):
+            if fence.is_surely_done() and (removed := self.last_uses.pop(stream_ptr, fence)) is not fence:
+                self.last_uses.setdefault(stream_ptr, removed)  # another thread has just used that stream again
 
     def mark_lent(self, fence_borrower: Callable[[], Fence] | None) -> None:
         """Another library has the address, and may still have work queued when it lets go.
@@ -133,7 +155,8 @@ class Arena:
         self._name = name
         self._reserve = reserve
         self._unreserve = unreserve
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._hoarders: weakref.WeakSet[Hoarder] = weakref.WeakSet()
         self._free: list[_Span] = []  # sorted by `_fit_order`
         self._retired: deque[_Span] = deque()
         # Held here, or a block that dies in a reference cycle would have its events destroyed before it is retired.
@@ -155,6 +178,7 @@ class Arena:
             self.shrink()
 
     def stats(self) -> ArenaStats:
+        health.check()
         with self._lock:
             self._reclaim(wait=False)
             return ArenaStats(
@@ -163,21 +187,49 @@ class Arena:
 
     def shrink(self) -> int:
         """Give every wholly unused chunk back to the driver, and return the number of bytes."""
+        health.check()
         with self._lock:
-            self._reclaim(wait=True)
-            freed = self._give_back(self._unused_chunks())
+            return self._shrink()
+
+    def _shrink(self) -> int:
+        self._reclaim(wait=True)
+        freed = self._give_back(self._unused_chunks())
         if self._staging:
             self._staging.shrink()
         return freed
+
+    def _trim(self) -> None:
+        """A `shrink` for finalizers. It waits for no fence, and gives up on the lock, which its thread may hold."""
+        if self._lock.acquire(timeout=_LONGEST_TRIM_WAIT_SECONDS):
+            try:
+                self._reclaim(wait=False)
+                self._give_back(self._unused_chunks())
+            finally:
+                self._lock.release()
+
+    def _add_hoarder(self, hoarder: Hoarder) -> None:
+        with self._lock:
+            self._hoarders.add(hoarder)
+
+    def _relieve(self) -> None:
+        """Give the driver all that can be spared."""
+        with self._lock:
+            self._drop_idle_memory()
+            self._shrink()
+
+    def _drop_idle_memory(self, budget: Budget | None = None) -> None:
+        for hoarder in list(self._hoarders):
+            if budget in (None, hoarder.budget):
+                hoarder.drop_idle_memory()
 
     def _unused_chunks(self) -> list[_Span]:
         return [span for span in self._free if span.before is None and span.after is None]
 
     def _give_back(self, chunks: list[_Span]) -> int:
         for span in chunks:
+            self._unreserve(span.address)
             self._take_from_free_list(span)
             self._reserved -= span.nbytes
-            self._unreserve(span.address)
         return sum(span.nbytes for span in chunks)
 
     def _allocate(self, nbytes: int, budget: Budget | None = None) -> Block:
@@ -206,6 +258,9 @@ class Arena:
         if budget.in_use_bytes + wanted > budget.limit_bytes:
             self._reclaim(wait=True)
         if budget.in_use_bytes + wanted > budget.limit_bytes:
+            self._drop_idle_memory(budget)
+            self._reclaim(wait=True)
+        if budget.in_use_bytes + wanted > budget.limit_bytes:
             raise OutOfMemory(
                 f"out of {self._name}: {wanted:,} more bytes are wanted, the session holds "
                 f"{budget.in_use_bytes:,}, and its gpu_mem_limit allows {budget.limit_bytes:,}"
@@ -227,7 +282,11 @@ class Arena:
             self._give_back(outgrown)
         span = self._reserve_chunk(align(wanted, _CHUNK_GRANULE))
         if span is None:
-            self.shrink()
+            self._shrink()
+            span = self._best_fit(wanted) or self._reserve_chunk(wanted)
+        if span is None and self._hoarders:  # last, since it costs them their graphs
+            self._drop_idle_memory()
+            self._shrink()
             span = self._best_fit(wanted) or self._reserve_chunk(wanted)
         if span is None:
             is_limited = self._limit is not None and self._reserved + wanted > self._limit
@@ -261,9 +320,9 @@ class Arena:
 
     def _reclaim(self, wait: bool) -> None:
         for _ in range(len(self._retired)):
-            span = self._retired.popleft()
+            span = self._retired[0]  # it stays there until nothing more can fail
             if span.is_lent:
-                self._quarantined.append(span)
+                self._quarantined.append(self._retired.popleft())
                 continue
             if span.fence_borrower:
                 self._last_uses[span][_BORROWER], span.fence_borrower = span.fence_borrower(), None
@@ -272,10 +331,10 @@ class Arena:
                 for fence in fences:
                     fence.wait()
             if all(fence.done for fence in fences):
-                del self._last_uses[span]
+                del self._last_uses[self._retired.popleft()]
                 self._release(span)
             else:
-                self._retired.append(span)
+                self._retired.rotate(-1)
         if wait and self._quarantined:
             self._end_quarantine()
 

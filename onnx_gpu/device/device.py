@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
-from onnx_gpu.device import driver
+from onnx_gpu.device import driver, health
 from onnx_gpu.device.arena import Arena, Block, Budget
 from onnx_gpu.device.libraries import load_library
-from onnx_gpu.errors import EPFail, InvalidArgument, OnnxGpuError
+from onnx_gpu.errors import EPFail, FallbackWarning, InvalidArgument, OnnxGpuError, OutOfMemory, warn_user
 
 OLDEST_ARCHITECTURE = 75
 _MOST_SPARE_EVENTS = 64
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,35 @@ class _Selection:
         self._device_id = device_id
 
     def __enter__(self) -> None:
+        if health.losses:
+            health.check(self._device_id)
         self._previous = driver.select_device(self._device_id)
 
     def __exit__(self, *exception: object) -> None:
         if self._previous != self._device_id:
             driver.select_device(self._previous)
+
+
+class _Charging(threading.local):
+    budget: Budget | None = None
+
+
+_charging = _Charging()
+
+
+class ChargedTo:
+    """Within this context, the thread's allocations that name no budget count against this one."""
+
+    __slots__ = ("_budget", "_previous")
+
+    def __init__(self, budget: Budget | None) -> None:
+        self._budget = budget
+
+    def __enter__(self) -> None:
+        self._previous, _charging.budget = _charging.budget, self._budget
+
+    def __exit__(self, *exception: object) -> None:
+        _charging.budget = self._previous
 
 
 class Device:
@@ -66,6 +94,26 @@ class Device:
         with self.current():
             driver.wait_for_device()
 
+    def raise_if_poisoned(self, error: OnnxGpuError) -> None:
+        """For an error of a library's, or one that was met while another device may have been current."""
+        with self.current():
+            driver.raise_if_poisoned(error.reason)
+
+    def making_room(self, attempt: Callable[[], _Result]) -> _Result:
+        """For what the driver or a library allocates by itself: out of memory, it is tried again with more free."""
+        with suppress(OutOfMemory):
+            return attempt()
+        self.arena._relieve()
+        return attempt()
+
+    def trim(self) -> None:
+        """Give cached memory back to the driver, if that is possible now. Safe in a finalizer."""
+        if not driver.is_capturing():
+            with suppress(OnnxGpuError):  # the next real call meets it again
+                health.check(self.id)
+                self.arena._trim()
+                self.pinned_arena._trim()
+
     def take_event(self) -> int:
         """An event without timing. The device must be current."""
         with suppress(IndexError):  # another thread may take the last
@@ -75,7 +123,7 @@ class Device:
         return driver.create_event(timing=False)
 
     def allocate(self, nbytes: int, budget: Budget | None = None) -> Block:
-        return self.arena._allocate(nbytes, budget)
+        return self.arena._allocate(nbytes, budget or _charging.budget)
 
     def allocate_pinned(self, nbytes: int) -> Block:
         return self.pinned_arena._allocate(nbytes)
@@ -99,6 +147,8 @@ _devices_lock = threading.Lock()
 
 def get_device(device_id: int = 0) -> Device:
     """Raises EPFail with the cause where CUDA cannot be used, and InvalidArgument for a GPU that is not there."""
+    if health.losses:
+        health.check(device_id)
     if device := _devices.get(device_id):
         return device
     with _devices_lock:
@@ -113,6 +163,11 @@ def get_arena(device_id: int = 0) -> Arena:
 
 
 def why_cuda_is_unusable() -> str | None:
+    try:
+        health.check()
+    except health.CudaLost as error:  # the GPU that the program has seen would otherwise vanish without a word
+        warn_user(error.reason, FallbackWarning)
+        return error.reason
     try:
         count = _count_usable_devices()
         for device_id in range(count):

@@ -5,17 +5,20 @@ CuPy is imported on first use: that takes over a second, and the CPU provider mu
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from onnx_gpu.errors import EPFail, OutOfMemory
+from onnx_gpu.device import health
+from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 _STATUS_OUT_OF_MEMORY = 2
+_STATUS_NOT_INITIALISED = 3
 _STATUS_NOT_READY = 600
 
 
@@ -23,17 +26,18 @@ class _Captures:
     """Waiting for a whole device spoils every capture on it, even in another thread. This keeps the two apart."""
 
     def __init__(self) -> None:
-        self._open, self._changed = 0, threading.Condition()
+        self._open: set[int] = set()  # by thread
+        self._changed = threading.Condition()
 
     @contextlib.contextmanager
     def one_more(self) -> Iterator[None]:
         with self._changed:
-            self._open += 1
+            self._open.add(threading.get_ident())
         try:
             yield
         finally:
             with self._changed:
-                self._open -= 1
+                self._open.discard(threading.get_ident())
                 self._changed.notify_all()
 
     @contextlib.contextmanager
@@ -42,8 +46,12 @@ class _Captures:
             self._changed.wait_for(lambda: not self._open)
             yield
 
+    def in_this_thread(self) -> bool:
+        return threading.get_ident() in self._open
+
 
 _captures = _Captures()
+is_capturing = _captures.in_this_thread
 
 
 @functools.cache
@@ -55,7 +63,12 @@ def _cupy() -> Any:
 
 @functools.cache
 def _runtime() -> Any:
+    health.check()
     return _cupy().cuda.runtime
+
+
+# So every call in a forked child is refused, those of finalizers too, at no cost to calls elsewhere.
+os.register_at_fork(after_in_child=_runtime.cache_clear)
 
 
 def _translated(call: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -64,10 +77,34 @@ def _translated(call: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
         try:
             return call(*args, **kwargs)
         except RuntimeError as error:  # the base of CuPy's runtime and driver errors
-            kind = OutOfMemory if getattr(error, "status", None) == _STATUS_OUT_OF_MEMORY else EPFail
-            raise kind(f"CUDA could not {call.__name__.replace('_', ' ')}: {error}") from error
+            message = f"CUDA could not {call.__name__.replace('_', ' ')}: {error}"
+            raise _failure(message, getattr(error, "status", None)) from error
 
     return translating
+
+
+def _failure(message: str, status: int | None) -> OnnxGpuError:
+    if status in health.POISONING_STATUSES:
+        raise_if_poisoned(message)
+    if status == _STATUS_NOT_INITIALISED:  # as it is after a fork, if only another library had used CUDA
+        message += f". If this process was forked from one that used CUDA, {health.SPAWN_ADVICE}"
+    return (OutOfMemory if status == _STATUS_OUT_OF_MEMORY else EPFail)(message)
+
+
+def raise_if_poisoned(error: str) -> None:
+    """After `error`, tries the current device. The error cannot tell: it may be a library's, or another GPU's."""
+    runtime, device_id = _runtime(), None
+    try:
+        device_id = int(runtime.getDevice())
+        stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+        try:
+            runtime.streamSynchronize(stream)
+        finally:
+            runtime.streamDestroy(stream)
+    except RuntimeError as found:
+        if device_id is not None and getattr(found, "status", None) in health.POISONING_STATUSES:
+            health.note_poisoning(device_id, error if str(found) in error else f"{error}, after {found}")
+            health.check(device_id)
 
 
 def runtime_version() -> int:
@@ -83,7 +120,14 @@ def read_driver_version() -> int:
 
 @_translated
 def count_devices() -> int:
-    return int(_runtime().getDeviceCount())
+    """The first call that starts the driver, and every use of a GPU begins with it."""
+    had_started = health.has_started_cuda
+    health.has_started_cuda = True  # already, since another thread may fork meanwhile
+    try:
+        return int(_runtime().getDeviceCount())
+    except Exception:
+        health.has_started_cuda = had_started
+        raise
 
 
 @_translated
@@ -104,9 +148,12 @@ def find_memory(address: int) -> int | None:
 
 
 @_translated
-def wait_for_device() -> None:
+def wait_for_device(then: Callable[[], None] | None = None) -> None:
+    """`then` is called before any capture can begin."""
     with _captures.none():
         _runtime().deviceSynchronize()
+        if then:
+            then()
 
 
 @_translated
@@ -125,7 +172,8 @@ def allocate_device_memory(nbytes: int) -> int:
 
 @_translated
 def free_device_memory(address: int) -> None:
-    _runtime().free(address)
+    with _captures.none():  # freeing waits for the device
+        _runtime().free(address)
 
 
 @_translated
@@ -135,7 +183,8 @@ def allocate_pinned_memory(nbytes: int) -> int:
 
 @_translated
 def free_pinned_memory(address: int) -> None:
-    _runtime().freeHost(address)
+    with _captures.none():
+        _runtime().freeHost(address)
 
 
 @_translated

@@ -9,6 +9,10 @@ from onnx_gpu.device import driver
 from onnx_gpu.errors import EPFail
 
 
+class MissingLibrary(EPFail):
+    """A library is not installed, or is too old."""
+
+
 def cuda_major() -> int:
     return driver.runtime_version() // 1000
 
@@ -23,7 +27,7 @@ def load_library(name: str) -> ctypes.CDLL:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
     except (ImportError, OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise EPFail(
+        raise MissingLibrary(
             f"the library lib{name} is missing ({cause}); install onnx-gpu with its cuda{cuda_major()} extra"
         ) from error
 

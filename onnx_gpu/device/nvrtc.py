@@ -1,5 +1,6 @@
 """Compiles CUDA C++ with NVRTC. Needs no driver, and releases the GIL while it works."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,14 @@ def _binding() -> Any:
 def version() -> tuple[int, int]:
     major, minor = _binding().getVersion()
     return major, minor
+
+
+def build_size() -> int:
+    """The bytes in the library's file. Releases that only fix faults have one version, and this tells them apart."""
+    try:
+        return os.path.getsize(load_library("nvrtc")._name)
+    except OSError:  # it was uninstalled under a running process
+        return 0
 
 
 def supported_architectures() -> tuple[int, ...]:

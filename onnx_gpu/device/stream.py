@@ -10,9 +10,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from onnx_gpu.device import driver
+from onnx_gpu.device import driver, health
 from onnx_gpu.device.device import get_device
-from onnx_gpu.errors import InvalidArgument, OnnxGpuError
+from onnx_gpu.errors import EPFail, InvalidArgument, OnnxGpuError
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for its two kinds of default stream
 
@@ -38,7 +38,7 @@ class Fence:
         self._spare_events: list[int] | None = None
         self._stream_life = stream._life  # streams are told apart by pointer, so this one's must not be reused yet
         self.seen_done = False
-        device = stream._device
+        device = self._device = stream._device
         with device.current():
             if timing:
                 self.ptr = driver.create_event(timing=True)
@@ -58,20 +58,39 @@ class Fence:
 
     @property
     def done(self) -> bool:
-        self.seen_done = self.seen_done or driver.query_event(self.ptr)
+        try:
+            if not self.seen_done and driver.query_event(self.ptr):
+                self.seen_done = True
+        except EPFail as error:
+            self._device.raise_if_poisoned(error)
+            raise
         return self.seen_done
 
+    def is_surely_done(self) -> bool:
+        """For bookkeeping that must not fail halfway."""
+        try:
+            return self.done
+        except OnnxGpuError:
+            return False
+
     def wait(self) -> None:
+        if health.losses:
+            health.check(self._device.id)
         if not self.seen_done:
-            driver.wait_for_event(self.ptr)
+            try:
+                driver.wait_for_event(self.ptr)
+            except EPFail as error:
+                self._device.raise_if_poisoned(error)
+                raise
             self.seen_done = True
 
 
 class Event:
     """A point in a stream. Make one with `Stream.record`."""
 
+    _stream: Stream | None = None  # not for a `Work`'s event: the stream holds that, and a cycle would keep both
+
     def __init__(self, stream: Stream, *, timing: bool = False) -> None:
-        self._stream = stream
         self._timing = timing
         self._fence = Fence(stream, timing)
 
@@ -83,12 +102,15 @@ class Event:
     @property
     def done(self) -> bool:
         """Whether the stream has passed this point. Never waits."""
+        if health.losses:
+            health.check(self._fence._device.id)
         return self._fence.done
 
     def synchronize(self) -> None:
         """Wait until the stream has passed this point, and raise any error of the runs before it."""
         self._wait()
-        self._stream._unchecked.raise_finished_faults()
+        if self._stream:
+            self._stream._unchecked.raise_finished_faults()
 
     def elapsed_ms(self, end: Event) -> float:
         """Wait for `end`, and return the device's time from this event to it."""
@@ -134,7 +156,9 @@ class Stream:
 
     def record(self, *, timing: bool = False) -> Event:
         """Mark the end of the work queued so far."""
-        return Event(self, timing=timing)
+        event = Event(self, timing=timing)
+        event._stream = self
+        return event
 
     def wait(self, event: Event) -> None:
         """Make later work on this stream wait for `event`. The host does not wait."""
@@ -146,6 +170,11 @@ class Stream:
         with self._device.current():
             driver.wait_for_stream(self._ptr)
         self._unchecked.raise_finished_faults()
+
+    def _drain(self) -> None:
+        """After a failure that leaves queued work without a fence, whose memory is about to be let go."""
+        with contextlib.suppress(OnnxGpuError), self._device.current():
+            driver.wait_for_stream(self._ptr)
 
     def __repr__(self) -> str:
         return f"Stream(device_id={self.device_id}, ptr={self._ptr:#x})"
@@ -177,7 +206,11 @@ class Work:
         keep_alive: object = None,
         follows: Iterable[Work | None] = (),
     ) -> None:
-        self.event = stream.record()
+        try:
+            self.event = Event(stream)
+        except BaseException:
+            stream._drain()
+            raise
         self.stream_ptr = stream.ptr
         self._serial = next(self._serials)
         self._read_fault = read_fault
@@ -237,7 +270,8 @@ class WorkQueue:
 
     def add(self, work: Work) -> None:
         with self._lock:
-            self._collect_finished()
+            with contextlib.suppress(OnnxGpuError):  # the work is queued by now, and its maker must go on to note that
+                self._collect_finished()
             self._pending.append(work)
 
     def raise_finished_faults(self) -> None:
@@ -254,6 +288,7 @@ class WorkQueue:
         while self._faulty and self._faulty[0].reported:
             self._faulty.popleft()
         while self._pending and self._pending[0].event.done:
-            work = self._pending.popleft()
+            work = self._pending[0]
             if work.finish() and not work.reported:
                 self._faulty.append(work)
+            self._pending.popleft()

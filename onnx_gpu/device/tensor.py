@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from onnx_gpu.device import dlpack, driver, foreign, transfer
+from onnx_gpu.device import dlpack, driver, foreign, health, transfer
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.layout import check_alignment, checked_dtype, checked_shape
@@ -231,6 +231,7 @@ class DeviceTensor:
             )
         if stream is not None and (not isinstance(stream, int) or stream < dlpack.NO_STREAM):
             raise TypeError(f"stream must be the address of a CUDA stream, -1 or None, not {stream!r}")
+        health.check(self._device_id)
         if (write := self._block.last_write) and write.may_fail and write.event.done:
             write.wait()
         tensor = self.copy() if copy else self
@@ -261,6 +262,7 @@ class DeviceTensor:
         is_bfloat16 = self._dtype == ml_dtypes.bfloat16
         if not (is_bfloat16 or issubclass(self._dtype.type, np.number | np.bool_)):
             raise AttributeError(f"__cuda_array_interface__ has no name for {self._dtype}")
+        health.check(self._device_id)
         if self._block.last_write:
             self._block.last_write.wait()
         for fence in list(self._block.last_uses.values()):

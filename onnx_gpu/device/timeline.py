@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
+from onnx_gpu.device import health
 from onnx_gpu.device.stream import Event, Stream
 from onnx_gpu.errors import EPFail
 
@@ -62,8 +63,10 @@ class Timeline(Generic[_Label]):
 
     def finish(self) -> None:
         """Wait for all launches, and report them. A device that has failed leaves out the rest."""
-        with self._lock, contextlib.suppress(EPFail):
-            self._read(keep=-1)
+        with contextlib.suppress(EPFail):
+            health.check()
+            with self._lock:
+                self._read(keep=-1)
 
     def _anchor(self, device_id: int) -> _Anchor:
         anchor = self._anchors.get(device_id)

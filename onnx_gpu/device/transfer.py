@@ -1,8 +1,9 @@
 """Copies between numpy arrays and device memory, through pinned blocks."""
 
+import contextlib
 import ctypes
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,14 +39,15 @@ def upload_and_wait(address: int, array: NDArray[Any], stream: Stream) -> Work:
         block.mark_used(work)
     else:
         work = upload(address, array, stream)
-    work.wait()
+    with _drained_on_failure(stream):
+        work.wait()
     return work
 
 
 def upload_all(copies: Iterable[tuple[int, NDArray[Any]]], stream: Stream) -> Work:
     device = get_device(stream.device_id)
     in_flight: deque[Work] = deque()
-    with device.current():
+    with device.current(), _drained_on_failure(stream):
         for address, array in copies:
             source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             for start in range(0, source.size, _PIECE_BYTES):
@@ -60,6 +62,16 @@ def upload_all(copies: Iterable[tuple[int, NDArray[Any]]], stream: Stream) -> Wo
     return in_flight[-1] if in_flight else Work(stream)
 
 
+@contextlib.contextmanager
+def _drained_on_failure(stream: Stream) -> Iterator[None]:
+    """The caller then gets no work with which to mark the device's side of the copies that were queued."""
+    try:
+        yield
+    except BaseException:
+        stream._drain()
+        raise
+
+
 def download(array: NDArray[Any], address: int, stream: Stream) -> None:
     """Fill a contiguous array, after the work queued on `stream`."""
     device = get_device(stream.device_id)
@@ -68,11 +80,12 @@ def download(array: NDArray[Any], address: int, stream: Stream) -> None:
             driver.copy_to_host(array.ctypes.data, address, array.nbytes, stream.ptr)
         work = Work(stream)
         block.mark_used(work)
-        work.finish()
+        with _drained_on_failure(stream):
+            work.finish()
         return
     target = array.reshape(-1).view(np.uint8)
     pinned = device.allocate_pinned(min(target.size, _PIECE_BYTES))
-    with device.current():
+    with device.current(), _drained_on_failure(stream):
         for start in range(0, target.size, _PIECE_BYTES):
             piece = target[start : start + _PIECE_BYTES]
             driver.copy_to_host(pinned.address, address + start, piece.size, stream.ptr)

@@ -1,20 +1,29 @@
 """Turns kernel source into loaded kernels, through a cache of cubins on disk."""
 
+import contextlib
+import functools
 import hashlib
+import itertools
 import json
 import os
 import re
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from onnx_gpu._version import __version__
 from onnx_gpu.device import driver, nvrtc
+from onnx_gpu.device.cubin_store import Cubin, CubinStore
 from onnx_gpu.device.device import Device
+from onnx_gpu.errors import EPFail
+
+_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,10 @@ class KernelSource:
 def cache_folder() -> Path:
     if chosen := os.environ.get("ONNX_GPU_CACHE_DIR"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "onnx_gpu"
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if caches == "~/.cache":  # a user without a home
+        return Path(tempfile.gettempdir()) / f"onnx_gpu-{os.geteuid()}"
+    return Path(caches).absolute() / "onnx_gpu"
 
 
 def compile_options(architecture: int) -> tuple[str, ...]:
@@ -35,23 +47,43 @@ def compile_options(architecture: int) -> tuple[str, ...]:
     return f"--gpu-architecture=sm_{architecture}", "--std=c++17"
 
 
+class _Unloadable:
+    """A kernel that is unloaded some time after its last user has let go."""
+
+    def __init__(self, kernel: Any, retired: list[Any]) -> None:
+        self.kernel, self._retired = kernel, retired
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        self.kernel(*arguments, **options)
+
+    def __del__(self) -> None:
+        self._retired.append(self.kernel)  # it may still be running
+
+
+# CuPy never unloads a RawKernel, so only a process's first kernels become those. Later ones last while plans use them.
+_MOST_LASTING = 4096
+_MOST_RETIRED = 256  # unloading them waits for the device
+
 _loaded: dict[tuple[int, KernelSource], Any] = {}
+_unloadable: WeakValueDictionary[tuple[int, KernelSource], _Unloadable] = WeakValueDictionary()
+_recent: deque[_Unloadable] = deque(maxlen=256)
+_retired: defaultdict[int, list[Any]] = defaultdict(list)  # by device
 _loading = threading.Lock()
 
 
 def load_kernels(sources: Iterable[KernelSource], device: Device) -> dict[KernelSource, Any]:
     """Compile whatever is not cached, in parallel, and load it on `device`."""
-    wanted = dict.fromkeys(sources)
-    missing = [source for source in wanted if (device.id, source) not in _loaded]
-    if missing:
-        options = compile_options(device.properties.architecture)
-        with ThreadPoolExecutor(min(len(missing), len(os.sched_getaffinity(0)))) as pool:
-            cubins = list(pool.map(lambda source: _build(source, options), missing))
-        with _loading, device.current():
+    kernels = {source: _find_loaded(source, device) for source in sources}
+    if missing := [source for source, kernel in kernels.items() if kernel is None]:
+        cubins = _build_all(missing, compile_options(device.properties.architecture))
+        with device.current(), _loading:
+            if len(retired := _retired[device.id]) >= _MOST_RETIRED:
+                idle = slice(len(retired))  # any that retire from now on may run after the wait
+                driver.wait_for_device(then=functools.partial(retired.__delitem__, idle))
             for source, cubin in zip(missing, cubins, strict=True):
-                if (device.id, source) not in _loaded:
-                    _loaded[device.id, source] = driver.load_kernel(cubin, source.name, source.shared_bytes)
-    return {source: _loaded[device.id, source] for source in wanted}
+                load = functools.partial(_load, source, cubin, device)
+                kernels[source] = _find_loaded(source, device) or device.making_room(load)
+    return kernels
 
 
 def with_all_registers(text: str) -> str:
@@ -67,40 +99,37 @@ def compile_kernel(text: str, options: tuple[str, ...]) -> tuple[str, bytes]:
     return text, cubin
 
 
-def _build(source: KernelSource, options: tuple[str, ...]) -> Path | bytes:
-    """The cubin's file, or its bytes where the cache cannot be written."""
-    recipe = {"onnx_gpu": __version__, "nvrtc": nvrtc.version(), "options": options}
+def _find_loaded(source: KernelSource, device: Device) -> Any:
+    return _loaded.get((device.id, source)) or _unloadable.get((device.id, source))
+
+
+def _load(source: KernelSource, cubin: Cubin, device: Device) -> Any:
+    key, is_lasting = (device.id, source), len(_loaded) < _MOST_LASTING
+    kernel = None
+    if is_lasting and cubin.path:
+        with contextlib.suppress(EPFail):  # another process may have evicted the file since it was read
+            kernel = driver.load_kernel(cubin.path, source.name, source.shared_bytes)
+    kernel = kernel or driver.load_kernel(cubin.content, source.name, source.shared_bytes)
+    if is_lasting:
+        return _loaded.setdefault(key, kernel)
+    unloadable = _unloadable[key] = _Unloadable(kernel, _retired[device.id])
+    _recent.append(unloadable)
+    return unloadable
+
+
+def _build_all(sources: Sequence[KernelSource], options: tuple[str, ...]) -> list[Cubin]:
+    with ThreadPoolExecutor(min(len(sources), len(os.sched_getaffinity(0)))) as pool:
+        try:
+            cubins = pool.map(_build, sources, itertools.repeat(options))
+        except RuntimeError:  # no thread can be started, as once the main thread has ended
+            cubins = map(_build, sources, itertools.repeat(options))
+        return list(cubins)
+
+
+def _build(source: KernelSource, options: tuple[str, ...]) -> Cubin:
+    if _INCLUDE.search(source.text):  # our own headers are in the text, but the key cannot cover a user's file
+        return Cubin(compile_kernel(source.text, options)[1])
+    recipe = {"onnx_gpu": __version__, "nvrtc": nvrtc.version(), "nvrtc_bytes": nvrtc.build_size(), "options": options}
     key = hashlib.sha256(json.dumps([recipe, source.text]).encode()).hexdigest()[:32]
-    path = cache_folder() / "kernels" / f"{key}.cubin"
-    if _is_intact(path):
-        return path
-    text, cubin = compile_kernel(source.text, options)
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _write_atomically(path.with_suffix(".cu"), text.encode())
-        _write_atomically(path, cubin)
-        _write_atomically(path.with_suffix(".json"), json.dumps(recipe | {"sha256": _digest(cubin)}).encode())
-    except OSError:
-        return cubin
-    return path
-
-
-def _is_intact(path: Path) -> bool:
-    try:
-        return bool(json.loads(path.with_suffix(".json").read_bytes())["sha256"] == _digest(path.read_bytes()))
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-
-
-def _digest(cubin: bytes) -> str:
-    return hashlib.sha256(cubin).hexdigest()
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    handle, scratch = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(content)
-        os.replace(scratch, path)
-    finally:
-        Path(scratch).unlink(missing_ok=True)
+    store = CubinStore(cache_folder())
+    return store.find(key) or store.add(key, recipe, *compile_kernel(source.text, options))

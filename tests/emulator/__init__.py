@@ -49,9 +49,10 @@ def _take_over(architecture: int) -> EmulatedGpu:
     gpu = EmulatedGpu(architecture, device_count=1)
     cuda_runtime.replace_runtime(gpu)
     modules.replace_modules(gpu)
-    compilations.remember_compilations()
+    compilations.remember_compilations(gpu)
     hooks.watch_launches(gpu)
     hooks.watch_arenas(gpu)
     libraries.install(gpu)
+    libraries.fail_with(gpu)
     nvml.replace_library(gpu)
     return gpu

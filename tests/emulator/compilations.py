@@ -8,6 +8,9 @@ from pathlib import Path
 from onnx_gpu.device import nvrtc
 from tests.emulator import cache
 from tests.emulator.faults import EmulatorFault
+from tests.emulator.gpu import EmulatedGpu
+
+_NVRTC_OUT_OF_MEMORY = 1
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,15 @@ class Compilation:
         return nvrtc.compile_ptx(self.source, [*self.options, "--Ofast-compile=max"])
 
 
-def remember_compilations() -> None:
+def remember_compilations(gpu: EmulatedGpu) -> None:
     """From now on keep the PTX of every cubin, which NVRTC has made on the way, to save a second compilation."""
     compile_program = nvrtc._compile
 
     def compile_and_remember(source: str, options: Sequence[str], read_result: Callable[[int], bytes]) -> bytes:
         def read_and_remember(program: int) -> bytes:
+            with gpu.lock:
+                if gpu.injected_status("compileProgram"):
+                    raise nvrtc._binding().NVRTCError(_NVRTC_OUT_OF_MEMORY)
             result = read_result(program)
             if result.startswith(b"\x7fELF"):
                 _store(result, Compilation(source, list(options), nvrtc._binding().getPTX(program).decode()))
@@ -34,6 +40,7 @@ def remember_compilations() -> None:
         return compile_program(source, options, read_and_remember)
 
     nvrtc._compile = compile_and_remember
+    gpu.failable_calls.add("compileProgram")
 
 
 def find_compilation(cubin: bytes, path: Path | None) -> Compilation:

@@ -24,6 +24,10 @@ _NO_DEVICE_ID = -2  # cudaInvalidDeviceId
 
 # A reported fault waits for a later call than these: finalizers make the first three, and would swallow it.
 _CALLS_THAT_CLEAN_UP = ("streamDestroy", "eventDestroy", "graphExecDestroy", "streamEndCapture")
+# These concern the device of their first argument, whichever is current.
+_CALLS_ON_A_HANDLE = frozenset(
+    ["streamDestroy", "eventDestroy", "eventSynchronize", "eventQuery", "eventElapsedTime", "graphExecDestroy"]
+)
 # Name, and whether the target and the source are on the device.
 _COPY_KINDS = {
     runtime.memcpyHostToDevice: ("copy to the device", True, False),
@@ -57,9 +61,9 @@ class CudaRuntime:
     def __init__(self, gpu: EmulatedGpu) -> None:
         self._gpu = gpu
         self._handles = itertools.count(0x1000, 0x10)  # never reused, so a stale handle is always refused
-        self._events: dict[int, _Event] = {}
-        self._graphs: dict[int, _Graph] = {}
-        self._executable_graphs: dict[int, _Graph] = {}
+        self._events: dict[int, _Event] = gpu.events
+        self._graphs: dict[int, _Graph] = gpu.graphs
+        self._executable_graphs: dict[int, _Graph] = gpu.executable_graphs
 
     def driverGetVersion(self) -> int:
         return _DRIVER_VERSION
@@ -274,10 +278,15 @@ def _as_driver_call(gpu: EmulatedGpu, stand_in: Callable[..., Any]) -> Callable[
             if name not in _CALLS_THAT_CLEAN_UP:
                 gpu.raise_reported_fault()
             if name != "streamEndCapture":  # which ends the capture even when it fails
-                gpu.raise_injected_failure(name)
+                gpu.raise_injected_failure(name, _device_of(gpu, args[0]) if name in _CALLS_ON_A_HANDLE else None)
             return stand_in(*map(operator.index, args), **kwargs)  # every parameter is a C integer
 
     return driver_call
+
+
+def _device_of(gpu: EmulatedGpu, handle: int) -> int | None:
+    found = gpu.events.get(handle) or gpu.streams.get(handle) or gpu.executable_graphs.get(handle)
+    return found.device if found else None
 
 
 def _require(condition: bool, status: int) -> None:

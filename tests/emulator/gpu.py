@@ -6,10 +6,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from cupy.cuda.runtime import CUDARuntimeError
 
+from onnx_gpu.device import health
 from onnx_gpu.providers.cuda.launch import Launch, Region
 from tests.emulator import statuses
 from tests.emulator.cards import describe_card
@@ -18,6 +19,31 @@ from tests.emulator.memory import Memory, poison
 from tests.emulator.streams import Capture, Command, StreamQueue
 
 _DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread
+
+# These need no context, so a poisoned one does not fail them.
+_CALLS_WITHOUT_CONTEXT = (
+    *("driverGetVersion", "getDeviceCount", "getDeviceProperties", "deviceGetPCIBusId", "getDevice", "setDevice"),
+    "compileProgram",
+)
+# `fail_call` passes these by: they fail only with their context, and nobody could do more than call them again.
+_DESTRUCTORS = ("streamDestroy", "eventDestroy", "graphDestroy", "graphExecDestroy")
+
+
+class Holdings(NamedTuple):
+    """What the driver has handed out, and not got back."""
+
+    device_bytes: int
+    pinned_bytes: int
+    streams: int
+    events: int
+    graphs: int
+    open_captures: int
+
+
+class _PlannedFailure(NamedTuple):
+    at_call: int
+    status: int
+    poisons: bool
 
 
 class _ThreadState(threading.local):
@@ -40,17 +66,23 @@ class EmulatedGpu:
         self.properties: dict[str, Any] = describe_card(architecture)
         self.count_only = False
         self.load_percent: dict[int, int] = {}  # what NVML reports for each GPU, if not 0
-        self.launches = self.submissions = self.captures = self.kernels_loaded = 0
+        self.launches = self.submissions = self.captures = self.kernels_loaded = self.calls = 0
+        self.failed_call: str | None = None  # the one that `fail_call` has hit
 
         self.lock = threading.RLock()  # reentrant, since the garbage collector makes driver calls at any point
         self.thread = _ThreadState()
         self.memory = Memory()
         self.streams: dict[int, StreamQueue] = {}
+        self.events: dict[int, Any] = {}
+        self.graphs: dict[int, Any] = {}
+        self.executable_graphs: dict[int, Any] = {}
         self.open_captures: list[Capture] = []
         self.failable_calls: set[str] = set()
         self._default_streams: dict[int, StreamQueue] = {}
         self._destroyed_streams: list[StreamQueue] = []
         self._injected_failures: dict[str, deque[int]] = {}
+        self._planned_failure: _PlannedFailure | None = None
+        self._poisoned: dict[int, int] = {}  # the status, by device
         self._reported_faults: deque[EmulatorFault] = deque()
 
     def enqueue_library_call(
@@ -79,10 +111,36 @@ class EmulatedGpu:
         with self.lock:
             self._injected_failures.setdefault(call_name, deque()).append(status)
 
+    def fail_call(self, number: int, status: int, *, poisons: bool = False) -> None:
+        """Fail the call of any kind that comes after `number` others, and perhaps poison its context."""
+        with self.lock:
+            self._planned_failure, self.failed_call = _PlannedFailure(self.calls + number, status, poisons), None
+
+    def poison_context(self, device: int = 0, status: int = statuses.ILLEGAL_ADDRESS) -> None:
+        """As a kernel's illegal access does: the GPU's queued work is lost, and every later call on it fails."""
+        with self.lock:
+            self._poisoned.setdefault(device, status)
+            for queue in self.queues_of(device):
+                queue.abandon()
+
     def cancel_failures(self) -> None:
-        """Forget the calls of `fail_next` that have had no effect yet."""
+        """Forget the failures that are still to come, and unlike any real GPU, recover from poisoning."""
         with self.lock:
             self._injected_failures.clear()
+            self._planned_failure = None
+            while self._poisoned:
+                health.losses.pop(self._poisoned.popitem()[0], None)
+
+    def holdings(self) -> Holdings:
+        with self.lock:
+            return Holdings(
+                sum(map(self.memory.bytes_allocated, range(self.device_count))),
+                self.memory.bytes_allocated(None),
+                len(self.streams),
+                len(self.events),
+                len(self.graphs) + len(self.executable_graphs),
+                len(self.open_captures),
+            )
 
     # The rest is for the emulator's own modules, which hold the lock when they change anything shared.
 
@@ -91,9 +149,27 @@ class EmulatedGpu:
             if self._reported_faults:
                 raise self._reported_faults.popleft()
 
-    def raise_injected_failure(self, call_name: str) -> None:
-        if (waiting := self._injected_failures.get(call_name)) and self.thread.dry_run is None:
-            raise CUDARuntimeError(waiting.popleft())
+    def raise_injected_failure(self, call_name: str, device: int | None = None) -> None:
+        if status := self.injected_status(call_name, device):
+            raise CUDARuntimeError(status)
+
+    def injected_status(self, call_name: str, device: int | None = None) -> int:
+        """Counts a call, and gives 0 unless it must fail. It concerns `device`, or else the current one."""
+        if self.thread.dry_run is not None:
+            return 0
+        self.calls += call_name not in _DESTRUCTORS
+        if not (self._planned_failure or self._poisoned or self._injected_failures):
+            return 0
+        device = self.thread.device if device is None else device
+        if (planned := self._planned_failure) and self.calls > planned.at_call:
+            self._planned_failure, self.failed_call = None, call_name
+            if not planned.poisons:
+                return planned.status
+            self.poison_context(device, planned.status)
+        if device in self._poisoned and call_name not in _CALLS_WITHOUT_CONTEXT:
+            return self._poisoned[device]
+        waiting = self._injected_failures.get(call_name)
+        return waiting.popleft() if waiting else 0
 
     def poison(self, address: int, nbytes: int) -> None:
         if not self.count_only:

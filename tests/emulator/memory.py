@@ -60,7 +60,8 @@ class Memory:
         return allocation.address
 
     def free(self, allocation: Allocation) -> None:
-        del self._allocations[bisect.bisect_left(self._allocations, allocation.address, key=_address)]
+        # A new list, since a finalizer may free memory in the middle of a search.
+        self._allocations = [each for each in self._allocations if each is not allocation]
         allocation.mapping.close()
 
     def find(self, address: int) -> Allocation | None:

@@ -55,9 +55,12 @@ class StreamQueue:
                 self.finished += 1
         except BaseException:
             # As on a GPU, a fault takes the rest of the queue with it. Unlike there, the stream can be used again.
-            self._pending.clear()
-            self.finished = self._queued
+            self.abandon()
             raise
+
+    def abandon(self) -> None:
+        self._pending.clear()
+        self.finished = self._queued
 
 
 @dataclass(frozen=True)

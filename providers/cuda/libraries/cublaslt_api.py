@@ -8,7 +8,8 @@ from enum import IntEnum
 from typing import Any
 
 from onnx_gpu.device.libraries import load_library
-from onnx_gpu.providers.cuda.libraries.native import Owned, StatusError, declare
+from onnx_gpu.errors import OnnxGpuError, OutOfMemory
+from onnx_gpu.providers.cuda.libraries.native import Owned, StatusError, Unsupported, declare
 
 
 class DataType(IntEnum):
@@ -112,6 +113,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cublasLtMatmul": (c_int, *[c_void_p] * 14, c_size_t, c_void_p),
 }
 
+# ALLOC_FAILED, INVALID_VALUE, ARCH_MISMATCH and NOT_SUPPORTED.
+_FAILURES: dict[int, type[OnnxGpuError]] = {3: OutOfMemory, 7: Unsupported, 8: Unsupported, 15: Unsupported}
+
 
 @functools.cache
 def library() -> ctypes.CDLL:
@@ -123,8 +127,8 @@ def call(function: str, *arguments: object) -> None:
         raise failure(function, status)
 
 
-def failure(function: str, status: int) -> StatusError:
-    return StatusError(f"{function} returned {library().cublasLtGetStatusName(status).decode()}")
+def failure(function: str, status: int) -> OnnxGpuError:
+    return _FAILURES.get(status, StatusError)(f"{function} returned {library().cublasLtGetStatusName(status).decode()}")
 
 
 def create_handle() -> int:

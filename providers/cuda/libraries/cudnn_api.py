@@ -8,7 +8,8 @@ from enum import IntEnum
 from typing import Any
 
 from onnx_gpu.device.libraries import load_library
-from onnx_gpu.providers.cuda.libraries.native import Owned, StatusError, declare
+from onnx_gpu.errors import OnnxGpuError, OutOfMemory
+from onnx_gpu.providers.cuda.libraries.native import Owned, StatusError, Unsupported, declare
 
 
 class DataType(IntEnum):
@@ -171,6 +172,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cudnnBackendExecute": (c_int, c_void_p, c_void_p, c_void_p),
 }
 
+_REFUSALS = range(2000, 4000)  # the statuses under BAD_PARAM and NOT_SUPPORTED
+_ALLOCATION_FAILURES = (4003, 4004)
+
 
 @functools.cache
 def library() -> ctypes.CDLL:
@@ -183,12 +187,13 @@ def call(function: str, *arguments: object) -> None:
         raise _failure(function, status)
 
 
-def _failure(function: str, status: int) -> StatusError:
+def _failure(function: str, status: int) -> OnnxGpuError:
     detail = ctypes.create_string_buffer(512)
     library().cudnnGetLastErrorString(detail, len(detail))
     cause = detail.value.decode(errors="replace").strip().partition("\n")[0]
     name = library().cudnnGetErrorString(status).decode()
-    return StatusError(f"{function} returned {name}" + (f" ({cause})" if cause else ""))
+    kind = OutOfMemory if status in _ALLOCATION_FAILURES else Unsupported if status in _REFUSALS else StatusError
+    return kind(f"{function} returned {name}" + (f" ({cause})" if cause else ""))
 
 
 def create_handle() -> int:

@@ -15,7 +15,7 @@ from onnx_gpu.providers.cuda.libraries.cudnn_api import (
     NumericalNote,
 )
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
-from onnx_gpu.providers.cuda.libraries.native import StatusError
+from onnx_gpu.providers.cuda.libraries.native import StatusError, Unsupported
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, LibraryRefusal
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32
 
@@ -46,12 +46,17 @@ def choose_engine(problem: ConvProblem, graph: Descriptor, handles: LibraryHandl
     neighbourhood, handle = _neighbourhood(problem, handles.device), handles.cudnn()
     if (choice := _choices.get(neighbourhood)) and (engine := _try_choice(choice, problem, graph, handle)):
         return engine
-    offered = 0
+    offered, failures = 0, []
     for config in _ranked_configs(graph):
         offered += 1
-        if engine := _try_config(config, None, problem, handle):
-            _remember(neighbourhood, config)
-            return engine
+        try:
+            if engine := _try_config(config, None, problem, handle):
+                _remember(neighbourhood, config)
+                return engine
+        except StatusError as error:
+            failures.append(error.reason)
+    if failures:  # which may pass, unlike a refusal
+        raise StatusError(failures[0])
     if offered:
         raise LibraryRefusal(
             f"none of its {offered} engine configurations is precompiled, deterministic, precise enough "
@@ -80,7 +85,7 @@ def _try_config(config: Descriptor, engine: Descriptor | None, problem: ConvProb
         if not _is_acceptable(engine or _engine_of(config), problem):
             return None
         (workspace_bytes,) = build_execution_plan(config, handle).read(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
-    except StatusError:  # the heuristics also rank engines that turn out not to support the graph
+    except Unsupported:  # the heuristics also rank engines that turn out not to support the graph
         return None
     return Engine(config, workspace_bytes) if workspace_bytes <= _workspace_limit(problem) else None
 
@@ -135,9 +140,9 @@ def _try_choice(choice: _Choice, problem: ConvProblem, graph: Descriptor, handle
         config = Descriptor(
             Kind.ENGINECFG, {Attribute.ENGINECFG_ENGINE: engine, Attribute.ENGINECFG_KNOB_CHOICES: knobs}
         )
+        return _try_config(config, engine, problem, handle)
     except StatusError:
         return None
-    return _try_config(config, engine, problem, handle)
 
 
 @remembered

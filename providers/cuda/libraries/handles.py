@@ -33,7 +33,7 @@ class LibraryHandles:
             handle = idle.pop()
         except IndexError:
             with self.device.current():
-                handle = create()
+                handle = self.device.making_room(create)
         weakref.finalize(self, idle.append, handle).atexit = False
         self._held[create] = handle
         return handle

@@ -39,8 +39,10 @@ class Case(Generic[Problem]):
         stream = Stream(device_id)
         try:
             issue(stream)
-        finally:
             stream.synchronize()
+        except BaseException:
+            stream._drain()
+            raise
         # The tolerance is for engines that work through an FFT or Winograd transform.
         wrong = np.count_nonzero(~np.isclose(tensors[self.output_name].numpy(), self.expected, rtol=0, atol=0.05))
         if wrong:

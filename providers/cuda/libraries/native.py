@@ -5,11 +5,17 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from onnx_gpu.device import health
+from onnx_gpu.device.libraries import MissingLibrary
 from onnx_gpu.errors import EPFail
 
 
 class StatusError(EPFail):
-    """A library function returned a status other than success."""
+    """A library function returned a status other than success, and other than a lack of memory."""
+
+
+class Unsupported(StatusError):
+    """The status says that the library does not take these arguments, so it never will."""
 
 
 class Owned:
@@ -19,7 +25,7 @@ class Owned:
     _destroy: Callable[[int], int]
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.ptr and not is_finalizing():
+        if self.ptr and not is_finalizing() and not health.is_forked():
             self._destroy(self.ptr)
 
 
@@ -29,6 +35,6 @@ def declare(library: ctypes.CDLL, signatures: Mapping[str, tuple[Any, ...]]) -> 
         try:
             function = getattr(library, name)
         except AttributeError as error:
-            raise EPFail(f"{library._name} is too old: it has no {name}") from error
+            raise MissingLibrary(f"{library._name} is too old: it has no {name}") from error
         function.restype, function.argtypes = result, parameters
     return library

@@ -4,10 +4,12 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from onnx_gpu.device.device import Device
-from onnx_gpu.errors import EPFail
+from onnx_gpu.device.device import ChargedTo, Device
+from onnx_gpu.device.libraries import MissingLibrary
+from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
 from onnx_gpu.providers.cuda.libraries.caches import remembered
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
+from onnx_gpu.providers.cuda.libraries.native import Unsupported
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, GemmProblem, LibraryRefusal
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT32
 
@@ -15,6 +17,9 @@ Problem = TypeVar("Problem", GemmProblem, ConvProblem)
 Plan = TypeVar("Plan")
 
 AMPERE = 80  # the first architecture with bfloat16 and TF32
+
+# Any other failure may pass, so it is never remembered.
+_LASTING_REFUSALS = LibraryRefusal, MissingLibrary, Unsupported
 
 
 class Planner(Generic[Problem, Plan]):
@@ -35,10 +40,23 @@ class Planner(Generic[Problem, Plan]):
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         # Refusals are kept as text: an exception would keep the frames of its first caller alive.
-        outcome = self._cached_plan_or_refusal(problem, device)
+        try:
+            outcome = self._cached_plan_or_refusal(problem, device)
+        except (EPFail, OutOfMemory) as error:
+            outcome = self._second_try(problem, device, error)
         if isinstance(outcome, str):
             raise LibraryRefusal(outcome)
         return outcome
+
+    def _second_try(self, problem: Problem, device: Device, first_error: OnnxGpuError) -> Plan | str:
+        """With all the memory that can be spared, since the libraries report a lack of it under many statuses."""
+        device.raise_if_poisoned(first_error)
+        device.arena._relieve()
+        try:
+            return self._cached_plan_or_refusal(problem, device)
+        except EPFail as error:
+            device.raise_if_poisoned(error)
+            return f"{self._library_name} failed twice: {error.reason}"
 
     def _plan_or_refusal(self, problem: Problem, device: Device) -> Plan | str:
         with self._lock, device.current():
@@ -49,14 +67,15 @@ class Planner(Generic[Problem, Plan]):
                 return handles
             try:
                 return self._make_plan(_fitted_to(device, problem), handles)
-            except (LibraryRefusal, EPFail) as error:
+            except _LASTING_REFUSALS as error:
                 return f"{self._library_name} has no plan for this problem: {_cause(error)}"
 
     def _open(self, device: Device) -> LibraryHandles | str:
         handles = LibraryHandles(device)
         try:
-            self._check_known_answer(handles)
-        except (LibraryRefusal, EPFail) as error:
+            with ChargedTo(None):  # it is made for the process, whichever session comes first
+                self._check_known_answer(handles)
+        except _LASTING_REFUSALS as error:
             return f"{self._library_name} cannot be used on {device.properties.name}: {_cause(error)}"
         return handles
 

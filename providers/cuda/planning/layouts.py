@@ -66,13 +66,20 @@ class Layouts:
         needs = self._needs(sizes)
         layout = self._roomy_enough(needs) or self._grown(sizes, needs)
         if layout is None:
-            needs = self._padded(sizes, needs)
-            layout = self._by_room.get(needs)
-        if layout is None:
-            slab = self._plan.slab_planner.lay_out(needs.nbytes)
-            layout = self._by_room[needs] = Layout(needs, slab, self._calls.bind(needs.library_sizes))
+            layout = self._with_room(self._padded(sizes, needs))
         self._first_sizes, self._latest = self._first_sizes or sizes, (sizes, layout)
         self._shape_count += 1
+        return layout
+
+    def exact(self, sizes: Sequence[int]) -> Layout:
+        """For when memory is short."""
+        return self._with_room(self._needs(sizes))
+
+    def _with_room(self, room: Needs) -> Layout:
+        layout = self._by_room.get(room)
+        if layout is None:
+            slab = self._plan.slab_planner.lay_out(room.nbytes)
+            layout = self._by_room[room] = Layout(room, slab, self._calls.bind(room.library_sizes))
         return layout
 
     def _needs(self, sizes: Sequence[int]) -> Needs:

@@ -15,6 +15,7 @@ from onnx_gpu.device import driver
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.stream import Work
 from onnx_gpu.device.transfer import host_bytes
+from onnx_gpu.errors import OutOfMemory
 from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS
 from onnx_gpu.providers.cuda.running.executable import Executable
 from onnx_gpu.providers.cuda.running.resources import Resources
@@ -39,14 +40,21 @@ class DirectRun:
 
     def __call__(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         resources, runner = self._resources, self._runner
-        resources.unchecked.raise_finished_faults()
         with resources.device.current():
-            executable = runner.plans.executable_for(runner.facts_of_arrays(arrays))
-            self._statistics.latest_activity = {runner: executable.binding}
+            resources.unchecked.raise_finished_faults()
+            facts = runner.facts_of_arrays(arrays)
+            executable = runner.plans.executable_for(facts)
             layout = executable.staging(self._on_device, self._destinations)
             state = resources.take_state()
             try:
-                state.begin(state.stream, executable.binding.layout.slab_bytes, layout.nbytes)
+                try:
+                    state.begin(state.stream, executable.binding.layout.slab_bytes, layout.nbytes)
+                except OutOfMemory:
+                    state.drop_memory()
+                    executable = runner.plans.exact_executable_for(facts)
+                    layout = executable.staging(self._on_device, self._destinations)
+                    state.begin(state.stream, executable.binding.layout.slab_bytes, layout.nbytes, is_exact=True)
+                self._statistics.latest_activity = {None: executable.binding}
                 staged = state.staged.get(layout) or state.staged_for(
                     layout,
                     layout.pinned_bytes,

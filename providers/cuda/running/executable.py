@@ -67,8 +67,9 @@ class Submitter:
     def _capture(self, launches: launch.Launches, state: RunState) -> launch.Graph | None:
         try:
             # On the state's own stream whichever the run uses: a caller's may be the default one, which cannot capture.
-            graph = launch.Graph(launches, state.stream)
+            graph = self._resources.device.making_room(lambda: launch.Graph(launches, state.stream))
         except (EPFail, OutOfMemory) as error:
+            self._resources.device.raise_if_poisoned(error)
             self._captures = False
             message = f"a CUDA graph could not be captured, so its kernels are launched one by one: {error.reason}"
             self._statistics.fallbacks.append(message)

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu.graph.structure import constant_of
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
+from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.host_knowledge import MOST_HOST_ELEMENTS
 from onnx_gpu.providers.cuda.planning.operations import reads_only_shape
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
@@ -35,11 +37,11 @@ class _Given(NamedTuple):
 class HostFormulaRunner:
     def __init__(self, on_device: SegmentRunner) -> None:
         self.inputs, self.outputs = on_device.segment.inputs, on_device.segment.outputs
-        (self._operation,) = on_device.segment.operations
+        (operation,) = on_device.segment.operations
         self._on_device = on_device
         self._destinations: tuple[Destination, ...] = tuple("device" for _ in self.outputs)
-        self._reads_only_shape = reads_only_shape(self._operation.node)
-        self._results_for = functools.lru_cache(_REMEMBERED_RESULTS)(self._evaluate)
+        self._reads_only_shape = reads_only_shape(operation.node)
+        self._results_for = functools.lru_cache(_REMEMBERED_RESULTS)(_Formula(operation, self.inputs).evaluate)
 
     def run(self, inputs: Sequence[AnyTensor], run: Run) -> Sequence[AnyTensor]:
         results = None
@@ -49,8 +51,15 @@ class HostFormulaRunner:
             results = self._results_for(*(_Given(tensor.shape, run.on_host(tensor).tobytes()) for tensor in inputs))
         return self._on_device.run(inputs, self._destinations, run) if results is None else results
 
-    def _evaluate(self, *given: _Given) -> tuple[NDArray[Any], ...] | None:
-        operation, guards = self._operation, Guards()
+
+class _Formula(NamedTuple):
+    """Apart from the runner, whose cache would otherwise refer back to it, and keep a closed session's memory."""
+
+    operation: Operation
+    inputs: Sequence[ir.Value]
+
+    def evaluate(self, *given: _Given) -> tuple[NDArray[Any], ...] | None:
+        operation, guards = self.operation, Guards()
         tensors = {
             value: _tensor(each, type_of(value).leaf_dtype) for value, each in zip(self.inputs, given, strict=True)
         }

@@ -20,6 +20,7 @@ from onnx_gpu.stopping import StopCheck, ctrl_c_deferred
 class CudaPart:
     def __init__(self, part: Part, resources: Resources) -> None:
         self._part, self._resources = part, resources
+        self.budget = resources.budget
         self._weights, self._statistics = WeightStore(resources), Statistics()
         self._programs = ProgramBuilder(part, resources, self._weights, self._statistics)
 
@@ -37,9 +38,9 @@ class CudaPart:
         self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext, check_stop: StopCheck | None
     ) -> list[Any]:
         resources, programs = self._resources, self._programs
-        resources.unchecked.raise_finished_faults()
         for_host = {value for value, stays in zip(self._part.outputs, on_device, strict=True) if not stays}
         with resources.device.current():
+            resources.unchecked.raise_finished_faults()
             state = resources.take_state()
             try:
                 stream = context.stream or state.stream

@@ -1,10 +1,7 @@
 """Finds a segment's executable for a run's inputs: seen before, bound from a plan whose guards hold, or lowered."""
 
-import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import onnx_ir as ir
 
@@ -17,6 +14,7 @@ from onnx_gpu.providers.cuda.planning.library_steps import LibraryUse
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts, Signature, SizeHistory
+from onnx_gpu.providers.cuda.running.collector import collection_paused
 from onnx_gpu.providers.cuda.running.executable import Executable
 from onnx_gpu.providers.cuda.running.loaded_plan import LoadedPlan
 from onnx_gpu.providers.cuda.running.resources import Resources
@@ -49,12 +47,19 @@ class PlanCache:
         if found := self._look_up(facts):
             return found
         with self._making:
-            found = self._look_up(facts) or self._make(Signature(self._segment.inputs, facts))
-            with self._looking_up:
-                self._executables[facts] = found
-                if len(self._executables) > _MAX_EXECUTABLES:
-                    self._executables.popitem(last=False)
-        return found
+            return self._look_up(facts) or self._keep(facts, self._make(Signature(self._segment.inputs, facts)))
+
+    def exact_executable_for(self, facts: InputFacts) -> Executable:
+        """One whose slab has no room to spare. It serves these inputs from now on."""
+        with self._making:
+            return self._keep(facts, self._make(Signature(self._segment.inputs, facts), is_exact=True))
+
+    def _keep(self, facts: InputFacts, executable: Executable) -> Executable:
+        with self._looking_up:
+            self._executables[facts] = executable
+            if len(self._executables) > _MAX_EXECUTABLES:
+                self._executables.popitem(last=False)
+        return executable
 
     def _look_up(self, facts: InputFacts) -> Executable | None:
         with self._looking_up:
@@ -62,12 +67,14 @@ class PlanCache:
                 self._executables.move_to_end(facts)
             return found
 
-    def _make(self, signature: Signature) -> Executable:
+    def _make(self, signature: Signature, is_exact: bool = False) -> Executable:
         while True:
             plan = next((plan for plan in reversed(self._plans) if plan.serves(signature)), None)
             try:
                 loaded = self._plans[plan] if plan else self._load(self._lower(signature), signature)
                 binding = Binding(loaded.binder, signature)
+                if is_exact:
+                    binding.layout = loaded.binder.layouts.exact(signature.sizes)
             except CallsRefused as refused:
                 if plan:
                     del self._plans[plan]
@@ -91,7 +98,8 @@ class PlanCache:
         self._statistics.lowerings += 1
         architecture = self._resources.device.properties.architecture
         builder = Builder(Guards(), architecture, self._resources.options.use_tf32, self._library_use)
-        with _collection_paused():
+        # Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time.
+        with collection_paused():
             return Plan(self._segment, signature, self._history, builder)
 
     def _use_libraries_less(self, refused: CallsRefused) -> None:
@@ -105,15 +113,3 @@ class PlanCache:
             messages[call.library] = message
         for library, message in messages.items():
             self._resources.warn_once(library, f"{message}. session.explain() lists every such node.")
-
-
-@contextmanager
-def _collection_paused() -> Iterator[None]:
-    """Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

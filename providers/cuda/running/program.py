@@ -35,8 +35,9 @@ class Program:
         self._constants = constants
         last_user = {value: step for step in steps for value in (*step.inputs, *step.outputs)}
         self._steps: dict[_Step, list[ir.Value]] = {step: [] for step in steps}  # and what each is the last to use
+        outputs = set(part.outputs)
         for value, step in last_user.items():
-            if value is not None and value not in part.outputs and constant_of(value) is None:
+            if value is not None and value not in outputs and constant_of(value) is None:
                 self._steps[step].append(value)
         # Only a segment after which nothing is read may write to the caller's tensors, since they may be inputs too.
         last = steps[-1] if steps else None

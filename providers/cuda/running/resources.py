@@ -17,15 +17,16 @@ class Resources:
         self.options = options
         self.device = get_device(options.device_id)
         self.unchecked = WorkQueue()  # runs that nobody waited for
-        self._budget = Budget(options.gpu_mem_limit)
+        self.budget = Budget(options.gpu_mem_limit)
         self._idle: list[RunState] = []
         self._turns: SimpleQueue[None] = SimpleQueue()  # as a semaphore, at a tenth of the cost
         for _ in range(_MAX_CONCURRENT_RUNS):
             self._turns.put(None)
         self._warned: set[str] = set()
+        self.device.arena._add_hoarder(self)
 
     def allocate(self, nbytes: int) -> Block:
-        return self.device.allocate(nbytes, self._budget)
+        return self.device.allocate(nbytes, self.budget)
 
     def take_state(self) -> RunState:
         """The state used last, if it is free, since that one has the graphs. It must be given back."""
@@ -35,7 +36,7 @@ class Resources:
         except IndexError:
             pass
         try:
-            return RunState(self.device, self._budget)
+            return RunState(self.device, self.budget)
         except BaseException:
             self._turns.put(None)
             raise
@@ -43,6 +44,10 @@ class Resources:
     def give_back(self, state: RunState) -> None:
         self._idle.append(state)
         self._turns.put(None)
+
+    def drop_idle_memory(self) -> None:
+        """Their slabs go back once the runs that they have queued have finished."""
+        self._idle.clear()
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -11,7 +11,7 @@ from onnx_gpu.device import transfer
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.stream import Stream, Work
 from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.errors import OnnxGpuError
+from onnx_gpu.errors import OnnxGpuError, OutOfMemory
 from onnx_gpu.profiling import Profiler
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.resources import Resources
@@ -45,7 +45,12 @@ class Run:
         self.activity: dict[object, Binding | dict[str, Any]] = {}
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor:
-        block = self.resources.allocate(math.prod(shape) * dtype.itemsize)
+        nbytes = math.prod(shape) * dtype.itemsize
+        try:
+            block = self.resources.allocate(nbytes)
+        except OutOfMemory:
+            self.state.drop_memory()  # it holds nothing between segments
+            block = self.resources.allocate(nbytes)
         return DeviceTensor._over(block, shape, dtype, self.resources.device.id)
 
     def on_device(self, tensor: AnyTensor) -> DeviceTensor:

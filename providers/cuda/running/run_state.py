@@ -46,12 +46,11 @@ class RunState:
         self._queued: deque[tuple[Work, int]] = deque()
         self._queued_bytes = 0
 
-    def begin(self, stream: Stream, slab_bytes: int, staging_bytes: int) -> None:
+    def begin(self, stream: Stream, slab_bytes: int, staging_bytes: int, is_exact: bool = False) -> None:
         """Make room for a run, and order it after the last one, which may have been on another stream."""
         while self._queued and (self._is_far_ahead() or self._queued[0][0].event.done):
-            work, nbytes = self._queued.popleft()
-            work.finish()
-            self._queued_bytes -= nbytes
+            self._queued[0][0].finish()
+            self._queued_bytes -= self._queued.popleft()[1]
         if self._queued:
             self._queued[-1][0].order_before(stream)
         if slab_bytes > self.slab.nbytes:
@@ -59,7 +58,13 @@ class RunState:
             self.slab = self._replacement(held, slab_bytes)
         if staging_bytes > self.staging.nbytes:
             held, self.staging = self.staging.nbytes, Block(0, 0)
-            self.staging = self._replacement(held, staging_bytes + self._spare_staging_bytes)
+            self.staging = self._replacement(held, staging_bytes + (0 if is_exact else self._spare_staging_bytes))
+
+    def drop_memory(self) -> None:
+        """The blocks are sized for the largest run so far, which may be far more than this one needs."""
+        self._submissions.clear()
+        self.staged.clear()
+        self.slab = self.staging = Block(0, 0)
 
     def end(self, work: Work, pinned_bytes: int) -> None:
         self.slab.mark_used(work)

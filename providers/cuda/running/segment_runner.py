@@ -12,14 +12,14 @@ from onnx_gpu.device.arena import Block
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.device.transfer import host_bytes
-from onnx_gpu.errors import OnnxGpuError
+from onnx_gpu.errors import OnnxGpuError, OutOfMemory
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts
 from onnx_gpu.providers.cuda.running.device_outputs import allocate_outputs
-from onnx_gpu.providers.cuda.running.executable import Submitter
+from onnx_gpu.providers.cuda.running.executable import Executable, Submitter
 from onnx_gpu.providers.cuda.running.plan_cache import PlanCache
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
@@ -59,20 +59,18 @@ class SegmentRunner:
         # Kernels take their outputs to be aligned. For any other target, the executor copies the result.
         aligned = {at: each for at, each in targets.items() if each.ptr % WIDEST_ACCESS == 0} if targets else {}
         facts = self._facts(inputs, on_device, aligned, stream)
-        executable = self.plans.executable_for(facts)
-        binding = run.activity[self] = executable.binding
-        plan, layout = binding.plan, executable.staging(on_device, destinations)
-
-        read = {
-            buffer: each for buffer, each, is_on in zip(plan.inputs, inputs, on_device, strict=True) if buffer and is_on
-        }
-        sources = [inputs[position]._block for position, _ in facts[3]]
-        for position, target in (targets or {}).items():
-            check_target_shape(self.outputs[position].name, target, binding.output_shapes[position])
-        written = self._claim_targets(binding, aligned, read, run) if aligned else {}
-        fresh = [at for at in plan.stored_outputs if destinations[at] == "device" and at not in written]
-        written |= allocate_outputs(binding, fresh, sum(on_device), self._resources)
-        state.begin(stream, binding.layout.slab_bytes, layout.nbytes)
+        try:
+            executable = self.plans.executable_for(facts)
+            memory = self._claim_memory(executable, inputs, on_device, destinations, targets, aligned, run)
+        except OutOfMemory:
+            memory = None  # tried again only once the error has gone, since its frames hold what was claimed
+        if memory is None:
+            state.drop_memory()
+            executable = self.plans.exact_executable_for(facts)
+            memory = self._claim_memory(executable, inputs, on_device, destinations, targets, aligned, run, True)
+        layout, read, written = memory
+        binding = run.activity[id(self)] = executable.binding
+        plan = binding.plan
 
         external = {buffer: state.staging.address + offset for buffer, offset in layout.offsets.items()}
         external |= {buffer: tensor.ptr for buffer, tensor in read.items()}
@@ -81,6 +79,7 @@ class SegmentRunner:
         pinned_bytes = host_bytes(pinned)
         _fill(pinned_bytes, binding, layout, inputs, external)
 
+        sources = [inputs[position]._block for position, _ in facts[3]]
         sources += [tensor._block for tensor in read.values()]
         run.order_after_writers(sources)
         read_fault = None
@@ -107,6 +106,31 @@ class SegmentRunner:
             written[position] if position in written else _host_output(binding, position, layout, pinned_bytes)
             for position in range(len(plan.outputs))
         ]
+
+    def _claim_memory(
+        self,
+        executable: Executable,
+        inputs: Sequence[Any],
+        on_device: tuple[bool, ...],
+        destinations: tuple[Destination, ...],
+        targets: Mapping[int, DeviceTensor] | None,
+        aligned: Mapping[int, DeviceTensor],
+        run: Run,
+        is_exact: bool = False,
+    ) -> tuple[StagingLayout, dict[Buffer, DeviceTensor], dict[int, DeviceTensor]]:
+        """The staging layout, and the device tensors that are to be read and written. Nothing is written yet."""
+        binding = executable.binding
+        plan, layout = binding.plan, executable.staging(on_device, destinations)
+        read = {
+            buffer: each for buffer, each, is_on in zip(plan.inputs, inputs, on_device, strict=True) if buffer and is_on
+        }
+        for position, target in (targets or {}).items():
+            check_target_shape(self.outputs[position].name, target, binding.output_shapes[position])
+        written = self._claim_targets(binding, aligned, read, run) if aligned else {}
+        fresh = [at for at in plan.stored_outputs if destinations[at] == "device" and at not in written]
+        written |= allocate_outputs(binding, fresh, sum(on_device), self._resources)
+        run.state.begin(run.stream, binding.layout.slab_bytes, layout.nbytes, is_exact)
+        return layout, read, written
 
     def _facts(
         self, inputs: Sequence[Any], on_device: Sequence[bool], targets: Mapping[int, DeviceTensor], stream: Stream

@@ -16,4 +16,5 @@ class Statistics:
     captures: int = 0
     kernels: set[KernelSource] = field(default_factory=set)
     fallbacks: list[str] = field(default_factory=list)
+    # No key may lead back here: a cycle would keep the session's memory until the collector came.
     latest_activity: dict[object, Binding | dict[str, Any]] = field(default_factory=dict)

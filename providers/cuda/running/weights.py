@@ -47,9 +47,9 @@ class WeightStore:
         sizes = (align(example_of(weight.nbytes)) for weight in weights)
         *offsets, total = itertools.accumulate(sizes, initial=0)
         block, stream = self._resources.allocate(total), Stream(self._resources.device.id)
-        try:
-            places = zip(offsets, weights, strict=True)
-            transfer.upload_all(((block.address + at, weight.host_array()) for at, weight in places), stream)
-        finally:
-            stream.synchronize()
+        places = zip(offsets, weights, strict=True)
+        work = transfer.upload_all(((block.address + at, weight.host_array()) for at, weight in places), stream)
+        block.mark_used(work)
+        work.wait()
+        block.last_uses.clear()  # or the stream would live as long as the weights
         return [(block, offset) for offset in offsets]

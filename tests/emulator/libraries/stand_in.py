@@ -42,6 +42,7 @@ class StandIn:
     def __init__(self, library: ctypes.CDLL, gpu: Gpu) -> None:
         self.library = library
         self.gpu = gpu
+        self.injected_status: Callable[[str], int] = lambda name: 0
         self._handles: set[int] = set()
 
     def real(self, name: str, *parameters: Any) -> Any:
@@ -53,6 +54,8 @@ class StandIn:
     def replace(self, name: str, method: Callable[..., int | None], *parameters: Any) -> None:
         def guarded(*arguments: Any) -> int:
             try:
+                if status := self.injected_status(name):
+                    return status
                 return method(*[argument or 0 for argument in arguments]) or 0  # ctypes gives None for NULL
             except Exception as fault:  # ctypes would print it, and return an arbitrary status
                 self.gpu.report_fault(fault)
