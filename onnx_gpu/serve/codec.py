@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,13 +18,15 @@ from onnx_gpu.serve.tensors import Array
 _MOST_AXES = 32
 _LONGEST_CACHED_HEADER = 4096
 _CACHED_HEADERS = 256
+# An id differs each time, so where it comes first, as in tritonclient's JSON, it is kept out of the cache's key.
+_LEADING_ID = re.compile(rb'\{"id": ?"([\w .:/-]*)",(?= ?")')
 _UNSUPPORTED_PARAMETERS = frozenset({"shared_memory_region", "classification"})
 
 
 class _BinaryInput(NamedTuple):
     spec: TensorSpec
     shape: tuple[int, ...]
-    start: int  # in the body
+    start: int  # after the JSON
     end: int
 
 
@@ -34,7 +37,7 @@ class Header:
     request_id: str | None
     json_inputs: dict[str, Array]
     binary_inputs: list[_BinaryInput]
-    body_length: int
+    binary_length: int
     output_names: tuple[str, ...]
     binary_outputs: tuple[bool, ...]
     rows: int  # 1 where the model has no batch axis
@@ -50,40 +53,46 @@ class Codec:
         self._parse_cached = functools.lru_cache(_CACHED_HEADERS)(self._parse_header)
         self._binary_answer_header = functools.lru_cache(_CACHED_HEADERS)(self._write_binary_answer_header)
 
-    def decode(self, body: bytes, json_length: int | None) -> tuple[Header, dict[str, Array]]:
+    def decode(self, body: bytes, json_length: int | None) -> tuple[Header, dict[str, Array], str | None]:
+        """The header, the feed and the request's id."""
+        request_id = None
         if json_length is None or json_length == len(body):
-            header = self._parse_header(body)
+            header, json_length = self._parse_header(body), len(body)
         elif json_length > len(body):
             raise malformed(f"Inference-Header-Content-Length is {json_length}, but the body has {len(body)} bytes")
-        elif json_length <= _LONGEST_CACHED_HEADER:
-            header = self._parse_cached(body[:json_length])
-        else:
+        elif json_length > _LONGEST_CACHED_HEADER:
             header = self._parse_header(body[:json_length])
-        if header.body_length != len(body):
-            raise _wrong_length(header, len(body))
+        elif leading := _LEADING_ID.match(body, 0, json_length):
+            header, request_id = self._parse_cached(b"{" + body[leading.end() : json_length]), leading[1].decode()
+        else:
+            header = self._parse_cached(body[:json_length])
+        if json_length + header.binary_length != len(body):
+            raise _wrong_length(header, len(body) - json_length)
         feed = header.json_inputs.copy()
         for spec, shape, start, end in header.binary_inputs:
-            try:
-                feed[spec.name] = tensors.from_binary(body[start:end], spec, shape)  # the copy aligns it
+            try:  # from a copy, which is aligned
+                feed[spec.name] = tensors.from_binary(body[json_length + start : json_length + end], spec, shape)
             except ValueError as error:
                 raise malformed(f"input {spec.name!r}: {error}") from None
-        return header, feed
+        return header, feed, request_id if header.request_id is None else header.request_id
 
-    def encode(self, header: Header, results: Sequence[Array]) -> tuple[bytes, int | None]:
+    def encode(self, header: Header, results: Sequence[Array], request_id: str | None) -> tuple[bytes, int | None]:
         """The body, and the length of its JSON if binary data follows that."""
-        if header.request_id is None and False not in header.binary_outputs:
-            parts, layout = [b""], []
-            for array in results:
-                if array is None:
-                    break
-                parts.append(raw := tensors.to_binary(array))
-                layout.append((array.shape, len(raw)))
-            else:
-                parts[0] = self._binary_answer_header(header.output_names, tuple(layout))
-                return b"".join(parts), len(parts[0])
-        return self._encode_any(header, results)
+        if False in header.binary_outputs:
+            return self._encode_any(header, results, request_id)
+        parts, layout = [b""], []
+        for array in results:
+            if array is None:
+                return self._encode_any(header, results, request_id)
+            parts.append(raw := tensors.to_binary(array))
+            layout.append((array.shape, len(raw)))
+        text = self._binary_answer_header(header.output_names, tuple(layout))
+        parts[0] = text if request_id is None else b'{"id":%b,%b' % (orjson.dumps(request_id), text[1:])
+        return b"".join(parts), len(parts[0])
 
-    def _encode_any(self, header: Header, results: Sequence[Array | None]) -> tuple[bytes, int | None]:
+    def _encode_any(
+        self, header: Header, results: Sequence[Array | None], request_id: str | None
+    ) -> tuple[bytes, int | None]:
         outputs, parts, has_lists = [], [], False
         for name, is_binary, array in zip(header.output_names, header.binary_outputs, results, strict=True):
             if array is None:  # an optional output without a value
@@ -99,8 +108,8 @@ class Codec:
             has_lists |= isinstance(data, list)
             outputs.append(self._describe(name, array.shape, data=data))
         answer: dict[str, Any] = {**self._identity, "outputs": outputs}
-        if header.request_id is not None:
-            answer["id"] = header.request_id
+        if request_id is not None:
+            answer["id"] = request_id
         if has_lists:  # orjson would write null for NaN and the infinities
             text = json.dumps(answer, separators=(",", ":"), default=lambda array: array.tolist()).encode()
         else:
@@ -124,7 +133,7 @@ class Codec:
         request_id = request.get("id")
         if request_id is not None and not _is_text(request_id):
             raise malformed(f"id must be a string, not {quoted(request_id)}")
-        json_inputs, binary_inputs, shapes, end = {}, [], {}, len(text)
+        json_inputs, binary_inputs, shapes, end = {}, [], {}, 0
         for entry in _entries(request, "inputs"):
             spec = _find(self._signature.inputs, entry, "input")
             if spec.name in shapes:
@@ -265,4 +274,4 @@ def _wrong_length(header: Header, length: int) -> Refusal:
     for spec, _, start, end in header.binary_inputs:
         if end > length:
             return malformed(f"input {spec.name!r}: the body ends after {length - start} of its {end - start} bytes")
-    return malformed(f"the body has {length - header.body_length} bytes that belong to no input")
+    return malformed(f"the body has {length - header.binary_length} bytes that belong to no input")

@@ -54,15 +54,15 @@ class InferRoute:
             exchange.receive = receive
             while True:
                 if len(body) > _MOST_BYTES_ON_THE_LOOP:
-                    header, feed = await loop.run_in_executor(None, model.codec.decode, body, json_length)
+                    header, feed, request_id = await loop.run_in_executor(None, model.codec.decode, body, json_length)
                 else:
-                    header, feed = model.codec.decode(body, json_length)
+                    header, feed, request_id = model.codec.decode(body, json_length)
                 if model.queue.put(job := Job(header, feed, loop.create_future())):
                     break
                 model = self._repository.find(name, version)  # it was reloaded in the meantime
                 statistics = model.statistics
             del body
-            body, json_length = await _encoded_results(model, job)
+            body, json_length = await _encoded_results(model, job, request_id)
         except Refusal as error:
             refusal = Refusal(error.status, error.message)  # without the traceback, which holds the body
         except asyncio.CancelledError as cancellation:
@@ -88,7 +88,7 @@ class InferRoute:
         await send({"type": "http.response.body", "body": body})
 
 
-async def _encoded_results(model: ServedModel, job: Job) -> tuple[bytes, int | None]:
+async def _encoded_results(model: ServedModel, job: Job, request_id: str | None) -> tuple[bytes, int | None]:
     try:
         results = await job.answer
     except asyncio.CancelledError:
@@ -98,5 +98,5 @@ async def _encoded_results(model: ServedModel, job: Job) -> tuple[bytes, int | N
         raise Refusal(results.status, results.message)  # a copy, or its traceback and the job would form a cycle
     for array in results:
         if array is not None and array.nbytes > _MOST_BYTES_ON_THE_LOOP:
-            return await asyncio.to_thread(model.codec.encode, job.header, results)
-    return model.codec.encode(job.header, results)
+            return await asyncio.to_thread(model.codec.encode, job.header, results, request_id)
+    return model.codec.encode(job.header, results, request_id)

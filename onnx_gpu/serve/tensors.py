@@ -14,7 +14,8 @@ from onnx_gpu.serve.signature import TensorSpec
 Array: TypeAlias = NDArray[Any]
 
 _LENGTH = struct.Struct("<I")
-_JSON_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}  # by numpy's kind; the rest are floats
+# By numpy's kind. The rest are floats.
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
 
 
 def from_binary(raw: bytes, spec: TensorSpec, shape: tuple[int, ...]) -> Array:

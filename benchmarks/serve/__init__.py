@@ -1,0 +1,1 @@
+"""Measures `onnx-gpu serve` on loopback."""

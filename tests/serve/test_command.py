@@ -1,0 +1,178 @@
+"""`onnx-gpu serve`: its flags, and real processes on loopback."""
+
+import inspect
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+import typer
+
+from benchmarks.processes import REPOSITORY
+from benchmarks.serve.server_process import running
+from onnx_gpu.cli import main as command_line
+from onnx_gpu.cli.serve import serve
+from onnx_gpu.serve import process
+from onnx_gpu.serve.settings import ServerSettings
+from tests.serve.support import PATIENCE, counter, data_of, json_request, scale, store
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals")
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """Runs the command up to where it would listen. Gives what it would have served, or its complaint."""
+
+    def call(*arguments):
+        served = []
+        monkeypatch.setattr(process, "serve_until_signalled", lambda *given: served.extend(given))
+        monkeypatch.setattr(sys, "argv", ["onnx-gpu", "serve", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            command_line.main()
+        return capsys.readouterr().err if exit_.value.code else served
+
+    return call
+
+
+def server_for(root, *flags):
+    return running("onnx_gpu", "serve", root, "--port", 0, "--provider", "cpu", *flags)
+
+
+def client_of(server):
+    return httpx.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=PATIENCE, trust_env=False)
+
+
+def wait_for_metric(client, pattern):
+    deadline = time.monotonic() + PATIENCE
+    while not re.search(pattern, client.get("/metrics").text):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_the_defaults_are_loopback_and_no_model_control(call):
+    _, settings, host, port = call("a.onnx")
+    assert (settings, host, port, settings.model_control) == (ServerSettings(), "127.0.0.1", 8000, False)
+
+
+def test_the_environment_can_say_everything_and_flags_win(call, monkeypatch):
+    variables = {"MODELS": "a", "HTTP_PORT": "1", "GPUS": "1, 2", "OPTIONS": "use_tf32=0 precision=fp16"}
+    for name, value in (variables | {"TOKEN": "secret\n", "MODEL_CONTROL": "1", "MAX_QUEUE": "5"}).items():
+        monkeypatch.setenv(f"ONNX_GPU_{name}", value)
+    path, settings, _, port = call()
+    options = {"use_tf32": "0", "precision": "fp16"}
+    assert settings == ServerSettings(
+        gpus=(1, 2), cuda_options=options, token="secret", model_control=True, max_queue=5
+    )
+    assert (str(path), port, call("--port", 2)[3]) == ("a", 1, 2)
+    assert "secret" not in repr(settings)
+
+
+def test_the_manual_has_every_flag_and_its_variable():
+    manual = (REPOSITORY / "docs" / "serving.md").read_text()
+    parameters = typer.main.get_command(command_line.app).commands["serve"].params
+    assert len(parameters) == len(inspect.signature(serve).parameters)
+    for parameter in parameters:
+        flag = "PATH" if parameter.name == "path" else parameter.opts[0]
+        assert re.search(rf"\| `{flag}\b.*\| `{parameter.envvar}` \|", manual), flag
+
+
+def test_a_token_file(call, tmp_path):
+    (file := tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")
+    assert call("a", "--token-file", file)[1].token == "secret"
+    file.write_text("\n")
+    assert "the token must be" in call("a", "--token-file", file)
+    assert "cannot read the token" in call("a", "--token-file", tmp_path / "none")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--gpus 0;1", "--gpus takes"),
+        ("--gpus 0,0", "each once"),
+        ("--option device_id=1", "with --gpus"),
+        ("--max-queue 0", "--max-queue must be a positive"),
+        ("--timeout-seconds nan", "--timeout-seconds must be a positive"),
+        ("--max-queue-delay-microseconds 5", "needs --max-batch-size"),
+    ],
+)
+def test_a_wrong_flag_is_explained(call, flags, cause):
+    assert cause in call("a", *flags.split())
+
+
+def test_without_the_extra_it_says_what_to_install():
+    missing = dict.fromkeys(["starlette", "uvicorn", "prometheus_client", "orjson"])
+    program = f"import sys; sys.modules.update({missing}); from onnx_gpu.cli.main import main; main()"
+    result = subprocess.run([sys.executable, "-c", program, "serve", "a"], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and "pip install 'onnx-gpu[serve]'" in result.stderr
+
+
+def test_cuda_without_a_gpu_exits_with_the_cause(tmp_path):
+    arguments = "serve", store(tmp_path, "m", scale()), "--port", 0, "--provider", "cuda"
+    with (
+        pytest.raises(RuntimeError, match=r"error: CUDAExecutionProvider is not available: \w"),
+        running("onnx_gpu", *arguments, variables={"CUDA_VISIBLE_DEVICES": ""}),
+    ):
+        pass
+
+
+def test_a_port_in_use_is_explained():
+    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(Exception, match=r"cannot listen.*in use"):
+        process.bind("127.0.0.1", other.getsockname()[1])
+
+
+@on_linux
+def test_sigterm_finishes_what_was_accepted(tmp_path):
+    """The endless run keeps the others queued until its client leaves, which is after the signal."""
+    with (
+        server_for(store(tmp_path, "m", counter())) as server,
+        client_of(server) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        with socket.create_connection(("127.0.0.1", server.port)) as endless:
+            body = json_request(np.int64(2**62))
+            endless.sendall(f"POST /v2/models/m/infer HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            wait_for_metric(client, r"batch_size_count.* 1\.0")
+            queued = [pool.submit(client.post, "/v2/models/m/infer", content=json_request(n)) for n in range(3)]
+            wait_for_metric(client, r"queue_length.* 3\.0")
+            server.process.send_signal(signal.SIGTERM)
+            with pytest.raises(httpx.TransportError):
+                wait_for_metric(client, "until it stops listening")
+        assert [data_of(each.result()) for each in queued] == [[0], [1], [2]]
+        assert server.process.wait(PATIENCE) == 0
+        assert "Traceback" not in server.log_path.read_text()
+
+
+@on_linux
+def test_reloads_under_load_drop_nothing(tmp_path):
+    store(tmp_path, "m", scale(1), config="max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 1000 }")
+    is_over = threading.Event()
+
+    def ask(server, x):
+        with client_of(server) as client:
+            while not is_over.is_set():
+                response = client.post("/v2/models/m/infer", content=json_request(np.float32([[x]])))
+                assert data_of(response) == [x * int(response.json()["model_version"])]
+
+    with server_for(tmp_path, "--model-control") as server, client_of(server) as client, ThreadPoolExecutor(6) as pool:
+        askers = [pool.submit(ask, server, x) for x in range(1, 7)]
+        try:
+            for version in range(2, 7):
+                wait_for_metric(client, r'status="200".* [1-9]')
+                store(tmp_path, "m", scale(version), version)
+                assert client.post("/v2/repository/models/m/load").status_code == 200
+        finally:
+            is_over.set()
+        assert [each.result() for each in askers] == [None] * 6
+        assert client.get("/v2/models/m").json()["versions"] == ["6"]
+
+
+def test_a_models_text_cannot_act_in_the_log():
+    record = process.logger.makeRecord("a", 20, "", 0, "%s", ("\x1b[2J\nERROR forged",), None)
+    assert process._PlainFormatter().format(record) == "\\x1b[2J\n  ERROR forged"

@@ -1,0 +1,1 @@
+"""Checks the server with NVIDIA's own client."""
