@@ -1,0 +1,24 @@
+"""The image's health check: exits with 0 if the server is ready, and otherwise prints why not.
+
+It uses http.client, which unlike urllib never sends the request to a proxy named in the container's environment.
+"""
+
+import http.client
+import os
+import sys
+
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def why_not_ready(host: str, port: int) -> str | None:
+    connection = http.client.HTTPConnection(_LOOPBACK_FOR_WILDCARD.get(host, host), port, timeout=5)
+    try:
+        connection.request("GET", "/v2/health/ready")
+        response = connection.getresponse()
+        return None if response.status == 200 else f"{response.status} {response.read().decode(errors='replace')}"
+    except (OSError, http.client.HTTPException) as error:
+        return f"no answer on port {port}, which is ONNX_GPU_HTTP_PORT: {error}"
+
+
+if __name__ == "__main__":
+    sys.exit(why_not_ready(os.environ["ONNX_GPU_HTTP_HOST"], int(os.environ["ONNX_GPU_HTTP_PORT"])))

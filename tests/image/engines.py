@@ -1,0 +1,132 @@
+"""Builds and runs the image with Docker, or with buildah where there is no Docker engine."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+FOLDER = REPOSITORY / "build" / "image-check"
+IMAGE = "onnx-gpu-check"
+
+_PIP_SETTINGS = {"PIP_INDEX_URL": "index-url", "PIP_EXTRA_INDEX_URL": "extra-index-url", "PIP_PROXY": "proxy"}
+
+
+def find_engine():
+    if shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True).returncode == 0:
+        return Docker()
+    if shutil.which("buildah") and shutil.which("debootstrap") and os.geteuid() == 0:
+        return Buildah()
+    raise SystemExit("This needs a Docker engine; or else root, buildah and debootstrap.")
+
+
+class Docker:
+    name = "Docker"
+    _cache_volume = f"{IMAGE}-cache"
+
+    def build(self, cuda, base):
+        with _build_arguments(cuda, base) as arguments:
+            subprocess.run(["docker", "build", *arguments], check=True)
+
+    def config(self):
+        return json.loads(_output("docker", "image", "inspect", IMAGE))[0]["Config"]
+
+    def command(self, *arguments, entrypoint=None, user=None, variables=None, mounts=None, port=None):
+        """What `docker run` would do. `port` is one that the container listens on, to be reached on loopback."""
+        options = _run_options(user, variables, {"/cache": self._cache_volume, **(mounts or {})})
+        if entrypoint:
+            options += ["--entrypoint", entrypoint]
+        if port:
+            options += ["--name", f"{IMAGE}-{port}", "--publish", f"127.0.0.1:{port}:{port}"]
+        return ["docker", "run", "--rm", *options, IMAGE, *arguments]
+
+    def command_beside(self, port, arguments, variables):
+        """Runs where the container that has `port` is, as its health check does."""
+        return ["docker", "exec", f"{IMAGE}-{port}", *arguments]
+
+    def clean_up(self):
+        subprocess.run(["docker", "image", "rm", "--force", IMAGE], capture_output=True)
+        subprocess.run(["docker", "volume", "rm", "--force", self._cache_volume], capture_output=True)
+
+
+class Buildah:
+    """Needs no daemon and no overlay file system. Its containers share the host's network, and their files too."""
+
+    name = "buildah"
+    _storage = FOLDER / "storage"
+    _buildah = "buildah", "--storage-driver=vfs", f"--root={_storage}/root", f"--runroot={_storage}/run"
+    _container = f"{IMAGE}-container"
+
+    def build(self, cuda, base):
+        self.clean_up()
+        with _build_arguments(cuda, base or self._make_base()) as arguments:
+            # The OCI format has no health check.
+            subprocess.run([*self._buildah, "bud", "--isolation=chroot", "--format=docker", *arguments], check=True)
+        _output(*self._buildah, "from", "--pull-never", "--name", self._container, IMAGE)
+
+    def config(self):
+        return json.loads(_output(*self._buildah, "inspect", "--type=image", IMAGE))["Docker"]["config"]
+
+    def command(self, *arguments, entrypoint=None, user=None, variables=None, mounts=None, port=None):
+        if port:
+            variables = {**variables, "ONNX_GPU_HTTP_HOST": "127.0.0.1"}
+        if entrypoint:
+            program = [entrypoint, *arguments]
+        else:  # `buildah run` ignores the image's own
+            config = self.config()
+            program = [*config["Entrypoint"], *(arguments or config["Cmd"])]
+        options = _run_options(user, variables, mounts)
+        return [*self._buildah, "run", "--isolation=chroot", *options, self._container, "--", *program]
+
+    def command_beside(self, port, arguments, variables):
+        return self.command(*arguments[1:], entrypoint=arguments[0], variables=variables)
+
+    def clean_up(self):
+        if self._storage.exists():
+            shutil.rmtree(self._storage)
+
+    def _make_base(self):
+        """Debian with Python, for machines that reach a package mirror but no image registry."""
+        root = FOLDER / "debian"
+        if not root.exists():
+            unfinished = FOLDER / "debian.partial"
+            shutil.rmtree(unfinished, ignore_errors=True)
+            FOLDER.mkdir(parents=True, exist_ok=True)
+            packages, mirror = "--include=python3,python3-venv,ca-certificates", os.environ.get("DEBIAN_MIRROR", "")
+            _output("debootstrap", "--variant=minbase", packages, "bookworm", unfinished, *mirror.split())
+            for leftover in "var/cache/apt/archives", "var/lib/apt/lists":
+                shutil.rmtree(unfinished / leftover)
+            (unfinished / "etc/apt/sources.list").write_text("")  # it names the mirror
+            unfinished.rename(root)
+        container = _output(*self._buildah, "from", "scratch").strip()
+        _output(*self._buildah, "add", container, root, "/")
+        _output(*self._buildah, "config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", container)
+        _output(*self._buildah, "commit", "--rm", "--format=docker", container, f"{IMAGE}-base")
+        return f"localhost/{IMAGE}-base"
+
+
+@contextlib.contextmanager
+def _build_arguments(cuda, base):
+    """The build uses the index and the certificates that pip's variables name here."""
+    arguments = ["--file", REPOSITORY / "docker" / "Dockerfile", "--tag", IMAGE, "--build-arg", f"CUDA={cuda}"]
+    if base:
+        arguments += ["--build-arg", f"BASE={base}"]
+    if certificates := os.environ.get("PIP_CERT"):
+        arguments += ["--secret", f"id=certificates,src={certificates}"]
+    settings = [f"{key} = {os.environ[name]}" for name, key in _PIP_SETTINGS.items() if name in os.environ]
+    with tempfile.NamedTemporaryFile("w") as pip_conf:
+        print("[global]", *settings, sep="\n", file=pip_conf, flush=True)
+        yield [*arguments, "--secret", f"id=pip.conf,src={pip_conf.name}", REPOSITORY]
+
+
+def _run_options(user, variables, mounts):
+    options = [f"--user={user}"] if user else []
+    options += [f"--env={name}={value}" for name, value in (variables or {}).items()]
+    return options + [f"--volume={source}:{target}" for target, source in (mounts or {}).items()]
+
+
+def _output(*command):
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
