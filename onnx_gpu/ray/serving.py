@@ -64,6 +64,8 @@ def build_application(
         "max_ongoing_requests": server.max_queue,
         "max_queued_requests": server.max_queue,
         "graceful_shutdown_timeout_s": server.timeout_seconds + _SECONDS_TO_SEND,
+        # Ray waits for three failed checks. Meanwhile a failed replica refuses quickly, so it draws the most requests.
+        "health_check_period_s": 1,
     }
     # Absolute, since a replica has a working directory of its own.
     return serve.deployment(serve.ingress()(Replica), **(defaults | chosen)).bind(Path(path).absolute(), server)
@@ -92,16 +94,17 @@ class Replica:
         self._server.start()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._answer
+        # Not a method, which uvicorn's lifespan would take for the older kind of ASGI application.
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            refusal = _refuse_if_for_one_replica(scope) if scope["type"] == "http" else None
+            await (refusal.response() if refusal else self._server)(scope, receive, send)
+
+        return answer
 
     def check_health(self) -> None:
         """Ray replaces a replica that raises here, and only a new process gets a new CUDA context."""
         if failure := self._server.failure:
             raise EPFail(failure)
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = _refuse_if_for_one_replica(scope) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self._server)(scope, receive, send)
 
 
 def _refuse_if_for_one_replica(scope: Scope) -> Refusal | None:

@@ -25,7 +25,6 @@ MODEL = parse_model(
     "g (float[n, 4] x) => (float[n, 3] y, float total) {p = MatMul(x, w) y = Tanh(p) total = ReduceSum<keepdims=0>(x)}",
     w=WEIGHTS,
 )
-WATCHFUL = {"health_check_period_s": 1}
 
 
 def expected(x):
@@ -155,7 +154,7 @@ def test_it_speaks_the_protocol_under_a_prefix_and_refuses_what_would_reach_one_
 
 
 def test_a_killed_replica_is_replaced_and_no_answer_is_wrong_meanwhile(ray, deploy, client):
-    deploy(provider="cpu", replicas=2, deployment_options=WATCHFUL)
+    deploy(provider="cpu", replicas=2)
     callers, answers, done = 4, [], threading.Event()
 
     def keep_asking(seed):
@@ -181,9 +180,7 @@ def test_a_killed_replica_is_replaced_and_no_answer_is_wrong_meanwhile(ray, depl
 
 
 def test_each_gpu_gets_a_replica_and_one_whose_gpu_fails_is_replaced(ray, deploy, client):
-    deploy(
-        cuda_options={"use_tf32": 0}, deployment_options={**WATCHFUL, "ray_actor_options": {"runtime_env": EMULATED}}
-    )
+    deploy(cuda_options={"use_tf32": 0}, deployment_options={"ray_actor_options": {"runtime_env": EMULATED}})
     actors = replicas(ray)
     visible = [call_inside(ray, name, lambda: os.environ["CUDA_VISIBLE_DEVICES"]) for name in actors.values()]
     assert sorted(visible) == [str(gpu) for gpu in range(GPUS)]

@@ -57,7 +57,8 @@ def _variables(home):
         # Despite its name this holds on Linux, where Ray would swap 127.0.0.1 for the address that routes outside.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_enable_worker_prestart": "0",
-        # On a busy machine the proxy takes longer to import than Ray would wait.
+        # On a busy machine Ray's workers would starve at their low priority, and its proxy would start too late.
+        "RAY_worker_niceness": "0",
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
         "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
     }
