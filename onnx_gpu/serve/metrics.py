@@ -1,4 +1,4 @@
-"""What `/metrics` reports. Counts are plain numbers until a scrape, as prometheus_client's lock at every update."""
+"""What `/metrics` reports. Counts are plain numbers until a scrape, since prometheus_client locks on each update."""
 
 import itertools
 from bisect import bisect_left

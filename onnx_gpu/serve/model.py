@@ -47,7 +47,8 @@ class ServedModel:
         self.codec = Codec(name, version, self._signature)
         batch_rows = config.max_batch_size if config.batches else 0
         self.queue = JobQueue(settings.max_queue, batch_rows, config.max_queue_delay_microseconds / 1e6, statistics)
-        self._workers = [Worker(title, each, self.queue, gpus) for each in self._sessions * settings.concurrent_runs]
+        sessions = self._sessions * settings.concurrent_runs
+        self._workers = [Worker(title, session, self.queue, gpus, self._timeout) for session in sessions]
         for worker in self._workers:
             worker.start()
         logger.info("%s is ready on %s", title, ", ".join(f"GPU {each}" for each in gpus.ids) or "the CPU")

@@ -1,14 +1,13 @@
 """Runs a model on made-up inputs, so that its first request does not wait for kernels to compile."""
 
 import logging
-import threading
 
 import numpy as np
 
 from onnx_gpu.cli.random_inputs import make_random_inputs
 from onnx_gpu.errors import Fail, InvalidArgument
-from onnx_gpu.options import RunOptions
 from onnx_gpu.serve.signature import Signature
+from onnx_gpu.serve.time_limit import TimeLimit
 from onnx_gpu.serve.worker import why_not_batched
 from onnx_gpu.session import InferenceSession
 
@@ -17,10 +16,7 @@ logger = logging.getLogger("onnx_gpu.serve")
 
 def warm_up(title: str, session: InferenceSession, signature: Signature, limit_seconds: float) -> None:
     """Made-up inputs do not suit every model, so a run that rejects them, or never ends, is only a warning."""
-    options, names = RunOptions(), list(signature.outputs)
-    timer = threading.Timer(min(limit_seconds, threading.TIMEOUT_MAX), setattr, (options, "terminate", True))
-    timer.daemon = True
-    timer.start()
+    options, names = TimeLimit(limit_seconds), list(signature.outputs)
     problem = None
     try:
         feed = make_random_inputs(session.get_inputs(), [])
@@ -33,7 +29,5 @@ def warm_up(title: str, session: InferenceSession, signature: Signature, limit_s
     except (InvalidArgument, Fail) as error:
         cause = f"it took over {limit_seconds:g} s" if options.terminate else error.reason
         logger.warning("%s was not warmed up, so its first requests may be slow: %s", title, cause)
-    finally:
-        timer.cancel()
     if problem:
         raise InvalidArgument(f"max_batch_size does not suit this model, since {problem}")

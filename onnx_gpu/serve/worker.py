@@ -13,30 +13,49 @@ from onnx_gpu.serve.gpus import Gpus
 from onnx_gpu.serve.job_queue import Job, JobQueue, Outcome
 from onnx_gpu.serve.refusal import Refusal
 from onnx_gpu.serve.tensors import Array
+from onnx_gpu.serve.time_limit import TimeLimit
 from onnx_gpu.session import InferenceSession
 
 logger = logging.getLogger("onnx_gpu.serve")
 
 
+# Shares of the timeout. A request that never ends must leave the others of its batch the time to run without it.
+_SHARE_FOR_A_BATCH = 1 / 2
+_SHARE_FOR_A_RETRY = 1 / 8
+
+
 class Worker(threading.Thread):
-    def __init__(self, title: str, session: InferenceSession, queue: JobQueue, gpus: Gpus) -> None:
+    def __init__(self, title: str, session: InferenceSession, queue: JobQueue, gpus: Gpus, timeout: float) -> None:
         super().__init__(name="onnx_gpu.serve", daemon=True)  # a run that hangs must not keep the process
-        self._title, self._session, self._queue, self._gpus = title, session, queue, gpus
+        self._title, self._session, self._queue, self._gpus, self._timeout = title, session, queue, gpus, timeout
 
     def run(self) -> None:
         while batch := self._queue.take():
-            if len(batch) == 1 or not self._run_together(batch):
-                for job in batch:
-                    self._queue.finish(job, self._run_alone(job))
-                del job
+            if len(batch) == 1:
+                self._queue.finish(batch[0], self._run_alone(batch[0], RunOptions()))
+            elif not self._run_together(batch):
+                self._retry_each(batch)
             del batch  # an idle thread holds no tensors
+
+    def _retry_each(self, batch: list[Job]) -> None:
+        """Those that prove slow go last."""
+        slow = []
+        for job in batch:
+            limit = TimeLimit(self._timeout * _SHARE_FOR_A_RETRY)
+            outcome = self._run_alone(job, limit)
+            if isinstance(outcome, Refusal) and limit.terminate:
+                slow.append(job)
+            else:
+                self._queue.finish(job, outcome)
+        for job in slow:
+            self._queue.finish(job, self._run_alone(job, RunOptions()))
 
     def _run_together(self, batch: list[Job]) -> bool:
         """False if each job must run alone, since one of them may have spoilt the batch."""
         names = batch[0].header.output_names
         try:
             feed = {name: np.concatenate([job.feed[name] for job in batch]) for name in batch[0].feed}
-            results = self._run(batch, feed)
+            results = self._run(batch, feed, TimeLimit(self._timeout * _SHARE_FOR_A_BATCH))
         except Exception:
             return False
         if not self._keeps_rows(names, results, sum(job.header.rows for job in batch)):
@@ -48,19 +67,19 @@ class Worker(threading.Thread):
             start = end
         return True
 
-    def _run_alone(self, job: Job) -> Outcome:
+    def _run_alone(self, job: Job, options: RunOptions) -> Outcome:
         try:
-            results = self._run([job], job.feed)
+            results = self._run([job], job.feed, options)
         except Exception as error:
             return self._refusal_for(error)
         if self._queue.batch_rows:
             self._keeps_rows(job.header.output_names, results, job.header.rows)
         return results
 
-    def _run(self, jobs: list[Job], feed: dict[str, Array]) -> list[Array]:
+    def _run(self, jobs: list[Job], feed: dict[str, Array], options: RunOptions) -> list[Array]:
         if self._gpus.failure:
             raise EPFail(self._gpus.failure)
-        run = RunOptions(), jobs
+        run = options, jobs
         is_wanted = False
         for job in jobs:
             job.run = run  # first, so that `abandon` either finds the run or is seen here
@@ -68,7 +87,7 @@ class Worker(threading.Thread):
         try:
             if not is_wanted:
                 raise Fail("nobody waits for this run")
-            return self._session.run(jobs[0].header.output_names, feed, run[0])
+            return self._session.run(jobs[0].header.output_names, feed, options)
         except EPFail:
             self._gpus.check_after_failure()
             raise

@@ -60,6 +60,16 @@ async def test_a_bad_request_fails_alone(tmp_path, monkeypatch, provider):
     assert "Gather" in error_of(answers[1], 400)
 
 
+async def test_a_request_that_never_ends_times_out_alone(tmp_path):
+    body = "b (int64 i, bool go, int64[n] a) => (bool on, int64[n] b) { on = Identity(go) b = Identity(a) }"
+    turns = "turns = ReduceMax <keepdims = 0> (x)"
+    model = f'g (int64[n] x) => (int64[n] y) {{ {turns} y = Loop(turns, "", x) <body = {body}> }}'
+    config = f"max_batch_size: 2 dynamic_batching {{ max_queue_delay_microseconds: {AN_HOUR} }}"
+    async with serving(store(tmp_path, "m", model, config=config), timeout_seconds=3) as client:
+        endless, good = client.infer(np.int64([2**62])), client.infer(np.int64([3]))
+        assert data_of(await good) == [3] and error_of(await endless, 504)
+
+
 @pytest.mark.parametrize(("rows", "max_queue"), [(2, 9), (9, 2)], ids=["batch", "queue"])
 async def test_the_delay_ends_when_there_is_no_more_room(tmp_path, rows, max_queue):
     onnx.save(scale(), path := tmp_path / "m.onnx")

@@ -17,6 +17,7 @@ import typer
 
 from benchmarks.processes import REPOSITORY
 from benchmarks.serve.server_process import running
+from onnx_gpu import Fail
 from onnx_gpu.cli import main as command_line
 from onnx_gpu.cli.serve import serve
 from onnx_gpu.serve import process
@@ -106,6 +107,7 @@ def test_a_wrong_flag_is_explained(call, flags, cause):
     assert cause in call("a", *flags.split())
 
 
+@pytest.mark.slow
 def test_without_the_extra_it_says_what_to_install():
     missing = dict.fromkeys(["starlette", "uvicorn", "prometheus_client", "orjson"])
     program = f"import sys; sys.modules.update({missing}); from onnx_gpu.cli.main import main; main()"
@@ -113,6 +115,7 @@ def test_without_the_extra_it_says_what_to_install():
     assert result.returncode == 1 and "pip install 'onnx-gpu[serve]'" in result.stderr
 
 
+@pytest.mark.slow
 def test_cuda_without_a_gpu_exits_with_the_cause(tmp_path):
     arguments = "serve", store(tmp_path, "m", scale()), "--port", 0, "--provider", "cuda"
     with (
@@ -123,7 +126,7 @@ def test_cuda_without_a_gpu_exits_with_the_cause(tmp_path):
 
 
 def test_a_port_in_use_is_explained():
-    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(Exception, match=r"cannot listen.*in use"):
+    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(Fail, match=r"cannot listen.*in use"):
         process.bind("127.0.0.1", other.getsockname()[1])
 
 
@@ -150,6 +153,7 @@ def test_sigterm_finishes_what_was_accepted(tmp_path):
 
 
 @on_linux
+@pytest.mark.slow
 def test_reloads_under_load_drop_nothing(tmp_path):
     store(tmp_path, "m", scale(1), config="max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 1000 }")
     is_over = threading.Event()

@@ -85,9 +85,10 @@ async def test_a_full_queue_refuses_and_a_run_does_not_hold_up_health(tmp_path, 
         assert [data_of(await task) for task in tasks] == [[2]] * 3
 
 
-async def test_a_run_that_does_not_end_is_stopped(tmp_path):
-    async with serving(store(tmp_path, "m", counter()), timeout_seconds=1) as client:
-        assert "limit of 1 s" in error_of(await client.infer(np.int64(2**62)), 504)
+@pytest.mark.parametrize("provider", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+async def test_a_run_that_does_not_end_is_stopped(tmp_path, provider):
+    async with serving(store(tmp_path, "m", counter()), provider=provider, timeout_seconds=2) as client:
+        assert "limit of 2 s" in error_of(await client.infer(np.int64(2**62)), 504)
         assert data_of(await client.infer(np.int64(3))) == [3]  # so its thread is free again
 
 
