@@ -143,7 +143,8 @@ class CompiledModel:
             raise InvalidArgument(f"onnx_gpu does not write the .ort format; give {str(path)!r} the suffix .onnx")
         resolve(model, is_claimed=lambda node: True)
         if self._optimizes:
-            optimize(model.graph, _host_among(self.providers))
+            # Tools that fuse layers by pattern, as onnxruntime's do, expect each layer to keep its own nodes.
+            optimize(model.graph, _host_among(self.providers), merges=False)
         save_model(model, model_file.header(), path, *saved_data_file(options))
 
 

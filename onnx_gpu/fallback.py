@@ -67,7 +67,7 @@ def requested_options(
     if provider_options:
         if isinstance(provider_options, Mapping) or len(provider_options) != len(requests):
             raise InvalidArgument("provider_options must be a list with one dict for each of the providers")
-        requests = list(zip(requests, provider_options, strict=True))  # type: ignore[arg-type]
+        requests = [(name, options or {}) for name, options in zip(requests, provider_options, strict=True)]  # type: ignore[misc]
     asked: dict[str, Mapping[str, Any]] = {}
     for request in requests:
         match request:

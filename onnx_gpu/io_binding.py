@@ -166,7 +166,8 @@ class IOBinding:
         self._results = {}
         stream = self._stream_after_producers()
         try:
-            results = self._session.run(
+            results = self._session._run(  # not `run`, which a subclass may have overridden
+                self._session._open_or_raise(),
                 list(destinations),
                 self._feed,
                 run_options,

@@ -73,6 +73,10 @@ class SessionOptions:
         """Fix every dynamic axis with this denotation, such as `DATA_BATCH`, in any letter case."""
         self._sizes_by_denotation[denotation.lower()] = _checked_size(denotation, size)
 
+    def has_providers(self) -> bool:
+        """Providers are given to the session, never to its options."""
+        return False
+
     def register_custom_ops_library(self, path: str) -> None:
         raise InvalidArgument(
             f"{path!r} is built for onnxruntime's C API, which onnx_gpu does not have; "

@@ -64,7 +64,7 @@ class InferenceSession:
             model_file = self._open_model()
         self._metadata = model_file.metadata
         with self._span("session_initialization"):
-            self._model: CompiledModel | None = CompiledModel(model_file, options, providers, provider_options)
+            self._compiled_model: CompiledModel | None = CompiledModel(model_file, options, providers, provider_options)
 
     def run(
         self,
@@ -84,7 +84,7 @@ class InferenceSession:
 
         An output that is named in `out` is written to that GPU tensor, which may be one of the inputs.
         """
-        model = self._model or self._open_or_raise()
+        model = self._compiled_model or self._open_or_raise()
         if run_options is not None and not isinstance(run_options, RunOptions):
             raise TypeError(f"run_options must be an onnx_gpu.RunOptions, not {type(run_options).__name__}")
         is_plain = run_options is None or not (run_options.terminate or run_options._config)
@@ -171,7 +171,7 @@ class InferenceSession:
     ) -> None:
         """Load the model again, for other providers. If that fails, the session stays as it was."""
         self._open_or_raise()
-        self._model = CompiledModel(self._open_model(), self._options, providers, provider_options)
+        self._compiled_model = CompiledModel(self._open_model(), self._options, providers, provider_options)
 
     def disable_fallback(self) -> None:
         """Has no effect. A run that fails on the GPU always raises, and never moves the session to the CPU."""
@@ -200,7 +200,7 @@ class InferenceSession:
 
     def close(self) -> None:
         """Let go of the model and its memory. Runs that have begun still finish, and their results stay valid."""
-        self._model, self._source, self._model_bytes = None, b"", None
+        self._compiled_model, self._source, self._model_bytes = None, b"", None
         with self._lock:
             if self._async_pool:
                 self._async_pool.shutdown(wait=False)
@@ -215,6 +215,14 @@ class InferenceSession:
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("an InferenceSession cannot be pickled; make one in each process")
+
+    @property
+    def _providers(self) -> list[str]:  # programs read this and the next, as they do `_model_path`
+        return self.get_providers()
+
+    @property
+    def _provider_options(self) -> dict[str, dict[str, str]]:
+        return self.get_provider_options()
 
     @property
     def _executor(self) -> Executor:
@@ -279,7 +287,7 @@ class InferenceSession:
         return [out.get(each.name, result) for each, result in zip(outputs, results, strict=True)] if out else results
 
     def _open_or_raise(self) -> CompiledModel:
-        if (model := self._model) is None:
+        if (model := self._compiled_model) is None:
             raise Fail("the session is closed")
         return model
 
@@ -300,7 +308,7 @@ def _forget_other_threads() -> None:
     """A forked child has none of them: not the pools' workers, nor whoever held a lock."""
     for session in _sessions:
         session._lock, session._async_pool = threading.Lock(), None
-        if model := getattr(session, "_model", None):
+        if model := getattr(session, "_compiled_model", None):
             model._overriding_lock = threading.Lock()
 
 

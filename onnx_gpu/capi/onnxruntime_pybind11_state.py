@@ -15,6 +15,7 @@ from onnx_gpu.errors import (
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
 from onnx_gpu.operators.seeds import set_seed
 from onnx_gpu.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from onnx_gpu.ort_value import OrtDevice, OrtValue
 from onnx_gpu.provider import get_available_providers
 
 __all__ = [
@@ -33,6 +34,8 @@ __all__ = [
     "NoSuchFile",
     "NodeArg",
     "NotImplemented",
+    "OrtDevice",
+    "OrtValue",
     "RunOptions",
     "RuntimeException",
     "SessionOptions",

@@ -109,11 +109,11 @@ def _unused(wanted: str, taken: set[str]) -> str:
 
 
 def _declaration(name: str, value: ir.Value) -> onnx.ValueInfoProto:
-    return (
-        onnx.helper.make_value_info(name, type_of(value).to_proto())
-        if has_type(value)
-        else onnx.ValueInfoProto(name=name)
-    )
+    declared = onnx.ValueInfoProto(name=name, type=type_of(value).to_proto() if has_type(value) else None)
+    # onnxruntime must know whether a loop's counter and condition are scalars.
+    if value.is_graph_input() and value.shape is not None and declared.type.HasField("tensor_type"):
+        ir.serde.serialize_shape_into(declared.type, value.shape)
+    return declared
 
 
 def _opsets(graph: ir.Graph, header: onnx.ModelProto) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,15 @@ sys.exit(3)
     assert (finished.returncode, finished.stdout) == (3, "__main__ ['script.py', '--help', '-x', 'a b']\n"), (
         finished.stderr
     )
+
+
+def test_exec_works_from_a_checkout_that_is_not_installed(tmp_path):
+    (tmp_path / "script.py").write_text("import onnxruntime\nprint(onnxruntime.InferenceSession.__module__)")
+    # Without the site module, no editable install is found, though the dependencies are.
+    environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+    command = [sys.executable, "-S", "-m", "onnx_gpu", "exec", "-S", tmp_path / "script.py"]
+    finished = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True, timeout=300)
+    assert finished.stdout == "onnx_gpu.session\n", finished.stderr
 
 
 def test_exec_names_a_script_that_is_not_there(tmp_path):

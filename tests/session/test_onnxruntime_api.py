@@ -115,6 +115,12 @@ def branching():
     return parse_model(BRANCHING, **numbers)
 
 
+def looping():
+    body = "b (int64 i, bool go, float[3] v) => (bool on, float[3] w) { on = Identity (go)  w = Add (v, v) }"
+    graph = f"g (float[3] x) => (float[3] y) {{ y = Loop <body = {body}> (trips, start, x) }}"
+    return parse_model(graph, trips=np.int64(3), start=True)
+
+
 def fused_gelu():
     return parse_model("g (float[2, 3] x) => (float[2, 3] y) { y = com.microsoft.BiasGelu (x, b) }", opset=11, b=X[0])
 
@@ -135,6 +141,7 @@ def save_optimized(model, path, provider=CPU, **config):
         (encoder, [encoder_feed(2, 5)], None),
         (branching, [{"x": X[0], "flag": np.array(flag)} for flag in (True, False)], "Add"),
         (branching, [{"x": X[0], "flag": np.array(False), "shift": X[0]}], "Add"),
+        (looping, [{"x": X[0]}], None),
         (fused_gelu, [{"x": X}], None),
     ],
 )
@@ -256,6 +263,21 @@ def test_a_closed_session_says_so_and_launches_nothing(emulator):
     session.close()
     assert emulator.submissions == submissions
     assert_same(y.numpy(), 2 * X)
+
+
+def test_a_subclass_may_override_run_and_read_what_onnxruntime_keeps_private():
+    class Wrapped(InferenceSession):
+        def run(self, output_names, input_feed, run_options=None):
+            return super().run(output_names, input_feed, run_options)
+
+    session = Wrapped(doubling(), providers=[CPU], provider_options=[None])
+    session._model = "the subclass's own"
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    assert_same(binding.copy_outputs_to_cpu(), session.run(None, {"x": X}))
+    assert (session._providers, session._provider_options) == ([CPU], {CPU: {}})
 
 
 def test_options_are_read_when_the_session_is_made():

@@ -19,14 +19,14 @@ _MAX_ROUNDS = 10
 
 
 @reporting_exhaustion("optimising the model")
-def optimize(graph: ir.Graph, host: Provider) -> None:
+def optimize(graph: ir.Graph, host: Provider, *, merges: bool = True) -> None:
     """Repeat the passes until none finds anything. `host` computes the constants."""
     budget = ConstantBudget(graph)
     passes: list[Callable[[ir.Graph], bool]] = [
         remove_unused,  # first, since the others count a value's readers
         remove_identities,
         functools.partial(fold_constants, host=host, budget=budget),
-        merge_duplicates,
+        *[merge_duplicates] * merges,
         functools.partial(fold_into_convolution, budget=budget),
     ]
     for _ in range(_MAX_ROUNDS):

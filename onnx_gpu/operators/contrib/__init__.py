@@ -4,7 +4,17 @@ Most come with a body of standard operators, which every provider can run and fu
 them gets the node as it is.
 """
 
-from onnx_gpu.operators.contrib import activations, attention, linear, norms, quantized, quantized_weights
+from onnx_gpu.operators.contrib import activations, attention, linear, norms, quantized, quantized_weights, text
 from onnx_gpu.operators.contrib.definition import DEFINITIONS, MICROSOFT
 
-__all__ = ["DEFINITIONS", "MICROSOFT", "activations", "attention", "linear", "norms", "quantized", "quantized_weights"]
+__all__ = [
+    "DEFINITIONS",
+    "MICROSOFT",
+    "activations",
+    "attention",
+    "linear",
+    "norms",
+    "quantized",
+    "quantized_weights",
+    "text",
+]

@@ -44,7 +44,8 @@ def stft(
     step = only_element(frame_step, "frame_step")
     stated_length = None if frame_length is None else only_element(frame_length, "frame_length")
     _, length = stft_frames(signal.shape, step, None if window is None else window.shape, stated_length, onesided)
-    frames = sliding_window_view(_numbers(np.atleast_3d(signal)), length, axis=1)[:, ::step]
+    # In float32, a faint bin of a flat frame rounds to exactly 0, and models divide one part of it by the other.
+    frames = sliding_window_view(_numbers(np.atleast_3d(signal).astype(np.float64)), length, axis=1)[:, ::step]
     frames = frames if window is None else frames * window
     return _components(np.fft.rfft(frames) if onesided else np.fft.fft(frames))
 
