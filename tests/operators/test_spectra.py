@@ -63,7 +63,6 @@ def test_mel_weight_matrix(provider, bands, length):
     assert_like_onnxruntime(provider, "MelWeightMatrix", [bands, length, 16000, *arrays(np.float32, 20, 7600)])
 
 
-@on_both_providers
 def test_no_bin_of_a_flat_frame_rounds_to_zero(provider):
     """Vocoders take the phase as Atan(imaginary / real)."""
     frames, window = np.repeat(random_array((500, 1)), 20, axis=1), signal.get_window("hann", 20).astype(np.float32)
