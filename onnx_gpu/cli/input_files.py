@@ -17,7 +17,17 @@ from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.model.signature import NodeArg
 
 # What numpy, zipfile, protobuf, onnx and json raise for a damaged file.
-_DAMAGE = (ValueError, TypeError, KeyError, EOFError, RecursionError, DecodeError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    KeyError,
+    EOFError,
+    RuntimeError,
+    MemoryError,
+    DecodeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def read_inputs(requests: Sequence[str], required: Sequence[NodeArg], overridable: Sequence[NodeArg]) -> dict[str, Any]:

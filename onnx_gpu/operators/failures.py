@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_gpu.errors import Fail, InvalidArgument, OnnxGpuError, OutOfMemory
 from onnx_gpu.graph.structure import describe
 
-OPERATOR_ERRORS = (ValueError, IndexError, ArithmeticError)
+OPERATOR_ERRORS = (ValueError, IndexError, ArithmeticError, MemoryError)
 
 # numpy raises ValueError for a size that it cannot even count.
 _BEYOND_NUMPY = (

@@ -75,7 +75,7 @@ class Program:
                     slots[slot] = returned[position] if dtype is None else np.asarray(returned[position], dtype)
             except OnnxGpuError:
                 raise  # from a subgraph, and it names its own node
-            except (*OPERATOR_ERRORS, MemoryError) as error:
+            except OPERATOR_ERRORS as error:
                 shapes = [getattr(argument, "shape", None) for argument in read(slots)[: len(node.inputs)]]
                 raise node_failure(node, shapes, error) from error
             del returned

@@ -4,13 +4,13 @@ import os
 
 from hypothesis import HealthCheck, Phase, settings
 
-_FUZZ = int(os.environ.get("ONNX_GPU_FUZZ", "0"))
+FUZZ = int(os.environ.get("ONNX_GPU_FUZZ", "0"))
 
 
 def examples(count):
     return settings(
-        max_examples=count * max(_FUZZ, 1),
-        derandomize=not _FUZZ,
+        max_examples=count * max(FUZZ, 1),
+        derandomize=not FUZZ,
         database=None,
         deadline=None,
         phases=[Phase.generate],  # shrinking would compile hundreds of kernels

@@ -2,19 +2,21 @@
 
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, SlabPlanner
+from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, SlabPlanner, SlotPlanner, planner_for
 from tests.properties.settings import examples
 
 
+@pytest.mark.parametrize("make_planner", [SlabPlanner, SlotPlanner])
 @examples(60)
-@given(st.randoms(use_true_random=True))
-def test_buffers_that_are_alive_together_never_share_a_byte_at_any_sizes(random):
+@given(random=st.randoms(use_true_random=True))
+def test_buffers_that_are_alive_together_never_share_a_byte_at_any_sizes(make_planner, random):
     lives = [Lifetime(first, first + random.choice([0, 1, 1, 2, 9])) for first in random.choices(range(20), k=25)]
     kinds = random.choices(range(random.choice([3, 25])), k=len(lives))
-    planner = SlabPlanner(lives, kinds)
+    planner = make_planner(lives, kinds)
     for _ in range(4):
         by_kind = random.choices([0, 1, 300, 4096, 100_000], k=25)
         sizes = [by_kind[kind] for kind in kinds]
@@ -25,3 +27,9 @@ def test_buffers_that_are_alive_together_never_share_a_byte_at_any_sizes(random)
         for buffers in alive:
             spans = sorted((offsets[at], offsets[at] + sizes[at]) for at in buffers if sizes[at])
             assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
+
+
+@pytest.mark.parametrize(("steps_alive", "planner"), [(3, SlabPlanner), (5000, SlotPlanner)])
+def test_a_crowd_of_buffers_is_not_searched_pair_by_pair(steps_alive, planner):
+    lives = [Lifetime(first, first + steps_alive) for first in range(5000)]
+    assert isinstance(planner_for(lives, [0] * len(lives)), planner)

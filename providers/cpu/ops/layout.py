@@ -16,6 +16,8 @@ from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.plans import Kernel, plans
 from onnx_gpu.providers.cpu.registry import operators
 
+_MOST_UNCHECKED_ELEMENTS = 1 << 26
+
 
 @operators.register("Identity")
 def identity(value: Any) -> Any:
@@ -73,6 +75,10 @@ def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Kernel:
 @plans
 def expand(x: Array, shape: Array) -> Kernel:
     target = shapes.broadcast_shapes(x.shape, shapes.checked_shape(listed(shape)))
+    if math.prod(target) > _MOST_UNCHECKED_ELEMENTS:
+        np.empty(
+            math.prod(target) * x.itemsize, np.uint8
+        )  # a view can have any size, and would fail only where something reads it
     return _reshaping(target) if math.prod(target) == x.size > 0 else lambda x, _: np.broadcast_to(x, target)
 
 

@@ -16,12 +16,10 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
 from onnx_gpu.providers.cuda.values.element_types import c_type, headers_for_types
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
+from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
 
 # A size, the address of an external buffer, the number of a node that may report an error, or a value drawn per run.
 Parameter: TypeAlias = Polynomial | Buffer | ir.Node | PerRun
-
-# Well below 2**31, which leaves room for a loop's last step and for the masked indices just outside a tensor.
-INT32_ELEMENTS = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,8 @@
 """Collects a plan's steps. A tensor is put in memory only when something asks for that."""
 
 import dataclasses
+import itertools
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -44,6 +46,8 @@ _Result = TypeVar("_Result")
 # Each layer of a model may derive the same mask anew. A tensor of up to this many elements is stored only once.
 _MOST_KEPT_FOR_REUSE = 1 << 16
 
+_MOST_SIBLINGS_SEEN = 32  # or thousands of products of one value would each look at all the others
+
 
 class Builder:
     def __init__(
@@ -62,7 +66,7 @@ class Builder:
         self._axes: dict[tuple[Index, ...], tuple[Variable | None, ...]] = {}
         self._written: dict[Hashable, View] = {}
         self._filled: set[Tensor] = set()  # by written kernels
-        self._pending: dict[ir.Node, Tensor] = {}
+        self._pending: dict[Tensor, OrderedDict[ir.Node, Tensor]] = defaultdict(OrderedDict)  # by left operand
         self._copies: dict[tuple[Tensor, tuple[Index, ...]], Tensor] = {}
 
     def library_use(self, node: ir.Node) -> LibraryUse:
@@ -93,12 +97,16 @@ class Builder:
 
     def note_pending(self, result: Tensor) -> None:
         """Let a node's result be made along with another's. One with a further epilogue replaces it."""
-        if result.call and result.view is None:
-            self._pending[result.call.nodes[0]] = result
+        if result.call and result.view is None and not isinstance(result.call, LibraryCall):
+            self._pending[result.call.left][result.call.nodes[0]] = result
 
-    def pending_results(self) -> list[Tensor]:
-        self._pending = {node: result for node, result in self._pending.items() if result.view is None}
-        return list(self._pending.values())
+    def pending_results(self, left: Tensor) -> list[Tensor]:
+        """The earliest products of `left` that are not made yet."""
+        pending = self._pending[left]
+        while made := [node for node, each in itertools.islice(pending.items(), _MOST_SIBLINGS_SEEN) if each.view]:
+            for node in made:
+                del pending[node]
+        return list(itertools.islice(pending.values(), _MOST_SIBLINGS_SEEN))
 
     def materialize(self, tensor: Tensor) -> None:
         """Make sure that reading an element costs only a load, for a kernel that reads each many times."""

@@ -7,10 +7,12 @@ import math
 
 import numpy as np
 
+from onnx_gpu.graph.limits import MAX_FOURIER_LENGTH
+from onnx_gpu.operators.failures import TooLarge
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.sizes.division import divide, remainder
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, example_of, plain
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, DType
 from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, at_least, cast, choose, select, value_of, within
@@ -26,6 +28,8 @@ _LARGEST_INT32_INDEX = 1 << 30
 def fourier_transform(signal: Tensor, sign: int, builder: Builder) -> Tensor:
     """Element k is the sum over n of `signal[n] * exp(sign * 2 pi i * k * n / length)`. The last pass is left lazy."""
     length = plain(signal.shape[1])
+    if example_of(length) > MAX_FOURIER_LENGTH:
+        raise TooLarge(f"a transform of length {example_of(length):,} is over the limit of {MAX_FOURIER_LENGTH:,}")
     radices = _radices(length) if isinstance(length, int) else None
     if radices is None:
         return _by_convolution(signal, sign, builder)

@@ -138,7 +138,7 @@ def _siblings_of(result: Tensor, builder: Builder) -> dict[Tensor, Columns]:
     """Other products of the same left operand, such as an attention's keys and values beside its queries."""
     own = _product_of(result)
     siblings: dict[Tensor, Columns] = {}
-    for tensor in builder.pending_results():
+    for tensor in builder.pending_results(own.left):
         other = tensor.call
         if tensor is result or not isinstance(other, Product) or other.left is not own.left:
             continue
@@ -167,7 +167,8 @@ def _wants_padding(columns: Columns, builder: Builder) -> bool:
 def _make_together(members: dict[Tensor, Columns], builder: Builder) -> None:
     """One product with the weights side by side. Each result is a slice of its columns."""
     # In the model's order, whichever was needed first, so that every plan shares one upload.
-    order = [tensor for tensor in builder.pending_results() if tensor in members]
+    pending = builder.pending_results(_product_of(next(iter(members))).left)
+    order = [tensor for tensor in pending if tensor in members]
     order += [tensor for tensor in members if tensor not in order]
     columns, first = [members[tensor] for tensor in order], _product_of(order[0])
     weights = join_weights(columns)

@@ -1,6 +1,9 @@
 """Places a plan's activations in one slab, so that those never alive together share their bytes."""
 
+import bisect
+import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +13,8 @@ from onnx_gpu.tuples import picker
 _TOLERATED_WASTE = 1.03  # beyond this much over the peak of live bytes, another arrangement is tried
 _MAX_RETRIES = 6
 _RETRY_BUDGET = 2000  # buffers times retries
+_MOST_OVERLAPS = 1_000_000  # pairs of buffers that are alive together; a search takes time for each
+_MOST_OVERLAPS_PER_BUFFER = 32  # more pairs than that are searched only if each buffer is in so few
 
 
 class Lifetime(NamedTuple):
@@ -90,17 +95,9 @@ class SlabPlanner:
                 height = _height(offsets, sizes)
                 order.sort(key=lambda buffer: offsets[buffer] + sizes[buffer] < height)
 
-    def _live_bytes(self, sizes: Sequence[int]) -> list[int]:
-        """At each step."""
-        changes = [0] * (max((life.last for life in self._lifetimes), default=-2) + 2)
-        for life, size in zip(self._lifetimes, sizes, strict=True):
-            changes[life.first] += size
-            changes[life.last + 1] -= size
-        return list(itertools.accumulate(changes))
-
     def _priorities(self, sizes: Sequence[int]) -> list[Callable[[int], tuple[int, ...]]]:
         """Orders in which to place the buffers. None is best for every model."""
-        lives, live_bytes = self._lifetimes, self._live_bytes(sizes)
+        lives, live_bytes = self._lifetimes, _live_bytes(self._lifetimes, sizes)
 
         def crowding(buffer: int) -> int:
             return max(live_bytes[lives[buffer].first : lives[buffer].last + 1])
@@ -126,6 +123,47 @@ class SlabPlanner:
                 offset = max(offset, start + size)
             offsets[buffer] = offset
         return [offsets[buffer] for buffer in range(len(sizes))]
+
+
+class SlotPlanner:
+    """For plans with thousands of buffers alive at once. It reuses a place only for a buffer of the same kind."""
+
+    def __init__(self, lifetimes: Sequence[Lifetime], kinds: Sequence[int]) -> None:
+        self._slot_kinds: list[int] = []
+        slots = [0] * len(lifetimes)
+        in_use: dict[int, list[tuple[int, int]]] = defaultdict(list)  # for each kind, a heap of (last step, slot)
+        for buffer in sorted(range(len(lifetimes)), key=lifetimes.__getitem__):
+            life, heap = lifetimes[buffer], in_use[kinds[buffer]]
+            if heap and heap[0][0] < life.first:
+                slots[buffer] = heapq.heappop(heap)[1]
+            else:
+                slots[buffer] = len(self._slot_kinds)
+                self._slot_kinds.append(kinds[buffer])
+            heapq.heappush(heap, (life.last, slots[buffer]))
+        self._lifetimes, self._kinds, self._by_buffer = lifetimes, kinds, picker(slots)
+
+    def peak_live_bytes(self, nbytes: Sequence[int]) -> int:
+        return max(_live_bytes(self._lifetimes, [nbytes[kind] for kind in self._kinds]), default=0)
+
+    def lay_out(self, nbytes: Sequence[int]) -> SlabLayout:
+        starts = [0, *itertools.accumulate(align(nbytes[kind]) for kind in self._slot_kinds)]
+        return SlabLayout(self._by_buffer(starts), starts[-1])
+
+
+def planner_for(lifetimes: Sequence[Lifetime], kinds: Sequence[int]) -> SlabPlanner | SlotPlanner:
+    firsts, lasts = sorted(life.first for life in lifetimes), sorted(life.last for life in lifetimes)
+    overlaps = sum(born - bisect.bisect_left(lasts, first) for born, first in enumerate(firsts))
+    is_crowded = overlaps > max(_MOST_OVERLAPS, _MOST_OVERLAPS_PER_BUFFER * len(lifetimes))
+    return (SlotPlanner if is_crowded else SlabPlanner)(lifetimes, kinds)
+
+
+def _live_bytes(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
+    """At each step."""
+    changes = [0] * (max((life.last for life in lifetimes), default=-2) + 2)
+    for life, size in zip(lifetimes, sizes, strict=True):
+        changes[life.first] += size
+        changes[life.last + 1] -= size
+    return list(itertools.accumulate(changes))
 
 
 def _find_overlaps(lifetimes: Sequence[Lifetime]) -> list[list[int]]:

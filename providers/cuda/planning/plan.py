@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.providers.cuda.codegen.kernel_text import INT32_ELEMENTS, Kernel, KernelText, Parameter
+from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, Parameter
 from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
 from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
 from onnx_gpu.providers.cuda.codegen.written_kernel import write_entry_point
@@ -16,13 +16,14 @@ from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Pointer, Written
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
 from onnx_gpu.providers.cuda.planning.lowering import Lowering
-from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, SlabPlanner
+from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, planner_for
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
 from onnx_gpu.providers.cuda.sizes.division import forget_divisions
 from onnx_gpu.providers.cuda.values.element_types import INT64
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
+from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
 
 Step: TypeAlias = Kernel | LibraryCall
 
@@ -54,7 +55,7 @@ class Plan:
         self.activations = [buffer for buffer in lifetimes if buffer.kind == "activation"]
         self.activation_sizes = list(dict.fromkeys(buffer.nbytes for buffer in self.activations))
         kinds = {nbytes: kind for kind, nbytes in enumerate(self.activation_sizes)}
-        self.slab_planner = SlabPlanner(
+        self.slab_planner = planner_for(
             [lifetimes[buffer] for buffer in self.activations], [kinds[buffer.nbytes] for buffer in self.activations]
         )
         self.stored_outputs = {position: each.buffer for position, each in enumerate(self.outputs) if each.buffer}

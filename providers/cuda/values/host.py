@@ -1,6 +1,7 @@
 """Computes small tensors on the host, over constants and symbolic sizes. This is how shape arithmetic runs."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnx_gpu.graph.limits import MAX_HOST_ELEMENTS
 from onnx_gpu.operators.failures import index_out_of_range
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.dim import Dim, Guards
@@ -46,7 +48,7 @@ def host_values(tensor: Tensor, guards: Guards, *, floats_as_sizes: bool = False
     """
     if tensor.view and tensor.view.buffer.array is not None and tensor.formula is None:
         return tensor.view.buffer.array
-    shape = tuple(map(int, tensor.shape))
+    shape = _within_limit(tuple(map(int, tensor.shape)))
     evaluation = _Evaluation({}, guards)
     nodes = [evaluation.scalar(tensor[index]) for index in np.ndindex(shape)]
     entries = [evaluation.number(evaluation.uncast(node) if floats_as_sizes else node) for node in nodes]
@@ -65,6 +67,12 @@ def host_tensor(tensor: Tensor, guards: Guards) -> Tensor:
             if len(list(scalars.walk(entries))) <= _MOST_SYMBOLIC_NODES:
                 return define(shape, tensor.dtype, lambda index: scalars.lookup(entries, ravel(index, shape)))
     return from_host_values(host_values(tensor, guards), tensor.dtype)
+
+
+def _within_limit(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(filter(None, shape)) > MAX_HOST_ELEMENTS:
+        raise ValueError(f"shape arithmetic on {list(shape)} is over the limit of {MAX_HOST_ELEMENTS:,} elements")
+    return shape
 
 
 class _Evaluation(Rewriter):
@@ -122,7 +130,8 @@ class _Evaluation(Rewriter):
 
     def _reduce(self, node: scalars.Reduction) -> Scalar:
         total = scalars.identity_of(node.combine, node.dtype)
-        for at in itertools.product(*(range(int(self._guards.wrap(variable.extent))) for variable in node.over)):
+        extents = _within_limit(tuple(int(self._guards.wrap(variable.extent)) for variable in node.over))
+        for at in itertools.product(*map(range, extents)):
             inner = _Evaluation({**self.substitutions, **dict(zip(node.over, at, strict=True))}, self._guards)
             combined = scalars.apply(node.combine, total, inner.scalar(node.body))
             total = self._fold(combined, list(combined.operands))

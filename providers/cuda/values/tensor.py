@@ -11,11 +11,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_gpu.graph.limits import MAX_ELEMENTS, MAX_RANK
+from onnx_gpu.operators.failures import TooLarge
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.sizes.dim import Dim
 from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.sizes.interning import interned
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Variable, multiply_all, plain
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Variable, example_of, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Number, Read, Scalar, as_scalar, constant, is_computed, lookup, walk
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
     from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
 
 Coordinates: TypeAlias = tuple[Index, ...]
+
+# Well below 2**31, which leaves room for a loop's last step and for the masked indices just outside a tensor.
+INT32_ELEMENTS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class Tensor:
     """`view` is set once the elements are in memory, and takes precedence from then on."""
 
     def __init__(self, shape: Sequence[Size], dtype: DType) -> None:
+        _check_size(shape)
         # A size of 0 is always a literal, so that everything else may divide by sizes and skip tests for emptiness.
         self.shape: Shape = tuple(0 if size == 0 else size for size in shape)
         self.dtype = dtype
@@ -98,6 +104,17 @@ class Tensor:
         cost = sum(node.cost for node in nodes) + max(len(reads) - 1, 0)
         self.formula = Formula(variables, body, tuple(dict.fromkeys(read.tensor for read in reads)), cost)
         return self
+
+
+def _check_size(shape: Sequence[Size]) -> None:
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"a tensor would have rank {len(shape):,}, and the limit is {MAX_RANK}")
+    examples = [size if isinstance(size, int) else example_of(size) for size in shape]
+    if min(examples, default=0) < 0:
+        raise ValueError(f"a tensor would have the shape {examples}")
+    # A smaller one needs no guard: a kernel's own has the plan made again once it outgrows 32 bits.
+    if math.prod(filter(None, examples)) > INT32_ELEMENTS and math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise TooLarge(f"a tensor would have the shape {examples}, and the limit is {MAX_ELEMENTS:,} elements")
 
 
 def new_variables(shape: Sequence[Operand]) -> tuple[Variable | None, ...]:

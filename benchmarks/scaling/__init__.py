@@ -1,0 +1,1 @@
+"""How load time, the first run and memory grow with the number of nodes."""
