@@ -14,7 +14,7 @@ DRIVER_CUDA = $(filter 12 13,$(shell $(PYTHON) -c "import ctypes; version = ctyp
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
 	print(min(version.value // 1000, 13))" 2>/dev/null))
 
-.PHONY: help demo test test-quick test-full test-models clients serve-check serve-bench image-check ray-check lint gpu-check gpu-bench
+.PHONY: help demo test test-quick test-full test-models clients serve-check serve-bench image-check ray-check soak lint gpu-check gpu-bench
 
 help:
 	@echo "make demo        rank sentences with MiniLM, on the GPU if there is one"
@@ -26,6 +26,7 @@ help:
 	@echo "make serve-bench the server's targets, on loopback"
 	@echo "make image-check build the Docker image and run it; ARGS='--cuda 13' for CUDA 13"
 	@echo "make ray-check   serve and predict on a local Ray instance, in an environment of its own"
+	@echo "make soak        20,000 runs and 500 sessions on the emulator, which must leave memory flat"
 	@echo "make lint        ruff and mypy"
 	@echo "make gpu-check   check a real GPU, within four minutes"
 	@echo "make gpu-bench   time onnx_gpu beside other runtimes; ROW=... picks the rows"
@@ -61,6 +62,9 @@ image-check: .venv/test.installed
 
 ray-check:
 	$(PYTHON) -m tests.ray_check $(ARGS)
+
+soak: .venv/test.installed
+	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: .venv/test.installed
 	$(BIN)/ruff check

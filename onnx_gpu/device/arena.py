@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -22,7 +23,6 @@ _MOST_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a
 _MOST_QUARANTINED_BYTES = 256 << 20  # taking it back waits for the device too
 _MOST_QUARANTINED_BLOCKS = 1024  # each holds on to events
 _STREAMS_BEFORE_PRUNING = 32
-_LONGEST_TRIM_WAIT_SECONDS = 0.1
 _BORROWER = -1  # among a block's last uses, where every other key is a stream
 
 
@@ -198,12 +198,14 @@ class Arena:
             self._staging.shrink()
         return freed
 
-    def _trim(self) -> None:
+    def _trim(self, seconds: float, may_free_within: Callable[[float], AbstractContextManager[bool]]) -> None:
         """A `shrink` for finalizers. It waits for no fence, and gives up on the lock, which its thread may hold."""
-        if self._lock.acquire(timeout=_LONGEST_TRIM_WAIT_SECONDS):
+        if self._lock.acquire(timeout=seconds):
             try:
                 self._reclaim(wait=False)
-                self._give_back(self._unused_chunks())
+                with may_free_within(seconds) as may_free:
+                    if may_free:
+                        self._give_back(self._unused_chunks())
             finally:
                 self._lock.release()
 

@@ -15,6 +15,7 @@ from onnx_gpu.errors import EPFail, FallbackWarning, InvalidArgument, OnnxGpuErr
 
 OLDEST_ARCHITECTURE = 75
 _MOST_SPARE_EVENTS = 64
+_TRIM_PATIENCE_SECONDS = 0.25
 
 _Result = TypeVar("_Result")
 
@@ -108,11 +109,10 @@ class Device:
 
     def trim(self) -> None:
         """Give cached memory back to the driver, if that is possible now. Safe in a finalizer."""
-        if not driver.is_capturing():
-            with suppress(OnnxGpuError):  # the next real call meets it again
-                health.check(self.id)
-                self.arena._trim()
-                self.pinned_arena._trim()
+        with suppress(OnnxGpuError):  # the next real call meets it again
+            health.check(self.id)
+            for arena in self.arena, self.pinned_arena:
+                arena._trim(_TRIM_PATIENCE_SECONDS, driver.no_captures_within)
 
     def take_event(self) -> int:
         """An event without timing. The device must be current."""

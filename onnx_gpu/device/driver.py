@@ -26,18 +26,17 @@ class _Captures:
     """Waiting for a whole device spoils every capture on it, even in another thread. This keeps the two apart."""
 
     def __init__(self) -> None:
-        self._open: set[int] = set()  # by thread
-        self._changed = threading.Condition()
+        self._open, self._changed = 0, threading.Condition()
 
     @contextlib.contextmanager
     def one_more(self) -> Iterator[None]:
         with self._changed:
-            self._open.add(threading.get_ident())
+            self._open += 1
         try:
             yield
         finally:
             with self._changed:
-                self._open.discard(threading.get_ident())
+                self._open -= 1
                 self._changed.notify_all()
 
     @contextlib.contextmanager
@@ -46,12 +45,19 @@ class _Captures:
             self._changed.wait_for(lambda: not self._open)
             yield
 
-    def in_this_thread(self) -> bool:
-        return threading.get_ident() in self._open
+    @contextlib.contextmanager
+    def none_within(self, seconds: float) -> Iterator[bool]:
+        """Gives whether that came about. For a finalizer, which may be in the way of the capture that it waits for."""
+        is_locked = self._changed.acquire(timeout=seconds)
+        try:
+            yield is_locked and self._changed.wait_for(lambda: not self._open, seconds)
+        finally:
+            if is_locked:
+                self._changed.release()
 
 
 _captures = _Captures()
-is_capturing = _captures.in_this_thread
+no_captures_within = _captures.none_within
 
 
 @functools.cache

@@ -1,14 +1,17 @@
+import gc
+import tempfile
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from onnx_gpu.device import nvrtc
+from onnx_gpu.device import driver, nvrtc
 from onnx_gpu.device.device import get_device
 from onnx_gpu.errors import EPFail
 from onnx_gpu.providers.cuda import kernel_cache
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, cache_folder, load_kernels
-from tests.emulator_tests.harness import ADD_ONE, add_one, floats, load, run
+from tests.emulator_tests.harness import ADD_ONE, Written, add_one, floats, load, record, run
 
 pytestmark = pytest.mark.cuda
 
@@ -31,7 +34,7 @@ def run_as_a_new_process_would() -> None:
 
 
 def cached_file(suffix: str) -> Path:
-    (path,) = cache_folder().glob(f"kernels/*{suffix}")
+    (path,) = cache_folder().glob(f"kernels-*/*{suffix}")
     return path
 
 
@@ -39,7 +42,7 @@ def test_a_kernel_is_compiled_once_and_kept_with_its_source(compiled):
     assert load(ADD_ONE) is load(ADD_ONE)
     run_as_a_new_process_would()
     assert compiled == [cached_file(".cu").read_text()]
-    assert sorted(path.suffix for path in cache_folder().glob("kernels/*")) == [".cu", ".cubin", ".json"]
+    assert sorted(path.suffix for path in cache_folder().glob("kernels-*/*")) == [".cu", ".cubin", ".json"]
 
 
 @pytest.mark.parametrize("spills", [False, True])
@@ -69,18 +72,19 @@ def test_only_distinct_sources_are_compiled(compiled):
     assert len(compiled) == 2
 
 
-@pytest.mark.parametrize("changed", ["nvrtc", "options", "onnx_gpu"])
+@pytest.mark.parametrize("changed", ["nvrtc", "options", "onnx_gpu", "nvrtc build"])
 def test_another_recipe_is_another_entry(compiled, monkeypatch, changed):
     run_as_a_new_process_would()
     options = (*kernel_cache.compile_options(get_device().properties.architecture), "--fmad=false")
     changes = {
         "nvrtc": (nvrtc, "version", lambda: (99, 0)),
+        "nvrtc build": (nvrtc, "build_size", lambda: 1),
         "options": (kernel_cache, "compile_options", lambda architecture: options),
         "onnx_gpu": (kernel_cache, "__version__", "99"),
     }
     monkeypatch.setattr(*changes[changed])
     run_as_a_new_process_would()
-    assert len(compiled) == len(list(cache_folder().glob("kernels/*.cubin"))) == 2
+    assert len(compiled) == len(list(cache_folder().glob("kernels-*/*.cubin"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -108,7 +112,7 @@ def test_kernels_load_from_bytes_where_the_folder_cannot_be_written(compiled):
 def test_a_compile_error_has_the_log_and_leaves_no_entry():
     with pytest.raises(EPFail, match='identifier "missing" is undefined'):
         load("KERNEL probe(int *y) { *y = missing; }")
-    assert not list(cache_folder().glob("kernels/*"))
+    assert not list(cache_folder().glob("kernels-*/*"))
 
 
 def test_the_default_folder(monkeypatch, tmp_path):
@@ -118,3 +122,39 @@ def test_the_default_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.setenv("HOME", str(tmp_path))
     assert cache_folder() == tmp_path / ".cache" / "onnx_gpu"
+    monkeypatch.setattr("os.path.expanduser", lambda path: path)  # as for a user id that has no account
+    assert cache_folder().parent == Path(tempfile.gettempdir())
+
+
+def test_a_kernel_that_is_evicted_just_before_it_is_loaded_still_runs(emulator, compiled):
+    emulator.fail_next("moduleLoad", 301)  # the file was not found
+    run_as_a_new_process_would()
+    assert len(compiled) == 1
+
+
+def test_a_kernel_that_includes_a_file_is_not_cached(tmp_path):
+    for step in 1, 2:
+        (tmp_path / "step.cuh").write_text(f"#define STEP {step}")
+        kernel_cache._loaded.clear()
+        x = floats(8, 0)
+        text = f'\n#include "{tmp_path}/step.cuh"\n' + ADD_ONE.replace("+ 1", "+ STEP")
+        run(record(text, Written(x), x, np.int32(8)))
+        np.testing.assert_array_equal(x.numpy(), step)
+
+
+def test_past_a_bound_kernels_are_unloaded_once_nothing_uses_them(monkeypatch, idle_device):
+    monkeypatch.setattr(kernel_cache, "_MOST_LASTING", 1)
+    monkeypatch.setattr(kernel_cache, "_MOST_RETIRED", 2)
+    monkeypatch.setattr(kernel_cache, "_recent", deque(maxlen=1))
+    waits, wait = [], driver.wait_for_device
+    monkeypatch.setattr(driver, "wait_for_device", lambda then: waits.append(wait(then)))
+    load("KERNEL probe() {}")
+    x = floats(8, 1)
+    in_use = add_one(x, x)
+    for number in range(8):
+        load(f"KERNEL probe(int *y) {{ *y = {number}; }}")
+        assert len(kernel_cache._retired[0]) <= 2
+    gc.collect()
+    assert (len(kernel_cache._loaded), len(kernel_cache._unloadable), len(waits)) == (1, 2, 3)
+    run(in_use)
+    np.testing.assert_array_equal(x.numpy(), 2)

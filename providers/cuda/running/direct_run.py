@@ -5,7 +5,7 @@ Since it waits, it needs no event and no pinned block of its own. It reuses the 
 
 import functools
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -15,7 +15,7 @@ from onnx_gpu.device import driver
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.stream import Work
 from onnx_gpu.device.transfer import host_bytes
-from onnx_gpu.errors import OutOfMemory
+from onnx_gpu.errors import OnnxGpuError, OutOfMemory
 from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS
 from onnx_gpu.providers.cuda.running.executable import Executable
 from onnx_gpu.providers.cuda.running.resources import Resources
@@ -94,9 +94,8 @@ class DirectRun:
             state.cut_short(work)
             raise
         if staged.error_record[0]:
-            fault = binding.fault_of(staged.error_record.tolist())
-            assert fault is not None
-            raise fault
+            # In no variable, or the error and this frame would keep each other, and the session's memory with them.
+            raise cast(OnnxGpuError, binding.fault_of(staged.error_record.tolist()))
         return [view.copy() for view in staged.outputs]
 
 
