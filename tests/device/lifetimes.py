@@ -64,7 +64,7 @@ def held(emulator, device_id=0):
 
 def settled(emulator):
     gc.collect()
-    get_device().arena.shrink()
+    get_device().arena._relieve()  # also from sessions that earlier tests have left open
     return held(emulator)
 
 
