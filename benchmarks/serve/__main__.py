@@ -1,4 +1,4 @@
-"""`python -m benchmarks.serve`: the server's targets, on loopback and the CPU provider. It takes about a minute."""
+"""`python -m benchmarks.serve`: the server's targets, on loopback and the CPU provider. It takes a minute or two."""
 
 import argparse
 import signal
@@ -103,14 +103,15 @@ def measure_overhead(server: ServerProcess, echo: ServerProcess, root: Path) -> 
     yield Finding("  the run's own share, from session.run in a loop", f"{run:.0f} us a request", None)
 
 
-def measure_overload(server: ServerProcess) -> Iterator[Finding]:
+def measure_overload(server: ServerProcess, echo: ServerProcess) -> Iterator[Finding]:
     burst = [infer_request("slow", random_rows(16))] * (10 * _QUEUE)
-    served, refused, memory = list[float](), list[float](), []
+    served, refused, echoed, memory = list[float](), list[float](), list[float](), []
     for _ in range(_BURSTS):
         for answer in send_all(server.port, burst, len(burst))[0]:
             if answer and answer.status in (200, 429):
                 (served if answer.status == 200 else refused).append(answer.seconds)
         memory.append(server.resident_bytes() / 2**20)
+        echoed += [answer.seconds for answer in send_all(echo.port, burst, len(burst))[0] if answer]
     others = _BURSTS * len(burst) - len(served) - len(refused)
     median, slow = np.percentile(refused or [np.inf], [50, 99]) * 1000
     measured = (
@@ -118,9 +119,11 @@ def measure_overload(server: ServerProcess) -> Iterator[Finding]:
         f"{len(served):,} served in {statistics.median(served) * 1000:.0f} ms, {others} lost"
     )
     yield Finding("bursts of ten times the queue: refused within 250 ms (p99)", measured, slow < 250 and not others)
+    median, slow = np.percentile(echoed, [50, 99]) * 1000
+    yield Finding("  the echo, given the same bursts", f"answered in {median:.0f} ms (p99 {slow:.0f})", None)
     settled, latest = max(memory[:_SETTLING_BURSTS]), max(memory[_SETTLING_BURSTS:])
     measured = f"{settled:.0f} MiB in the first {_SETTLING_BURSTS} bursts, {latest:.0f} MiB in the rest"
-    yield Finding("  and memory grows under 5%", measured, latest < 1.05 * settled)
+    yield Finding("bursts of ten times the queue: memory grows under 5%", measured, latest < 1.05 * settled)
 
 
 def main() -> int:
@@ -141,7 +144,7 @@ def main() -> int:
                 findings += check_answers(server, root)
                 findings += measure_batching(server)
                 findings += measure_overhead(server, echo, root)
-                findings += measure_overload(server)
+                findings += measure_overload(server, echo)
     finally:
         verdicts = {True: "met", False: "MISSED", None: ""}
         print(format_table([(verdicts[each.is_met], each.target, each.measured) for each in findings]))
