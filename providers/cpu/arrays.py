@@ -1,7 +1,7 @@
 """Small things that operators do with their inputs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,8 @@ Array: TypeAlias = NDArray[Any]
 
 # A few float32 arrays of this many elements fit a core's second-level cache together.
 CACHED_ELEMENTS = 1 << 15
+
+_MOST_UNCHECKED_BYTES = 1 << 28
 
 
 def is_integer(dtype: np.dtype[Any]) -> bool:
@@ -56,3 +58,9 @@ def blocks(count: int, length: int) -> Iterator[slice]:
 def even_blocks(count: int, most: int) -> Iterator[slice]:
     """As few as `blocks` gives, but with no short one at the end. Both numbers must be positive."""
     return blocks(count, math.ceil(count / math.ceil(count / most)))
+
+
+def check_room(sizes: Sequence[int], dtype: np.dtype[Any]) -> None:
+    """Fail now if that many elements cannot be had. A view fails only when read, and `np.repeat` can overflow."""
+    if (nbytes := math.prod(sizes) * dtype.itemsize) > _MOST_UNCHECKED_BYTES:
+        np.empty(nbytes, np.uint8)

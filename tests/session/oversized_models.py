@@ -170,6 +170,10 @@ CASES = {
     "huge result": (lambda: graph("y = Expand (x, s)", s=[1 << 40, 2]), "OutOfMemory: "),
     "huge fill": (lambda: graph("y = ConstantOfShape (s)", s=[1 << 40]), "OutOfMemory: "),
     "result beyond 64 bits": (lambda: graph("y = Expand (x, s)", s=[1 << 32, 1 << 32, 2]), "OutOfMemory: "),
+    "repeats beyond 64 bits": (
+        lambda: graph("y = Tile (t, n)", t=np.ones((2, 2, 2)), n=[4, 7, 1 << 62]),
+        "OutOfMemory: ",
+    ),
     "huge transform": (lambda: graph("c = Reshape (x, s)  y = DFT (c, n)", s=[1, 2, 1], n=1 << 40), "OutOfMemory: "),
     "huge shape arithmetic": (
         lambda: graph(

@@ -11,12 +11,10 @@ from onnx_gpu.operators import layouts, shapes
 from onnx_gpu.operators.inputs import listed, listed_or_none, only_element
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.operators.slices import slice_axes
-from onnx_gpu.providers.cpu.arrays import Array, along, check_unsigned_indices, subscript, zero_of
+from onnx_gpu.providers.cpu.arrays import Array, along, check_room, check_unsigned_indices, subscript, zero_of
 from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.plans import Kernel, plans
 from onnx_gpu.providers.cpu.registry import operators
-
-_MOST_UNCHECKED_ELEMENTS = 1 << 26
 
 
 @operators.register("Identity")
@@ -75,16 +73,15 @@ def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Kernel:
 @plans
 def expand(x: Array, shape: Array) -> Kernel:
     target = shapes.broadcast_shapes(x.shape, shapes.checked_shape(listed(shape)))
-    if math.prod(target) > _MOST_UNCHECKED_ELEMENTS:
-        np.empty(
-            math.prod(target) * x.itemsize, np.uint8
-        )  # a view can have any size, and would fail only where something reads it
+    check_room(target, x.dtype)
     return _reshaping(target) if math.prod(target) == x.size > 0 else lambda x, _: np.broadcast_to(x, target)
 
 
 @operators.register("Tile", since=6)
 def tile(x: Array, repeats: Array) -> Array:
-    return np.tile(x, layouts.tile_repeats(listed(repeats), x.ndim))
+    counts = layouts.tile_repeats(listed(repeats), x.ndim)
+    check_room([*x.shape, *counts], x.dtype)
+    return np.tile(x, counts)
 
 
 @operators.register("Concat")
