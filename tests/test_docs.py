@@ -19,7 +19,15 @@ def test_the_table_of_operators_is_not_stale():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/device-tensors.md", "docs/explain.md", "docs/migration.md"]
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/device-tensors.md",
+        "docs/explain.md",
+        "docs/migration.md",
+        "docs/threads-and-memory.md",
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """A page's examples run in order. They may assume `model.onnx`, and a `feed` for it."""

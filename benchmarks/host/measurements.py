@@ -34,7 +34,7 @@ def open_and_warm_up(model: str, **options: Any) -> tuple[InferenceSession, Feed
 def replayed_minilm() -> Times:
     import onnxruntime
 
-    model, tiny = node_model("Relu", [np.zeros((1, 4), np.float32)])  # type: ignore[no-untyped-call]
+    model, tiny = node_model("Relu", [np.zeros((1, 4), np.float32)])
     baseline = onnxruntime.InferenceSession(model.SerializeToString(), providers=[CPU])
     session, feed = open_and_warm_up("minilm")
     return Times(*_in_turns(lambda: session.run(None, feed), lambda: baseline.run(None, tiny)))

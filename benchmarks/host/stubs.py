@@ -42,7 +42,7 @@ class StubbedDevice:
 
         for owner, name, original in self._unhooked:
             setattr(owner, name, original)
-        Kernel.__call__ = _nothing  # type: ignore[assignment]
+        Kernel.__call__ = _nothing
         handles = itertools.count(1 << 32)
         for runtime in (cupy.cuda.runtime, driver._runtime()):
             for name in (*_WORK, *_BOOKKEEPING, *_DESTROYING):

@@ -14,6 +14,7 @@ from onnx_gpu.device.libraries import load_library
 from onnx_gpu.errors import EPFail, FallbackWarning, InvalidArgument, OnnxGpuError, OutOfMemory, warn_user
 
 OLDEST_ARCHITECTURE = 75
+AMPERE = 80  # the first architecture with bfloat16, TF32 and asynchronous copies
 _MOST_SPARE_EVENTS = 64
 _TRIM_PATIENCE_SECONDS = 0.25
 

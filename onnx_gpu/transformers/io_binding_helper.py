@@ -1,12 +1,14 @@
 """Converts between element types as `NodeArg.type` spells them, numpy's and PyTorch's."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 
 from onnx_gpu.graph.types import numpy_dtype
 from onnx_gpu.session import InferenceSession
+
+_Value = TypeVar("_Value")
 
 
 class TypeHelper:
@@ -50,7 +52,7 @@ class TypeHelper:
         return {each.name: TypeHelper.ort_type_to_numpy_type(each.type) for each in arguments}
 
 
-def _look_up(table: dict[str, Any], key: str, kind: str) -> Any:
+def _look_up(table: dict[str, _Value], key: str, kind: str) -> _Value:
     if key not in table:
         raise ValueError(f"there is no {kind} {key!r}; there are {list(table)}")
     return table[key]

@@ -5,12 +5,11 @@ as multiplying by them. On AVX-512, OpenBLAS has kernels for small products that
 as narrow contiguous panels, and a product is cut into pieces that those kernels accept.
 """
 
-import threading
-
 import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.graph.structure import constant_of
+from onnx_gpu.locks import lock_that_forks_wait_for
 from onnx_gpu.model.external_data import drop_mapped_pages
 from onnx_gpu.providers.cpu.arrays import Array, even_blocks
 from onnx_gpu.providers.cpu.slabs import lasting_copy
@@ -22,7 +21,7 @@ _WIDTH = 32
 _MOST_ROWS_AT_ONCE = 64
 _MOST_ROWS = 256  # from about here, an ordinary call is as fast
 
-_building = threading.Lock()
+_building = lock_that_forks_wait_for()
 
 
 def panels_for(rows: int, weights: Array, source: ir.Value | None) -> "Panels | None":

@@ -4,17 +4,17 @@ numpy asks for huge pages only for arrays of 4 MB or more, and most weights are 
 would take longer than the rest of loading a model.
 """
 
-import threading
 import weakref
 
 import numpy as np
 
+from onnx_gpu.locks import lock_that_forks_wait_for
 from onnx_gpu.providers.cpu.arrays import Array
 
 _SLAB_BYTES = 64 << 20  # what is never written takes no memory
 _CACHE_LINE_BYTES = 64
 
-_lock = threading.Lock()
+_lock = lock_that_forks_wait_for()
 _latest: weakref.ref[Array] | None = None  # weak, so that a slab goes with the last array in it
 _used_bytes = 0
 

@@ -1,14 +1,15 @@
 """The threads of numpy's BLAS, the only part of this provider that uses more than one."""
 
 import functools
-import threading
 from typing import Any
 
 import threadpoolctl
 
+from onnx_gpu.locks import lock_that_forks_wait_for
+
 # The limit belongs to the process, and runs overlap. So the first to start saves it and the last to end restores it;
 # in between, the run that started latest decides.
-_lock = threading.Lock()
+_lock = lock_that_forks_wait_for()
 _limited_runs = 0
 _saved: list[int] = []
 

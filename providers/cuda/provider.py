@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_gpu.device.device import why_cuda_is_unusable
+from onnx_gpu.device.device import AMPERE, why_cuda_is_unusable
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.graph.structure import describe, present_outputs, subgraphs, values_read
 from onnx_gpu.graph.types import ValueType, type_of
@@ -22,7 +22,6 @@ from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, is_complex, is_supported
 
 NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
-FIRST_ARCHITECTURE_WITH_BFLOAT16 = 80
 
 # Of the operators that take complex numbers, those that may do more than move them.
 _LOOKS_INTO_ELEMENTS = frozenset(
@@ -40,7 +39,7 @@ class CudaProvider:
         self._resources = Resources(parsed)
         self._narrow_type = NARROW_TYPES.get(parsed.precision)
         architecture = self._resources.device.properties.architecture
-        if self._narrow_type == BFLOAT16 and architecture < FIRST_ARCHITECTURE_WITH_BFLOAT16:
+        if self._narrow_type == BFLOAT16 and architecture < AMPERE:
             raise InvalidArgument(
                 f"the CUDA option precision is bf16, which needs compute capability 8.0, and GPU {parsed.device_id} "
                 f"has {architecture / 10}; use fp16"

@@ -1,5 +1,7 @@
 """The CPU provider's engine: what holds whichever operators a model has."""
 
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,3 +106,21 @@ def test_an_input_may_have_any_strides(op_type):
     assert_same(
         run_node(CPU, op_type, [x, *others], **attributes), run_node(CPU, op_type, [x.copy(), *others], **attributes)
     )
+
+
+def test_a_fork_waits_for_a_process_wide_lock_that_another_thread_holds():
+    script = """
+import os, threading, time
+from onnx_gpu.providers.cpu import threads
+def hold():
+    with threads._lock:
+        held.set()
+        time.sleep(0.3)
+held = threading.Event()
+threading.Thread(target=hold).start()
+held.wait()
+if not os.fork():
+    os._exit(threads._lock.locked())
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0

@@ -130,11 +130,9 @@ def test_a_cast_in_the_middle_of_a_kernel_rounds():
 
 
 def test_only_kernels_that_name_a_rare_type_compile_its_header(monkeypatch, tmp_path):
-    texts, compile_cubin = [], nvrtc.compile_cubin
+    texts, compile_program = [], nvrtc._compile
     monkeypatch.setenv("ONNX_GPU_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(
-        nvrtc, "compile_cubin", lambda text, options: texts.append(text) or compile_cubin(text, options)
-    )
+    monkeypatch.setattr(nvrtc, "_compile", lambda text, *rest: texts.append(text) or compile_program(text, *rest))
     for dtype in (np.float16, ml_dtypes.int4):
         run_node(CUDA, "Cast", [random_array((1237,))], to=code_of(dtype))
     assert ["struct SmallFloat" in text for text in texts] == [False, True]

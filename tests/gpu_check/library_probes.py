@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from benchmarks.processes import NotRun
-from onnx_gpu.device.device import get_device
+from onnx_gpu.device.device import AMPERE, get_device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import EPFail
 from onnx_gpu.providers.cuda.launch import Graph
@@ -13,7 +13,6 @@ from onnx_gpu.providers.cuda.libraries import cudnn_engines
 from onnx_gpu.providers.cuda.libraries.cudnn import plan_conv
 from onnx_gpu.providers.cuda.libraries.cudnn_api import Attribute, NumericalNote
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
-from onnx_gpu.providers.cuda.libraries.planner import AMPERE
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal, MatrixLayout
 from tests.cuda.libraries.harness import (
     BFLOAT16,

@@ -3,19 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+from onnx_gpu.device.device import AMPERE
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.provider import CompiledPart, Part
 from onnx_gpu.providers.cuda.forecast.part import ForecastPart
 from onnx_gpu.providers.cuda.options import CudaOptions
 from onnx_gpu.providers.cuda.precision.rewrite import in_mixed_precision
-from onnx_gpu.providers.cuda.provider import FIRST_ARCHITECTURE_WITH_BFLOAT16, NARROW_TYPES, CudaProvider
+from onnx_gpu.providers.cuda.provider import NARROW_TYPES, CudaProvider
 
 
 class ForecastProvider(CudaProvider):
     def __init__(self, options: Mapping[str, Any], architecture: int) -> None:
         self._parsed, self._architecture = CudaOptions.parse(options), architecture
         self.device_id, self.options = self._parsed.device_id, self._parsed.as_strings()
-        if self._parsed.precision == "bf16" and architecture < FIRST_ARCHITECTURE_WITH_BFLOAT16:
+        if self._parsed.precision == "bf16" and architecture < AMPERE:
             raise InvalidArgument(f"precision bf16 needs compute capability 8.0, not {architecture / 10}; use fp16")
 
     def compile(self, part: Part) -> CompiledPart:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from onnx_gpu.device.device import ChargedTo, Device
+from onnx_gpu.device.device import AMPERE, ChargedTo, Device
 from onnx_gpu.device.libraries import MissingLibrary
 from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
 from onnx_gpu.providers.cuda.libraries.caches import remembered
@@ -16,7 +16,6 @@ from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT32
 Problem = TypeVar("Problem", GemmProblem, ConvProblem)
 Plan = TypeVar("Plan")
 
-AMPERE = 80  # the first architecture with bfloat16 and TF32
 
 # Any other failure may pass, so it is never remembered.
 _LASTING_REFUSALS = LibraryRefusal, MissingLibrary, Unsupported

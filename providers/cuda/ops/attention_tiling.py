@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+from onnx_gpu.device.device import AMPERE
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
@@ -12,7 +13,6 @@ CHUNK_BYTES = 16
 _FRAGMENT = 16  # rows, keys and columns all come in multiples of it
 _RECORD_PADDING = 8
 _WARPS = 4
-_AMPERE = 80  # brought cp.async, and tensor cores for bfloat16 and TF32
 
 # What every card from Ampere on grants a block. An H100 has more, but is better used by two such blocks.
 _SHARED_BYTES = 99 << 10
@@ -73,7 +73,7 @@ def choose_tiling(
     dtype: DType, head_size: int, value_size: int, problems: Size, rows: Size, *, is_decoding: bool, builder: Builder
 ) -> Tiling:
     """For `problems` key heads in all, each with `rows` queries. Unless it `is_decoding`, this records one guard."""
-    is_modern = builder.architecture >= _AMPERE
+    is_modern = builder.architecture >= AMPERE
     on_tensor_cores = dtype == FLOAT16 or (is_modern and (dtype != FLOAT32 or builder.allow_tf32))
     if is_decoding or problems * rows <= _FEW_ROWS:
         warps, warp_rows, warp_keys = (1, _WARPS), _FRAGMENT, 32 if on_tensor_cores else 16

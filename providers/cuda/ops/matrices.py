@@ -5,6 +5,7 @@ import math
 
 import onnx_ir as ir
 
+from onnx_gpu.device.device import AMPERE
 from onnx_gpu.operators.shapes import broadcast_shapes, check_broadcasts_to, same_size
 from onnx_gpu.operators.sizes import Shape, Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -20,13 +21,12 @@ from onnx_gpu.providers.cuda.values.scalars import Scalar, cast
 from onnx_gpu.providers.cuda.values.tensor import Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_to, convert, elementwise, reshape, swap_last_axes, widened
 
-_FIRST_ARCHITECTURE_WITH_BFLOAT16 = 80
 _TILE_SIDE = 16  # threads
 
 
 def libraries_have(dtype: DType, builder: Builder) -> bool:
     if dtype == BFLOAT16:
-        return builder.architecture >= _FIRST_ARCHITECTURE_WITH_BFLOAT16
+        return builder.architecture >= AMPERE
     return dtype in (FLOAT16, FLOAT32, FLOAT64)
 
 
