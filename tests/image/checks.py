@@ -130,7 +130,7 @@ def test_it_serves_on_the_cpu_when_asked_and_is_healthy_meanwhile(engine, mounts
         (scores,) = response.raise_for_status().json()["outputs"]
         (expected,) = run_onnxruntime(residual_network(), FEED)
         assert_same(np.array(scores["data"], np.float32).reshape(scores["shape"]), expected)
-        server.terminate()
+        engine.terminate(server)
         assert server.wait(60) == 0
 
     unhealthy = finish(engine.command(*health_check[1:], entrypoint=health_check[0], variables=variables))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -47,6 +48,10 @@ class Docker:
         """Runs where the container that has `port` is, as its health check does."""
         return ["docker", "exec", f"{IMAGE}-{port}", *arguments]
 
+    def terminate(self, process):
+        """Sends SIGTERM to the program that `process`, which runs a `command`, has started."""
+        process.terminate()
+
     def clean_up(self):
         subprocess.run(["docker", "image", "rm", "--force", IMAGE], capture_output=True)
         subprocess.run(["docker", "volume", "rm", "--force", self._cache_volume], capture_output=True)
@@ -83,6 +88,13 @@ class Buildah:
 
     def command_beside(self, port, arguments, variables):
         return self.command(*arguments[1:], entrypoint=arguments[0], variables=variables)
+
+    def terminate(self, process):
+        """buildah would turn the signal into SIGKILL, so it goes past buildah's own processes."""
+        pid = process.pid
+        while children := subprocess.run(["pgrep", "--parent", str(pid)], capture_output=True).stdout.split():
+            pid = int(children[0])
+        os.kill(pid, signal.SIGTERM)
 
     def clean_up(self):
         if self._storage.exists():

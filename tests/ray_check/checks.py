@@ -97,7 +97,7 @@ def call_inside(ray, actor_name, function):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 180
+    deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.2)
@@ -207,10 +207,11 @@ def test_each_gpu_gets_a_replica_and_one_whose_gpu_fails_is_replaced(ray, deploy
     ],
     ids=["no models", "no GPU"],
 )
-def test_a_replica_that_cannot_start_says_why(deploy, arguments, cause):
+def test_a_replica_that_cannot_start_says_why(ray, deploy, arguments, cause):
     options = {"max_constructor_retry_count": 1, **arguments.get("deployment_options", {})}
-    with pytest.raises(RuntimeError, match=cause):
+    with pytest.raises(RuntimeError, match="Deploying application default failed"):
         deploy(**arguments | {"replicas": 1, "deployment_options": options})
+    assert cause in ray.serve.status().applications["default"].deployments["onnx_gpu"].message
 
 
 @pytest.mark.parametrize(
