@@ -5,13 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnx_gpu.device.arena import Budget
 from onnx_gpu.device.device import Device, get_device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.executor import Executor
+from onnx_gpu.executor import Executor, ShortRun
 from onnx_gpu.fallback import ProviderRequest, choose_providers, report_cpu_fallback, requested_options
 from onnx_gpu.feeds import FeedChecker
 from onnx_gpu.graph.passes import optimize
@@ -19,11 +19,9 @@ from onnx_gpu.graph.resolve import resolve
 from onnx_gpu.graph.structure import make_constant
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.model.loader import LoadedModel, ModelFile
-from onnx_gpu.options import GraphOptimizationLevel, SessionOptions, is_fallback_disabled, saved_data_file
+from onnx_gpu.options import GraphOptimizationLevel, RunOptions, SessionOptions, is_fallback_disabled, saved_data_file
 from onnx_gpu.provider import CPU, CUDA, Provider
 from onnx_gpu.unknown_options import check_cpu_options
-
-DirectRun: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 _MAX_OUTPUT_CHOICES = 64
 
@@ -62,7 +60,7 @@ class CompiledModel:
         ]
         self._output_positions = {argument.name: position for position, argument in enumerate(self.outputs)}
         self.feed_checker = FeedChecker(self.inputs, self.overridable, self.device_id)
-        self._direct_runs: dict[tuple[str, ...], DirectRun | None] = {}
+        self._direct_runs: dict[tuple[str, ...], ShortRun | None] = {}
 
         # Many exporters list every weight as an input, and hardly any feed overrides one. So they are compiled as
         # constants, and the model is compiled again for a feed that does.
@@ -88,12 +86,15 @@ class CompiledModel:
                 self._overriding = {names: self._compile(self._model_file.load(), names)}
             return self._overriding[names]
 
-    def run_directly(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any] | None:
+    def run_directly(
+        self, output_names: Sequence[str] | None, feed: Mapping[str, Any], run_options: RunOptions | None
+    ) -> list[Any] | None:
         """None, with nothing done, unless the run can take the short way."""
         run = self.direct_run(output_names)
-        return run(arrays) if run and (arrays := self.feed_checker.plain_arrays(feed)) is not None else None
+        arrays = self.feed_checker.plain_arrays(feed) if run else None
+        return run(arrays, run_options) if run and arrays is not None else None
 
-    def direct_run(self, output_names: Sequence[str] | None) -> DirectRun | None:
+    def direct_run(self, output_names: Sequence[str] | None) -> ShortRun | None:
         if isinstance(output_names, str) or self.user_stream:
             return None
         key = tuple(output_names) if output_names else ()

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +20,8 @@ from onnx_gpu.provider import CompiledPart, Part, Provider, RunContext, RunsDire
 from onnx_gpu.stopping import raise_if_terminated
 from onnx_gpu.targets import fill_targets
 from onnx_gpu.tuples import picker
+
+ShortRun: TypeAlias = Callable[[Sequence[Any], RunOptions | None], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -45,20 +47,34 @@ class Executor:
         """That of the parts on a GPU, which all share one."""
         return next(filter(None, (getattr(stage.compiled, "budget", None) for stage in self.stages)), None)
 
-    def direct_run(self, wanted: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]] | None:
+    def direct_run(self, wanted: Sequence[int]) -> ShortRun | None:
         """A function from an array for each input to the `wanted` outputs, if one part can do it all by itself."""
         results = [self.outputs[position] for position in wanted]
         if len(self.stages) != 1 or len(set(results)) < len(results):
             return None
         (stage,) = self.stages
-        if not isinstance(stage.compiled, RunsDirectly) or not set(results) <= set(stage.part.outputs):
+        if not set(results) <= set(stage.part.outputs):
             return None
-        run = stage.compiled.direct_run(dict.fromkeys(results))
+        if stage.provider.device_id is None:
+            return self._run_on_host(stage, results)
+        run = stage.compiled.direct_run(dict.fromkeys(results)) if isinstance(stage.compiled, RunsDirectly) else None
         if run is None:
             return None
         arguments = picker(_positions(run.inputs, self.inputs))
         in_order = picker(_positions(results, run.outputs))
-        return lambda arrays: list(in_order(run(arguments(arrays))))
+        return lambda arrays, run_options: list(in_order(run(arguments(arrays))))
+
+    def _run_on_host(self, stage: Stage, results: Sequence[ir.Value]) -> ShortRun:
+        arguments = picker(_positions(stage.part.inputs, self.inputs))
+        in_order = picker(_positions(results, stage.part.outputs))
+        on_device, plain = [False] * len(stage.part.outputs), RunContext()
+
+        def run(arrays: Sequence[Any], run_options: RunOptions | None) -> list[Any]:
+            context = plain if run_options is None else RunContext(None, None, _stop_check(run_options))
+            made, delivery = stage.compiled.run(arguments(arrays), on_device, context), _Delivery(arrays, None)
+            return [delivery.deliver(value, None) for value in in_order(made)]
+
+        return run
 
     def run(
         self,
@@ -71,7 +87,7 @@ class Executor:
         profiler: Profiler | None = None,
     ) -> list[Any]:
         """The outputs at the `wanted` positions: in `out`, on the GPU `device_id`, or if that is None, on the host."""
-        check_stop = None if run_options is None else functools.partial(raise_if_terminated, run_options)
+        check_stop = None if run_options is None else _stop_check(run_options)
         if check_stop:
             check_stop()
         values = dict(zip(self.inputs, feeds, strict=True)) | self._constant_outputs
@@ -96,6 +112,10 @@ class Executor:
             return [delivery.deliver(values[value], device_id) for value in results]
         named = [(self._output_names[at], values[self.outputs[at]]) for at in wanted]
         return delivery.deliver_with_targets(named, out, device_id)
+
+
+def _stop_check(run_options: RunOptions) -> Callable[[], None]:
+    return functools.partial(raise_if_terminated, run_options)
 
 
 def _positions(values: Sequence[ir.Value], among: Sequence[ir.Value]) -> list[int]:

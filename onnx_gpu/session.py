@@ -89,7 +89,7 @@ class InferenceSession:
             raise TypeError(f"run_options must be an onnx_gpu.RunOptions, not {type(run_options).__name__}")
         is_plain = run_options is None or not (run_options.terminate or run_options._config)
         is_direct = is_plain and not device_outputs and stream is None and out is None and self._profiler is None
-        if is_direct and (results := model.run_directly(output_names, input_feed)) is not None:
+        if is_direct and (results := model.run_directly(output_names, input_feed, run_options)) is not None:
             return results
         return self._run(model, output_names, input_feed, run_options, device_outputs, stream, out)
 
