@@ -20,6 +20,7 @@ from onnx_gpu.fallback import ProviderRequest
 from onnx_gpu.io_binding import IOBinding
 from onnx_gpu.model.loader import ModelFile, ModelSource, reopenable
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
+from onnx_gpu.operators.failures import reporting_exhaustion
 from onnx_gpu.options import RunOptions, SessionOptions, external_data_folder, shrinks_gpu_arena, skips_waiting
 from onnx_gpu.ort_value import OrtValue
 from onnx_gpu.profiling import Profiler
@@ -89,9 +90,13 @@ class InferenceSession:
             raise TypeError(f"run_options must be an onnx_gpu.RunOptions, not {type(run_options).__name__}")
         is_plain = run_options is None or not (run_options.terminate or run_options._config)
         is_direct = is_plain and not device_outputs and stream is None and out is None and self._profiler is None
-        if is_direct and (results := model.run_directly(output_names, input_feed, run_options)) is not None:
-            return results
-        return self._run(model, output_names, input_feed, run_options, device_outputs, stream, out)
+        try:
+            if is_direct and (results := model.run_directly(output_names, input_feed, run_options)) is not None:
+                return results
+            return self._run(model, output_names, input_feed, run_options, device_outputs, stream, out)
+        except MemoryError:
+            with reporting_exhaustion("running the model"):
+                raise
 
     def run_with_ort_values(
         self,
@@ -274,10 +279,8 @@ class InferenceSession:
         outputs = [] if out is None else [model.outputs[position] for position in wanted]
         targets = {} if out is None else adopt_targets(out, outputs, model.device_id, queue)
         executor = model.executor_for(feed)
-        feeds, device_id = (
-            [feed[value.name or ""] for value in executor.inputs],
-            model.device_id if device_outputs else None,
-        )
+        feeds = [feed[value.name or ""] for value in executor.inputs]
+        device_id = model.device_id if device_outputs else None
         with self._span("model_run"):
             results = executor.run(feeds, wanted, device_id, queue, targets, run_options, self._profiler)
             if queue is not stream and queue and not skips_waiting(run_options):
