@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks.scaling.graphs import GRAPHS, WIDTH
-from onnx_gpu import InvalidGraph, OutOfMemory
+from onnx_gpu import InvalidGraph, OutOfMemory, executor
 from onnx_gpu.graph import resolve
 from tests.capped import run_module
 from tests.session.oversized_models import CASES, graph, rank_doubled, steps
@@ -71,7 +71,7 @@ def test_a_node_with_hundreds_of_inputs_keeps_their_order(operator, combine, pro
     assert_same(open_session(model, provider).run(None, {"x": x}), [combine([x, *terms.values()])])
 
 
-def test_an_output_that_the_host_cannot_hold_is_our_own_error():
-    model = parse_model("g (float[1] x, int64[2] shape) => (y) { y = Expand (x, shape) }")
+def test_an_output_that_the_host_cannot_copy_is_our_own_error(monkeypatch):
+    monkeypatch.setattr(executor._Delivery, "deliver", lambda *arguments: np.empty(1 << 48, np.uint8))
     with pytest.raises(OutOfMemory, match="host ran out of memory"):
-        open_session(model, CPU).run(None, {"x": np.ones(1, np.float32), "shape": np.int64([1 << 23, 1 << 23])})
+        open_session(parse_model("g (float[1] x) => (y) { y = Neg (x) }"), CPU).run(None, {"x": random_array((1,))})
