@@ -83,7 +83,7 @@ class Buildah:
         else:  # `buildah run` ignores the image's own
             config = self.config()
             program = [*config["Entrypoint"], *(arguments or config["Cmd"])]
-        options = _run_options(user, variables, mounts)
+        options = _run_options(user, variables, {"/cache": self._cache_volume(), **(mounts or {})})
         return [*self._buildah, "run", "--isolation=chroot", *options, self._container, "--", *program]
 
     def command_beside(self, port, arguments, variables):
@@ -99,6 +99,13 @@ class Buildah:
     def clean_up(self):
         if self._storage.exists():
             shutil.rmtree(self._storage)
+
+    def _cache_volume(self):
+        """A copy of the image's folder, as Docker makes. buildah's own volume loses the sticky bit."""
+        volume = self._storage / "cache"
+        if not volume.exists():
+            shutil.copytree(Path(_output(*self._buildah, "mount", self._container).strip(), "cache"), volume)
+        return volume
 
     def _make_base(self):
         """Debian with Python, for machines that reach a package mirror but no image registry."""
