@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import tempfile
 from pathlib import Path
@@ -71,6 +72,7 @@ class Buildah:
             # The OCI format has no health check.
             subprocess.run([*self._buildah, "bud", "--isolation=chroot", "--format=docker", *arguments], check=True)
         _output(*self._buildah, "from", "--pull-never", "--name", self._container, IMAGE)
+        self._restore_volume_mode()
 
     def config(self):
         return json.loads(_output(*self._buildah, "inspect", "--type=image", IMAGE))["Docker"]["config"]
@@ -83,7 +85,7 @@ class Buildah:
         else:  # `buildah run` ignores the image's own
             config = self.config()
             program = [*config["Entrypoint"], *(arguments or config["Cmd"])]
-        options = _run_options(user, variables, {"/cache": self._cache_volume(), **(mounts or {})})
+        options = _run_options(user, variables, mounts)
         return [*self._buildah, "run", "--isolation=chroot", *options, self._container, "--", *program]
 
     def command_beside(self, port, arguments, variables):
@@ -100,12 +102,10 @@ class Buildah:
         if self._storage.exists():
             shutil.rmtree(self._storage)
 
-    def _cache_volume(self):
-        """A copy of the image's folder, as Docker makes. buildah's own volume loses the sticky bit."""
-        volume = self._storage / "cache"
-        if not volume.exists():
-            shutil.copytree(Path(_output(*self._buildah, "mount", self._container).strip(), "cache"), volume)
-        return volume
+    def _restore_volume_mode(self):
+        """Docker gives a new volume the mode of the image's folder. buildah drops the sticky bit."""
+        folder = Path(_output(*self._buildah, "mount", self._container).strip(), "cache")
+        _output(*self.command(f"{stat.S_IMODE(folder.stat().st_mode):o}", "/cache", entrypoint="chmod", user="0"))
 
     def _make_base(self):
         """Debian with Python, for machines that reach a package mirror but no image registry."""
