@@ -15,16 +15,18 @@ import nvidia
 import onnx_gpu
 import tests.emulator
 from onnx_gpu.device import nvrtc
+from onnx_gpu.providers.cuda import kernel_cache
 
 
 def count_compilations():
-    sources, compile_program = [], nvrtc._compile
+    """Those of the product alone. The emulator compiles a cached kernel's source again, for its PTX."""
+    sources, compile_kernel = [], kernel_cache.compile_kernel
 
     def counting(source, *arguments):
         sources.append(source)
-        return compile_program(source, *arguments)
+        return compile_kernel(source, *arguments)
 
-    nvrtc._compile = counting
+    kernel_cache.compile_kernel = counting
     return sources
 
 
