@@ -17,6 +17,7 @@ from onnx_gpu.model.parsing import LFS_ADVICE, LFS_POINTER
 # A mapping keeps a file open, and a model may have a file for each tensor. So small files are read, as are the last.
 _LEAST_MAPPED_BYTES = 1 << 20
 _MOST_MAPPINGS = 256
+_SHARED_STORE_MARK = ".huggingface-shared-blobs"
 
 
 class ExternalData:
@@ -24,7 +25,7 @@ class ExternalData:
         self._folder = model_path.parent if model_path else Path(data_folder).absolute() if data_folder else None
         self._allowed = [_resolved(self._folder)] if self._folder else []
         if model_path:  # in a download cache, the model and its data are links into one folder of blobs
-            self._allowed.append(_resolved(model_path).parent)
+            self._allowed += [_resolved(model_path).parent, *_cache_blob_folders(model_path)]
         self._contents: dict[Path, mmap.mmap | bytes] = {}
         self._mapping_count = 0
         self._paths: dict[str, Path] = {}  # by location; resolving one takes a system call for each folder
@@ -89,6 +90,15 @@ def drop_mapped_pages(array: NDArray[Any]) -> None:
         start -= start % mmap.PAGESIZE
         with contextlib.suppress(OSError):  # the process has locked its memory
             owner.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def _cache_blob_folders(model_path: Path) -> list[Path]:
+    """Hugging Face's cache links a file to its repository's blobs, and may link that on to a store that all share."""
+    if not os.path.islink(model_path):
+        return []
+    blobs = _resolved((model_path.parent / os.readlink(model_path)).parent)
+    store = blobs.parent.parent / "blobs"
+    return [blobs, store] if blobs.name == "blobs" and os.path.isfile(store / _SHARED_STORE_MARK) else []
 
 
 def _resolved(path: Path) -> Path:

@@ -15,7 +15,7 @@ from onnx_gpu.model.constants import densify_sparse_tensors, lift_constants
 from onnx_gpu.model.deserializing import bodies_of, deserializing
 from onnx_gpu.model.expansion import FunctionKey, check_expansion, functions_of
 from onnx_gpu.model.external_data import ExternalData
-from onnx_gpu.model.parsing import parse_model
+from onnx_gpu.model.parsing import content_of, parse_model
 from onnx_gpu.model.signature import NodeArg, fix_dynamic_axes, read_metadata, read_signature
 from onnx_gpu.model.validation import (
     check_names,
@@ -113,9 +113,7 @@ def reopenable(source: ModelSource) -> ModelSource:
         return Path(source).absolute()
     if isinstance(source, onnx.ModelProto):
         return copy.deepcopy(source)
-    content = source.read() if hasattr(source, "read") else source
-    if isinstance(content, str):
-        raise TypeError("a model file must be opened in binary mode")
+    content = content_of(source)
     return bytes(content) if isinstance(content, bytearray | memoryview) else content
 
 

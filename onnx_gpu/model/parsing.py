@@ -1,10 +1,12 @@
 """From a path, bytes, a file or a proto to a ModelProto of our own, or to the reason why it is no model."""
 
 import codecs
+import io
 import itertools
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf import json_format, text_format
@@ -41,7 +43,7 @@ def parse_model(source: object, path: Path | None) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         proto.CopyFrom(source)  # loading edits it
     else:
-        content = _read_file(path) if path else source.read() if hasattr(source, "read") else source
+        content = _read_file(path) if path else content_of(source)
         if not isinstance(content, bytes | bytearray | memoryview):
             raise TypeError(f"a model is a path, bytes, a binary file or a ModelProto, not {type(content).__name__}")
         if len(content) == 0:
@@ -50,6 +52,15 @@ def parse_model(source: object, path: Path | None) -> onnx.ModelProto:
     if not proto.HasField("graph"):
         raise _no_model(name, "it holds no graph, and may be truncated")
     return proto
+
+
+def content_of(source: object) -> Any:
+    """What is left in a file object. Anything else is its own content."""
+    if not hasattr(source, "read"):
+        return source
+    if isinstance(source, io.TextIOBase) or isinstance(content := source.read(), str):
+        raise TypeError("a model file must be opened in binary mode")
+    return content
 
 
 def _read_file(path: Path) -> bytes:

@@ -56,6 +56,43 @@ def test_a_download_cache_of_links_into_one_folder_loads(tmp_path):
     check_product(tmp_path / "snapshot" / "model.onnx")
 
 
+def save_in_a_hub_cache(hub, shared):
+    """Each file is a link to its repository's blobs. Those in `shared` lead on to the store of all repositories."""
+    blobs, snapshot = hub / "models--a--b" / "blobs", hub / "models--a--b" / "snapshots" / "main"
+    snapshot.mkdir(parents=True)
+    save_with_external_data(blobs)
+    for name, blob in ("model.onnx", "1a2b"), ("weights.bin", "3c4d"):
+        (stored := hub / "blobs" / blob[:2] / blob).parent.mkdir(parents=True)
+        (blobs / name).rename(stored if name in shared else blobs / blob)
+        if name in shared:
+            (blobs / blob).symlink_to(f"../../blobs/{blob[:2]}/{blob}")
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("shared", [["model.onnx"], ["weights.bin"], ["model.onnx", "weights.bin"]])
+def test_a_cache_whose_repositories_share_blobs_loads(tmp_path, shared):
+    path = save_in_a_hub_cache(tmp_path, shared)
+    with pytest.raises(Fail, match="outside the model's folder"):  # without the mark, it is just another folder
+        check_product(path)
+    (tmp_path / "blobs" / ".huggingface-shared-blobs").write_text("1\n")
+    check_product(path)
+
+
+def test_a_link_cannot_pass_for_the_shared_store(tmp_path):
+    path = save_in_a_hub_cache(tmp_path / "hub", ["weights.bin"])
+    (tmp_path / "hub" / "blobs").symlink_to((tmp_path / "hub" / "blobs").rename(tmp_path / "private"))
+    (tmp_path / "private" / ".huggingface-shared-blobs").write_text("1\n")
+    with pytest.raises(Fail, match="outside the model's folder"):
+        check_product(path)
+
+
+def test_a_file_opened_as_text_is_explained(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(product().SerializeToString())
+    with path.open() as file, pytest.raises(TypeError, match="binary mode"):
+        InferenceSession(file, providers=[CPU])
+
+
 def test_bytes_need_to_be_told_where_their_external_data_is(tmp_path):
     content = save_with_external_data(tmp_path).read_bytes()
     with pytest.raises(Fail, match="came without a path"):
