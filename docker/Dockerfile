@@ -22,9 +22,7 @@ COPY --from=build /opt/onnx-gpu /opt/onnx-gpu
 # /cache is open to all, like /tmp, for containers that are run with --user.
 RUN useradd --create-home --uid 1000 onnx && install -d /models && install -d -m 1777 /cache
 # With the provider at auto, a container that was given no GPU would serve slowly and look healthy.
-# CuPy cannot be imported unless it can make its cache's folder, and --user gives no home. We put nothing in it.
 ENV PATH=/opt/onnx-gpu/bin:$PATH \
-    CUPY_CACHE_DIR=/tmp \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     ONNX_GPU_CACHE_DIR=/cache \
     ONNX_GPU_MODELS=/models \

@@ -1,7 +1,4 @@
-"""The CUDA calls that need a driver, on plain integers, with CuPy's exceptions turned into ours.
-
-CuPy is imported on first use: that takes over a second, and the CPU provider must work without it.
-"""
+"""The CUDA calls that need a driver, on plain integers, with CuPy's exceptions turned into ours."""
 
 import contextlib
 import functools
@@ -12,6 +9,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from onnx_gpu.device import health
+from onnx_gpu.device.cupy_import import import_cupy
 from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
 
 _Parameters = ParamSpec("_Parameters")
@@ -61,16 +59,9 @@ no_captures_within = _captures.none_within
 
 
 @functools.cache
-def _cupy() -> Any:
-    import cupy
-
-    return cupy
-
-
-@functools.cache
 def _runtime() -> Any:
     health.check()
-    return _cupy().cuda.runtime
+    return import_cupy().cuda.runtime
 
 
 # So every call in a forked child is refused, those of finalizers too, at no cost to calls elsewhere.
@@ -297,9 +288,9 @@ def load_kernel(cubin: Path | bytes, name: str, shared_bytes: int = 0) -> Any:
 
     Only a file becomes a RawKernel; bytes give the bare function that a RawKernel wraps, which is launched alike.
     """
-    cuda = _cupy().cuda
+    cuda = import_cupy().cuda
     if isinstance(cubin, Path):
-        kernel = _cupy().RawModule(path=str(cubin)).get_function(name)
+        kernel = import_cupy().RawModule(path=str(cubin)).get_function(name)
     else:
         module = cuda.Module()
         module.load(cubin)

@@ -4,12 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnx_gpu.device.cupy_import import import_cupy
 from onnx_gpu.device.libraries import load_library
 from onnx_gpu.errors import EPFail
 
 
 def _binding() -> Any:
     load_library("nvrtc")
+    import_cupy()
     from cupy.cuda import nvrtc
 
     return nvrtc

@@ -48,7 +48,7 @@ def test_current_restores_the_device_that_other_code_chose(emulator, cuda):
 
 def test_no_cupy(cuda, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(driver, "_cupy", driver._cupy.__wrapped__)
+    monkeypatch.setattr(driver, "import_cupy", driver.import_cupy.__wrapped__)
     monkeypatch.setattr(driver, "_runtime", driver._runtime.__wrapped__)
     assert_unusable("CuPy is not installed; install onnx-gpu with its cuda12 or cuda13 extra")
 
