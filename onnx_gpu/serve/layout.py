@@ -39,6 +39,8 @@ class Folders:
 
     def read(self, name: str) -> StoredModel:
         folder = self._root / name
+        if name != name.encode(errors="replace").decode():
+            raise InvalidArgument("the folder's name is not UTF-8, so no client could ask for it")
         for stray in folder.iterdir():  # such as the config.pbtxt.txt that Notepad saves
             if stray.name.lower() in (_CONFIG_FILE, f"{_CONFIG_FILE}.txt") and not (folder / _CONFIG_FILE).exists():
                 raise InvalidArgument(f"{stray} must be a file named {_CONFIG_FILE}")
@@ -47,7 +49,7 @@ class Folders:
         if not present:
             raise NoSuchFile(f"{folder} has no version; the model belongs at {folder / '1' / config.filename}")
         versions = map(str, config.choose_versions(present))
-        return StoredModel(config, {version: folder / version / config.filename for version in versions})
+        return StoredModel(config, {version: _model_file(folder / version / config.filename) for version in versions})
 
 
 def open_layout(path: Path, settings: ServerSettings) -> SingleFile | Folders:
@@ -62,6 +64,11 @@ def open_layout(path: Path, settings: ServerSettings) -> SingleFile | Folders:
     if (path / _CONFIG_FILE).exists():
         raise InvalidArgument(f"{path} is one model's folder; serve the repository that holds it")
     return Folders(path)
+
+
+def _model_file(path: Path) -> Path:
+    """Triton keeps a model that has external data in a folder with the file's name."""
+    return path / "model.onnx" if path.is_dir() else path
 
 
 def _subfolders(folder: Path) -> list[Path]:

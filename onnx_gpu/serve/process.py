@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from onnx_gpu.cli.terminal import printable
 from onnx_gpu.errors import Fail
 from onnx_gpu.serve.app import create_app
+from onnx_gpu.serve.http_protocol import HttpProtocol
 from onnx_gpu.serve.settings import ServerSettings
 
 _KEEP_ALIVE_SECONDS = 75  # over the usual balancer's 60, so that it never reuses a connection just as we close it
@@ -67,6 +68,7 @@ def bind(host: str, port: int) -> socket.socket:
 def run_uvicorn(app: ASGIApp, listener: socket.socket, timeout_seconds: float) -> None:
     config = uvicorn.Config(
         app,
+        http=HttpProtocol,
         lifespan="off",
         ws="none",
         log_config=None,

@@ -74,14 +74,14 @@ class Repository:
     def index(self) -> list[dict[str, str]]:
         served = self._served.copy()
         ready = [{"name": name, "version": each, "state": "READY"} for name in served for each in served[name]]
-        others = [name for name in self._check_started().names() if name not in served]
+        others = [name for name in self._stored_names() if name not in served]
         return ready + [{"name": name, "state": "UNAVAILABLE", "reason": "unloaded"} for name in others]
 
     def load(self, name: str) -> None:
         """What was served before goes on until the new versions are warm, and stays if they fail."""
         with self._changing:
             layout = self._check_started()
-            if name not in layout.names():
+            if name not in self._stored_names():
                 raise Refusal(404, f"the repository has no model {quoted(name)}")
             try:
                 self._load(layout, name)
@@ -94,7 +94,7 @@ class Repository:
 
     def unload(self, name: str) -> None:
         with self._changing:
-            if name not in self._served and name not in self._check_started().names():
+            if name not in self._served and name not in self._stored_names():
                 raise Refusal(404, f"the repository has no model {quoted(name)}")
             _retire(self._served.pop(name, {}).values())
             logger.info("Unloaded %r", name)
@@ -115,6 +115,12 @@ class Repository:
             raise
         self._served[name] = new
         _retire(old.values())
+
+    def _stored_names(self) -> list[str]:
+        try:
+            return self._check_started().names()
+        except OSError as error:
+            raise Refusal(503, f"cannot read the repository: {error}") from error
 
     def _check_started(self) -> SingleFile | Folders:
         if not self.is_started or self._layout is None:

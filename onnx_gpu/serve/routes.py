@@ -1,6 +1,7 @@
 """Every route but infer."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
@@ -94,7 +95,8 @@ class Routes:
     async def _index(self, request: Request) -> Response:
         only_ready = (await self._arguments(request)).get("ready")
         index = await asyncio.to_thread(self._repository.index)
-        return JSONResponse([entry for entry in index if entry["state"] == "READY" or not only_ready])
+        entries = [entry for entry in index if entry["state"] == "READY" or not only_ready]
+        return Response(json.dumps(entries), media_type="application/json")  # in ASCII: a name may be no valid text
 
     async def _load(self, request: Request) -> Response:
         self._check_model_control()

@@ -53,10 +53,17 @@ class Worker(threading.Thread):
     def _run_together(self, batch: list[Job]) -> bool:
         """False if each job must run alone, since one of them may have spoilt the batch."""
         names = batch[0].header.output_names
+        limit = TimeLimit(self._timeout * _SHARE_FOR_A_BATCH)
         try:
             feed = {name: np.concatenate([job.feed[name] for job in batch]) for name in batch[0].feed}
-            results = self._run(batch, feed, TimeLimit(self._timeout * _SHARE_FOR_A_BATCH))
+            results = self._run(batch, feed, limit)
         except Exception:
+            if limit.terminate and not all(job.is_abandoned for job in batch):
+                logger.warning(
+                    "A batch of %s was stopped at half the timeout; if it was only slow, raise --timeout-seconds "
+                    "or lower the batch size",
+                    self._title,
+                )
             return False
         if not self._keeps_rows(names, results, sum(job.header.rows for job in batch)):
             return False

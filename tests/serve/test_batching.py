@@ -60,7 +60,7 @@ async def test_a_bad_request_fails_alone(tmp_path, monkeypatch, provider):
     assert "Gather" in error_of(answers[1], 400)
 
 
-async def test_a_request_that_never_ends_times_out_alone(tmp_path):
+async def test_a_request_that_never_ends_times_out_alone(tmp_path, caplog):
     body = "b (int64 i, bool go, int64[n] a) => (bool on, int64[n] b) { on = Identity(go) b = Identity(a) }"
     turns = "turns = ReduceMax <keepdims = 0> (x)"
     model = f'g (int64[n] x) => (int64[n] y) {{ {turns} y = Loop(turns, "", x) <body = {body}> }}'
@@ -68,6 +68,7 @@ async def test_a_request_that_never_ends_times_out_alone(tmp_path):
     async with serving(store(tmp_path, "m", model, config=config), timeout_seconds=3) as client:
         endless, good = client.infer(np.int64([2**62])), client.infer(np.int64([3]))
         assert data_of(await good) == [3] and error_of(await endless, 504)
+    assert "stopped at half the timeout" in caplog.text
 
 
 @pytest.mark.parametrize(("rows", "max_queue"), [(2, 9), (9, 2)], ids=["batch", "queue"])

@@ -125,6 +125,22 @@ def test_cuda_without_a_gpu_exits_with_the_cause(tmp_path):
         pass
 
 
+def test_an_offer_of_http_2_is_declined_and_the_body_kept(tmp_path):
+    """Java's HttpClient makes it with every request."""
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    small, large = (json_request(np.ones((1, size), np.float32)).encode() for size in (1, 100_000))
+    with server_for(store(tmp_path, "m", scale())) as server, client_of(server) as client:
+        for content, headers, size in [
+            (small, offer, 1),
+            (large, offer, 100_000),
+            (small, {}, 1),
+            (iter([small[:9], small[9:]]), offer, 1),
+            (small, offer | {"Connection": "Upgrade, close"}, 1),
+        ]:
+            assert data_of(client.post("/v2/models/m/infer", content=content, headers=headers)) == [2] * size
+        assert client.get("/v2/health/live", headers=offer).status_code == 200
+
+
 def test_a_port_in_use_is_explained():
     with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(Fail, match=r"cannot listen.*in use"):
         process.bind("127.0.0.1", other.getsockname()[1])

@@ -1,9 +1,12 @@
 """Finding, describing, loading and unloading models."""
 
 import asyncio
+import os
+import sys
 
 import httpx
 import numpy as np
+import onnx
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -45,6 +48,30 @@ async def test_versions(tmp_path, policy, served):
         for version in 1, 2, 10:
             response = await client.infer(ONE, f"m/versions/{version}")
             assert data_of(response) == [version] if version in served else "no version" in error_of(response, 404)
+
+
+async def test_a_model_with_external_data_in_a_folder_of_its_own(tmp_path):
+    (folder := tmp_path / "m" / "1" / "model.onnx").mkdir(parents=True)
+    onnx.save(scale(3), folder / "model.onnx", save_as_external_data=True, size_threshold=0)
+    async with serving(tmp_path) as client:
+        assert data_of(await client.infer(ONE)) == [3]
+
+
+async def test_a_repository_that_has_gone_is_explained_and_its_models_are_still_served(tmp_path):
+    async with serving(store(tmp_path / "models", "m", scale()), model_control=True) as client:
+        (tmp_path / "models").rename(tmp_path / "moved")
+        for route in "/v2/repository/index", LOAD, "/v2/repository/models/other/unload":
+            assert "cannot read the repository" in error_of(await client.post(route), 503)
+        assert data_of(await client.infer(ONE)) == [2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are any bytes")
+async def test_a_folder_whose_name_is_not_text(tmp_path):
+    async with serving(store(tmp_path, "m", scale())) as client:
+        store(tmp_path, name := os.fsdecode(b"caf\xe9"), scale())
+        assert [entry["name"] for entry in (await client.post("/v2/repository/index")).json()] == ["m", name]
+    with pytest.raises(OnnxGpuError, match="not UTF-8"):
+        create_app(tmp_path, ServerSettings(provider="cpu")).start()
 
 
 async def test_load_and_unload_are_off_by_default(tmp_path):

@@ -1,0 +1,50 @@
+"""uvicorn's fast HTTP parser, taught to decline an offer of another protocol.
+
+Java's HttpClient and `curl --http2` send `Upgrade: h2c` with each request. httptools stops at the end of such a
+request's headers, and uvicorn then loses the body. So the request is parsed again, without the offer.
+"""
+
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+
+class _Parser(httptools.HttpRequestParser):
+    def __init__(self, protocol: "HttpProtocol") -> None:
+        super().__init__(protocol)
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets its own
+        self._owner = protocol
+
+    def feed_data(self, data: Any) -> None:
+        parser = self
+        while True:
+            try:
+                return httptools.HttpRequestParser.feed_data(parser, data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._owner.is_offer():
+                    raise
+                data = self._owner.head_without_offer() + data[upgrade.args[0] :]
+                parser = self._owner.parser = _Parser(self._owner)  # the old one may hold the connection for closed
+
+
+class HttpProtocol(HttpToolsProtocol):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.parser = _Parser(self)
+
+    def is_offer(self) -> bool:
+        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
+
+    def head_without_offer(self) -> bytes:
+        start = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        headers = [b"%s: %s" % (name, value) for name, value in self.headers if name != b"upgrade"]
+        return b"\r\n".join([start, *headers, b"", b""])
+
+    def on_headers_complete(self) -> None:
+        if not self.is_offer():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.is_offer():
+            super().on_message_complete()
