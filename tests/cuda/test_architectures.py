@@ -3,6 +3,7 @@
 import importlib.resources
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,8 @@ import onnx
 import pytest
 
 from onnx_gpu.device import nvrtc
+from onnx_gpu.extension import CudaKernel, register_operator
+from onnx_gpu.operators.custom import CUSTOM_OPERATORS
 from onnx_gpu.providers.cuda import kernel_cache
 from tests.support import BFLOAT16, CUDA, node_model, open_session
 from tests.support import random_array as rand
@@ -61,6 +64,15 @@ NODES = [
 ]
 
 
+def run_a_custom_kernel():
+    source = "template <class T> __device__ void f(const T* x, T* y, long long n) { if (!threadIdx.x) *y = -*x; }"
+    kernel = CudaKernel(source, function="f", shapes="[...] -> [...]")
+    model, feed = node_model("Negate", [rand((1,), BFLOAT16)], domain="architectures", opset=1)
+    with mock.patch.dict(CUSTOM_OPERATORS):
+        register_operator("architectures", "Negate", np.negative, inputs=[BFLOAT16], outputs=[BFLOAT16], cuda=kernel)
+        open_session(model, CUDA).run(None, feed)
+
+
 @pytest.fixture(scope="module")
 def sources():
     """The text of each kernel that the nodes need, seen as it is looked up in the cache."""
@@ -73,6 +85,7 @@ def sources():
                 continue
             model, feed = node_model(op_type, inputs, **details)
             open_session(model, CUDA).run(None, feed)
+        run_a_custom_kernel()
     return sorted(texts)
 
 

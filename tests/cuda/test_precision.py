@@ -68,6 +68,7 @@ def test_a_wrong_value(value):
 
 def test_bfloat16_on_a_card_without_it(monkeypatch, gpu):
     class OldDevice:
+        arena = get_device(0).arena
         properties = dataclasses.replace(get_device(0).properties, architecture=75)
 
     monkeypatch.setattr(resources, "get_device", lambda _: OldDevice)

@@ -38,6 +38,9 @@ class RecordingGpu:
     def enqueue_library_call(self, stream_ptr, name, frozen, touched, compute):
         self.calls.append(SimpleNamespace(stream=stream_ptr, frozen=frozen, touched=touched, compute=compute))
 
+    def making_room(self, attempt):
+        return attempt()
+
     def report_fault(self, exception):
         self.faults.append(exception)
 
