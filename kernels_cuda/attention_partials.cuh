@@ -20,14 +20,17 @@ template <int Width> struct PartialRow {
   float peak, total, sums[Width];
 
   // In memory a row is a record: its sums, padded to `RowWidth`, and then its peak and total.
-  template <int RowWidth> static INLINE PartialRow load(const float* record, int column) {
+  template <int RowWidth, bool IsGlobal = false> static INLINE PartialRow load(const float* record, int column) {
     const Pack<float, 2> scale = load_pack<2>(record + RowWidth);
     PartialRow part{scale.lane[0], scale.lane[1]};
 #pragma unroll
     for (int first = 0; first < Width; first += 4) {
-      // Not `load_pack`, which NVRTC takes apart again in the merging loop.
       float* const sums = part.sums + first;
-      const float4 four = *reinterpret_cast<const float4*>(record + column + first);
+      const float4* const from = reinterpret_cast<const float4*>(record + column + first);
+      float4 four;
+      // In the merging loop NVRTC takes a plain load apart again.
+      if constexpr (IsGlobal) four = __ldg(from);
+      else four = *from;
       sums[0] = four.x, sums[1] = four.y, sums[2] = four.z, sums[3] = four.w;
     }
     return part;
@@ -91,7 +94,7 @@ INLINE void merge_attention(T* out, const float* records, index_t rows, index_t 
 #pragma unroll 4
       for (index_t split = lane / 4; split < splits; split += 8) {
         const float* record = records + (row * splits + split) * (RowWidth + record_padding);
-        part.merge(Part::template load<RowWidth>(record, column));
+        part.merge(Part::template load<RowWidth, true>(record, column));
       }
     }
 #pragma unroll
