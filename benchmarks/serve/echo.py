@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from onnx_gpu.serve.process import bind, run_uvicorn
+from onnx_gpu.serve.process import bind, calm_garbage_collector, run_uvicorn
 
 
 async def echo(request: Request) -> Response:
@@ -15,6 +15,7 @@ async def echo(request: Request) -> Response:
 
 
 if __name__ == "__main__":
+    calm_garbage_collector()
     listener = bind("127.0.0.1", 0)
     listener.listen()
     print(f"Listening on http://127.0.0.1:{listener.getsockname()[1]}", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """The server as a process of its own: its socket, its log and its signals."""
 
+import gc
 import ipaddress
 import logging
 import math
@@ -19,6 +20,7 @@ from onnx_gpu.serve.settings import ServerSettings
 
 _KEEP_ALIVE_SECONDS = 75  # over the usual balancer's 60, so that it never reuses a connection just as we close it
 _SECONDS_TO_SEND = 5
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 logger = logging.getLogger("onnx_gpu.serve")
 
@@ -32,6 +34,7 @@ class _PlainFormatter(logging.Formatter):
 
 def serve_until_signalled(path: Path, settings: ServerSettings, host: str, port: int) -> None:
     _start_logging()
+    calm_garbage_collector()
     # uvicorn drains, and then passes the signal on to this.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     with bind(host, port) as listener:  # first, so that a port in use is found before a long load
@@ -47,6 +50,15 @@ def serve_until_signalled(path: Path, settings: ServerSettings, host: str, port:
         finally:
             app.stop()
             logger.info("Stopped")
+
+
+def calm_garbage_collector() -> None:
+    """By default it keeps visiting the requests in progress, and stalls them all to visit the imported modules.
+
+    Call this before any model is loaded, since what exists now is never collected.
+    """
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def bind(host: str, port: int) -> socket.socket:
