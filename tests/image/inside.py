@@ -15,6 +15,7 @@ import nvidia
 import onnx_gpu
 import tests.emulator
 from onnx_gpu.device import nvrtc
+from onnx_gpu.device.cupy_import import import_cupy
 from onnx_gpu.providers.cuda import kernel_cache
 
 
@@ -32,6 +33,7 @@ def count_compilations():
 
 def main(model, feed):
     warnings.simplefilter("error")
+    import_cupy()  # as the product does it, before the emulator can: this user may have no home
     tests.emulator.install(count_only=True)
     compiled = count_compilations()
     session = onnx_gpu.InferenceSession(model, providers=["CUDAExecutionProvider"])
