@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import zlib
 from collections.abc import Iterator
@@ -39,6 +40,12 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
             item.fixturenames = ["gpu", *(name for name in item.fixturenames if name != "gpu")]
             if item.nodeid.startswith(_SAMPLED_FOLDERS) and zlib.crc32(item.nodeid.encode()) % _QUICK_SAMPLE:
                 item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish() -> None:
+    """Many tests collect garbage, and each would otherwise visit the ten thousand cases again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

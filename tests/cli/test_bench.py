@@ -19,6 +19,7 @@ def at_worker_start(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_both_runtimes_are_measured_in_processes_of_their_own(command, no_gpu, at_worker_start):
     at_worker_start(
         "import atexit, sys\n"
@@ -41,6 +42,7 @@ def test_onnxruntime_on_the_cpu_is_not_passed_off_as_cuda(command, emulator, at_
     assert "onnxruntime ran on the CPU" in printed and "onnxruntime ran without precision=fp16" in printed
 
 
+@pytest.mark.slow
 def test_without_onnxruntime_it_says_so(command, no_gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     finished = command("bench", "model.onnx", "--seconds", "0.01", model=MODEL)

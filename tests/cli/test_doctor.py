@@ -65,6 +65,7 @@ def test_mixed_wheels_are_only_noted_while_the_right_libraries_load():
     assert "install the same files" in cudnn.text and "nvidia-cublas, nvidia-cuda-nvrtc" in mixed.text
 
 
+@pytest.mark.slow
 def test_it_works_without_cupy():
     program = "import sys; sys.modules['cupy'] = None; from onnx_gpu.cli.main import main; main()"
     finished = subprocess.run([sys.executable, "-c", program, "doctor"], capture_output=True, text=True)

@@ -58,6 +58,7 @@ def test_a_forecast_is_what_a_run_then_does(explain, text, options):
                 assert forecast[key] == real[key]
 
 
+@pytest.mark.slow
 def test_a_forecast_needs_neither_cupy_nor_the_libraries(tmp_path):
     onnx.save(parse_model(COUNTED, **WEIGHTS), tmp_path / "model.onnx")
     program = "import sys; sys.modules.update(cupy=None, cuda=None); from onnx_gpu.cli.main import main; main()"

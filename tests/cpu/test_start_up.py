@@ -34,6 +34,7 @@ HEAVY = {"scipy", "cupy", "onnx_gpu.providers.cuda", "onnxruntime", "onnx.refere
     ],
     ids=["a common operator", "every family", "one that needs scipy"],
 )
+@pytest.mark.slow
 def test_what_a_cpu_session_imports(tmp_path, op_type, inputs, wanted):
     model, feed = node_model(op_type, inputs)
     onnx.save(model, tmp_path / "model.onnx")

@@ -237,6 +237,7 @@ def test_past_its_memory_limit_a_session_says_so_and_still_runs_smaller_inputs()
     assert session.run(None, {"x": np.float32([-1, 1])})[0].tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_fault_reaches_the_end_of_a_chain_deeper_than_pythons_stack():
     stream = Stream()
     (tensor,) = open_session(encoder(), CUDA).run(None, bad_feed(), device_outputs=True, stream=stream)

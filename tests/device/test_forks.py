@@ -100,6 +100,7 @@ def test_a_child_of_a_process_that_used_cuda(gpu):
     )
 
 
+@pytest.mark.slow
 def test_a_fork_before_any_use_of_cuda_is_fine_and_so_is_a_thread_that_outlives_the_main_one(gpu):
     printed = run_script(
         gpu,

@@ -60,6 +60,7 @@ async def test_a_bad_request_fails_alone(tmp_path, monkeypatch, provider):
     assert "Gather" in error_of(answers[1], 400)
 
 
+@pytest.mark.slow
 async def test_a_request_that_never_ends_times_out_alone(tmp_path, caplog):
     body = "b (int64 i, bool go, int64[n] a) => (bool on, int64[n] b) { on = Identity(go) b = Identity(a) }"
     turns = "turns = ReduceMax <keepdims = 0> (x)"

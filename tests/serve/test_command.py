@@ -125,6 +125,7 @@ def test_cuda_without_a_gpu_exits_with_the_cause(tmp_path):
         pass
 
 
+@pytest.mark.slow
 def test_an_offer_of_http_2_is_declined_and_the_body_kept(tmp_path):
     """Java's HttpClient makes it with every request."""
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}

@@ -56,6 +56,7 @@ def test_shapes_are_inferred_once_and_only_when_asked_for(monkeypatch):
 
 @on_both_providers
 @pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.slow
 def test_graphs_deeper_and_wider_than_pythons_stack_run(name, provider):
     model, feed = GRAPHS[name](1200), {"x": random_array((2, WIDTH))}
     want = open_session(model, CPU, optimize=False).run(None, feed)
