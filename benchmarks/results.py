@@ -11,6 +11,10 @@ from benchmarks.processes import REPOSITORY
 _LONGEST_CELL = 110
 
 
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "missed"
+
+
 def results_path(name: str) -> Path:
     folder = Path(os.environ.get("OUT") or REPOSITORY / "results").absolute()
     folder.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
 import sys
 
 from benchmarks.counts import kernels, models
-from benchmarks.results import format_table, results_path, save_json
+from benchmarks.results import format_table, results_path, save_json, verdict
 from tests.emulator import install
 
 
@@ -11,21 +11,17 @@ def main() -> int:
     gpu = install(count_only=True)
     counts = [count for model in models.MOST_LAUNCHES for count in models.replayed_run(model, gpu)]
     counts += [*models.decoding(gpu), *models.attention_memory()]
-    lines = [[each.title, f"{each.found:g}", f"{each.most:g}", _verdict(each.found <= each.most)] for each in counts]
+    lines = [[each.title, f"{each.found:g}", f"{each.most:g}", verdict(each.found <= each.most)] for each in counts]
     print(format_table([["count (emulated)", "found", "most", ""], *lines]), end="\n\n")
 
     reports = [(f"{run[0]} {run[1]}", report) for run in kernels.RUNS for report in kernels.hot_kernels(*run)]
     heading = ["model", "kernel", "bytes", "wide loads", "wide stores", "mma", "registers", "spills", ""]
-    lines = [[run, each.name, f"{each.share:.0%}", *map(str, each[2:]), _verdict(each.is_met)] for run, each in reports]
+    lines = [[run, each.name, f"{each.share:.0%}", *map(str, each[2:]), verdict(each.is_met)] for run, each in reports]
     print(format_table([heading, *lines]))
 
     kernel_records = [{"model": run, **report._asdict()} for run, report in reports]
     save_json(results_path("counts.json"), {"counts": [each._asdict() for each in counts], "kernels": kernel_records})
     return int(any(each.found > each.most for each in counts) or not all(report.is_met for _, report in reports))
-
-
-def _verdict(is_met: bool) -> str:
-    return "met" if is_met else "missed"
 
 
 if __name__ == "__main__":

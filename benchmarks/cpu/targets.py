@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from benchmarks.cpu.worker import BASELINE, MEASURED, OURS
 from benchmarks.processes import Outcome
-from benchmarks.results import format_table
+from benchmarks.results import format_table, verdict
 
 Rounds: TypeAlias = Mapping[str, Sequence[Outcome]]  # by runtime, an outcome for each of its processes
 
@@ -64,14 +64,14 @@ def _target_cells(target: Target, rounds: Rounds) -> list[str]:
     against = _least(rounds[OURS], target.against) if target.against else _least(rounds[BASELINE], target.figure)
     if target.ratio is None:
         return [target.title, *_compared(ours, against), "", ""]
-    return [target.title, *_compared(ours, against), f"{target.ratio:g}", _verdict(ours <= target.ratio * against)]
+    return [target.title, *_compared(ours, against), f"{target.ratio:g}", verdict(ours <= target.ratio * against)]
 
 
 def _start_up_cells(rounds: Rounds) -> list[list[str]]:
     unneeded = sorted({name for outcome in rounds[OURS] for name in outcome["unneeded_modules"]})
     return [
         ["import, ms", *_compared(_least(rounds[OURS], "import_ms"), _least(rounds[BASELINE], "import_ms")), "", ""],
-        ["unneeded imports", ", ".join(unneeded) or "none", "", "", "none", _verdict(not unneeded)],
+        ["unneeded imports", ", ".join(unneeded) or "none", "", "", "none", verdict(not unneeded)],
     ]
 
 
@@ -82,7 +82,3 @@ def _least(outcomes: Sequence[Outcome], figure: str) -> float:
 
 def _compared(ours: float, against: float) -> list[str]:
     return [f"{ours:.4g}", f"{against:.4g}", f"{ours / against:.2f}"]
-
-
-def _verdict(is_met: bool) -> str:
-    return "met" if is_met else "missed"

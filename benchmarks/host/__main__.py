@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.host import measurements
 from benchmarks.host.stubs import StubbedDevice
-from benchmarks.results import format_table, results_path, save_json
+from benchmarks.results import format_table, results_path, save_json, verdict
 from tests.emulator import install
 
 
@@ -44,9 +44,8 @@ def main() -> None:
         if against is None or row.target is None:
             lines.append([name, f"{ours:.1f}", *[""] * 5])
         else:
-            verdict = "met" if ours <= row.target * against else "missed"
-            compared = [row.against, f"{against:.1f}", f"{ours / against:.3f}", f"{row.target:g}", verdict]
-            lines.append([name, f"{ours:.1f}", *compared])
+            compared = [row.against, f"{against:.1f}", f"{ours / against:.3f}", f"{row.target:g}"]
+            lines.append([name, f"{ours:.1f}", *compared, verdict(ours <= row.target * against)])
     save_json(results_path("host-bench.json"), results)
     print(format_table(lines))
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from benchmarks.processes import REPOSITORY, python_module
-from benchmarks.results import format_table, results_path, save_json
+from benchmarks.results import format_table, results_path, save_json, verdict
 from benchmarks.scaling.graphs import GRAPHS
 
 _FEW, _MANY = 5_000, 50_000
@@ -20,7 +20,7 @@ def main(graphs: list[str]) -> int:
             few, many = (_measure(graph, provider, count) for count in (_FEW, _MANY))
             growth = (many["load_s"] + many["first_run_s"]) / (few["load_s"] + few["first_run_s"])
             cells = [f"{few[name]:.2f} -> {many[name]:.2f}" for name in _FIGURES]
-            rows.append([graph, provider, *cells, f"{growth:.1f}", "met" if growth <= _MOST_GROWTH else "missed"])
+            rows.append([graph, provider, *cells, f"{growth:.1f}", verdict(growth <= _MOST_GROWTH)])
             records.append({"graph": graph, "provider": provider, str(_FEW): few, str(_MANY): many})
     print(f"{_FEW:,} -> {_MANY:,} nodes\n{format_table(rows)}")
     save_json(results_path("scaling.json"), records)

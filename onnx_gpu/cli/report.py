@@ -56,6 +56,13 @@ def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
 
 
+def print_conditions(unavailable_providers: Mapping[str, str], random_inputs: Mapping[str, Sequence[int]]) -> None:
+    for provider, reason in unavailable_providers.items():
+        terminal.say(f"{provider} is not available: {reason}.")
+    if random_inputs:
+        terminal.say(f"Random inputs: {describe_shapes(random_inputs)}.")
+
+
 def print_json(report: Report) -> None:
     terminal.print_json(dataclasses.asdict(report))
 
@@ -67,10 +74,7 @@ def print_text(report: Report) -> None:
         if provider != report.provider
     )
     terminal.say(f"Ran on {report.provider}{elsewhere}.")
-    for provider, reason in report.unavailable_providers.items():
-        terminal.say(f"{provider} is not available: {reason}.")
-    if report.random_inputs:
-        terminal.say(f"Random inputs: {describe_shapes(report.random_inputs)}.")
+    print_conditions(report.unavailable_providers, report.random_inputs)
     terminal.say("")
     terminal.print_table(["output", "type", "shape", "min", "max", "mean", "first values"], map(_row, report.outputs))
     for output in report.outputs:

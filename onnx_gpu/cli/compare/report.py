@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onnx_gpu.cli import terminal
 from onnx_gpu.cli.compare.differences import Difference
 from onnx_gpu.cli.compare.search import FirstNode
-from onnx_gpu.cli.report import describe_shapes
+from onnx_gpu.cli.report import print_conditions
 
 _NODES_NAMED = 6
 
@@ -28,10 +28,7 @@ def print_comparison(report: Comparison) -> None:
     options = ", ".join(f"{name}={value}" for name, value in report.options.items())
     verdict = "agrees with" if report.agrees else "differs from"
     terminal.say(f"{report.provider}{f' ({options})' if options else ''} {verdict} {report.reference}.")
-    for provider, reason in report.unavailable_providers.items():
-        terminal.say(f"{provider} is not available: {reason}.")
-    if report.random_inputs:
-        terminal.say(f"Random inputs: {describe_shapes(report.random_inputs)}.")
+    print_conditions(report.unavailable_providers, report.random_inputs)
     terminal.say("")
     terminal.print_table(["output", "result", "largest error", "rtol", "atol"], map(_row, report.outputs))
     if report.first_node:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from onnx_gpu.providers.cuda.codegen.lanes import dividing_lanes, values_of, widest_lanes
 from onnx_gpu.providers.cuda.codegen.printer import MAX_UNROLLED_TAPS, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
-from onnx_gpu.providers.cuda.fusion.loops import main_strides
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient, example_of, multiply_all
+from onnx_gpu.providers.cuda.fusion.loops import iteration_count, main_strides
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient, example_of
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 
 # With four outputs in a row, a 3x3 window takes half the loads. More would save little, and leave few threads.
@@ -33,7 +33,7 @@ class Side(NamedTuple):
 
     @property
     def extent(self) -> Index:
-        return _extent(self.variables)
+        return iteration_count(self.variables)
 
 
 class Tiling(NamedTuple):
@@ -83,7 +83,7 @@ def _stencil_tiling(
 def _transposing_tiling(kernel: FusedKernel, nodes: Sequence[Scalar], printer: Printer) -> Tiling | None:
     """Across is contiguous where it is written, and down where it is read. The exchange happens in registers."""
     order, strides = kernel.loop_order, main_strides(values_of(kernel.stores), kernel.variables)
-    elements = _extent(order)
+    elements = iteration_count(order)
     if len(order) < 2 or strides.get(order[-1], 0) <= 1:
         return None
     read_last = next((at for at in reversed(range(len(order))) if strides.get(order[at]) == 1), None)
@@ -112,7 +112,7 @@ def _contiguous_end(order: Sequence[Variable], strides: dict[Variable, int]) -> 
 
 
 def _side_lanes(variables: Sequence[Variable], elements: Index, widest: int, room: int, printer: Printer) -> int:
-    extent = _extent(variables)
+    extent = iteration_count(variables)
     if isinstance(extent, int) and extent <= min(_WHOLE_IN_A_THREAD, room):
         return extent  # as for an image's three colours, which make whole accesses with those of the next pixels
     while widest > max(room, 1):
@@ -123,9 +123,5 @@ def _side_lanes(variables: Sequence[Variable], elements: Index, widest: int, roo
 
 
 def _side(variables: tuple[Variable, ...], lanes: int, threads: int) -> Side:
-    extent = _extent(variables)
+    extent = iteration_count(variables)
     return Side(variables, lanes, min(threads, extent // lanes) if isinstance(extent, int) else threads)
-
-
-def _extent(variables: Sequence[Variable]) -> Index:
-    return multiply_all(variable.extent for variable in variables)

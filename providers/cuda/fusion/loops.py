@@ -88,7 +88,7 @@ def _divided(reduction: Reduction, variables: Sequence[Variable]) -> Iterator[tu
             yield from ((variable, atom.divisor) for variable in variables if atom.dividend == variable.as_index())
 
 
-def _count(variables: Sequence[Variable]) -> Index:
+def iteration_count(variables: Sequence[Variable]) -> Index:
     return multiply_all(variable.extent for variable in variables)
 
 
@@ -103,14 +103,14 @@ def row_variables(tensor: Tensor, value: Scalar, variables: Sequence[Variable]) 
         return None
     leader = reductions[0]
     rows = frozenset(variables) if leader.origin is tensor else leader.variables.intersection(variables)
-    row_count = _count([variable for variable in variables if variable in rows])
+    row_count = iteration_count([variable for variable in variables if variable in rows])
     columns = [variable for variable in variables if variable not in rows] or leader.over
     for reduction in reductions:
         assert reduction.origin is not None
         fits = (
             reduction.variables == rows
             and element_count(reduction.origin) == row_count
-            and _count(reduction.over) == _count(columns)
+            and iteration_count(reduction.over) == iteration_count(columns)
         )
         if not fits and reduction.origin is not tensor:
             raise StoreFirst(
