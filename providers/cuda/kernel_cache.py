@@ -44,7 +44,8 @@ def cache_folder() -> Path:
 
 def compile_options(architecture: int) -> tuple[str, ...]:
     # NVRTC's defaults are the exact ones: no fast math, no flushed denormals, true division and square roots.
-    return f"--gpu-architecture=sm_{architecture}", "--std=c++17"
+    # NVRTC still fuses multiplies and adds, but ptxas may not fuse more: the card then rounds as the PTX says.
+    return f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--ptxas-options=--fmad=false"
 
 
 class _Unloadable:
