@@ -152,7 +152,7 @@ def _relu_function() -> Descriptor:
         {
             Attribute.POINTWISE_MODE: PointwiseMode.RELU_FWD,
             Attribute.POINTWISE_MATH_PREC: DataType.FLOAT,
-            # ONNX's Relu passes NaN and infinity on.
+            # Infinity passes. So does NaN, but only in the engines that heed this.
             Attribute.POINTWISE_NAN_PROPAGATION: NanPropagation.PROPAGATE_NAN,
             Attribute.POINTWISE_RELU_UPPER_CLIP: math.inf,
         },

@@ -204,3 +204,15 @@ def test_only_tiny_problems_are_computed_when_the_gpu_only_counts(recorder):
     tiny.case.assert_matches(tiny.output)
     assert np.isnan(large.output).all()
     assert len(recorder.calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("problem", "operand"),
+    [(gemm_problem(bias=True, activation="relu"), "a"), (conv_problem(bias=True, relu=True), "x")],
+    ids=["gemm", "conv"],
+)
+def test_a_fused_relu_turns_nan_into_zero(recorder, problem, operand):
+    host = HostCase(recorder, problem)
+    host.arrays[operand][...] = np.nan
+    host.issue().compute()
+    np.testing.assert_array_equal(host.output, 0)

@@ -287,7 +287,7 @@ def _multiply(d: Operand, inputs: dict[str, Operand], alpha: float, beta: float,
     if epilogue & _BIAS:
         result += inputs["the bias"].load()
     if epilogue & _RELU:
-        result = np.maximum(result, 0)
+        result = np.fmax(result, 0)  # NaN becomes 0, as users report of the real one
     if epilogue & _GELU:
         result = _gelu_tanh(result)
     d.array()[...] = result.astype(np.int64) if d.dtype == np.int32 else result  # an integer sum wraps

@@ -61,7 +61,8 @@ class PlannedGraph:
             case {"pointwiseMode": "CUDNN_POINTWISE_ADD", "alpha1": 1, "alpha2": 1}:
                 return values[node["X"]] + values[node["B"]]
             case {"pointwiseMode": "CUDNN_POINTWISE_RELU_FWD", "lowerClip": 0, "lowerClipSlope": 0, "alpha1": 1}:
-                return np.clip(values[node["X"]], 0, np.float32(node["upperClip"]))
+                # NaN becomes 0: only an engine with the note STRICT_NAN_PROP promises otherwise.
+                return np.minimum(np.fmax(values[node["X"]], 0), np.float32(node["upperClip"]))
         raise LibraryMisuse(f"the stand-in cannot run {node}")
 
 
