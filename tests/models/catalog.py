@@ -32,6 +32,7 @@ MODELS = {
     "vit_dynamo": Close(1e-4),
     "resnet50_dynamo": Close(1e-4),
     "whisper_enc_dynamo": Close(3e-3),
+    "flan_t5_enc": Close(1e-4),
     "distilgpt2_dynamo": Close(1e-4),
     "smollm2_kv": Close(6e-4),
     "smollm2_op23": Close(6e-4),

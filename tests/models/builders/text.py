@@ -20,6 +20,7 @@ TEXTS = [
 ]
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _BERT = "google-bert/bert-base-uncased"
+_FLAN_T5 = "google/flan-t5-small"
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PIPER_WHEEL = "piper-tts==1.8.0"
 
@@ -64,6 +65,14 @@ def _bert(path, **options):
     feeds[1]["token_type_ids"][:, 8:] = 1
     outputs = {"last_hidden_state": BATCH_AND_LENGTH, "pooler_output": BATCH}
     export(path, model, lambda x: model(**x).to_tuple()[:2], feeds[0], [BATCH_AND_LENGTH] * 3, outputs, **options)
+    return feeds
+
+
+def _flan_t5_encoder(path):
+    """Its feed-forward layers give values that float16 cannot hold."""
+    model, feeds = transformers.T5EncoderModel.from_pretrained(_FLAN_T5, dtype="float32"), _text_feeds(_FLAN_T5)
+    axes = BATCH_AND_LENGTH
+    export(path, model, lambda x: model(**x).last_hidden_state, feeds[0], [axes] * 2, {"last_hidden_state": axes})
     return feeds
 
 
@@ -154,6 +163,7 @@ BUILDERS = {
     "minilm_fused": partial(_minilm, convert=_to_contrib_operators),
     "bert_dynamo": _bert,
     "bert_ts": partial(_bert, dynamo=False, opset_version=17),
+    "flan_t5_enc": _flan_t5_encoder,
     "distilgpt2_dynamo": partial(_language_model, repository="distilbert/distilgpt2"),
     "smollm2_kv": _smollm2_kv,
     "smollm2_op23": _smollm2_op23,
