@@ -1,6 +1,5 @@
 """Operators on text, and the n-gram counter."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,6 @@ import onnx_ir as ir
 
 from onnx_gpu.graph.types import STRING
 from onnx_gpu.operators.choices import one_of
-from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import listed
 from onnx_gpu.operators.ngrams import check_vectorizer, read_pool
 from onnx_gpu.operators.shapes import broadcast_shapes
@@ -17,8 +15,6 @@ from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.prepared import prepared
 from onnx_gpu.providers.cpu.re2_syntax import compile_re2
 from onnx_gpu.providers.cpu.registry import operators
-
-_START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
 
 @operators.register("StringConcat")
@@ -116,29 +112,3 @@ def _count_grams(tokens: Array, grams: _Grams, gap: int, counts: Array) -> None:
 
 def _as_keys(grams: Array) -> Array:
     return np.ascontiguousarray(grams).view(f"V{grams.shape[-1] * grams.itemsize}")[..., 0]
-
-
-@operators.register("Tokenizer", domain=MICROSOFT)
-def tokenizer(
-    x: Array, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (), tokenexp: str = ""
-) -> Array:
-    if x.ndim not in (1, 2) or mincharnum < 1 or not (separators or tokenexp):
-        raise ValueError("it takes an input of rank 1 or 2, a mincharnum from 1, and separators or a tokenexp")
-
-    def tokens(text: str) -> list[str]:
-        if list(separators) == [""]:
-            return list(text)
-        pieces = [text] if separators else [match[0] for match in compile_re2(tokenexp).finditer(text)]
-        for separator in map(compile_re2, separators):
-            pieces = [part for piece in pieces for part in _split(piece, separator) if len(part) >= mincharnum]
-        return [piece for piece in pieces if len(piece) >= mincharnum]
-
-    rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] if mark else row for row in map(tokens, listed(x))]
-    width = max(map(len, rows), default=0)
-    if width == 2 * bool(mark):  # no text has a token, and then there are no marks either
-        return np.empty((*x.shape, 0), STRING)
-    return np.array([row + [pad_value] * (width - len(row)) for row in rows], STRING).reshape(*x.shape, width)
-
-
-def _split(text: str, separator: re.Pattern[str]) -> list[str]:
-    return separator.split(text)[:: separator.groups + 1]
