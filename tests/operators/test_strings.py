@@ -45,10 +45,28 @@ def test_normalizer():
         r"(?<n>\x{e9})t.",
         r"[]a[]+",
         r"(?i)AB",
+        r"(?i)ÉTÉ",
+        r"(?i)[à-ÿ]\w.?",
+        r"(?i)[\W_]+",
+        r"(?i)\P{Lu}+",
+        r"[^\W\d]+",
+        r"[[:^alpha:]]+",
+        r"[^[:^alpha:]1]+",
+        r"a\s+",
+        r"a[\S]",
+        r"ab$\n?",
+        r"ab$\n",
+        r"(?m)ab$\n",
+        r"a{,2}",
+        r"\B",
+        r"é\bt\bé",
+        r"[^]a-c]+",
+        r"[\d.-]+",
+        r"[a&&b|~^]+",
     ],
 )
 def test_patterns_are_in_re2s_syntax(pattern):
-    x = texts("ab", "été", "É1", "12", "a_b", "a.b", "axb", "", "[a]", "ab\n")
+    x = texts("ab", "été", "É1", "12", "a_b", "a.b", "axb", "", "[a]", "ab\n", "a\v", "a{,2}", "k", "-1.5", "&^")
     assert_like_onnxruntime(CPU, "RegexFullMatch", [x], pattern=pattern)
 
 

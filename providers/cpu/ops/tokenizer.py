@@ -39,7 +39,7 @@ def tokenizer(
         return np.empty((*x.shape[:-1], 0), STRING)
     try:
         rows = [tokenize(text.encode()) for text in listed(x)]
-    except UnicodeError as error:
+    except (UnicodeEncodeError, UnicodeDecodeError) as error:
         raise ValueError(f"a text or a token is not valid UTF-8: {error.reason}") from None
     if mark and any(rows):
         rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
