@@ -8,12 +8,13 @@ import onnx
 from onnx.backend import base
 
 from onnx_gpu.device.device import get_device
-from onnx_gpu.errors import InvalidArgument, OnnxGpuError
+from onnx_gpu.errors import InvalidArgument, NoTensor, OnnxGpuError
 from onnx_gpu.model.loader import ModelSource
 from onnx_gpu.model.validation import NEWEST_IR_VERSION
 from onnx_gpu.operators.schemas import newest_opsets
 from onnx_gpu.options import SessionOptions
 from onnx_gpu.provider import CPU, CUDA
+from onnx_gpu.python_values import Unrepresentable, to_inferred_array
 from onnx_gpu.session import InferenceSession
 
 __all__ = ["Backend", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
@@ -78,8 +79,17 @@ class Backend(base.Backend):
         if not isinstance(inputs, Mapping) and len(inputs) != len(names):
             raise InvalidArgument(f"{len(inputs)} inputs came, but the node has {len(names)}: {names}")
         given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
-        feed = {name: np.asarray(value) for name, value in given.items()}
+        feed = {name: _tensor_of(name, value) for name, value in given.items()}
         return cls.run_model(_model_of(node, feed, kwargs.get("opset_version")), feed, device, **kwargs)
+
+
+def _tensor_of(name: str, value: Any) -> np.ndarray[Any, Any]:
+    try:
+        return to_inferred_array(value)
+    except Unrepresentable as number:
+        raise InvalidArgument(f"input {name!r} has integers that no one type can hold, such as {number}") from None
+    except ValueError as error:
+        raise NoTensor(f"input {name!r} has values that form no tensor ({error})") from error
 
 
 def _provider_for(device: str) -> tuple[str, dict[str, int]]:

@@ -1,7 +1,8 @@
 """Checks a run's inputs against what the model declares."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from onnx_gpu.errors import InvalidArgument, MissingInput, NoTensor, NoValue
 from onnx_gpu.graph.types import STRING, ValueType, dtype_name
 from onnx_gpu.model.signature import NodeArg
 from onnx_gpu.ort_value import OrtValue
+from onnx_gpu.python_values import Unrepresentable, to_array
 from onnx_gpu.tuples import picker
 
 
@@ -80,7 +82,12 @@ class FeedChecker:
         if wanted.kind == "seq" and isinstance(value, list | tuple):
             return [self._convert_to(wanted.element, argument, item, stream) for item in value]
         if wanted.kind == "map" and isinstance(value, Mapping):
-            return dict(value)
+            keys = _scalars(argument, value, np.dtype(wanted.dtype), "keys")
+            if wanted.element.kind == "tensor":
+                items = _scalars(argument, value.values(), wanted.leaf_dtype, "values")
+            else:
+                items = [self._convert_to(wanted.element, argument, item, stream) for item in value.values()]
+            return dict(zip(keys, items, strict=True))
         raise _mismatch(argument, f"is a {type(value).__name__}")
 
     def _convert_tensor(
@@ -92,13 +99,13 @@ class FeedChecker:
             foreign.check_gpu(value.device_id, what, self._device_id)
             tensor = value
         elif isinstance(value, np.ndarray | np.generic):
-            tensor = _native(np.asarray(value))
-        elif isinstance(value, list | tuple | int | float | str):
+            tensor = _from_array(argument, np.asarray(value), dtype)
+        elif isinstance(value, list | tuple | Number | str):
             tensor = _from_python(argument, value, dtype)
         elif (found := foreign.borrow(_detached(value), what, self._device_id, stream)) is not None:
             tensor = found
         elif hasattr(value, "__array__"):
-            tensor = _native(np.asarray(value))
+            tensor = _from_array(argument, np.asarray(value), dtype)
         else:
             if value is None:
                 raise NoValue(_mismatch(argument, "is None").reason)
@@ -135,29 +142,28 @@ def _readiness_test(argument: NodeArg, device_id: int | None) -> Callable[[Any],
     return is_ready
 
 
-def _native(array: NDArray[Any]) -> NDArray[Any]:
-    if array.dtype.kind in "OSUT":
-        texts = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item) for item in array.flat]
-        return np.array(texts, STRING).reshape(array.shape)
+def _from_array(argument: NodeArg, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if dtype == STRING and array.dtype.kind in "OSUT":
+        return _from_python(argument, array, dtype)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _from_python(argument: NodeArg, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Python's numbers have no width, so they take the input's, unless an integer type would change them."""
+def _from_python(argument: NodeArg, value: Any, dtype: np.dtype[Any], role: str = "values") -> NDArray[Any]:
+    """Python's numbers have no width, so they take the input's."""
     try:
-        found = np.array(value)
-        if dtype == STRING:
-            return _native(np.array(value, STRING))
-        if found.dtype.kind in "OSU" or (found.dtype.kind == "c" and dtype.kind != "c"):
-            raise ValueError("they are not all numbers of its kind")
-        with np.errstate(invalid="ignore"):
-            converted = found.astype(dtype)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise NoTensor(_mismatch(argument, f"has values that form no tensor ({error})").reason) from error
-    is_exact = dtype.kind == "b" or "int" in dtype.name  # by name, since numpy gives int4 no integer kind
-    if is_exact and converted.tolist() != found.tolist():
-        raise _mismatch(argument, f"has values that {dtype} cannot hold")
-    return converted
+        return to_array(value, dtype)
+    except Unrepresentable as number:
+        raise _mismatch(argument, f"has {role} that {dtype} cannot hold, such as {number}") from None
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise NoTensor(_mismatch(argument, f"has {role} that form no tensor ({error})").reason) from error
+
+
+def _scalars(argument: NodeArg, items: Iterable[Any], dtype: np.dtype[Any], role: str) -> list[Any]:
+    """The keys or the values of a map."""
+    array = _from_python(argument, list(items), dtype, role)
+    if array.ndim != 1:
+        raise _mismatch(argument, f"has {role} that are not scalars")
+    return list(array.tolist())
 
 
 def _check_shape(argument: NodeArg, declared: tuple[int | str | None, ...], shape: tuple[int, ...]) -> None:
@@ -183,7 +189,9 @@ def _describe(argument: NodeArg) -> str:
 
 
 def _element_name(dtype: np.dtype[Any]) -> str:
+    if dtype.kind in "OSUT":
+        return "object" if dtype.kind == "O" else "string"
     try:
-        return "string" if dtype == STRING else f"{dtype} (tensor({dtype_name(dtype)}))"
+        return f"{dtype} (tensor({dtype_name(dtype)}))"
     except (KeyError, ValueError):
         return str(dtype)

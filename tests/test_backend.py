@@ -34,3 +34,22 @@ def test_what_cannot_run_is_said_so():
     assert not backend.is_compatible(parse_model("g (float x) => (y) { y = Nothing (x) }"))
     with pytest.raises(InvalidArgument, match="1 inputs came, but the model has 2"):
         backend.run_model(MODEL, [A])
+
+
+@pytest.mark.parametrize("values", [[2**63 + 1, 1], [[2**53 + 1], [-1]], ["a", "b\0"], [0.5, 1]], ids=repr)
+def test_a_list_reaches_a_node_unchanged(values):
+    assert backend.run_node(helper.make_node("Identity", ["x"], ["y"]), [values])[0].tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([2**63, -1], "such as -1"),
+        ([2**64], f"such as {2**64}"),
+        (["a", 1], "1 is no string"),
+        (["a", None], "None is"),
+    ],
+)
+def test_a_list_that_has_no_type_is_refused(values, message):
+    with pytest.raises(InvalidArgument, match=f"'x' has .*{message}"):
+        backend.run_node(helper.make_node("Identity", ["x"], ["y"]), [values])

@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _DAMAGE = (
     ValueError,
     TypeError,
     KeyError,
+    ArithmeticError,
     EOFError,
     RuntimeError,
     MemoryError,
@@ -102,7 +104,8 @@ class _Reader:
         return {name: numpy_helper.to_array(tensor)}
 
     def _json(self, path: Path, name: str | None) -> dict[str, Any]:
-        content = json.loads(path.read_bytes())  # from bytes, it finds the encoding and drops a byte order mark
+        # From bytes, it finds the encoding and drops a byte order mark. A float would change 9007199254740993.0.
+        content = json.loads(path.read_bytes(), parse_float=Decimal)
         if name and isinstance(content, dict) and name in content and not self._types[name].startswith("map"):
             content = content[name]
         values = content if name is None and isinstance(content, dict) else {name or self._input_for(path): content}
@@ -110,9 +113,11 @@ class _Reader:
 
     def _with_integer_keys(self, name: str, value: Any) -> Any:
         """JSON's keys are always strings."""
-        if isinstance(value, dict) and self._types.get(name, "").startswith("map(int"):
-            return {int(key): item for key, item in value.items()}
-        return value
+        if not re.search(r"map\(u?int", self._types.get(name, "")):
+            return value
+        if isinstance(value, list):
+            return [self._with_integer_keys(name, item) for item in value]
+        return {int(key): item for key, item in value.items()} if isinstance(value, dict) else value
 
     def _input_for(self, path: Path, stored_name: str = "") -> str:
         """The input that a file of one value is meant for."""

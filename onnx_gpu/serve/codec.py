@@ -189,7 +189,8 @@ def parse_object(text: bytes) -> dict[str, Any]:
         try:
             parsed = orjson.loads(text)
         except orjson.JSONDecodeError:
-            parsed = json.loads(text.decode("utf-8-sig"))  # slower, but takes the NaN and Infinity that clients write
+            # Slower, but it takes the NaN and Infinity that clients write.
+            parsed = json.loads(text.decode("utf-8-sig"), parse_float=_parse_finite)
     except UnicodeDecodeError:
         raise malformed("the body is not JSON; binary tensors need Inference-Header-Content-Length") from None
     except (ValueError, RecursionError) as error:
@@ -197,6 +198,12 @@ def parse_object(text: bytes) -> dict[str, Any]:
     if type(parsed) is not dict:
         raise malformed(f"the body must be a JSON object, not {quoted(parsed)}")
     return parsed
+
+
+def _parse_finite(literal: str) -> float:
+    if math.isinf(number := float(literal)):
+        raise malformed(f"the body has a number outside the range of every datatype: {quoted(literal)}")
+    return number
 
 
 def _is_text(value: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from onnx_gpu.python_values import Unrepresentable, to_array
 from onnx_gpu.serve.refusal import quoted
 from onnx_gpu.serve.signature import TensorSpec
 
@@ -49,15 +50,15 @@ def from_json(data: object, spec: TensorSpec, shape: tuple[int, ...]) -> Array:
     allowed = _JSON_TYPES.get(spec.dtype.kind, {int, float})
     if not allowed.issuperset(map(type, values)):
         wrong = next(value for value in values if type(value) not in allowed)
+        if int in allowed and type(wrong) is float and not -(2**63) < wrong < 2**64 and math.isfinite(wrong):
+            raise _out_of_range(spec, wrong)  # orjson reads an integer beyond 64 bits as a float
         raise ValueError(f"{quoted(wrong)} is no {spec.datatype} value")
     if spec.dtype.hasobject:
         _check_unicode(values, "a string in its data has a lone surrogate")
     try:
-        with np.errstate(over="raise"):
-            array = np.array(values, spec.dtype) if spec.datatype != "BF16" else np.array(values, np.float32)
-            return array.astype(spec.dtype, copy=False).reshape(shape)
-    except (OverflowError, FloatingPointError):
-        raise ValueError(f"its data has a value outside the range of {spec.datatype}") from None
+        return to_array(values, spec.dtype).reshape(shape)
+    except Unrepresentable as number:
+        raise _out_of_range(spec, number) from None
 
 
 def to_json(array: Array) -> Array | list[Any]:
@@ -69,6 +70,10 @@ def to_json(array: Array) -> Array | list[Any]:
         return _check_unicode(flat.tolist(), "it has a string that is not UTF-8; ask for it as binary data")
     flat = flat.astype(np.float32) if flat.itemsize == 2 else flat
     return flat if np.isfinite(flat).all() else flat.tolist()
+
+
+def _out_of_range(spec: TensorSpec, number: object) -> ValueError:
+    return ValueError(f"its data has a value outside the range of {spec.datatype}: {number}")
 
 
 def _check_unicode(texts: list[str], problem: str) -> list[str]:

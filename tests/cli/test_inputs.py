@@ -137,3 +137,40 @@ def test_random_integers_are_valid_indices_and_masks(run):
     assert set(outputs["words"][0]) == {5, 7}
     assert (outputs["types"], outputs["places"], outputs["kept"]) == ([[9] * 32], [list(range(32))], [[1] * 32])
     assert outputs_of(run, model) == outputs
+
+
+def identity(element):
+    return f"g ({element}[] x) => ({element}[] y) {{ y = Identity(x) }}"
+
+
+@pytest.mark.parametrize(
+    ("element", "text", "want"),
+    [
+        ("uint64", "[18446744073709551615, 1]", [2**64 - 1, 1]),
+        ("int64", "[9007199254740993, 1.0]", [2**53 + 1, 1]),
+        ("int64", "[9007199254740993.0, -9.007199254740995E+15]", [2**53 + 1, -(2**53) - 3]),
+        ("double", "[0.1, 100000000000000000000, -Infinity]", [0.1, 1e20, -np.inf]),
+        ("float", "0.5", 0.5),
+    ],
+)
+def test_numbers_in_json_are_read_and_written_exactly(run, element, text, want):
+    Path("in.json").write_text(text)
+    assert outputs_of(run, identity(element), "-i", "in.json") == {"y": want}
+
+
+@pytest.mark.parametrize(
+    ("element", "text", "message"),
+    [
+        ("string", '["a", null]', "None is no string"),
+        ("string", '["a", 1.5]', "1.5 is no string"),
+        ("float", "[1.5, null]", "None is no number"),
+        ("int64", "[4503599627370497.5]", "int64 cannot hold, such as 4503599627370497.5"),
+        ("int64", "[1e999999999]", "int64 cannot hold"),
+        ("double", "[1e400]", "float64 cannot hold, such as 1E+400"),
+        ("double", "[1e99999999999999999999]", "not a valid .json file"),
+    ],
+)
+def test_json_that_the_input_cannot_hold_is_refused(run, element, text, message):
+    Path("in.json").write_text(text)
+    finished = run(identity(element), "-i", "in.json")
+    assert finished.status == 1 and message in finished.err

@@ -142,6 +142,25 @@ async def test_a_bad_tensor_is_named_with_the_cause(tmp_path, change, cause):
     assert error.startswith("input 'x': ") and cause in error
 
 
+@pytest.mark.parametrize(
+    ("dtype", "literal", "cause"),
+    [
+        ("uint64", str(2**64), "outside the range of UINT64"),
+        ("uint64", "-1", "outside the range of UINT64"),
+        ("int64", str(-(2**63) - 1), "outside the range of INT64"),
+        ("int64", "9007199254740993.0", "is no INT64 value"),
+        ("bfloat16", "3.4e38", "outside the range of BF16"),
+        ("float64", "1e400", "outside the range of every datatype: '1e400'"),
+        pytest.param("float64", "9" * 400, "outside the range of FP64", id="long"),
+        ("object", "null", "None is no BYTES value"),
+    ],
+)
+async def test_json_that_the_type_cannot_hold_is_refused(tmp_path, dtype, literal, cause):
+    tensor = f'{{"name": "x", "datatype": "{DATATYPES[np.dtype(dtype)]}", "shape": [1], "data": [{literal}]}}'
+    async with serving(store(tmp_path, "m", identity(dtype_name(np.dtype(dtype))))) as client:
+        assert cause in error_of(await client.post(INFER, content=f'{{"inputs": [{tensor}]}}'), 400)
+
+
 async def test_a_bad_request_is_told_the_cause(tmp_path):
     good = {"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}
     binary = binary_request("FP32", [1, 1], b"\xff" * 4)
