@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from onnx_gpu import FallbackWarning
+from onnx_gpu.device import driver
+from onnx_gpu.device.cupy_import import import_cupy
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
 from onnx_gpu.providers.cuda.planning import library_steps
 from tests.cuda.small_models import cuda_part, encoder, encoder_feed, image_feed, launch_names, residual_network
@@ -100,3 +102,42 @@ def test_after_a_failed_capture_kernels_are_launched_directly(emulator, call):
     emulator.fail_next(call, statuses.INVALID_VALUE)
     session = run_degraded(encoder(), encoder_feed(2, 7), "could not be captured")
     assert cuda_part(session)["captures"] == 0
+
+
+def spoil_captures(monkeypatch, spoils):
+    """Has another library wait for the whole GPU during each capture for which `spoils` holds. Gives all that began."""
+    attempts, capture = [], driver.capture_graph
+
+    def disturbed(stream, issue_work):
+        def work():
+            attempts.append(stream)
+            if spoils(len(attempts)):
+                with pytest.raises(RuntimeError, match="Capture"):
+                    import_cupy().cuda.runtime.deviceSynchronize()
+            issue_work()
+
+        return capture(stream, work)
+
+    monkeypatch.setattr(driver, "capture_graph", disturbed)
+    return attempts
+
+
+def test_a_spoilt_capture_is_tried_again_later(emulator, monkeypatch):
+    attempts, feed = spoil_captures(monkeypatch, lambda attempt: attempt == 1), encoder_feed(2, 7)
+    session = run_degraded(encoder(), feed, "could not be captured")
+    want = session.run(None, feed)
+    for _ in range(3):
+        before = emulator.submissions
+        assert_same(session.run(None, feed), want)
+        assert emulator.submissions == before + 1
+    assert len(attempts) == 2
+
+
+def test_captures_that_keep_failing_are_tried_ever_more_rarely(emulator, monkeypatch):
+    attempts = spoil_captures(monkeypatch, lambda attempt: True)
+    model, feed = node_model("Neg", [random_array((4,))])
+    session = run_degraded(model, feed, "could not be captured")
+    for _ in range(1000):
+        session.run(None, feed)
+    assert len(attempts) == 9
+    assert len(cuda_part(session)["fallbacks"]) == 1

@@ -1,7 +1,7 @@
 """Matrix products by cuBLASLt."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from onnx_gpu.device.device import Device
@@ -29,18 +29,22 @@ _SCALARS: dict[DataType, Callable[[float], Any]] = {
 class GemmPlan:
     """The algorithm and the descriptors for a problem. Threads and layers share it."""
 
-    def __init__(self, problem: GemmProblem, handles: LibraryHandles) -> None:
+    def __init__(self, problem: GemmProblem, handles: LibraryHandles, *passed_over: Hashable) -> None:
         if problem.dtype not in DATA_TYPES:
             raise LibraryRefusal(f"it does not multiply {problem.dtype}")
-        self._has_c = problem.c is not None
+        self.problem = problem
         self._arithmetic = arithmetic = arithmetic_of(problem)
         self._layouts = layouts = describe_layouts(problem)
-        algorithm, workspace_bytes = choose_algorithm(problem, arithmetic, layouts, handles)
+        algorithm, workspace_bytes = choose_algorithm(problem, arithmetic, layouts, handles, passed_over)
+        self.choice: Hashable = bytes(algorithm)
         self.workspace_bytes: int = workspace_bytes
         self._algorithm = ctypes.byref(algorithm)
         scalar = _SCALARS[arithmetic.scale_type]
         self._alpha = ctypes.byref(scalar(problem.alpha))
         self._beta = ctypes.byref(scalar(problem.beta if problem.c else 0.0))
+
+    def alternative(self, device: Device, *passed_over: Hashable) -> "GemmPlan":
+        return _planner.plan(self.problem, device, *passed_over)
 
     def prepare(
         self, handles: LibraryHandles, *, a: int, b: int, out: int, c: int = 0, bias: int = 0, workspace: int = 0
@@ -57,7 +61,7 @@ class GemmPlan:
             a,
             layout_b.ptr,
             self._beta,
-            c if self._has_c else out,
+            c if self.problem.c else out,
             layout_c.ptr,
             out,
             layout_d.ptr,
@@ -83,4 +87,4 @@ def _check_known_answer(handles: LibraryHandles) -> None:
     case.check(GemmPlan(case.problem, handles), handles)
 
 
-_planner = Planner("cuBLASLt", GemmPlan, _check_known_answer)
+_planner: Planner[GemmProblem, GemmPlan] = Planner("cuBLASLt", GemmPlan, _check_known_answer)

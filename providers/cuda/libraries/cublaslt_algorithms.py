@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 from onnx_gpu.providers.cuda.libraries import cublaslt_api
 from onnx_gpu.providers.cuda.libraries.caches import Choices, magnitude
@@ -24,29 +24,35 @@ _choices: Choices[Algorithm] = Choices()
 
 
 def choose_algorithm(
-    problem: GemmProblem, arithmetic: Arithmetic, layouts: Layouts, handles: LibraryHandles
+    problem: GemmProblem,
+    arithmetic: Arithmetic,
+    layouts: Layouts,
+    handles: LibraryHandles,
+    passed_over: Collection[Hashable],
 ) -> tuple[Algorithm, int]:
-    """The algorithm, and the bytes of workspace that it needs at this size."""
+    """The algorithm, and the bytes of workspace that it needs at this size. Its bytes are none of `passed_over`."""
     alignments = address_alignments(problem)
     neighbourhood = handles.device, arithmetic, alignments, _size_class(problem)
     # The library reads nothing from the bias's address here but its alignment.
     matmul = describe_matmul(arithmetic, FULL_ALIGNMENT if problem.bias else 0)
     described = handles.cublaslt(), matmul.ptr, layouts.a.ptr, layouts.b.ptr, layouts.c.ptr, layouts.d.ptr
-    result = HeuristicResult()
 
-    if (nearby := _choices.get(neighbourhood)) is not None:
+    if not passed_over and (nearby := _choices.get(neighbourhood)) is not None:
+        result = HeuristicResult()
         status = cublaslt_api.library().cublasLtMatmulAlgoCheck(*described, ctypes.byref(nearby), ctypes.byref(result))
         if status == 0 and result.workspaceSize <= MAX_WORKSPACE_BYTES:
             return nearby, result.workspaceSize
 
     preference, found = describe_preference(problem.dtype, alignments), ctypes.c_int()
+    ranked = (HeuristicResult * (len(passed_over) + 1))()
     cublaslt_api.call(
-        "cublasLtMatmulAlgoGetHeuristic", *described, preference.ptr, 1, ctypes.byref(result), ctypes.byref(found)
+        "cublasLtMatmulAlgoGetHeuristic", *described, preference.ptr, len(ranked), ranked, ctypes.byref(found)
     )
-    if found.value == 0 or result.state != 0:
-        raise LibraryRefusal("its heuristic offers no algorithm")
-    _choices.put(neighbourhood, result.algo)
-    return result.algo, result.workspaceSize
+    for result in ranked[: found.value]:
+        if result.state == 0 and bytes(result.algo) not in passed_over:
+            _choices.put(neighbourhood, result.algo)
+            return result.algo, result.workspaceSize
+    raise LibraryRefusal("its heuristic offers no algorithm")
 
 
 def _size_class(problem: GemmProblem) -> Hashable:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from onnx_gpu.device.device import Device
 from onnx_gpu.device.stream import Stream
@@ -18,16 +18,20 @@ from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, LibraryRefus
 class ConvPlan:
     """The engine chosen for a problem. Threads and layers share it."""
 
-    def __init__(self, problem: ConvProblem, handles: LibraryHandles) -> None:
+    def __init__(self, problem: ConvProblem, handles: LibraryHandles, *passed_over: Hashable) -> None:
         if problem.dtype not in DATA_TYPES:
             raise LibraryRefusal(f"it does not convolve {problem.dtype}")
-        self._problem = problem
-        self._config, workspace_bytes = choose_engine(problem, build_graph(problem, handles.cudnn()), handles)
-        self.workspace_bytes: int = workspace_bytes
+        self.problem = problem
+        engine = choose_engine(problem, build_graph(problem, handles.cudnn()), handles, passed_over)
+        self._config, self.workspace_bytes = engine.config, engine.workspace_bytes
+        self.choice: Hashable = engine.choice
         # Executing one cuDNN plan from two threads is unsafe, whatever their handles. So each run state gets its own,
         # which costs little once the engine is chosen.
         self._execution_plans: weakref.WeakKeyDictionary[LibraryHandles, Descriptor] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
+
+    def alternative(self, device: Device, *passed_over: Hashable) -> "ConvPlan":
+        return _planner.plan(self.problem, device, *passed_over)
 
     def prepare(
         self, handles: LibraryHandles, *, x: int, w: int, y: int, residual: int = 0, bias: int = 0, workspace: int = 0
@@ -37,9 +41,9 @@ class ConvPlan:
         Keep it for as long as any graph that captured it: it owns cuDNN's plan.
         """
         addresses = {Operand.X: x, Operand.W: w, Operand.Y: y}
-        if self._problem.residual:
+        if self.problem.residual:
             addresses[Operand.RESIDUAL] = residual
-        if self._problem.bias:
+        if self.problem.bias:
             addresses[Operand.BIAS] = bias
         execution_plan = self._execution_plan(handles)
         pack = Descriptor(
@@ -76,4 +80,4 @@ def _check_known_answer(handles: LibraryHandles) -> None:
     case.check(ConvPlan(case.problem, handles), handles)
 
 
-_planner = Planner("cuDNN", ConvPlan, _check_known_answer)
+_planner: Planner[ConvProblem, ConvPlan] = Planner("cuDNN", ConvPlan, _check_known_answer)

@@ -1,7 +1,7 @@
 """Choosing the engine for a cuDNN operation graph, by heuristics alone."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from onnx_gpu.device.device import Device
@@ -25,13 +25,6 @@ _BASE_WORKSPACE_BYTES = 32 << 20
 _MAX_WORKSPACE_BYTES = 1 << 30
 
 
-class Engine(NamedTuple):
-    """An engine configuration that is known to give an execution plan."""
-
-    config: Descriptor
-    workspace_bytes: int
-
-
 class _Choice(NamedTuple):
     """An engine configuration as plain numbers, which can be tried on another graph."""
 
@@ -39,22 +32,36 @@ class _Choice(NamedTuple):
     knobs: tuple[tuple[int, int], ...]
 
 
+class Engine(NamedTuple):
+    """An engine configuration that is known to give an execution plan."""
+
+    config: Descriptor
+    workspace_bytes: int
+    choice: _Choice | None = None  # if cuDNN tells it
+
+
 _choices: Choices[_Choice] = Choices()
 
 
-def choose_engine(problem: ConvProblem, graph: Descriptor, handles: LibraryHandles) -> Engine:
+def choose_engine(
+    problem: ConvProblem, graph: Descriptor, handles: LibraryHandles, passed_over: Collection[Hashable]
+) -> Engine:
     neighbourhood, handle = _neighbourhood(problem, handles.device), handles.cudnn()
-    if (choice := _choices.get(neighbourhood)) and (engine := _try_choice(choice, problem, graph, handle)):
-        return engine
+    nearby = None if passed_over else _choices.get(neighbourhood)
+    if nearby and (engine := _try_choice(nearby, problem, graph, handle)):
+        return engine._replace(choice=nearby)
     offered, failures = 0, []
     for config in _ranked_configs(graph):
         offered += 1
         try:
-            if engine := _try_config(config, None, problem, handle):
-                _remember(neighbourhood, config)
-                return engine
+            engine = _try_config(config, None, problem, handle)
         except StatusError as error:
             failures.append(error.reason)
+            continue
+        if engine and (choice := _choice_of(config)) not in passed_over:
+            if choice:
+                _choices.put(neighbourhood, choice)
+            return engine._replace(choice=choice)
     if failures:  # which may pass, unlike a refusal
         raise StatusError(failures[0])
     if offered:
@@ -119,7 +126,7 @@ def _neighbourhood(problem: ConvProblem, device: Device) -> Hashable:
     return device, magnitude(math.prod(problem.y_shape)), problem._replace(x_shape=(), y_shape=())
 
 
-def _remember(neighbourhood: Hashable, config: Descriptor) -> None:
+def _choice_of(config: Descriptor) -> _Choice | None:
     try:
         (global_index,) = _engine_of(config).read(Attribute.ENGINE_GLOBAL_INDEX)
         knobs = tuple(
@@ -127,8 +134,8 @@ def _remember(neighbourhood: Hashable, config: Descriptor) -> None:
             for knob in config.read_descriptors(Attribute.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MOST_KNOBS)
         )
     except StatusError:  # only a shortcut is lost
-        return
-    _choices.put(neighbourhood, _Choice(global_index, knobs))
+        return None
+    return _Choice(global_index, knobs)
 
 
 def _try_choice(choice: _Choice, problem: ConvProblem, graph: Descriptor, handle: int) -> Engine | None:

@@ -1,7 +1,7 @@
 """What planning has in common for both libraries: the check at first use, the cache, and the wording of refusals."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from onnx_gpu.device.device import AMPERE, ChargedTo, Device
@@ -22,42 +22,47 @@ _LASTING_REFUSALS = LibraryRefusal, MissingLibrary, Unsupported
 
 
 class Planner(Generic[Problem, Plan]):
-    """One library's plans for the process. Its two functions run one call at a time, with the device current."""
+    """One library's plans for the process. Its two functions run one call at a time, with the device current.
+
+    `make_plan` takes a problem, handles, and then any choices of algorithm or engine that it must pass over.
+    """
 
     def __init__(
         self,
         library_name: str,
-        make_plan: Callable[[Problem, LibraryHandles], Plan],
+        make_plan: Callable[..., Plan],
         check_known_answer: Callable[[LibraryHandles], None],
     ) -> None:
         self._library_name = library_name
-        self._make_plan: Callable[[Problem, LibraryHandles], Plan] = make_plan
+        self._make_plan = make_plan
         self._check_known_answer = check_known_answer
         self._lock = threading.Lock()
         self._handles_or_refusal: dict[Device, LibraryHandles | str] = {}
-        self._cached_plan_or_refusal: Callable[[Problem, Device], Plan | str] = remembered(self._plan_or_refusal)
+        self._cached_plan_or_refusal: Callable[..., Plan | str] = remembered(self._plan_or_refusal)
 
-    def plan(self, problem: Problem, device: Device) -> Plan:
+    def plan(self, problem: Problem, device: Device, *passed_over: Hashable) -> Plan:
         # Refusals are kept as text: an exception would keep the frames of its first caller alive.
         try:
-            outcome = self._cached_plan_or_refusal(problem, device)
+            outcome = self._cached_plan_or_refusal(problem, device, *passed_over)
         except (EPFail, OutOfMemory) as error:
-            outcome = self._second_try(problem, device, error)
+            outcome = self._second_try(error, problem, device, *passed_over)
         if isinstance(outcome, str):
             raise LibraryRefusal(outcome)
         return outcome
 
-    def _second_try(self, problem: Problem, device: Device, first_error: OnnxGpuError) -> Plan | str:
+    def _second_try(
+        self, first_error: OnnxGpuError, problem: Problem, device: Device, *passed_over: Hashable
+    ) -> Plan | str:
         """With all the memory that can be spared, since the libraries report a lack of it under many statuses."""
         device.raise_if_poisoned(first_error)
         device.arena._relieve()
         try:
-            return self._cached_plan_or_refusal(problem, device)
+            return self._cached_plan_or_refusal(problem, device, *passed_over)
         except EPFail as error:
             device.raise_if_poisoned(error)
             return f"{self._library_name} failed twice: {error.reason}"
 
-    def _plan_or_refusal(self, problem: Problem, device: Device) -> Plan | str:
+    def _plan_or_refusal(self, problem: Problem, device: Device, *passed_over: Hashable) -> Plan | str:
         with self._lock, device.current():
             if device not in self._handles_or_refusal:
                 self._handles_or_refusal[device] = self._open(device)
@@ -65,7 +70,7 @@ class Planner(Generic[Problem, Plan]):
             if isinstance(handles, str):
                 return handles
             try:
-                return self._make_plan(_fitted_to(device, problem), handles)
+                return self._make_plan(_fitted_to(device, problem), handles, *passed_over)
             except _LASTING_REFUSALS as error:
                 return f"{self._library_name} has no plan for this problem: {_cause(error)}"
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 
 from onnx_gpu.device.device import Device
+from onnx_gpu.providers.cuda.libraries.launch_failures import LaunchFailures
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
 from onnx_gpu.providers.cuda.planning.library_steps import BoundCall, GemmCall, LibraryCall
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
@@ -21,6 +22,7 @@ class CallGroups:
 
     def __init__(self, calls: Sequence[LibraryCall], symbols: Sequence[int], device: Device) -> None:
         self._device = device
+        self.failures = LaunchFailures(device)
         self._members: list[list[LibraryCall]] = []
         self.group_of: dict[LibraryCall, int] = {}
         self.buffers_of: dict[LibraryCall, dict[str, Buffer]] = {}
@@ -62,7 +64,8 @@ class CallGroups:
         bound, refusals = [], []
         for members in self._members:
             try:
-                bound.append(members[0].bind(evaluate, self._device))
+                plan, operands = members[0].bind(evaluate, self._device)
+                bound.append(BoundCall(self.failures.avoiding(plan), operands))
             except LibraryRefusal as refusal:
                 refusals += [(call, refusal) for call in members]
         if refusals:

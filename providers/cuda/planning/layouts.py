@@ -75,6 +75,12 @@ class Layouts:
         """For when memory is short."""
         return self._with_room(self._needs(sizes))
 
+    def forget(self) -> None:
+        """For when the library plans that they hold may no longer be used."""
+        self._by_room.clear()
+        self._roomy.clear()
+        self._latest = None
+
     def _with_room(self, room: Needs) -> Layout:
         layout = self._by_room.get(room)
         if layout is None:

@@ -18,12 +18,14 @@ from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import OnnxGpuError, OutOfMemory
 from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS
 from onnx_gpu.providers.cuda.running.executable import Executable
+from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run_state import RunState
-from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
+from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner, draw
 from onnx_gpu.providers.cuda.running.staging import Destination, StagingLayout
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.scalars import PerRun
 
 
 class DirectRun:
@@ -39,6 +41,14 @@ class DirectRun:
         )
 
     def __call__(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        drawn: dict[PerRun, int] = {}
+        outputs = None
+        while outputs is None:
+            outputs = self._attempt(arrays, drawn)
+        return outputs
+
+    def _attempt(self, arrays: Sequence[NDArray[Any]], drawn: dict[PerRun, int]) -> list[NDArray[Any]] | None:
+        """None if the segment must run again from its start."""
         resources, runner = self._resources, self._runner
         with resources.device.current():
             resources.unchecked.raise_finished_faults()
@@ -60,7 +70,10 @@ class DirectRun:
                     layout.pinned_bytes,
                     functools.partial(_Staged, executable, layout, self._destinations, state),
                 )
-                return self._run(executable, layout, staged, arrays, state)
+                return self._run(executable, layout, staged, arrays, drawn, state)
+            except LaunchFailed as failure:
+                runner.plans.recover(executable, failure)
+                return None
             finally:
                 resources.give_back(state)
 
@@ -70,12 +83,12 @@ class DirectRun:
         layout: StagingLayout,
         staged: "_Staged",
         arrays: Sequence[NDArray[Any]],
+        drawn: dict[PerRun, int],
         state: RunState,
     ) -> list[NDArray[Any]]:
         binding, stream = executable.binding, state.stream
         staged.parameters[:] = staged.parameter_values
-        for source, slots in binding.plan.draw_slots.items():
-            staged.parameters[slots] = source.draw()
+        draw(staged.parameters, binding.plan, drawn)
         for position, view in staged.inputs:
             view[...] = arrays[position]
         staged.error_record.fill(0)

@@ -7,12 +7,15 @@ from onnx_gpu.errors import EPFail, OutOfMemory
 from onnx_gpu.profiling import Profiler
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.planning.binding import Binding
-from onnx_gpu.providers.cuda.running.loaded_plan import LoadedPlan
+from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed, LoadedPlan
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run_state import RunState, Submission
 from onnx_gpu.providers.cuda.running.staging import Destination, StagingLayout
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.values.memory import Buffer
+
+# After a capture has failed, this many runs go without one. Each further failure in a row doubles that.
+_FIRST_PAUSE = 2
 
 
 class Executable:
@@ -33,6 +36,7 @@ class Submitter:
     def __init__(self, resources: Resources, statistics: Statistics) -> None:
         self._resources, self._statistics = resources, statistics
         self._captures = resources.options.enable_cuda_graph
+        self._runs_before_capture, self._next_pause = 0, _FIRST_PAUSE
 
     def submit(
         self,
@@ -42,7 +46,10 @@ class Submitter:
         stream: Stream,
         profiler: Profiler | None = None,
     ) -> None:
-        """`external` gives the addresses of this run's inputs and outputs, for whoever checks the launches."""
+        """`external` gives the addresses of this run's inputs and outputs, for whoever checks the launches.
+
+        Raises LaunchFailed with some of the launches queued.
+        """
         binding, loaded = executable.binding, executable.loaded
         layout = binding.layout
 
@@ -56,24 +63,38 @@ class Submitter:
             launch.issue_profiled(launches(submission.issues), nodes, stream, profiler)
             layout.has_run = True
             return
+        why_not_captured = None
         if submission.graph is None and layout.has_run and self._captures and submission.issues:
-            submission.graph = self._capture(launches(submission.issues), state)
-        if submission.graph is None:
-            launch.issue_all(launches(submission.issues), stream)
-            layout.has_run = True
-        else:
+            if self._runs_before_capture > 0:
+                self._runs_before_capture -= 1
+            else:
+                why_not_captured = self._capture(submission, launches(submission.issues), state)
+        if submission.graph is not None:
             submission.graph.replay(stream, launches)
+            return
+        launch.issue_all(launches(submission.issues), stream)
+        layout.has_run = True
+        if why_not_captured:  # only now, since a call that also fails by itself is not the capture's fault
+            self._pause_capturing(why_not_captured)
 
-    def _capture(self, launches: launch.Launches, state: RunState) -> launch.Graph | None:
+    def _capture(self, submission: Submission, launches: launch.Launches, state: RunState) -> str | None:
+        """Gives the submission its graph, or else says why not."""
+        device = self._resources.device
         try:
             # On the state's own stream whichever the run uses: a caller's may be the default one, which cannot capture.
-            graph = self._resources.device.making_room(lambda: launch.Graph(launches, state.stream))
+            submission.graph = device.making_room(lambda: launch.Graph(launches, state.stream))
+        except LaunchFailed as failure:
+            return failure.error.reason
         except (EPFail, OutOfMemory) as error:
-            self._resources.device.raise_if_poisoned(error)
-            self._captures = False
-            message = f"a CUDA graph could not be captured, so its kernels are launched one by one: {error.reason}"
-            self._statistics.fallbacks.append(message)
-            self._resources.warn_once("capture", message)
-            return None
+            device.raise_if_poisoned(error)
+            return error.reason
         self._statistics.captures += 1
-        return graph
+        self._next_pause = _FIRST_PAUSE
+        return None
+
+    def _pause_capturing(self, reason: str) -> None:
+        self._runs_before_capture, self._next_pause = self._next_pause, 2 * self._next_pause
+        message = f"a CUDA graph could not be captured, so its kernels are launched one by one for a while: {reason}"
+        if message not in self._statistics.fallbacks:
+            self._statistics.fallbacks.append(message)
+        self._resources.warn_once("capture", message)

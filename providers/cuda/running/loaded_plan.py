@@ -7,9 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnx_gpu.device import driver
+from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
 from onnx_gpu.providers.cuda.launch import Issue, Region
+from onnx_gpu.providers.cuda.libraries.launch_failures import LibraryPlan
+from onnx_gpu.providers.cuda.libraries.native import StatusError
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.layouts import Layout
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
@@ -23,6 +26,13 @@ _PARAMETER_BYTES = 8
 
 # Makes one launch from a layout, a run state, and the table of addresses as integers and as kernel arguments.
 _Template: TypeAlias = Callable[[Layout, RunState, list[int], list[np.uint64]], Issue]
+
+
+class LaunchFailed(Exception):
+    """A library did not queue a call. The launches before it are queued, and those after it are not."""
+
+    def __init__(self, plan: LibraryPlan, error: StatusError) -> None:
+        self.plan, self.error = plan, error
 
 
 class LoadedPlan:
@@ -94,7 +104,14 @@ class LoadedPlan:
         def template(layout: Layout, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:
             plan, operands = layout.calls[group]
             pointers = {name: addresses[place] + operands[name][1] for name, place in places}
-            issue: Issue = plan.prepare(state.handles, workspace=state.slab.address + layout.slab.nbytes, **pointers)
-            return issue
+            issue = plan.prepare(state.handles, workspace=state.slab.address + layout.slab.nbytes, **pointers)
+            return functools.partial(_issue_call, plan, issue)
 
         return template
+
+
+def _issue_call(plan: LibraryPlan, issue: Issue, stream: Stream) -> None:
+    try:
+        issue(stream)
+    except StatusError as error:
+        raise LaunchFailed(plan, error) from error

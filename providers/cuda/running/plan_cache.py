@@ -16,7 +16,7 @@ from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts, Signature, SizeHistory
 from onnx_gpu.providers.cuda.running.collector import collection_paused
 from onnx_gpu.providers.cuda.running.executable import Executable
-from onnx_gpu.providers.cuda.running.loaded_plan import LoadedPlan
+from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed, LoadedPlan
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
@@ -53,6 +53,16 @@ class PlanCache:
         """One whose slab has no room to spare. It serves these inputs from now on."""
         with self._making:
             return self._keep(facts, self._make(Signature(self._segment.inputs, facts), is_exact=True))
+
+    def recover(self, executable: Executable, failure: LaunchFailed) -> None:
+        """The next binding gives the call its next choice, or else degrades it as for a refusal in planning."""
+        loaded = executable.loaded
+        with self._making:
+            loaded.binder.calls.failures.note(failure.plan, failure.error)
+            loaded.binder.layouts.forget()
+            with self._looking_up:
+                for facts in [facts for facts, each in self._executables.items() if each.loaded is loaded]:
+                    del self._executables[facts]
 
     def _keep(self, facts: InputFacts, executable: Executable) -> Executable:
         with self._looking_up:

@@ -15,11 +15,12 @@ from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import OnnxGpuError, OutOfMemory
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.planning.binding import Binding
-from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS
+from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS, Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts
 from onnx_gpu.providers.cuda.running.device_outputs import allocate_outputs
 from onnx_gpu.providers.cuda.running.executable import Executable, Submitter
+from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed
 from onnx_gpu.providers.cuda.running.plan_cache import PlanCache
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
@@ -27,6 +28,7 @@ from onnx_gpu.providers.cuda.running.staging import Destination, StagingLayout
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.scalars import PerRun
 from onnx_gpu.targets import check_target_shape, overlapping
 
 
@@ -54,11 +56,32 @@ class SegmentRunner:
 
         `targets` are tensors of the caller's, by the position of the output that is to be written there.
         """
-        state, stream = run.state, run.stream
         on_device = tuple([isinstance(tensor, DeviceTensor) for tensor in inputs])
         # Kernels take their outputs to be aligned. For any other target, the executor copies the result.
         aligned = {at: each for at, each in targets.items() if each.ptr % WIDEST_ACCESS == 0} if targets else {}
-        facts = self._facts(inputs, on_device, aligned, stream)
+        facts = self._facts(inputs, on_device, aligned, run.stream)
+        inputs, drawn, outputs = list(inputs), dict[PerRun, int](), None
+        while outputs is None:
+            outputs = self._attempt(facts, inputs, on_device, destinations, targets, aligned, drawn, run)
+        return outputs
+
+    def _attempt(
+        self,
+        facts: InputFacts,
+        inputs: list[Any],
+        on_device: tuple[bool, ...],
+        destinations: tuple[Destination, ...],
+        targets: Mapping[int, DeviceTensor] | None,
+        aligned: Mapping[int, DeviceTensor],
+        drawn: dict[PerRun, int],
+        run: Run,
+    ) -> list[Any] | None:
+        """None if the segment must run again from its start, with `inputs` and `drawn` as this leaves them.
+
+        What was queued may have written to targets. So an input that one overlaps is left replaced by its copy. A cache
+        that is updated in place gets the same update again.
+        """
+        state, stream = run.state, run.stream
         try:
             executable = self.plans.executable_for(facts)
             memory = self._claim_memory(executable, inputs, on_device, destinations, targets, aligned, run)
@@ -77,11 +100,15 @@ class SegmentRunner:
         external |= {plan.stored_outputs[position]: tensor.ptr for position, tensor in written.items()}
         pinned = self._resources.device.allocate_pinned(layout.pinned_bytes)
         pinned_bytes = host_bytes(pinned)
-        _fill(pinned_bytes, binding, layout, inputs, external)
+        _fill(pinned_bytes, binding, layout, inputs, external, drawn)
 
         sources = [inputs[position]._block for position, _ in facts[3]]
         sources += [tensor._block for tensor in read.values()]
         run.order_after_writers(sources)
+        if aligned:
+            inputs[:] = [
+                read.get(buffer, each) if buffer else each for buffer, each in zip(plan.inputs, inputs, strict=True)
+            ]
         read_fault = None
         try:
             driver.copy_to_device(state.staging.address, pinned.address, layout.upload_bytes, stream.ptr)
@@ -93,6 +120,9 @@ class SegmentRunner:
                 )
             if plan.checks_indices:
                 read_fault = functools.partial(_read_fault, binding, pinned, layout)
+        except LaunchFailed as failure:
+            self.plans.recover(executable, failure)
+            return None
         finally:  # even after a failure, something may be queued that uses this memory
             work = run.record_work(
                 [*sources, pinned, *executable.loaded.weights.blocks],
@@ -161,17 +191,25 @@ class SegmentRunner:
         return claimed
 
 
+def draw(parameters: NDArray[np.int64], plan: Plan, drawn: dict[PerRun, int]) -> None:
+    """Fills in the random keys. All attempts at one run share them, so that a seeded sequence skips none."""
+    for source, slots in plan.draw_slots.items():
+        if source not in drawn:
+            drawn[source] = source.draw()
+        parameters[slots] = drawn[source]
+
+
 def _fill(
     pinned: NDArray[np.uint8],
     binding: Binding,
     layout: StagingLayout,
     inputs: Sequence[Any],
     external: Mapping[Buffer, int],
+    drawn: dict[PerRun, int],
 ) -> None:
     parameters = np.ndarray(binding.parameters.shape, np.int64, pinned)
     parameters[:] = binding.parameters_with(external)
-    for source, slots in binding.plan.draw_slots.items():
-        parameters[slots] = source.draw()
+    draw(parameters, binding.plan, drawn)
     for input_buffer, array in zip(binding.plan.inputs, inputs, strict=True):
         if input_buffer is not None and input_buffer in layout.offsets:
             np.ndarray(array.shape, array.dtype, pinned, layout.offsets[input_buffer])[...] = array

@@ -37,6 +37,7 @@ _MIN_ALIGNMENTS = (5, c_uint32), (6, c_uint32), (7, c_uint32), (8, c_uint32)
 
 # Real algorithms ask for workspace when they split a long k, so callers must cope both with some and with none.
 _SHORTEST_SPLIT_K, _SPLIT_K_WORKSPACE_BYTES = 64, 4096
+_OFFERED_ALGORITHMS = 3
 _FULL_ALIGNMENT = 256
 _WIDEST_ACCESS = 16
 _INT8_MULTIPLE = 4
@@ -137,7 +138,7 @@ class _Algorithm(ctypes.Structure):
         ("alignments", c_uint64 * 4),
         ("bias_alignment", c_uint64),
         ("access_bytes", c_uint32),
-        ("serial", c_uint32),
+        ("identity", c_uint32),
     )
 
 
@@ -173,22 +174,22 @@ class CublasLtStandIn(StandIn):
         require(all(alignment.bit_count() == 1 for alignment in alignments), "an alignment is no power of two")
         if problem.a.data_type == _R_8I and not problem.meets_int8_rules(alignments):
             return _STATUS_NOT_SUPPORTED
-        wanted = _SPLIT_K_WORKSPACE_BYTES if problem.k >= _SHORTEST_SPLIT_K else 0
-        workspace_bytes = min(wanted, _read(self._get_preference, preference, *_MAX_WORKSPACE_BYTES))
+        split_bytes = _SPLIT_K_WORKSPACE_BYTES if problem.k >= _SHORTEST_SPLIT_K else 0
+        most_bytes = _read(self._get_preference, preference, *_MAX_WORKSPACE_BYTES)
         bias_alignment = math.gcd(_read(self._get_matmul, matmul, *_BIAS_POINTER), _FULL_ALIGNMENT)
 
-        result = _HeuristicResult.from_address(results)
-        result.algorithm = _Algorithm(
-            problem.kind,
-            workspace_bytes,
-            tuple(alignments),
-            bias_alignment,
-            problem.access_bytes,
-            len(self._vouched_for),
-        )
-        self._vouched_for.add(hash((bytes(result.algorithm), problem)))
-        result.workspace_bytes, result.state = workspace_bytes, 0
-        c_int.from_address(found).value = 1
+        count = c_int.from_address(found).value = min(requested, _OFFERED_ALGORITHMS)
+        for rank, result in enumerate((_HeuristicResult * count).from_address(results)):
+            result.workspace_bytes, result.state = min(split_bytes << rank, most_bytes), 0
+            result.algorithm = _Algorithm(
+                problem.kind,
+                result.workspace_bytes,
+                tuple(alignments),
+                bias_alignment,
+                problem.access_bytes,
+                hash((problem, rank)),
+            )
+            self._vouched_for.add(hash((bytes(result.algorithm), problem)))
         return 0
 
     def _check_algorithm(self, handle: int, matmul: int, *rest: int) -> int:
