@@ -31,19 +31,25 @@ class DeviceProperties:
 
 
 class _Selection:
-    __slots__ = ("_device_id", "_previous")
+    __slots__ = ("_device", "_previous")
 
-    def __init__(self, device_id: int) -> None:
-        self._device_id = device_id
+    def __init__(self, device: Device) -> None:
+        self._device = device
 
     def __enter__(self) -> None:
+        device = self._device
         if health.losses:
-            health.check(self._device_id)
-        self._previous = driver.select_device(self._device_id)
+            health.check(device.id)
+        if not device._context:
+            device._context = driver.open_context(device.id)
+        self._previous = driver.read_context()
+        if self._previous != device._context:
+            driver.bind_context(device._context)
 
     def __exit__(self, *exception: object) -> None:
-        if self._previous != self._device_id:
-            driver.select_device(self._previous)
+        # To the runtime, no context means GPU 0. So that one's may stay, which spares the thread two calls each time.
+        if self._previous != self._device._context and (self._previous or self._device.id):
+            driver.bind_context(self._previous)
 
 
 class _Charging(threading.local):
@@ -73,6 +79,7 @@ class Device:
 
     def __init__(self, device_id: int) -> None:
         self.id = device_id
+        self._context = 0  # made at first use, since it takes hundreds of megabytes of the GPU's memory
         found = driver.read_properties(device_id)
         self.properties = DeviceProperties(
             name=found["name"].decode(),
@@ -81,15 +88,15 @@ class Device:
             threads_per_multiprocessor=found["maxThreadsPerMultiProcessor"],
             memory_bytes=found["totalGlobalMem"],
         )
-        self.pinned_arena = Arena("pinned host memory", self._reserve_pinned, driver.free_pinned_memory)
+        self.pinned_arena = Arena("pinned host memory", self._reserve_pinned, self._unreserve_pinned)
         self.arena = Arena(
             f"memory on GPU {device_id}", self._reserve, self._unreserve, self.pinned_arena, self.synchronize
         )
         self.spare_events: list[int] = []  # every queued run needs one, and making it costs more than recording it
 
     def current(self) -> _Selection:
-        """Make this the thread's device, and afterwards restore the one that other CUDA code had chosen."""
-        return _Selection(self.id)
+        """Make this the thread's device, and afterwards restore the context that other CUDA code had, or none."""
+        return _Selection(self)
 
     def synchronize(self) -> None:
         """Wait for every stream, those of other libraries too."""
@@ -141,6 +148,10 @@ class Device:
         with self.current():
             return driver.allocate_pinned_memory(nbytes)
 
+    def _unreserve_pinned(self, address: int) -> None:
+        with self.current():
+            driver.free_pinned_memory(address)
+
 
 _devices: dict[int, Device] = {}
 _devices_lock = threading.Lock()
@@ -161,6 +172,14 @@ def get_device(device_id: int = 0) -> Device:
 def get_arena(device_id: int = 0) -> Arena:
     """The arena behind every session and `DeviceTensor` on one GPU."""
     return get_device(device_id).arena
+
+
+def gpu_in_use() -> int:
+    """For what needs a context but no particular GPU: one that has a context already, or else GPU 0."""
+    for device in list(_devices.values()):
+        if device._context and device.id not in health.losses:
+            return device.id
+    return next(filter(driver.look_for_context, range(_count_usable_devices())), 0)
 
 
 def why_cuda_is_unusable() -> str | None:

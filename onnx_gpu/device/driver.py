@@ -1,6 +1,11 @@
-"""The CUDA calls that need a driver, on plain integers, with CuPy's exceptions turned into ours."""
+"""The CUDA calls that need a driver, on plain integers, with CuPy's exceptions turned into ours.
+
+Make one within `Device.current()` unless it only describes the driver or a GPU, even if its handle names the GPU:
+in a thread that has no context, the runtime would make one on GPU 0, which may be full or another process's.
+"""
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -8,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from onnx_gpu.device import health
+from onnx_gpu.device import health, libcuda
 from onnx_gpu.device.cupy_import import import_cupy
 from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
 
@@ -64,8 +69,15 @@ def _runtime() -> Any:
     return import_cupy().cuda.runtime
 
 
+@functools.cache
+def _libcuda() -> Any:
+    health.check()
+    return libcuda.load()
+
+
 # So every call in a forked child is refused, those of finalizers too, at no cost to calls elsewhere.
 os.register_at_fork(after_in_child=_runtime.cache_clear)
+os.register_at_fork(after_in_child=_libcuda.cache_clear)
 
 
 def _translated(call: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -88,9 +100,18 @@ def _failure(message: str, status: int | None) -> OnnxGpuError:
     return (OutOfMemory if status == _STATUS_OUT_OF_MEMORY else EPFail)(message)
 
 
+def _check(status: int) -> None:
+    """The driver and the runtime number their errors alike."""
+    if status:
+        raise _runtime().CUDARuntimeError(status)
+
+
 def raise_if_poisoned(error: str) -> None:
     """After `error`, tries the current device. The error cannot tell: it may be a library's, or another GPU's."""
     runtime, device_id = _runtime(), None
+    context = ctypes.c_void_p()
+    if _libcuda().cuCtxGetCurrent(context) or not context.value:
+        return  # there is none to try, and the runtime would make one on GPU 0
     try:
         device_id = int(runtime.getDevice())
         stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
@@ -154,12 +175,39 @@ def wait_for_device(then: Callable[[], None] | None = None) -> None:
 
 
 @_translated
-def select_device(device_id: int) -> int:
-    """Make a device current in this thread, and return the one that was."""
-    previous = int(_runtime().getDevice())
-    # Even when it is the same device: this is what binds its context to a new thread, for driver-level calls.
-    _runtime().setDevice(device_id)
-    return previous
+def open_context(device_id: int) -> int:
+    """A GPU's primary context, which the runtime and other libraries share. It is made if need be, and never freed."""
+    context = ctypes.c_void_p()
+    _check(_libcuda().cuDevicePrimaryCtxRetain(context, _driver_device(device_id)))
+    return context.value or 0
+
+
+@_translated
+def look_for_context(device_id: int) -> bool:
+    """Whether any library in this process has made a GPU's primary context."""
+    is_active = ctypes.c_int()
+    _check(_libcuda().cuDevicePrimaryCtxGetState(_driver_device(device_id), ctypes.c_uint(), is_active))
+    return bool(is_active.value)
+
+
+def _driver_device(device_id: int) -> int:
+    device = ctypes.c_int()
+    _check(_libcuda().cuDeviceGet(device, device_id))
+    return device.value
+
+
+@_translated
+def read_context() -> int:
+    """The context that is current in this thread, or 0."""
+    context = ctypes.c_void_p()
+    _check(_libcuda().cuCtxGetCurrent(context))
+    return context.value or 0
+
+
+@_translated
+def bind_context(context: int) -> None:
+    """Make a context current in this thread, or with 0, none. Unlike `cudaSetDevice`, it never makes one."""
+    _check(_libcuda().cuCtxSetCurrent(context))
 
 
 @_translated

@@ -12,17 +12,26 @@ from collections.abc import Callable, Iterable
 
 from onnx_gpu.device import driver, health
 from onnx_gpu.device.device import get_device
-from onnx_gpu.errors import EPFail, InvalidArgument, OnnxGpuError
+from onnx_gpu.errors import InvalidArgument, OnnxGpuError
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for its two kinds of default stream
 
 
 def destroy_with(owner: object, destroy: Callable[[int], None], handle: int) -> None:
-    """Destroy a CUDA handle when its owner is collected. At exit that is left to the driver, which may be gone."""
+    """Destroy a handle of the current device when its owner is collected, in whichever thread that happens.
+
+    At exit that is left to the driver, which may be gone.
+    """
+    context = driver.read_context()
 
     def destroy_quietly() -> None:
         with contextlib.suppress(OnnxGpuError):  # a broken context is reported by the next real call
-            destroy(handle)
+            previous = driver.read_context()
+            driver.bind_context(context)
+            try:
+                destroy(handle)
+            finally:
+                driver.bind_context(previous)
 
     weakref.finalize(owner, destroy_quietly).atexit = False
 
@@ -58,12 +67,10 @@ class Fence:
 
     @property
     def done(self) -> bool:
-        try:
-            if not self.seen_done and driver.query_event(self.ptr):
-                self.seen_done = True
-        except EPFail as error:
-            self._device.raise_if_poisoned(error)
-            raise
+        if not self.seen_done:
+            with self._device.current():
+                if driver.query_event(self.ptr):
+                    self.seen_done = True
         return self.seen_done
 
     def is_surely_done(self) -> bool:
@@ -77,11 +84,8 @@ class Fence:
         if health.losses:
             health.check(self._device.id)
         if not self.seen_done:
-            try:
+            with self._device.current():
                 driver.wait_for_event(self.ptr)
-            except EPFail as error:
-                self._device.raise_if_poisoned(error)
-                raise
             self.seen_done = True
 
 
@@ -118,7 +122,8 @@ class Event:
             raise InvalidArgument("elapsed_ms needs two events made by record(timing=True)")
         self._wait()
         end._wait()
-        return driver.time_events(self.ptr, end.ptr)
+        with self._fence._device.current():
+            return driver.time_events(self.ptr, end.ptr)
 
     def _wait(self) -> None:
         self._fence.wait()
@@ -130,7 +135,7 @@ class Stream:
     def __init__(self, device_id: int = 0) -> None:
         with get_device(device_id).current():
             self._adopt(driver.create_stream(), device_id)
-        destroy_with(self._life, driver.destroy_stream, self._ptr)
+            destroy_with(self._life, driver.destroy_stream, self._ptr)
 
     @classmethod
     def from_pointer(cls, ptr: int, device_id: int = 0) -> Stream:

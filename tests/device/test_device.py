@@ -39,13 +39,6 @@ def test_a_device_that_is_not_there(device_id):
         get_device(device_id)
 
 
-def test_current_restores_the_device_that_other_code_chose(emulator, cuda):
-    install(device_count=2)
-    with get_device(1).current():
-        assert cuda.getDevice() == 1
-    assert cuda.getDevice() == 0
-
-
 def test_no_cupy(cuda, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(driver, "import_cupy", driver.import_cupy.__wrapped__)

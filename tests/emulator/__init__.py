@@ -43,11 +43,12 @@ def installed() -> EmulatedGpu | None:
 
 def _take_over(architecture: int) -> EmulatedGpu:
     # Imported here because they import CuPy, which takes a second and which CPU tests do without.
-    from tests.emulator import compilations, cuda_runtime, hooks, libraries, modules, nvml
+    from tests.emulator import compilations, contexts, cuda_runtime, hooks, libraries, modules, nvml
     from tests.emulator.gpu import EmulatedGpu
 
     gpu = EmulatedGpu(architecture, device_count=1)
     cuda_runtime.replace_runtime(gpu)
+    contexts.replace_library(gpu)
     modules.replace_modules(gpu)
     compilations.remember_compilations(gpu)
     hooks.watch_launches(gpu)

@@ -100,7 +100,7 @@ class CudaRuntime:
 
     def setDevice(self, device: int) -> None:
         _require(0 <= device < self._gpu.device_count, statuses.INVALID_DEVICE)
-        self._gpu.thread.device = device
+        self._gpu.select(device)
 
     def malloc(self, size: int) -> int:
         device = self._gpu.thread.device

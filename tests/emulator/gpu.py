@@ -23,7 +23,7 @@ _DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread
 # These need no context, so a poisoned one does not fail them.
 _CALLS_WITHOUT_CONTEXT = (
     *("driverGetVersion", "getDeviceCount", "getDeviceProperties", "deviceGetPCIBusId", "getDevice", "setDevice"),
-    "compileProgram",
+    *("compileProgram", "cuDevicePrimaryCtxRetain"),
 )
 # `fail_call` passes these by: they fail only with their context, and nobody could do more than call them again.
 _DESTRUCTORS = ("streamDestroy", "eventDestroy", "graphDestroy", "graphExecDestroy")
@@ -47,10 +47,14 @@ class _PlannedFailure(NamedTuple):
 
 
 class _ThreadState(threading.local):
-    device = 0
+    bound_device: int | None = None  # the one whose context is current
     launch: Launch | None = None  # the record being issued
     dry_run: list[Command] | None = None  # where commands go instead of a stream
     replay_stands_for: list[Command] | None = None
+
+    @property
+    def device(self) -> int:
+        return self.bound_device or 0
 
 
 class EmulatedGpu:
@@ -67,6 +71,7 @@ class EmulatedGpu:
         self.count_only = False
         self.load_percent: dict[int, int] = {}  # what NVML reports for each GPU, if not 0
         self.launches = self.submissions = self.captures = self.kernels_loaded = self.calls = 0
+        self.contexts: set[int] = set()  # the GPUs on which the process has one
         self.failed_call: str | None = None  # the one that `fail_call` has hit
 
         self.lock = threading.RLock()  # reentrant, since the garbage collector makes driver calls at any point
@@ -144,6 +149,11 @@ class EmulatedGpu:
 
     # The rest is for the emulator's own modules, which hold the lock when they change anything shared.
 
+    def select(self, device: int) -> None:
+        """Make a GPU's context if it has none, and bind it to this thread."""
+        self.contexts.add(device)
+        self.thread.bound_device = device
+
     def raise_reported_fault(self) -> None:
         with self.lock:
             if self._reported_faults:
@@ -155,6 +165,8 @@ class EmulatedGpu:
 
     def injected_status(self, call_name: str, device: int | None = None) -> int:
         """Counts a call, and gives 0 unless it must fail. It concerns `device`, or else the current one."""
+        if self.thread.bound_device is None and call_name not in _CALLS_WITHOUT_CONTEXT:
+            self.select(0)  # CUDA does not say which calls need a context, so all others are taken to make one
         if self.thread.dry_run is not None:
             return 0
         self.calls += call_name not in _DESTRUCTORS

@@ -31,7 +31,8 @@ def test_every_runtime_call_of_the_product_has_a_stand_in():
     from tests.emulator.cuda_runtime import CALL_NAMES
 
     called = set(re.findall(r"_runtime\(\)\.(\w+)\(", inspect.getsource(driver)))
-    assert called - {"runtimeGetVersion", "CUDARuntimeError"} == set(CALL_NAMES)  # those two need no driver
+    without_driver, for_other_libraries = {"runtimeGetVersion", "CUDARuntimeError"}, {"getDevice", "setDevice"}
+    assert called - without_driver == set(CALL_NAMES) - for_other_libraries
 
 
 @pytest.mark.slow

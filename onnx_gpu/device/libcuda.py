@@ -1,0 +1,27 @@
+"""The driver's own functions for contexts. CuPy lacks some, and gives up the GIL for those that every run calls."""
+
+import ctypes
+from ctypes import POINTER, c_int, c_uint, c_void_p
+from types import SimpleNamespace
+
+from onnx_gpu.errors import EPFail
+
+_LIBRARY = "libcuda.so.1"
+
+# A PYFUNCTYPE keeps the GIL, which suits only a call that returns at once.
+_PROTOTYPES = {
+    "cuCtxGetCurrent": ctypes.PYFUNCTYPE(c_int, POINTER(c_void_p)),
+    "cuCtxSetCurrent": ctypes.PYFUNCTYPE(c_int, c_void_p),
+    "cuDeviceGet": ctypes.CFUNCTYPE(c_int, POINTER(c_int), c_int),
+    "cuDevicePrimaryCtxRetain": ctypes.CFUNCTYPE(c_int, POINTER(c_void_p), c_int),
+    "cuDevicePrimaryCtxGetState": ctypes.CFUNCTYPE(c_int, c_int, POINTER(c_uint), POINTER(c_int)),
+}
+
+
+def load() -> SimpleNamespace:
+    """The functions, which give a `CUresult`. They work once the runtime has counted the GPUs."""
+    try:
+        library = ctypes.CDLL(_LIBRARY)
+    except OSError as error:
+        raise EPFail(f"the NVIDIA driver's library could not be loaded: {error}") from error
+    return SimpleNamespace(**{name: prototype((name, library)) for name, prototype in _PROTOTYPES.items()})
