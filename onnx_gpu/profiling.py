@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TextIO
 
 import onnx_ir as ir
 
+from onnx_gpu.device.stream import StreamId
 from onnx_gpu.device.timeline import Interval, Timeline
 from onnx_gpu.errors import Fail, InvalidArgument
 from onnx_gpu.graph.types import dtype_name
@@ -53,7 +54,7 @@ class Profiler:
         self.timeline = Timeline(self._record_launch)
         self._origin_ns = time.perf_counter_ns()
         self._events: list[_Event] = []
-        self._stream_tracks: dict[tuple[int, int], int] = {}
+        self._stream_tracks: dict[StreamId, int] = {}
         self._is_written = False
         self._adding, self._ending = threading.Lock(), threading.Lock()
 
@@ -96,11 +97,10 @@ class Profiler:
 
     def _record_launch(self, launch: DeviceLaunch, interval: Interval) -> None:
         """The Node event has the device's time too, so that tools which add those up by operator show the truth."""
-        stream = interval.device_id, interval.stream_ptr
-        track = self._stream_tracks.setdefault(stream, _FIRST_STREAM_TRACK + len(self._stream_tracks))
+        track = self._stream_tracks.setdefault(interval.stream, _FIRST_STREAM_TRACK + len(self._stream_tracks))
         name, arguments = _node_event_name(launch.nodes), _node_arguments(launch.nodes, launch.provider)
         node = _Event("Node", name, track, interval.start_ns, interval.end_ns, arguments)
-        own = {"parent_name": name, "stream": str(interval.stream_ptr)}
+        own = {"parent_name": name, "stream": str(interval.stream.ptr)}
         self._add(node, node._replace(category="Kernel", name=launch.name, arguments=arguments | own))
 
     def _add(self, *events: _Event) -> None:
@@ -129,10 +129,11 @@ class Profiler:
             start, end = ((each - self._origin_ns) // 1000 for each in (event.start_ns, event.end_ns))
             where = {"cat": event.category, "pid": process, "tid": event.track}
             yield where | {"dur": end - start, "ts": start, "ph": "X", "name": event.name, "args": event.arguments}
-        for (device_id, stream_ptr), track in list(self._stream_tracks.items()):
+        for stream, track in list(self._stream_tracks.items()):
             # With every key of an ordinary event, since readers of onnxruntime's files expect them.
             where = {"cat": "__metadata", "pid": process, "tid": track}
-            label = {"name": f"GPU {device_id} stream {stream_ptr:#x}"}
+            of_thread = f" of thread {stream.thread}" if stream.thread else ""
+            label = {"name": f"GPU {stream.device_id} stream {stream.ptr:#x}{of_thread}"}
             yield where | {"dur": 0, "ts": 0, "ph": "M", "name": "thread_name", "args": label}
 
 

@@ -15,7 +15,7 @@ from onnx_gpu.device import health
 from onnx_gpu.errors import InvalidArgument, OutOfMemory
 
 if TYPE_CHECKING:
-    from onnx_gpu.device.stream import Fence, Stream, Work
+    from onnx_gpu.device.stream import Fence, Stream, StreamId, Work
 
 ALIGNMENT = 256  # what cuBLASLt assumes unless told otherwise
 _CHUNK_GRANULE = 2 << 20  # the driver's page size: it would round a smaller request up anyway
@@ -23,7 +23,7 @@ _MOST_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a
 _MOST_QUARANTINED_BYTES = 256 << 20  # taking it back waits for the device too
 _MOST_QUARANTINED_BLOCKS = 1024  # each holds on to events
 _STREAMS_BEFORE_PRUNING = 32
-_BORROWER = -1  # among a block's last uses, where every other key is a stream
+_BORROWER = None  # among a block's last uses, where every other key is a stream
 
 
 def align(nbytes: int, alignment: int = ALIGNMENT) -> int:
@@ -73,6 +73,29 @@ class _Span:
     fence_borrower: Callable[[], Fence] | None = None  # if it is lent for use on the default stream
 
 
+class LastUses(dict["StreamId | None", "Fence"]):
+    """For each stream, the end of its latest work on something."""
+
+    __slots__ = ()
+
+    def note(self, work: Work) -> None:
+        self[work.stream_id] = work.event._fence
+        if len(self) > _STREAMS_BEFORE_PRUNING:
+            self._forget_finished()
+
+    def order_before(self, stream: Stream) -> None:
+        own = stream._id
+        for stream_id, fence in list(self.items()):
+            if stream_id != own:
+                fence.order_before(stream)
+
+    def _forget_finished(self) -> None:
+        """A fence keeps its stream alive, and weights would collect those of a caller who makes one for each run."""
+        for stream_id, fence in list(self.items()):
+            if fence.is_surely_done() and (removed := self.pop(stream_id, fence)) is not fence:
+                self.setdefault(stream_id, removed)  # another thread has just used that stream again
+
+
 class Block:
     """Memory that queued work may still be using. An arena takes its blocks back when they are collected."""
 
@@ -83,7 +106,7 @@ class Block:
         self.nbytes = nbytes
         self.owner = owner
         self.read_only = read_only
-        self.last_uses: dict[int, Fence] = {}  # by stream
+        self.last_uses = LastUses()
         self.last_write: Work | None = None
         self._lease: tuple[Arena, _Span] | None = None
         self._whole: Block | None = None
@@ -98,24 +121,14 @@ class Block:
 
     def order_after_uses(self, stream: Stream) -> None:
         """Before the block is written again."""
-        for stream_ptr, fence in list(self.last_uses.items()):
-            if stream_ptr != stream.ptr:
-                fence.order_before(stream)
+        self.last_uses.order_before(stream)
 
     def mark_used(self, work: Work) -> None:
-        self.last_uses[work.stream_ptr] = work.event._fence
-        if len(self.last_uses) > _STREAMS_BEFORE_PRUNING:
-            self._forget_finished_uses()
+        self.last_uses.note(work)
 
     def mark_written(self, work: Work) -> None:
         self.last_write = work
-        self.mark_used(work)
-
-    def _forget_finished_uses(self) -> None:
-        """A fence keeps its stream alive, and weights would collect those of a caller who makes one for each run."""
-        for stream_ptr, fence in list(self.last_uses.items()):
-            if fence.is_surely_done() and (removed := self.last_uses.pop(stream_ptr, fence)) is not fence:
-                self.last_uses.setdefault(stream_ptr, removed)  # another thread has just used that stream again
+        self.last_uses.note(work)
 
     def mark_lent(self, fence_borrower: Callable[[], Fence] | None) -> None:
         """Another library has the address, and may still have work queued when it lets go.
@@ -160,7 +173,7 @@ class Arena:
         self._free: list[_Span] = []  # sorted by `_fit_order`
         self._retired: deque[_Span] = deque()
         # Held here, or a block that dies in a reference cycle would have its events destroyed before it is retired.
-        self._last_uses: dict[_Span, dict[int, Fence]] = {}
+        self._last_uses: dict[_Span, LastUses] = {}
         self._limit: int | None = None
         self._in_use = self._reserved = self._peak = self._allocations = self._driver_allocations = 0
 

@@ -9,12 +9,33 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from onnx_gpu.device import driver, health
+from onnx_gpu.device.arena import LastUses
 from onnx_gpu.device.device import get_device
 from onnx_gpu.errors import InvalidArgument, OnnxGpuError
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for its two kinds of default stream
+
+
+class StreamId(NamedTuple):
+    """Tells streams apart, which a handle does not: default streams have theirs on every GPU and in every thread."""
+
+    device_id: int
+    ptr: int
+    thread: int = 0  # only for a per-thread stream
+
+
+class _ThisThread(threading.local):
+    _numbers = itertools.count(1)
+
+    def __init__(self) -> None:
+        # Not `get_ident`: a new thread gets that of one which has ended, whose stream may still be at work.
+        self.number = next(self._numbers)
+
+
+_this_thread = _ThisThread()
 
 
 def destroy_with(owner: object, destroy: Callable[[int], None], handle: int) -> None:
@@ -139,7 +160,11 @@ class Stream:
 
     @classmethod
     def from_pointer(cls, ptr: int, device_id: int = 0) -> Stream:
-        """Wrap another library's `cudaStream_t`, which must outlive the wrapper."""
+        """Wrap another library's `cudaStream_t`, which must outlive the wrapper.
+
+        With `cudaStreamPerThread`, each thread that uses the wrapper queues on its own stream. `synchronize` and
+        `record` then cover that thread's stream, and all that other threads have queued through this wrapper.
+        """
         stream = cls.__new__(cls)
         stream._adopt(ptr, device_id)
         return stream
@@ -149,6 +174,13 @@ class Stream:
         self._life = _StreamLife()
         self._device = get_device(device_id)
         self._unchecked = WorkQueue()
+        self._fixed_id = None if ptr == PER_THREAD_STREAM else StreamId(device_id, ptr)
+        self._work_by_thread = LastUses()  # empty unless it is the per-thread stream
+
+    @property
+    def _id(self) -> StreamId:
+        """Of the stream that the handle means in the calling thread."""
+        return self._fixed_id or StreamId(self._device.id, self._ptr, _this_thread.number)
 
     @property
     def ptr(self) -> int:
@@ -161,6 +193,7 @@ class Stream:
 
     def record(self, *, timing: bool = False) -> Event:
         """Mark the end of the work queued so far."""
+        self._work_by_thread.order_before(self)
         event = Event(self, timing=timing)
         event._stream = self
         return event
@@ -173,6 +206,7 @@ class Stream:
     def synchronize(self) -> None:
         """Wait for the work queued so far, and raise any error that it met."""
         with self._device.current():
+            self._work_by_thread.order_before(self)
             driver.wait_for_stream(self._ptr)
         self._unchecked.raise_finished_faults()
 
@@ -216,7 +250,9 @@ class Work:
         except BaseException:
             stream._drain()
             raise
-        self.stream_ptr = stream.ptr
+        self.stream_id = stream._id
+        if self.stream_id.thread:
+            stream._work_by_thread.note(self)
         self._serial = next(self._serials)
         self._read_fault = read_fault
         self._keep_alive = keep_alive
@@ -234,7 +270,7 @@ class Work:
         return self._fault in _reported_faults
 
     def order_before(self, stream: Stream) -> None:
-        if stream.ptr != self.stream_ptr:
+        if stream._id != self.stream_id:
             self.event._fence.order_before(stream)
 
     def finish(self) -> OnnxGpuError | None:

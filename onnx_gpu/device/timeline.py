@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from onnx_gpu.device import health
-from onnx_gpu.device.stream import Event, Stream
+from onnx_gpu.device.stream import Event, Stream, StreamId
 from onnx_gpu.errors import EPFail
 
 _Label = TypeVar("_Label")
@@ -18,8 +18,7 @@ _ANCHOR_LIFE_NS = 10**9  # times between events are float32, and the two clocks 
 
 
 class Interval(NamedTuple):
-    device_id: int
-    stream_ptr: int
+    stream: StreamId
     start_ns: int  # by `time.perf_counter_ns`
     end_ns: int
 
@@ -32,7 +31,7 @@ class _Anchor(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    stream: Stream
+    stream: StreamId
     anchor: _Anchor
     events: list[Event]  # before the first launch, and after each
 
@@ -45,7 +44,7 @@ class Timeline(Generic[_Label]):
         self._anchors: dict[int, _Anchor] = {}
         self._unread: deque[tuple[_Batch, list[_Label]]] = deque()
         self._unread_count = 0
-        self._latest_end_ns: dict[tuple[int, int], int] = {}
+        self._latest_end_ns: dict[StreamId, int] = {}
         self._lock = threading.Lock()
 
     def issue_timed(self, launches: Iterable[tuple[_Label, Callable[[], None]]], stream: Stream) -> None:
@@ -53,10 +52,10 @@ class Timeline(Generic[_Label]):
         # Under the lock, or threads that share a stream would time each other's launches.
         with self._lock:
             self._read(keep=_MAX_UNREAD_LAUNCHES)
-            batch, labels = _Batch(stream, self._anchor(stream.device_id), [stream.record(timing=True)]), []
+            batch, labels = _Batch(stream._id, self._anchor(stream.device_id), [Event(stream, timing=True)]), []
             for label, issue in launches:
                 issue()
-                batch.events.append(stream.record(timing=True))
+                batch.events.append(Event(stream, timing=True))
                 labels.append(label)
             self._unread.append((batch, labels))
             self._unread_count += len(labels)
@@ -80,12 +79,11 @@ class Timeline(Generic[_Label]):
         while self._unread and (self._unread_count > keep or self._unread[0][0].events[-1].done):
             (stream, anchor, events), labels = self._unread.popleft()
             self._unread_count -= len(labels)
-            track = stream.device_id, stream.ptr
             first_ns = anchor.host_ns + _elapsed_ns(anchor.event, events[0])
-            start_ns = first_ns = max(first_ns, self._latest_end_ns.get(track, 0))  # anchors differ a little
+            start_ns = first_ns = max(first_ns, self._latest_end_ns.get(stream, 0))  # anchors differ a little
             for label, event in zip(labels, events[1:], strict=True):
-                end_ns = self._latest_end_ns[track] = first_ns + _elapsed_ns(events[0], event)
-                self._report(label, Interval(*track, start_ns, end_ns))
+                end_ns = self._latest_end_ns[stream] = first_ns + _elapsed_ns(events[0], event)
+                self._report(label, Interval(stream, start_ns, end_ns))
                 start_ns = end_ns
 
 

@@ -39,9 +39,9 @@ class FakeFence:
         self.done = True
 
 
-def use_on_stream(block, stream_ptr: int) -> FakeFence:
+def use_on_stream(block, stream_id: int) -> FakeFence:
     event = FakeFence()
-    block.mark_used(SimpleNamespace(stream_ptr=stream_ptr, event=SimpleNamespace(_fence=event)))
+    block.mark_used(SimpleNamespace(stream_id=stream_id, event=SimpleNamespace(_fence=event)))
     return event
 
 

@@ -138,7 +138,8 @@ class CudaRuntime:
         self._gpu.issue(stream, Command(name, (dst, src, size), execute, touched, staging))
 
     def streamCreateWithFlags(self, flags: int) -> int:
-        return self._register(self._gpu.streams, StreamQueue(self._gpu.thread.device))
+        queue = StreamQueue(self._gpu.thread.device, is_blocking=not flags & runtime.streamNonBlocking)
+        return self._register(self._gpu.streams, queue)
 
     def streamDestroy(self, stream: int) -> None:
         queue = _look_up(self._gpu.streams, stream)
@@ -158,8 +159,8 @@ class CudaRuntime:
         if queue.capture:
             queue.capture.invalidated = True
             raise CUDARuntimeError(statuses.CAPTURE_ISOLATION)
-        if marker and not marker.reached:
-            queue.add(marker.reach)
+        if marker:
+            queue.follow(marker)
 
     def eventCreateWithFlags(self, flags: int) -> int:
         return self._register(self._events, _Event(self._gpu.thread.device, not flags & runtime.eventDisableTiming))

@@ -18,7 +18,7 @@ from tests.emulator.faults import EmulatorFault
 from tests.emulator.memory import Memory, poison
 from tests.emulator.streams import Capture, Command, StreamQueue
 
-_DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread
+_NULL_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = range(3)
 
 # These need no context, so a poisoned one does not fail them.
 _CALLS_WITHOUT_CONTEXT = (
@@ -83,7 +83,8 @@ class EmulatedGpu:
         self.executable_graphs: dict[int, Any] = {}
         self.open_captures: list[Capture] = []
         self.failable_calls: set[str] = set()
-        self._default_streams: dict[int, StreamQueue] = {}
+        self._legacy_streams: dict[int, StreamQueue] = {}
+        self._per_thread_streams: dict[tuple[int, threading.Thread], StreamQueue] = {}
         self._destroyed_streams: list[StreamQueue] = []
         self._injected_failures: dict[str, deque[int]] = {}
         self._planned_failure: _PlannedFailure | None = None
@@ -188,18 +189,36 @@ class EmulatedGpu:
             poison(address, nbytes)
 
     def find_stream(self, stream_ptr: int) -> StreamQueue:
-        if stream_ptr in _DEFAULT_STREAMS:
-            return self._default_streams.setdefault(self.thread.device, StreamQueue(self.thread.device))
-        if stream_ptr not in self.streams:
+        """The queue that a handle means in this thread, made to follow whatever its next use waits for implicitly."""
+        device = self.thread.device
+        if stream_ptr in (_NULL_STREAM, _LEGACY_STREAM):
+            legacy = self._legacy_streams.setdefault(device, StreamQueue(device))
+            for queue in self.queues_of(device):
+                if queue.is_blocking:
+                    legacy.follow(queue.end())
+            return legacy
+        found = self._per_thread_stream(device) if stream_ptr == _PER_THREAD_STREAM else self.streams.get(stream_ptr)
+        if found is None:
             raise CUDARuntimeError(statuses.INVALID_RESOURCE_HANDLE)
-        return self.streams[stream_ptr]
+        if found.is_blocking and found.device in self._legacy_streams:
+            found.follow(self._legacy_streams[found.device].end())
+        return found
+
+    def _per_thread_stream(self, device: int) -> StreamQueue:
+        key = device, threading.current_thread()
+        if key not in self._per_thread_streams:
+            for ended in [each for each in list(self._per_thread_streams) if not each[1].is_alive()]:
+                self.remember_destroyed(self._per_thread_streams.pop(ended))
+            self._per_thread_streams[key] = StreamQueue(device, is_blocking=True)
+        return self._per_thread_streams[key]
 
     def remember_destroyed(self, queue: StreamQueue) -> None:
         """A destroyed stream's work still runs, at the latest when something waits for the device."""
         self._destroyed_streams = [each for each in (*self._destroyed_streams, queue) if not each.end().reached]
 
     def queues_of(self, device: int) -> list[StreamQueue]:
-        queues = (*self._default_streams.values(), *self.streams.values(), *self._destroyed_streams)
+        defaults = *self._legacy_streams.values(), *self._per_thread_streams.values()
+        queues = *defaults, *self.streams.values(), *self._destroyed_streams
         return [queue for queue in queues if queue.device == device]
 
     def bus_id(self, device: int) -> str:

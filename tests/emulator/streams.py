@@ -34,8 +34,9 @@ class Capture:
 
 
 class StreamQueue:
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, *, is_blocking: bool = False) -> None:
         self.device = device
+        self.is_blocking = is_blocking  # whether it and the legacy default stream wait for each other
         self.capture: Capture | None = None
         self.finished = 0
         self._queued = 0
@@ -44,6 +45,10 @@ class StreamQueue:
     def add(self, step: Callable[[], None]) -> None:
         self._pending.append(step)
         self._queued += 1
+
+    def follow(self, marker: Marker) -> None:
+        if not marker.reached:
+            self.add(marker.reach)
 
     def end(self) -> Marker:
         return Marker(self, self._queued)

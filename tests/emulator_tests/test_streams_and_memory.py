@@ -9,7 +9,7 @@ import pytest
 from onnx_gpu.device import driver
 from onnx_gpu.device.arena import Arena
 from onnx_gpu.device.device import get_arena, get_device
-from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.stream import LEGACY_STREAM, PER_THREAD_STREAM, Stream, Work
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import EPFail
@@ -202,3 +202,23 @@ def test_errors_in_library_stand_ins_become_faults(emulator):
     with pytest.raises(EmulatorFault, match="met in a callback"):
         Stream()
     Stream()
+
+
+@pytest.mark.parametrize(
+    ("producer", "consumer", "is_ordered"),
+    [
+        (PER_THREAD_STREAM, PER_THREAD_STREAM, False),
+        (PER_THREAD_STREAM, LEGACY_STREAM, True),
+        (LEGACY_STREAM, PER_THREAD_STREAM, True),
+        (0, LEGACY_STREAM, True),
+    ],
+)
+def test_default_streams_in_two_threads(producer, consumer, is_ordered):
+    x, y, z = floats(8), floats(8), floats(8)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(launch.issue_all, [add_one(y, x)], Stream.from_pointer(producer)).result()
+    launch.issue_all([add_one(z, y)], Stream.from_pointer(consumer))
+    Stream.from_pointer(consumer).synchronize()
+    assert (z.numpy()[0], y.numpy()[0]) == ((2, 1) if is_ordered else (1, 0))
+    Stream.from_pointer(LEGACY_STREAM).synchronize()  # the work of a thread that has ended still runs
+    assert y.numpy()[0] == 1
