@@ -3,7 +3,9 @@
 Nothing here makes the host wait. `what` names the array in errors, as in "input 'x'".
 """
 
+import contextlib
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +72,7 @@ def borrow_by_dlpack(value: Any, what: str, device_id: int | None, stream: Strea
             return _on_host(dlpack.read_capsule(capsule), capsule)
         if stream is None or stream.ptr == PER_THREAD_STREAM:  # which PyTorch refuses
             stream = _arrival_stream(gpu)
-        with get_device(gpu).current():  # a producer looks for its stream on the current GPU
+        with _current_for_torch(value, gpu), get_device(gpu).current():  # a producer uses the current GPU's stream
             capsule = _ask_for_capsule(value, stream=stream.ptr or LEGACY_STREAM)
         is_immutable = type(value).__module__.partition(".")[0] in _IMMUTABLE_PACKAGES
         return _on_gpu(dlpack.read_capsule(capsule), capsule, stream, is_immutable)
@@ -122,6 +124,16 @@ def _gpu_of(device: tuple[int, int], what: str, device_id: int | None) -> int | 
         raise BufferError(f"its device, of DLPack's type {kind}, is neither the CPU nor a CUDA GPU")
     check_gpu(number, what, device_id)
     return number
+
+
+def _current_for_torch(value: Any, gpu: int) -> contextlib.AbstractContextManager[object]:
+    """PyTorch exports only from its current GPU, which it may keep to itself while that has no context.
+
+    Enter this first, so that PyTorch goes back to the GPU that it had, and not to one that we had selected.
+    """
+    torch: Any = sys.modules.get("torch")
+    is_tensor = isinstance(value, getattr(torch, "Tensor", ()))
+    return torch.cuda.device(gpu) if is_tensor else contextlib.nullcontext()
 
 
 def _ask_for_capsule(value: Any, **arguments: int) -> object:
