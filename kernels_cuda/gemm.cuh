@@ -32,7 +32,7 @@ INLINE void tiled_gemm(Out* out, A a, B b, index_t batches, index_t m, index_t n
         for (int i = 0; i < Span; ++i) {
 #pragma unroll
           for (int j = 0; j < Span; ++j)
-            sums[i][j] = add(sums[i][j], multiply(a_tile[step][i * Side + down], b_tile[step][j * Side + across]));
+            sums[i][j] = multiply_add(a_tile[step][i * Side + down], b_tile[step][j * Side + across], sums[i][j]);
         }
       }
       __syncthreads();

@@ -4,23 +4,20 @@
 // An unsigned type that is at least as wide as T, and is not promoted to int.
 template <class T> using Wrapping = typename BitsOf<sizeof(T) < 4 ? 4 : sizeof(T)>::type;
 
-template <class T> INLINE T add(T a, T b) {
-  if constexpr (is_float<T>) return a + b;
-  else return T(Wrapping<T>(a) + Wrapping<T>(b));
-}
+template <class T> INLINE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
+template <class T> INLINE T subtract(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
+template <class T> INLINE T multiply(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+template <class T> INLINE T multiply_add(T a, T b, T c) { return add(multiply(a, b), c); }
 
-template <class T> INLINE T subtract(T a, T b) {
-  if constexpr (is_float<T>) return a - b;
-  else return T(Wrapping<T>(a) - Wrapping<T>(b));
-}
-
-template <class T> INLINE T multiply(T a, T b) {
-  if constexpr (is_float<T>) return a * b;
-  else return T(Wrapping<T>(a) * Wrapping<T>(b));
-}
-
-INLINE float rounded_multiply(float a, float b) { return __fmul_rn(a, b); }
-INLINE double rounded_multiply(double a, double b) { return __dmul_rn(a, b); }
+// The compiler never contracts these intrinsics, as it would `a * b + c` in one kernel and not in the next.
+INLINE float add(float a, float b) { return __fadd_rn(a, b); }
+INLINE float subtract(float a, float b) { return __fsub_rn(a, b); }
+INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
+INLINE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+INLINE double add(double a, double b) { return __dadd_rn(a, b); }
+INLINE double subtract(double a, double b) { return __dsub_rn(a, b); }
+INLINE double multiply(double a, double b) { return __dmul_rn(a, b); }
+INLINE double multiply_add(double a, double b, double c) { return __fma_rn(a, b, c); }
 
 template <class T> INLINE T negate(T a) {
   if constexpr (is_float<T>) return -a;

@@ -63,6 +63,15 @@ def reader_count(value: ir.Value) -> int:
     return len(value.uses()) + value.is_graph_output()
 
 
+def reads_only_shape(node: ir.Node) -> bool:
+    return is_operator(node, "Shape", "Size")
+
+
+def element_reader_count(value: ir.Value) -> int:
+    """If it is above one, a 16-bit float is rounded for all its readers, so that they see one number."""
+    return sum(not reads_only_shape(use.node) for use in value.uses()) + value.is_graph_output()
+
+
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
     """The read-only array of a value that is the same in every run."""
     return None if value is None else value.meta.get("constant")

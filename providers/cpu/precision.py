@@ -18,9 +18,8 @@ _widening: set[Callable[..., Any]] = set()
 def widens(function: _Function) -> _Function:
     """Mark an operator that is given its 16-bit float inputs as float32.
 
-    The program widens constants once, and passes a marked operator's result on to other marked ones unrounded; only
-    the caller and unmarked operators see it rounded. So a norm that is spelled out in float16 neither overflows nor
-    loses its small terms, as in a fused CUDA kernel.
+    The program widens constants once, and passes a marked operator's result on unrounded if its only reader is marked
+    too, as a fused CUDA kernel does. So a norm spelled out in float16 neither overflows nor loses its small terms.
     """
     _widening.add(function)
     return function

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.errors import OnnxGpuError
-from onnx_gpu.graph.structure import constant_of
+from onnx_gpu.graph.structure import constant_of, element_reader_count
 from onnx_gpu.graph.types import has_type, type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
@@ -148,7 +148,7 @@ class _Builder:
         results = []
         for position, value in enumerate(node.outputs):
             if has_type(value):
-                is_wide = widening and _is_half(value)
+                is_wide = widening and _is_half(value) and element_reader_count(value) <= 1
                 results.append((position, self._new_slot(value, is_wide), _stored_dtype(value, is_wide)))
         function = functools.partial(_function, operation, bodies)
         self._drafts.append(_Draft(node, function, tuple(arguments), tuple(results), is_fresh(operation.function)))

@@ -125,6 +125,8 @@ class Printer:
             return f"({self._element(node)})"
         if isinstance(node, scalars.Reinterpret) and node.target == dtype:
             return self._reinterpreted(node)
+        if isinstance(node, scalars.Convert) and node.target == dtype:
+            (node,) = node.operands
         return f"convert<{c_type(dtype)}>({self._value(node)})"
 
     def _reinterpreted(self, node: scalars.Reinterpret) -> str:
@@ -247,7 +249,7 @@ class Printer:
             if others:
                 self._note_accesses(terms)
             for term, each, total in zip(terms, itertools.cycle(lanes), itertools.cycle(totals)):
-                self.accumulate(total, each.combine, self._value(term))
+                self._accumulate(total, each.combine, term)
         self._names.update(zip(others, totals[1:], strict=True))
         return totals[0]
 
@@ -256,9 +258,18 @@ class Printer:
         self.text.line(f"{c_type(dtype)} {total} = {self._value(scalars.identity_of(combine, dtype))};")
         return total
 
-    def accumulate(self, total: str, combine: str, value: str, condition: str | None = None) -> None:
-        guard = f"if ({condition}) " if condition else ""
-        self.text.line(f"{guard}{total} = {PRIMITIVES[combine].code.format(total, value)};")
+    def accumulate(self, total: str, combine: str, lanes: Sequence[Scalar], condition: str | None) -> None:
+        terms = lanes if _is_dot_term(lanes[0]) else [scalars.combine_all(combine, lanes)]
+        self._note_accesses(terms)
+        for term in terms:
+            self._accumulate(total, combine, term, condition)
+
+    def _accumulate(self, total: str, combine: str, term: Scalar, condition: str | None = None) -> None:
+        if _is_dot_term(term):
+            combined = PRIMITIVES["multiply_add"].code.format(*map(self._value, term.operands), total)
+        else:
+            combined = PRIMITIVES[combine].code.format(total, self._value(term))
+        self.text.line(f"{f'if ({condition}) ' if condition else ''}{total} = {combined};")
 
 
 class _AtTap(Rewriter):
@@ -266,6 +277,10 @@ class _AtTap(Rewriter):
 
     def visit(self, node: Scalar) -> Scalar:
         return node if node.variables.isdisjoint(self.substitutions) else super().visit(node)
+
+
+def _is_dot_term(node: Scalar) -> bool:
+    return isinstance(node, scalars.Apply) and node.name == "dot_term"
 
 
 def _widths(buffer: Buffer) -> list[int]:

@@ -13,11 +13,11 @@ from onnx_gpu.providers.cuda.codegen.printer import Named, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.fusion.loops import main_strides, row_reductions
 from onnx_gpu.providers.cuda.sizes.division import floor_divide, ravel
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, multiply_all
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, multiply_all, variables_of
 from onnx_gpu.providers.cuda.values.element_types import c_type
 from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
-from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, combine_all
+from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar
 
 _WARP = 32
 _BLOCK = 128  # threads, when several short rows share a block
@@ -79,16 +79,18 @@ class _RowKernel:
         self._kernel, self._text, self._printer = kernel, text, Printer(text)
         reductions = row_reductions(values_of(kernel.stores))
         columns = [variable for variable in kernel.variables if variable not in kernel.rows]
-        self._writes_columns = bool(columns)
+        has_columns = bool(columns)
         columns = columns or list(reductions[0].over)
         taken_out = _TakeOutReductions(reductions, columns, text)
-        self._stores = rewrite_stores(kernel.stores, taken_out)
+        stores = rewrite_stores(kernel.stores, taken_out)
+        self._row_stores = [store for store in stores if variables_of(store.position).isdisjoint(columns)]
+        self._column_stores = [store for store in stores if not variables_of(store.position).isdisjoint(columns)]
         self._passes = taken_out.passes
 
         self._rows = [variable for variable in kernel.loop_order if variable in kernel.rows]
         strides = main_strides([body for _, body in self._passes], [*self._rows, *columns])
         self._columns = sorted(columns, key=lambda column: -strides.get(column, 0))
-        if self._writes_columns:
+        if has_columns:
             self._columns = [variable for variable in kernel.loop_order if variable not in kernel.rows]
         innermost_row = self._rows[-1] if self._rows else None
         interleaved = innermost_row is not None and strides.get(innermost_row) == 1
@@ -149,8 +151,7 @@ class _RowKernel:
     def _reduce(self, combine: str, body: Scalar, result: Named) -> None:
         total = self._printer.accumulator(combine, result.dtype)
         for lanes, condition in self._steps():
-            (value,) = self._printer.values([combine_all(combine, [lane.scalar(body) for lane in lanes])])
-            self._printer.accumulate(total, combine, value, condition)
+            self._printer.accumulate(total, combine, [lane.scalar(body) for lane in lanes], condition)
         element = c_type(result.dtype)
         function = (
             f"[]({element} a, {element} b) -> {element} {{ return {PRIMITIVES[combine].code.format('a', 'b')}; }}"
@@ -158,9 +159,8 @@ class _RowKernel:
         self._text.line(f"const {element} {result.name} = Group::reduce({total}, {function});")
 
     def _store(self) -> None:
-        if not self._writes_columns:
-            self._printer.store([rewrite_stores(self._stores, self._at(0)[0])], "has_row && Group::member() == 0")
-            return
-        for lanes, condition in self._steps():
-            stores = [rewrite_stores(self._stores, lane) for lane in lanes]
+        if self._row_stores:
+            self._printer.store([rewrite_stores(self._row_stores, self._at(0)[0])], "has_row && Group::member() == 0")
+        for lanes, condition in self._steps() if self._column_stores else ():
+            stores = [rewrite_stores(self._column_stores, lane) for lane in lanes]
             self._printer.store(stores, f"has_row && {condition}" if condition else "has_row")

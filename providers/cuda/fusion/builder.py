@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.inlining import Inliner, StoreFirst
+from onnx_gpu.providers.cuda.fusion.kept_values import RowSum, keep_row_sums, keep_shared_values, row_sums
 from onnx_gpu.providers.cuda.fusion.kernels import (
     Argument,
     ElementFunction,
@@ -25,12 +26,10 @@ from onnx_gpu.providers.cuda.fusion.refusals import Refusal, RefusalKind
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall, LibraryUse
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
-from onnx_gpu.providers.cuda.values.element_types import INT64, DType
+from onnx_gpu.providers.cuda.values.element_types import INT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
-from onnx_gpu.providers.cuda.values.primitives import SLOW
-from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, as_index, value_of, walk
+from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, as_index, value_of
 from onnx_gpu.providers.cuda.values.tensor import (
-    Coordinates,
     Tensor,
     coordinates,
     define,
@@ -214,6 +213,7 @@ class Builder:
             for reduction in row_reductions([value]):
                 assert reduction.origin is not None
                 raise StoreFirst(reduction.origin, "it is a reduction, and the kernel that reads it cannot reduce")
+            inliner.commit()
             return value
 
         return self._fuse([tensor], expand)
@@ -229,7 +229,7 @@ class Builder:
             else:
                 self.fused_sizes.update(dict.fromkeys(map(element_count, inliner.inlined)))
                 return result
-            self.store(needed)
+            self.store(_moved_to_float32(needed) if needed.is_read_unrounded else needed)
 
     def _write(self, tensor: Tensor, buffer: Buffer, order: Sequence[int] | None, *, may_change: bool = False) -> View:
         if tensor.is_empty:
@@ -238,12 +238,14 @@ class Builder:
         axes = self._axes.setdefault(tuple(map(plain, tensor.shape)), new_variables(tensor.shape))
         variables = tuple(variable for variable in axes if variable is not None)
 
-        def expand(inliner: Inliner) -> tuple[Inliner, Scalar, Splits, frozenset[Variable] | None]:
+        def expand(inliner: Inliner) -> tuple[Inliner, Scalar, Splits, frozenset[Variable] | None, list[RowSum]]:
             value = inliner.read(tensor, coordinates(axes))
             splits = Splits(value, variables)
-            return inliner, value, splits, row_variables(tensor, splits.scalar(value), splits.loops(variables))
+            rows = row_variables(tensor, splits.scalar(value), splits.loops(variables))
+            return inliner, value, splits, rows, row_sums(inliner, tensor, splits) if rows is not None else []
 
-        inliner, value, splits, rows = self._fuse([tensor], expand)
+        inliner, value, splits, rows, sums = self._fuse([tensor], expand)
+        inliner.commit()
         order = inherited_order(value, axes) if order is None else order
         view = View(buffer, dense_strides(tensor.shape, order))
         if buffer.kind == "activation" and not may_change and example_of(buffer.size) <= _MOST_KEPT_FOR_REUSE:
@@ -252,7 +254,8 @@ class Builder:
                 return earlier
         main = Store(buffer, view.position(coordinates(axes)), value)
         loop_order = splits.loops([variable for axis in order if (variable := axes[axis]) is not None])
-        stores = tuple(map(splits.store, (main, *_keep_shared_values(inliner, tensor, main, may_change))))
+        kept = [*keep_shared_values(inliner, tensor, main, may_change), *keep_row_sums(sums)]
+        stores = tuple(map(splits.store, (main, *kept)))
         self.steps.append(
             FusedKernel(splits.loops(variables), loop_order, rows, stores, self._nodes_of(inliner.inlined))
         )
@@ -269,6 +272,14 @@ def _node_computing(tensor: Tensor, inliner: Inliner) -> ir.Node | None:
         return tensor.node
     ancestries = (lazy_ancestry(each) for each in inliner.inlined if each.node)
     return min((each for each in ancestries if tensor in each), key=len, default=[tensor])[0].node
+
+
+def _moved_to_float32(tensor: Tensor) -> Tensor:
+    """A tensor to store in place of a 16-bit one, so that later kernels see the bits that an earlier one did."""
+    wide = Tensor(tensor.shape, compute_type(tensor.dtype))
+    wide.formula, wide.node, wide.prefers_memory = tensor.formula, tensor.node, tensor.prefers_memory
+    tensor.define(wide.__getitem__).prefers_memory = False
+    return wide
 
 
 def _order(tensor: Tensor, order: Sequence[int] | None) -> Sequence[int]:
@@ -299,50 +310,3 @@ def _repacked(tensor: Tensor, view: View, order: Sequence[int]) -> Tensor | None
     else:
         packed = Buffer("weight", source.dtype, element_count(tensor), key=key, array=rearranged())
     return in_buffer(packed, tensor.shape, order)
-
-
-def _keep_shared_values(inliner: Inliner, result: Tensor, main: Store, main_may_change: bool) -> list[Store]:
-    """Also store the values on the way to `result` that have other readers, such as a residual stream.
-
-    Whether those readers are in this kernel is not known yet. A store that nothing loads is dropped later.
-    """
-    stores = []
-    may_share_main = main.buffer.kind == "activation" and not main_may_change
-    for tensor, indices in inliner.inlined.items():
-        if tensor is result or tensor.readers < 2 or not tensor.is_lazy:
-            continue
-        if element_count(tensor) != element_count(result):
-            continue
-        for index in indices:
-            value = inliner.unmasked_value(tensor, index)
-            strides = _strides_giving(main.position, tensor, index)
-            if value is None or strides is None:
-                continue
-            if value is main.value and tensor.dtype == result.dtype and may_share_main:
-                tensor.view = View(main.buffer, strides)
-            elif _is_worth_keeping(value, tensor):
-                tensor.view = View(Buffer("activation", tensor.dtype, element_count(tensor)), strides)
-                stores.append(Store(tensor.view.buffer, main.position, value))
-            break
-    return stores
-
-
-def _strides_giving(position: Index, tensor: Tensor, index: Coordinates) -> tuple[Index, ...] | None:
-    """Dense strides under which `index` is at `position`, so that a kernel meets each element exactly once."""
-    steps = coefficients_of(position)
-
-    def step_of(axis: int) -> int:
-        return max((example_of(steps.get(atoms, 0)) for atoms in coefficients_of(index[axis])), default=0)
-
-    for order in (None, sorted(range(tensor.rank), key=step_of, reverse=True)):
-        strides = dense_strides(tensor.shape, order)
-        if View(Buffer("activation", tensor.dtype, 0), strides).position(index) == position:
-            return strides
-    return None
-
-
-def _is_worth_keeping(value: Scalar, tensor: Tensor) -> bool:
-    nodes = list(walk([value]))
-    size = example_of(element_count(tensor))
-    large_loads = sum(isinstance(node, Load) and example_of(node.buffer.size) >= size for node in nodes)
-    return large_loads > 1 or sum(node.cost for node in nodes) >= SLOW

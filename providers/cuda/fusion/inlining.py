@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, example_of, multiply_all
 from onnx_gpu.providers.cuda.values import scalars
+from onnx_gpu.providers.cuda.values.contraction import contracted
+from onnx_gpu.providers.cuda.values.element_types import is_float
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import FALSE, TRUE, Reduction, Scalar
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, element_count, fused_cost, lazy_ancestry
@@ -34,23 +36,40 @@ class Inliner:
         self._values: dict[tuple[Tensor, Coordinates, Scalar], Scalar] = {}
         self._work = max(example_of(element_count(root)) for root in roots)
         self.inlined: dict[Tensor, dict[Coordinates, None]] = defaultdict(dict)
+        self.unrounded: list[Tensor] = []  # the 16-bit tensors that reach their reader in float32
 
     def read(self, tensor: Tensor, index: Coordinates, mask: Scalar = TRUE) -> Scalar:
         if tensor.view is None and tensor.call is not None:
             self._make_call(tensor)
-        if tensor.view is not None:
+        if tensor.view is not None and not tensor.is_read_unrounded:
             return scalars.load(tensor.view.buffer, tensor.view.position(index), mask)
-        assert tensor.formula is not None
         if (tensor, index, mask) not in self._values:
             self.inlined[tensor][index] = None
             if tensor not in self._roots and (reason := self._why_better_stored(tensor)):
                 raise StoreFirst(tensor, reason)
-            if isinstance(tensor.formula.body, Reduction):
-                extents = (variable.extent for variable in tensor.formula.body.over)
-                self._work = max(self._work, example_of(element_count(tensor) * multiply_all(extents)))
-            expansion = _Expansion(self, tensor.formula.substitutions(index), mask)
-            self._values[tensor, index, mask] = expansion.scalar(tensor.formula.body)
+            self._values[tensor, index, mask] = self._expand(tensor, index, mask)
         return self._values[tensor, index, mask]
+
+    def _expand(self, tensor: Tensor, index: Coordinates, mask: Scalar) -> Scalar:
+        formula = contracted(tensor)
+        for product in formula.absorbed or ():
+            self.inlined.setdefault(product, {})
+        if isinstance(formula.body, Reduction):
+            extents = (variable.extent for variable in formula.body.over)
+            self._work = max(self._work, example_of(element_count(tensor) * multiply_all(extents)))
+        value = _Expansion(self, formula.substitutions(index), mask).scalar(formula.body)
+        if not is_float(tensor.dtype) or scalars.is_held_as(value, tensor.dtype):
+            return value
+        if tensor.readers > 1 and not tensor.is_read_unrounded:  # one of them may need it in memory
+            return scalars.cast(value, tensor.dtype)
+        if tensor not in self._roots:
+            self.unrounded.append(tensor)
+        return value
+
+    def commit(self) -> None:
+        """The expressions will run, so every later kernel must compute the same."""
+        for tensor in self.unrounded:
+            tensor.is_read_unrounded = True
 
     def unmasked_value(self, tensor: Tensor, index: Coordinates) -> Scalar | None:
         return self._values.get((tensor, index, TRUE))

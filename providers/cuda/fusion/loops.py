@@ -72,12 +72,11 @@ class Splits:
     def scalar(self, value: Scalar) -> Scalar:
         return self._rewriter.scalar(value) if self._parts else value
 
+    def index(self, index: Index) -> Index:
+        return self._rewriter.index(index) if self._parts else index
+
     def store(self, store: Store) -> Store:
-        return (
-            Store(store.buffer, self._rewriter.index(store.position), self.scalar(store.value))
-            if self._parts
-            else store
-        )
+        return Store(store.buffer, self.index(store.position), self.scalar(store.value))
 
 
 def _divided(reduction: Reduction, variables: Sequence[Variable]) -> Iterator[tuple[Variable, int]]:

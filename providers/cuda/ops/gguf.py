@@ -11,8 +11,8 @@ from onnx_gpu.operators.gguf import FP4_DOUBLED_LEVELS, IQ4_LEVELS, block_format
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide, ravel, remainder
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.values.contraction import rounded_product
 from onnx_gpu.providers.cuda.values.element_types import FLOAT16, FLOAT32, INT32, UINT8, UINT16, compute_type
-from onnx_gpu.providers.cuda.values.reproducibility import rounded_product
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     apply,

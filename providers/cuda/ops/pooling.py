@@ -34,7 +34,6 @@ def max_pool(
     if len(output_dtypes) == 1 or output_dtypes[1] is None:
         return (_pooled(x, window, "maximum"),)
     x = rounded(x)
-    x.prefers_memory = True  # so that both outputs see the very same values
     maxima = _pooled(x, window, "maximum")
     return maxima, _offsets_of_maxima(x, maxima, window, storage_order)
 

@@ -8,9 +8,10 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.ops.cast import to_small_float
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
+from onnx_gpu.providers.cuda.values.contraction import round_every_product, rounded_product
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, UINT8, DType, highest, is_float, lowest
+from onnx_gpu.providers.cuda.values.primitives import SLOW
 from onnx_gpu.providers.cuda.values.reductions import reduce
-from onnx_gpu.providers.cuda.values.reproducibility import make_reproducible, round_every_product, rounded_product
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     apply,
@@ -21,8 +22,9 @@ from onnx_gpu.providers.cuda.values.scalars import (
     maximum,
     minimum,
     select,
+    walk,
 )
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, lazy_ancestry
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, rounded, transpose
 
 
@@ -54,7 +56,12 @@ def quantize_linear(
         # Adding a zero would lose the sign of -0.
         return to_small_float(select(equal(shift, 0), quotient, quotient + shift), dtype, saturate)
 
-    return make_reproducible(define(x.shape, dtype, element))
+    round_every_product(x)  # since a last bit becomes a whole step
+    codes = define(x.shape, dtype, element)
+    # They are the narrowest form of the value, and so the place to store what is slow to compute.
+    bodies = [each.formula.body for each in lazy_ancestry(codes) if each.formula]
+    codes.prefers_memory = any(node.cost >= SLOW for node in walk(bodies))
+    return codes
 
 
 def round_to_code(value: Scalar, zero_point: Scalar | int, dtype: DType) -> Scalar:

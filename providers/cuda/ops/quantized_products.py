@@ -18,10 +18,10 @@ from onnx_gpu.providers.cuda.ops.matrices import as_matrices, matmul
 from onnx_gpu.providers.cuda.ops.quantization import round_to_code
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
+from onnx_gpu.providers.cuda.values.contraction import rounded_product
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, UINT8, UINT32, is_float
 from onnx_gpu.providers.cuda.values.memory import channels_last
 from onnx_gpu.providers.cuda.values.reductions import reduce_window
-from onnx_gpu.providers.cuda.values.reproducibility import rounded_product
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, choose, combine_all, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_array
 from onnx_gpu.providers.cuda.values.views import (

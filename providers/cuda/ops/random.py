@@ -192,7 +192,7 @@ def _normal(key: PerRun, shape: Sequence[Size], mean: float, scale: float, dtype
 
 
 def _stored_once(tensor: Tensor) -> Tensor:
-    """Two kernels that each computed an element might round it differently."""
+    """Drawing an element costs far more than loading it."""
     tensor.prefers_memory = True
     return tensor
 

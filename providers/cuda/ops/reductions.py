@@ -109,8 +109,6 @@ def _position_of(extreme: str, x: Tensor, axis: int, keepdims: int, select_last_
     if x.shape[axis] == 0:
         raise ValueError(f"axis {axis} has no element to choose")
     x = rounded(x)
-    # Computed in two kernels, a formula could differ in its last bit, and then no element would equal the extreme.
-    x.prefers_memory = True
     found = reduce(x, [axis], extreme)
 
     def candidate(index: Coordinates) -> Scalar:

@@ -10,11 +10,11 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, is_operator, subgraphs
+from onnx_gpu.graph.structure import constant_of, is_operator, reads_only_shape, subgraphs
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.schemas import is_random
-from onnx_gpu.providers.cuda.planning.operations import BoundNodes, is_host_driven, reads_only_shape
+from onnx_gpu.providers.cuda.planning.operations import BoundNodes, is_host_driven
 from onnx_gpu.providers.cuda.planning.signature import expect_to_vary
 
 # A model input declared with at most this many elements may take part in shape arithmetic.

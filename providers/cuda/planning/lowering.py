@@ -10,14 +10,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.structure import constant_of, describe, is_operator
+from onnx_gpu.graph.structure import constant_of, describe, element_reader_count, is_operator
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import fuse_epilogue
-from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products, reads_only_shape
+from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products
 from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
 from onnx_gpu.providers.cuda.planning.signature import pass_on_symbols
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
@@ -132,7 +132,7 @@ class Lowering:
         self._tensors[value] = tensor
         tensor.node = tensor.node or node
         # Added to, since an operator may return its input. The one reader that a tensor starts with is this node.
-        tensor.readers += sum(not reads_only_shape(use.node) for use in value.uses()) + value.is_graph_output() - 1
+        tensor.readers += element_reader_count(value) - 1
         self._builder.note_pending(tensor)
         while value not in self._outputs and len(lazy_ancestry(tensor)) > _MAX_FUSED_FORMULAS:
             cut = _best_cut(tensor)

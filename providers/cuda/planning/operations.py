@@ -32,10 +32,6 @@ class BoundNodes:
         return operations
 
 
-def reads_only_shape(node: ir.Node) -> bool:
-    return is_operator(node, "Shape", "Size")
-
-
 def is_host_driven(node: ir.Node) -> bool:
     """Whether its function takes each run's real values, since it runs a subgraph or handles more than tensors."""
     values = (value for value in (*node.inputs, *node.outputs) if value is not None and has_type(value))

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import captured_values, constant_of, subgraphs
+from onnx_gpu.graph.structure import captured_values, constant_of, reads_only_shape, subgraphs
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.host_knowledge import HostKnowledge, host_inputs
-from onnx_gpu.providers.cuda.planning.operations import BoundNodes, reads_only_shape
+from onnx_gpu.providers.cuda.planning.operations import BoundNodes
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, new_constant
+from onnx_gpu.graph.structure import constant_of, new_constant, reads_only_shape
 from onnx_gpu.graph.types import onnx_dtype, set_type, tensor_type, type_of
 from onnx_gpu.provider import Part
 from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
-from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products, reads_only_shape
+from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products
 from onnx_gpu.providers.cuda.precision.choice import Choice, is_float32, narrowed_inputs
 from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, variables
 from onnx_gpu.providers.cuda.values.element_types import DType

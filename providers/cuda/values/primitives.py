@@ -71,8 +71,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive("add({}, {})", np.add),
     "subtract": Primitive("subtract({}, {})", np.subtract),
     "multiply": Primitive("multiply({}, {})", np.multiply),
-    # Of floats. Unlike "multiply", it is never fused with an addition into one operation that rounds once.
-    "rounded_multiply": Primitive("rounded_multiply({}, {})", np.multiply),
+    # Of floats; see `contraction.py`. The first is never contracted, and the last is, with the reduction that sums it.
+    "rounded_multiply": Primitive("multiply({}, {})", np.multiply),
+    "multiply_add": Primitive("multiply_add({}, {}, {})", lambda a, b, c: np.longdouble(a) * b + c, cost=2),
+    "dot_term": Primitive("multiply({}, {})", np.multiply),
     "divide": Primitive("divide({}, {})", _divide, cost=2),
     "fmod": Primitive("truncated_remainder({}, {})", np.fmod, SLOW),
     "power": Primitive("power({}, {})", _power, SLOW),

@@ -375,12 +375,15 @@ def choose(condition: Scalar, if_true: Number, if_false: Number) -> Scalar:
     return select(condition, masked(condition, first), masked(~condition, second))
 
 
+def is_held_as(value: Scalar, dtype: DType) -> bool:
+    """Whether it has that type, or was only widened from it."""
+    source = value.buffer.dtype if isinstance(value, Load) else value.target if isinstance(value, Convert) else None
+    return dtype == value.dtype or (source is not None and dtype == source)
+
+
 def cast(value: Scalar, target: DType) -> Scalar:
     """A float becomes an integer by truncating and saturating, NaN giving 0. An integer keeps its low bits."""
-    held_as = (
-        value.buffer.dtype if isinstance(value, Load) else value.target if isinstance(value, Convert) else value.dtype
-    )
-    if target in (value.dtype, held_as):
+    if is_held_as(value, target):
         return value
     if not isinstance(value, Constant):
         return interned(Convert, value, target)

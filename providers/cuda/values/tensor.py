@@ -40,6 +40,7 @@ class Formula:
     body: Scalar
     sources: tuple[Tensor, ...]
     cost: int  # of the body alone
+    absorbed: tuple[Tensor, ...] | None = None  # once it is contracted: the products that its multiply-adds took in
 
     def substitutions(self, index: Sequence[Index]) -> dict[Variable, Index]:
         return {variable: at for variable, at in zip(self.variables, index, strict=True) if variable is not None}
@@ -68,7 +69,9 @@ class Tensor:
         self.softmax_of: tuple[Tensor, int] | None = None  # its logits and its axis, if it is a softmax
         self.patch: Patch | None = None  # so that it can be made in the memory of its base
         self.node: ir.Node | None = None  # the one whose result it is
-        self.readers = 1
+        self.readers = 1  # in the model's graph
+        self.uses_in_formulas = 0  # an operator is one reader, but may use an element several times
+        self.is_read_unrounded = False  # whether a kernel has computed with more bits of it than memory would hold
         self.prefers_memory = False  # if so, it is never fused into a kernel that reads it
 
     @property
@@ -99,11 +102,18 @@ class Tensor:
     def define(self, element: Callable[[Coordinates], Number]) -> Tensor:
         variables = new_variables(self.shape)
         body = as_scalar(0 if self.is_empty else element(coordinates(variables)), self.dtype)
-        nodes = list(walk([body]))
-        reads = [node for node in nodes if isinstance(node, Read)]
-        cost = sum(node.cost for node in nodes) + max(len(reads) - 1, 0)
-        self.formula = Formula(variables, body, tuple(dict.fromkeys(read.tensor for read in reads)), cost)
+        for used in (body, *(operand for node in walk([body]) for operand in node.operands)):
+            if isinstance(used, Read):
+                used.tensor.uses_in_formulas += 1
+        self.formula = Formula(variables, body, *sources_and_cost(body))
         return self
+
+
+def sources_and_cost(body: Scalar) -> tuple[tuple[Tensor, ...], int]:
+    nodes = list(walk([body]))
+    reads = [node for node in nodes if isinstance(node, Read)]
+    cost = sum(node.cost for node in nodes) + max(len(reads) - 1, 0)
+    return tuple(dict.fromkeys(read.tensor for read in reads)), cost
 
 
 def _check_size(shape: Sequence[Size]) -> None:
