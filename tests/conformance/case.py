@@ -13,6 +13,14 @@ from tests.support import BFLOAT16, assert_same
 _BFLOAT16_RTOL = 2**-6
 
 
+class Mismatch(AssertionError):
+    """Every output has the right kind, type and shape, but some numbers are wrong."""
+
+    def __init__(self, count: int, largest_error: float):
+        super().__init__(f"{count} values are wrong, by up to {largest_error:.3g}")
+        self.count, self.largest_error = count, largest_error
+
+
 @dataclass(frozen=True)
 class Case:
     """`data_sets` holds (inputs, outputs) pairs, both by position."""
@@ -26,12 +34,20 @@ class Case:
         """The data sets run in order on one session, so state that a run leaves behind shows in the next."""
         assert self.data_sets
         names = [argument.name for argument in session.get_inputs()]
+        errors, first_failure = [], None
         for inputs, outputs in self.data_sets:
             results = session.run(None, dict(zip(names, map(_read_only, inputs), strict=True)))
             for result, wanted in zip(results, outputs, strict=True):
                 is_allowed_more = bfloat16_allowance and getattr(wanted, "dtype", object) == BFLOAT16
                 rtol = max(self.rtol, _BFLOAT16_RTOL) if is_allowed_more else self.rtol
-                assert_same(result, wanted, rtol=rtol, atol=self.atol)
+                try:
+                    assert_same(result, wanted, rtol=rtol, atol=self.atol)
+                except AssertionError as failure:
+                    if not (wrong := _errors_of_wrong_values(result, wanted, rtol, self.atol)):
+                        raise
+                    errors, first_failure = errors + wrong, first_failure or failure
+        if errors:
+            raise Mismatch(len(errors), max(errors)) from first_failure
 
 
 def read_case(folder: Path, rtol: float, atol: float) -> Case:
@@ -56,6 +72,17 @@ def read_value(path: Path, value_type: onnx.TypeProto):
     if value_type.HasField("optional_type"):
         return numpy_helper.to_optional(onnx.OptionalProto.FromString(content))
     return numpy_helper.to_array(onnx.TensorProto.FromString(content))
+
+
+def _errors_of_wrong_values(got, want, rtol, atol) -> list[float]:
+    """Empty unless both are tensors of real numbers, of one type and shape. A NaN is infinitely wrong."""
+    if not (isinstance(got, np.ndarray) and isinstance(want, np.ndarray)):
+        return []
+    if (got.dtype, got.shape) != (want.dtype, want.shape) or want.dtype.kind in "OUc":
+        return []
+    mine, theirs = got.astype(np.float64), want.astype(np.float64)
+    is_right = np.isclose(mine, theirs, rtol, atol, equal_nan=True) if "float" in want.dtype.name else got == want
+    return np.nan_to_num(np.abs(mine[~is_right] - theirs[~is_right]), nan=np.inf, posinf=np.inf).tolist()
 
 
 def _read_values(folder, role, declared):
