@@ -36,3 +36,6 @@ INLINE int64_t checked_index(int64_t index, int64_t size, bool matters, int64_t 
   }
   return 0;
 }
+
+// Volatile, since another thread of this kernel may have been the one to fill the record.
+INLINE bool has_failed(const int64_t* record) { return *static_cast<const volatile int64_t*>(record) != 0; }

@@ -18,7 +18,7 @@ from onnx_gpu.options import RunOptions
 from onnx_gpu.profiling import Profiler
 from onnx_gpu.provider import CompiledPart, Part, Provider, RunContext, RunsDirectly
 from onnx_gpu.stopping import raise_if_terminated
-from onnx_gpu.targets import fill_targets
+from onnx_gpu.targets import clear_of, fill_targets, lying_on
 from onnx_gpu.tuples import picker
 
 ShortRun: TypeAlias = Callable[[Sequence[Any], RunOptions | None], list[Any]]
@@ -103,7 +103,13 @@ class Executor:
             ]
             # A target may be an input too, so it is offered only to a stage after which no input is read.
             is_final = bool(targets) and stage is self.stages[-1] and set(results) <= set(stage.part.outputs)
-            context = RunContext(stream, targets if is_final else None, check_stop, profiler)
+            offered = targets if is_final else None
+            if offered and len(self.stages) > 1:
+                passed = set(stage.part.inputs)
+                offered = clear_of(
+                    offered, [feed for key, feed in zip(self.inputs, feeds, strict=True) if key not in passed]
+                )
+            context = RunContext(stream, offered, check_stop, profiler)
             values.update(zip(stage.part.outputs, stage.compiled.run(arguments, on_device, context), strict=True))
             for value in stage.last_reads:
                 del values[value]
@@ -147,7 +153,7 @@ class _Delivery:
     """Hands results to the caller as fresh tensors, which share memory with no feed, constant or other result."""
 
     def __init__(self, feeds: Sequence[Any], stream: Stream | None) -> None:
-        self._stream = stream
+        self._stream, self._feeds = stream, feeds
         items = [item for feed in feeds if type(feed) is list for item in feed]
         self._taken = {*map(id, map(_memory, (*feeds, *items)))}
 
@@ -174,6 +180,11 @@ class _Delivery:
             for name, value in results
         ]
         named = [(name, value) for (name, _), value in zip(results, fresh, strict=True)]
+        copied = {name: out[name] for name, value in named if name in out and value is not out[name]}
+        if self._stream and copied and lying_on(copied, self._feeds):  # only a run that succeeds may change its inputs
+            for value in fresh:
+                if isinstance(value, DeviceTensor) and (write := value._block.last_write) and write.may_fail:
+                    write.wait()
         fill_targets([(name, value, out[name]) for name, value in named if name in out], self._stream)
         return [out.get(name, value) for name, value in named]
 

@@ -69,6 +69,20 @@ def overlapping(tensors: Mapping[_Key, DeviceTensor], targets: Iterable[DeviceTe
     return found
 
 
+def lying_on(targets: Mapping[_Key, DeviceTensor], inputs: Iterable[Any]) -> list[_Key]:
+    """Which of the targets share memory with an input. A run that fails must leave those as they were."""
+    items = (item for each in inputs for item in (each if isinstance(each, list) else [each]))
+    tensors = dict(enumerate(item for item in items if isinstance(item, DeviceTensor)))
+    touched = [tensors[number] for number in overlapping(tensors, targets.values())]
+    return list(dict.fromkeys(key for tensor in touched for key in overlapping(targets, [tensor])))
+
+
+def clear_of(targets: Mapping[_Key, DeviceTensor], inputs: Iterable[Any]) -> dict[_Key, DeviceTensor]:
+    """The targets to offer to a step that does not take these inputs, and so could not put them back."""
+    withheld = lying_on(targets, inputs)
+    return {key: target for key, target in targets.items() if key not in withheld}
+
+
 def fill_targets(results: Sequence[tuple[str | None, DeviceTensor, DeviceTensor]], stream: Stream | None) -> None:
     """Copy each named result to its target, unless the run wrote it there. If a shape is wrong, none is copied."""
     for name, result, target in results:

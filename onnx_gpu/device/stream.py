@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 import threading
@@ -237,6 +238,7 @@ class Work:
     """
 
     _serials = itertools.count()
+    _unreported: WorkQueue | None = None
 
     def __init__(
         self,
@@ -269,6 +271,12 @@ class Work:
     def reported(self) -> bool:
         return self._fault in _reported_faults
 
+    def without_own_fault(self, stream: Stream) -> Work:
+        """For memory that the work leaves as it was if it fails. A reader is told only if nobody else has been."""
+        other = copy.copy(self)
+        other._read_fault, other._keep_alive, other._unreported = None, None, stream._unchecked
+        return other
+
     def order_before(self, stream: Stream) -> None:
         if stream._id != self.stream_id:
             self.event._fence.order_before(stream)
@@ -299,6 +307,8 @@ class Work:
         if fault := self.finish():
             _reported_faults.add(fault)
             raise type(fault)(fault.reason)
+        if self._unreported:
+            self._unreported.raise_finished_faults()
 
 
 class WorkQueue:

@@ -83,6 +83,9 @@ class KernelText:
         """Its value, as an `int64_t`."""
         return f"parameter{self._parameters.setdefault(parameter, len(self._parameters))}"
 
+    def has_failed(self) -> str:
+        return f"has_failed({self.pointer(self.error_record, read=True, written=False)})"
+
     def must_index(self, extent: Index) -> None:
         """Make `index_t` wide enough to count to `extent`."""
         self._extents[extent] = None

@@ -18,7 +18,9 @@ _LARGE_MAP = 1 << 16
 
 
 def write_map_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
-    printer = Printer(text)
+    if kernel.stores_when == "failed":
+        text.line(f"if (!{text.has_failed()}) return;")
+    printer = Printer(text, f"!{text.has_failed()}" if kernel.stores_when == "sound" else None)
     tiling = choose_tiling(kernel, printer)
     count = _write_tiles(kernel, tiling, printer) if tiling else _write_runs(kernel, printer)
     threads = _TILE_THREADS if tiling else _THREADS

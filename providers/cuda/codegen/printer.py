@@ -42,8 +42,9 @@ class _Pack(NamedTuple):
 
 
 class Printer:
-    def __init__(self, text: KernelText) -> None:
+    def __init__(self, text: KernelText, store_condition: str | None = None) -> None:
         self.text = text
+        self._store_condition = store_condition
         self.known_divisors: dict[Index, int] = {}  # of sizes, by a guard
         self._names: ChainMap[Hashable, str] = ChainMap()
         self._packs: dict[Load, tuple[_Pack, int]] = {}
@@ -90,6 +91,7 @@ class Printer:
         stores = list(zip(*lanes, strict=True))
         self.values([store.value for same_buffer in stores for store in same_buffer])
         statements = [statement for same_buffer in stores for statement in self._store_statements(same_buffer)]
+        condition = " && ".join(filter(None, (condition, self._store_condition)))
         with self.text.block(f"if ({condition})") if condition else ExitStack():
             for statement in statements:
                 self.text.line(statement)

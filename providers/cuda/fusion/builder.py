@@ -120,7 +120,10 @@ class Builder:
             tensor.view = view
 
     def patch_output(self, tensor: Tensor, buffer: Buffer) -> None:
-        """Like `store_output`, for a buffer that already holds the base of the tensor's patch."""
+        """Like `store_output`, for a buffer that already holds the base of the tensor's patch.
+
+        Once the run has failed, as this very kernel finds for a bad place, nothing more is written.
+        """
         assert tensor.patch is not None
         update, place, view = tensor.patch.update, tensor.patch.place, View(buffer, dense_strides(tensor.shape))
         positions = define(update.shape, INT64, lambda index: value_of(view.position(place(index))))
@@ -128,7 +131,7 @@ class Builder:
         position, value = (self._without_row_reductions(each, axes) for each in (positions, update))
         variables = tuple(variable for variable in axes if variable is not None)
         store = Store(buffer, as_index(position, buffer.size), value)
-        self.steps.append(FusedKernel(variables, variables, None, (store,), self._nodes_of([tensor])))
+        self.steps.append(FusedKernel(variables, variables, None, (store,), self._nodes_of([tensor]), "sound"))
         tensor.view = view
 
     def copy(self, tensor: Tensor, order: Sequence[int] | None = None, *, may_change: bool = True) -> Tensor:

@@ -1,7 +1,7 @@
 """Kernels as fusion leaves them, before any text is written."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -27,6 +27,8 @@ class FusedKernel:
     rows: frozenset[Variable] | None
     stores: tuple[Store, ...]
     nodes: tuple[ir.Node, ...]
+    # A map that writes to one of the run's inputs looks at the error record first.
+    stores_when: Literal["always", "sound", "failed"] = "always"
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Output:
     dtype: DType
     buffer: Buffer | None = None
     values: NDArray[Any] | None = None
+    is_patch: bool = False  # whether the buffer holds an input, of which only a part is written
 
 
 class Lowering:
@@ -152,11 +153,11 @@ class Lowering:
             return
         tensor = self._tensors[value]
         buffer = Buffer("external", tensor.dtype, element_count(tensor))
-        if self._patches_its_own_memory(value, tensor):
+        if is_patch := self._patches_its_own_memory(value, tensor):
             self._builder.patch_output(tensor, buffer)
         else:
             self._builder.store_output(tensor, buffer)
-        self._outputs[value] = Output(tensor.shape, tensor.dtype, buffer)
+        self._outputs[value] = Output(tensor.shape, tensor.dtype, buffer, is_patch=is_patch)
 
     def _patches_its_own_memory(self, output: ir.Value, tensor: Tensor) -> bool:
         given = self._overwritten.get(output)

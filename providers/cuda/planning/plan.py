@@ -12,17 +12,18 @@ from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
 from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
 from onnx_gpu.providers.cuda.codegen.written_kernel import write_entry_point
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Pointer, WrittenKernel
+from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Pointer, Store, WrittenKernel
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
-from onnx_gpu.providers.cuda.planning.lowering import Lowering
+from onnx_gpu.providers.cuda.planning.lowering import Lowering, Output
 from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, planner_for
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
 from onnx_gpu.providers.cuda.sizes.division import forget_divisions
+from onnx_gpu.providers.cuda.sizes.polynomial import Variable
 from onnx_gpu.providers.cuda.values.element_types import INT64
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.scalars import PerRun
+from onnx_gpu.providers.cuda.values.scalars import TRUE, PerRun, load
 from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
 
 Step: TypeAlias = Kernel | LibraryCall
@@ -43,7 +44,13 @@ class Plan:
         lowering = Lowering(segment, inputs, overwritten, builder)
         self.outputs = lowering.run()
         self.error_record = Buffer("external", INT64, ERROR_RECORD_FIELDS)
+        self._huge_sizes = [size for size in builder.fused_sizes if self.guards.wrap(size) > INT32_ELEMENTS]
         self.steps = self._write_live_steps(builder)
+        self.can_fail = any(self.error_record in step.writes for step in self.steps)
+        # The outputs that lie on an input, and that a failed run leaves as that input was.
+        self.spared_outputs = {
+            output for given, output in signature.overwritten if self._spare(self.outputs[output], input_buffers[given])
+        }
         self.refusals = list(builder.refusals)
         forget_divisions()
 
@@ -61,7 +68,6 @@ class Plan:
         self.stored_outputs = {position: each.buffer for position, each in enumerate(self.outputs) if each.buffer}
         grids = dict.fromkeys((kernel.blocks, kernel.threads) for kernel in self.kernels)
         self.grids = {grid: number for number, grid in enumerate(grids)}
-        self.checks_indices = self.error_record in lifetimes
 
         # Kernels that read the same parameters, as those of like layers do, share one stretch of the block.
         self.parameters: list[Parameter] = []
@@ -96,11 +102,8 @@ class Plan:
         """From the outputs backwards, so that a store which nothing loads is never written."""
         needed = {output.buffer for output in self.outputs}
         live: list[Step] = []
-        huge_sizes = [size for size in builder.fused_sizes if self.guards.wrap(size) > INT32_ELEMENTS]
         for step in reversed(builder.steps):
-            text = KernelText(self.guards, self.error_record)
-            for size in huge_sizes:
-                text.must_index(size)
+            text = self._new_text()
             if isinstance(step, FusedKernel):
                 stores = tuple(store for store in step.stores if store.buffer in needed)
                 if stores:
@@ -115,6 +118,25 @@ class Plan:
                 live.append(step)
             needed.update(live[-1].reads if live else ())
         return live[::-1]
+
+    def _spare(self, output: Output, given: Buffer | None) -> bool:
+        """An input that is read is copied before the run, so a last kernel can put it back."""
+        if not (self.can_fail and output.buffer) or output.buffer.size == 0:
+            return True
+        if given is None or given.size != output.buffer.size or not any(given in step.reads for step in self.steps):
+            return output.is_patch
+        at = Variable(given.size)
+        store = Store(output.buffer, at.as_index(), load(given, at.as_index(), TRUE))
+        writer = next(step for step in self.steps if output.buffer in step.writes)
+        roll_back = FusedKernel((at,), (at,), None, (store,), writer.nodes, stores_when="failed")
+        self.steps.append(write_map_kernel(roll_back, self._new_text()))
+        return True
+
+    def _new_text(self) -> KernelText:
+        text = KernelText(self.guards, self.error_record)
+        for size in self._huge_sizes:
+            text.must_index(size)
+        return text
 
 
 def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, Lifetime]:

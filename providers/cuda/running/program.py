@@ -25,6 +25,7 @@ from onnx_gpu.providers.cuda.running.staging import Destination
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.subgraph import Subgraph
 from onnx_gpu.providers.cuda.running.weights import WeightStore
+from onnx_gpu.targets import clear_of
 
 
 class Program:
@@ -53,6 +54,8 @@ class Program:
     ) -> list[Any]:
         """A segment that makes one of the outputs `for_host` copies it back along with its error record."""
         values = dict(zip(self.inputs, inputs, strict=True))
+        if targets and self._final and not self.only_segment:
+            targets = clear_of(targets, [value for key, value in values.items() if key not in self._final.inputs])
         check_stop = run.check_stop
         if check_stop and not self._steps:  # a loop's body may be empty
             check_stop()

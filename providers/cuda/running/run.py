@@ -75,8 +75,12 @@ class Run:
         *,
         pinned_bytes: int = 0,
         read_fault: Callable[[], OnnxGpuError | None] | None = None,
+        spared: Collection[Block] = (),
     ) -> Work:
-        """Mark the end of what has been queued, so that its memory, its owners and its fault all wait for it."""
+        """Mark the end of what has been queued, so that its memory, its owners and its fault all wait for it.
+
+        The `spared` blocks are among those written, and still hold what they did if the work fails.
+        """
         owners = [block.owner for block in (*read, *written) if block.owner is not None]
         earlier = [self.last_work, *[block.last_write for block in read]]
         work = self.last_work = Work(self.stream, read_fault, keep_alive=owners or None, follows=earlier)
@@ -85,6 +89,10 @@ class Run:
             block.mark_used(work)
         for block in written:
             block.mark_written(work)
+        if spared and read_fault:
+            harmless = work.without_own_fault(self.stream)
+            for block in spared:
+                block.last_write = harmless
         return work
 
     def for_many_reads(self, value: Any) -> Any:

@@ -29,7 +29,7 @@ from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
-from onnx_gpu.targets import check_target_shape, overlapping
+from onnx_gpu.targets import check_target_shape, lying_on, overlapping
 
 
 class SegmentRunner:
@@ -60,6 +60,8 @@ class SegmentRunner:
         # Kernels take their outputs to be aligned. For any other target, the executor copies the result.
         aligned = {at: each for at, each in targets.items() if each.ptr % WIDEST_ACCESS == 0} if targets else {}
         facts = self._facts(inputs, on_device, aligned, run.stream)
+        if facts[3] and run.last_work and run.last_work.may_fail:
+            run.last_work.wait()  # this segment's kernels cannot see that an earlier one has failed
         inputs, drawn, outputs = list(inputs), dict[PerRun, int](), None
         while outputs is None:
             outputs = self._attempt(facts, inputs, on_device, destinations, targets, aligned, drawn, run)
@@ -118,7 +120,7 @@ class SegmentRunner:
                 driver.copy_to_host(
                     pinned.address + start, state.staging.address + start, layout.download_bytes, stream.ptr
                 )
-            if plan.checks_indices:
+            if plan.can_fail:
                 read_fault = functools.partial(_read_fault, binding, pinned, layout)
         except LaunchFailed as failure:
             self.plans.recover(executable, failure)
@@ -129,6 +131,7 @@ class SegmentRunner:
                 [tensor._block for tensor in written.values()],
                 pinned_bytes=layout.pinned_bytes,
                 read_fault=read_fault,
+                spared=[written[position]._block for position in plan.spared_outputs if position in written],
             )
         if layout.has_host_outputs:
             work.wait()
@@ -156,7 +159,7 @@ class SegmentRunner:
         }
         for position, target in (targets or {}).items():
             check_target_shape(self.outputs[position].name, target, binding.output_shapes[position])
-        written = self._claim_targets(binding, aligned, read, run) if aligned else {}
+        written = self._claim_targets(plan, aligned, inputs, read, run) if aligned else {}
         fresh = [at for at in plan.stored_outputs if destinations[at] == "device" and at not in written]
         written |= allocate_outputs(binding, fresh, sum(on_device), self._resources)
         run.state.begin(run.stream, binding.layout.slab_bytes, layout.nbytes, is_exact)
@@ -180,10 +183,18 @@ class SegmentRunner:
         return tuple([tensor.shape for tensor in inputs]), contents, unaligned, overwritten
 
     def _claim_targets(
-        self, binding: Binding, targets: Mapping[int, DeviceTensor], read: dict[Buffer, DeviceTensor], run: Run
+        self,
+        plan: Plan,
+        targets: Mapping[int, DeviceTensor],
+        inputs: Sequence[Any],
+        read: dict[Buffer, DeviceTensor],
+        run: Run,
     ) -> dict[int, DeviceTensor]:
         """Replaces each tensor in `read` that a target overlaps by a copy. A cache updated in place is not read."""
-        claimed = {position: target for position, target in targets.items() if position in binding.plan.stored_outputs}
+        claimed = {position: target for position, target in targets.items() if position in plan.stored_outputs}
+        if plan.can_fail and (others := {at: each for at, each in claimed.items() if at not in plan.spared_outputs}):
+            for position in lying_on(others, inputs):
+                del claimed[position]
         for buffer in overlapping(read, claimed.values()):
             read[buffer] = read[buffer].copy(stream=run.stream)
         for target in claimed.values():

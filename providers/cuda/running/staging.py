@@ -33,7 +33,7 @@ class StagingLayout:
         self._place_outputs(binding, destinations, "host")
         self.pinned_bytes = self.nbytes
         self.has_host_outputs = self.nbytes > self.upload_bytes
-        self.download_bytes = self.nbytes - self.download_start if self.has_host_outputs or plan.checks_indices else 0
+        self.download_bytes = self.nbytes - self.download_start if self.has_host_outputs or plan.can_fail else 0
         self._place_outputs(binding, destinations, "nowhere")
 
     def _place_outputs(self, binding: Binding, destinations: Sequence[Destination], wanted: Destination) -> None:
