@@ -1,6 +1,12 @@
+import importlib.util
 import os
 
 import pytest
+
+# The `serve` extra, and the tests' client. Without them the modules here cannot even be imported.
+_NEEDED = "httptools", "orjson", "prometheus_client", "starlette", "uvicorn", "httpx"
+
+collect_ignore_glob = [] if all(map(importlib.util.find_spec, _NEEDED)) else ["test_*.py"]
 
 
 @pytest.fixture
