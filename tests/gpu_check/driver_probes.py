@@ -1,7 +1,6 @@
 """What the design assumes of the driver and NVML. Each needs a process that has made no CUDA call yet."""
 
 import ctypes
-import importlib
 import os
 
 import numpy as np
@@ -12,6 +11,7 @@ from onnx_gpu.device.device import get_device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, load_kernels
+from tests.gpu_check.findings import import_needed
 
 _HOPPER = 90
 _DEPENDENT_KERNEL = KernelSource(
@@ -27,7 +27,7 @@ _DEPENDENT_KERNEL = KernelSource(
 
 
 def dependent_launch_takes_a_cupy_kernel():
-    cuda = _needed("cuda.bindings.driver")
+    cuda = import_needed("cuda.bindings.driver")
     device = get_device()
     if device.properties.architecture < _HOPPER:
         raise NotRun("programmatic dependent launch needs compute capability 9.0")
@@ -110,15 +110,8 @@ def _child_can_allocate():
         os._exit(status)
 
 
-def _needed(module):
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise NotRun(f"{module} cannot be imported: {error}") from error
-
-
 def _nvml():
-    nvml = _needed("pynvml")
+    nvml = import_needed("pynvml")
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:

@@ -7,13 +7,12 @@ import numpy as np
 from benchmarks.processes import NotRun
 from onnx_gpu.device.device import AMPERE, get_device
 from onnx_gpu.device.stream import Stream
-from onnx_gpu.errors import EPFail
 from onnx_gpu.providers.cuda.launch import Graph
 from onnx_gpu.providers.cuda.libraries import cudnn_engines
 from onnx_gpu.providers.cuda.libraries.cudnn import plan_conv
 from onnx_gpu.providers.cuda.libraries.cudnn_api import Attribute, NumericalNote
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
-from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal, MatrixLayout
+from onnx_gpu.providers.cuda.libraries.problems import MatrixLayout
 from tests.cuda.libraries.harness import (
     BFLOAT16,
     FLOAT16,
@@ -27,9 +26,11 @@ from tests.cuda.libraries.harness import (
     int8_case,
     int8_problem,
 )
+from tests.gpu_check.findings import Observation, check_each
 
 # A relative error between float32's, which is near 1e-7, and TF32's, which is near 3e-4.
 _BETWEEN_FLOAT32_AND_TF32 = 3e-5
+_BEYOND_TF32 = 4e-3
 
 _FUSED = {"residual": True, "bias": True, "relu": True}
 _WIDE_CONV = {"channels": (64, 64), "size": (14, 14), "kernel": (3, 3), "before": (1, 1)}
@@ -67,7 +68,7 @@ def cublaslt_can_be_captured():
         f"{dtype} {name}": gemm_case(gemm_problem(dtype, m=32, n=64, **changes))
         for dtype, (name, changes) in itertools.product(_dtypes(), shapes.items())
     }
-    return _each_of(cases, _check_replay, "replay")
+    return check_each(cases, _check_replay, "replay")
 
 
 def cublaslt_sums_16_bit_floats_in_float32():
@@ -77,7 +78,7 @@ def cublaslt_sums_16_bit_floats_in_float32():
         case.arrays["c"][:] = 64
         np.testing.assert_array_equal(DeviceCase(case).run().astype(np.float64), 0.5 * 8192 + 2 * 64)
 
-    return _each_of({str(dtype): dtype for dtype in _dtypes() if dtype != FLOAT32}, check_sum, "are exact")
+    return check_each({str(dtype): dtype for dtype in _dtypes() if dtype != FLOAT32}, check_sum, "are exact")
 
 
 def cublaslt_strict_float32_is_free_of_tf32():
@@ -108,7 +109,7 @@ def cublaslt_relu_passes_nan_on():
         f"{dtype} {'bias+' * bias}relu": gemm_case(gemm_problem(dtype, m=64, n=64, k=64, bias=bias, activation="relu"))
         for dtype, bias in itertools.product(_dtypes(), [False, True])
     }
-    return _each_of(cases, lambda case: _check_nan_survives(case, "a"), "keep NaN")
+    return _observe_nan(cases, "a")
 
 
 def cudnn_relu_passes_nan_on():
@@ -117,7 +118,16 @@ def cudnn_relu_passes_nan_on():
         for dtype, (name, layer) in itertools.product(_dtypes(), _CONV_LAYERS.items())
         if layer.get("relu")
     }
-    return _each_of(cases, lambda case: _check_nan_survives(case, "x"), "keep NaN")
+    return _observe_nan(cases, "x")
+
+
+def cublaslt_gelu_is_as_precise_as_float32():
+    """We fuse it only where TF32's precision will do. A small error here would allow more."""
+    shapes = [{"m": 256, "n": 256}, {"m": 1, "n": 1000}]
+    problems = [gemm_problem(**shape, bias=True, activation="gelu_tanh") for shape in shapes]
+    error = np.max([_relative_error(gemm_case(problem)) for problem in problems])
+    assert error < _BEYOND_TF32, f"it is not even as precise as TF32: {error:.1e}"
+    return Observation(f"with a product in strict float32, its relative error is up to {error:.1e}")
 
 
 def cublaslt_has_batched_and_epilogue_algorithms():
@@ -125,7 +135,7 @@ def cublaslt_has_batched_and_epilogue_algorithms():
         f"{dtype} {layout} {epilogue}": gemm_problem(dtype, **_GEMM_LAYOUTS[layout], **_GEMM_EPILOGUES[epilogue])
         for dtype, layout, epilogue in itertools.product(_dtypes(), _GEMM_LAYOUTS, _GEMM_EPILOGUES)
     }
-    return _each_of(problems, lambda problem: check(gemm_case(problem)), "get an algorithm and the right answer")
+    return check_each(problems, lambda problem: check(gemm_case(problem)), "get an algorithm and the right answer")
 
 
 def cublaslt_takes_a_residual_with_its_epilogue():
@@ -137,7 +147,7 @@ def cublaslt_takes_a_residual_with_its_epilogue():
         )
         for dtype, (m, n, k), epilogue in itertools.product(_dtypes(), sizes, ["relu", "bias+relu"])
     }
-    return _each_of(problems, lambda problem: check(gemm_case(problem)), "get an algorithm and the right answer")
+    return check_each(problems, lambda problem: check(gemm_case(problem)), "get an algorithm and the right answer")
 
 
 def cublaslt_algorithms_serve_nearby_sizes():
@@ -147,13 +157,13 @@ def cublaslt_algorithms_serve_nearby_sizes():
         problems[f"{dtype} {length} rows"] = gemm_problem(dtype, m=length, n=384, k=1536, bias=True)
         problems[f"{dtype} {length} keys"] = gemm_problem(dtype, batch=12, m=length, n=length, k=32)
         problems[f"{dtype} {length} values"] = gemm_problem(dtype, batch=12, m=length, n=32, k=length)
-    return _each_of(problems, lambda problem: check(gemm_case(problem)), "are right")
+    return check_each(problems, lambda problem: check(gemm_case(problem)), "are right")
 
 
 def cublaslt_int8_is_exact_at_any_row_count():
     sizes = itertools.product([1, 2, 16, 17, 250], [16, 400], [12, 384, 1536])
     cases = {f"{m}x{n}x{k}": int8_case(int8_problem(m, n, k)) for m, n, k in sizes}
-    return _each_of(cases, check, "get an algorithm and the exact answer")
+    return check_each(cases, check, "get an algorithm and the exact answer")
 
 
 def cudnn_engines_serve_nearby_sizes():
@@ -161,7 +171,7 @@ def cudnn_engines_serve_nearby_sizes():
         f"{dtype} width {width}": conv_problem(dtype, **(_WIDE_CONV | {"size": (6, width)}), **_FUSED, allow_tf32=True)
         for dtype, width in itertools.product(_dtypes(), [20, 11, 16, 21])
     }
-    return _each_of(problems, lambda problem: check(conv_case(problem)), "are right")
+    return check_each(problems, lambda problem: check(conv_case(problem)), "are right")
 
 
 def cudnn_plans_and_captures_with_a_handle():
@@ -169,24 +179,11 @@ def cudnn_plans_and_captures_with_a_handle():
         f"{dtype} {name}": conv_case(conv_problem(dtype, **layer))
         for dtype, (name, layer) in itertools.product(_dtypes(), _CONV_LAYERS.items())
     }
-    return _each_of(cases, _check_replay, "plan and replay")
+    return check_each(cases, _check_replay, "plan and replay")
 
 
 def _dtypes():
     return [FLOAT32, FLOAT16, *[BFLOAT16] * (get_device().properties.architecture >= AMPERE)]
-
-
-def _each_of(cases, check_one, what_they_do):
-    """Goes on past a failure, since the list of the cases that fail is the finding."""
-    failures = []
-    for name, case in cases.items():
-        try:
-            check_one(case)
-        except (AssertionError, LibraryRefusal, EPFail) as error:
-            failures.append(f"{name}: {' '.join(str(error).split())[:140]}")
-    finding = f"{len(cases) - len(failures)} of {len(cases)} cases {what_they_do}"
-    assert not failures, "\n".join([finding, *failures])
-    return finding
 
 
 def _check_replay(case):
@@ -202,11 +199,15 @@ def _check_replay(case):
     case.assert_matches(captured.output())
 
 
-def _check_nan_survives(case, operand):
-    case.arrays[operand].flat[0] = np.nan  # the first output reads it in every case
-    case.arrays[case.output_name][...] = 0  # or an output that was never written would pass
-    first = DeviceCase(case).run().astype(np.float32).flat[0]
-    assert np.isnan(first), f"NaN became {first}"
+def _observe_nan(cases, operand):
+    """ONNX leaves open what ReLU makes of NaN, so either answer will do."""
+    results = {}
+    for name, case in cases.items():
+        case.arrays[operand].flat[0] = np.nan  # the first output reads it in every case
+        case.arrays[case.output_name][...] = -1  # which no ReLU writes
+        results[name] = DeviceCase(case).run().astype(np.float32).flat[0]
+    lost = [f"{name}: NaN became {result}" for name, result in results.items() if not np.isnan(result)]
+    return Observation("\n".join([f"{len(cases) - len(lost)} of {len(cases)} cases keep NaN", *lost]))
 
 
 def _check_strictness(make_case, shapes):

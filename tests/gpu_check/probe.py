@@ -9,8 +9,10 @@ import importlib
 
 from benchmarks.machine import install_emulator
 from benchmarks.processes import NotRun, Outcome, deliver_outcome
+from tests.gpu_check.findings import Observation
 
 PASSED = "passed"
+OBSERVED = "observed"  # whatever it found is no fault
 EMULATED = "emulated"  # it ran, but against stand-ins, which were written to the very assumptions in question
 
 # By module. The names are here, not found by importing, so that a module which cannot be imported loses only its own.
@@ -20,6 +22,7 @@ _PROBES_BY_MODULE = {
         "cublaslt_sums_16_bit_floats_in_float32",
         "cublaslt_strict_float32_is_free_of_tf32",
         "cublaslt_relu_passes_nan_on",
+        "cublaslt_gelu_is_as_precise_as_float32",
         "cublaslt_has_batched_and_epilogue_algorithms",
         "cublaslt_takes_a_residual_with_its_epilogue",
         "cublaslt_algorithms_serve_nearby_sizes",
@@ -48,7 +51,9 @@ def run_probe(name: str, emulate: bool) -> Outcome:
             raise NotRun("it asks about the driver, which the emulator replaces")
         install_emulator()
     probe = getattr(importlib.import_module(f"tests.gpu_check.{PROBES[name]}"), name)
-    return {"status": EMULATED if emulate else PASSED, "detail": probe()}
+    finding = probe()
+    status = OBSERVED if isinstance(finding, Observation) else PASSED
+    return {"status": EMULATED if emulate else status, "detail": finding}
 
 
 if __name__ == "__main__":

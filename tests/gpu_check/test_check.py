@@ -1,6 +1,7 @@
 """The check's own machinery, on tests that misbehave on purpose."""
 
 import json
+import sys
 import textwrap
 
 import numpy as np
@@ -73,6 +74,7 @@ def test_without_a_gpu_it_says_so(tmp_path):
     ("probe_status", "tests", "success"),
     [
         ("passed", {}, True),
+        ("observed", {}, True),
         ("not run", {"cut_off": True, "exit_status": None}, True),
         ("timed out", {}, False),
         ("passed", {"counts": {"passed": 9, "failed": 1}, "cut_off": True}, False),
@@ -97,16 +99,34 @@ def test_the_emulator_passes_no_probe(emulator):
         run_probe("cuda_is_unusable_after_fork", emulate=True)
 
 
+def spoil_outputs(monkeypatch, fault):
+    read = DeviceCase.output
+    monkeypatch.setattr(DeviceCase, "output", lambda case: fault(read(case).astype(np.float32)))
+
+
 @pytest.mark.parametrize(
     ("probe", "fault"),
     [
-        (library_probes.cublaslt_relu_passes_nan_on, np.nan_to_num),
         (library_probes.cublaslt_strict_float32_is_free_of_tf32, lambda output: output.astype(np.float16)),
+        (library_probes.cublaslt_gelu_is_as_precise_as_float32, lambda output: np.maximum(output, 0)),
     ],
-    ids=["NaN dropped", "ten bits of mantissa"],
+    ids=["ten bits of mantissa", "another activation"],
 )
 def test_a_probe_notices_its_fault(emulator, monkeypatch, probe, fault):
-    read = DeviceCase.output
-    monkeypatch.setattr(DeviceCase, "output", lambda case: fault(read(case).astype(np.float32)))
-    with pytest.raises(AssertionError, match=r"NaN became|errors up to"):
+    spoil_outputs(monkeypatch, fault)
+    with pytest.raises(AssertionError, match="TF32"):
         probe()
+
+
+@pytest.mark.parametrize(("result", "finding"), [(0, "0 of 6 cases keep NaN"), (np.nan, "6 of 6 cases keep NaN")])
+def test_what_a_fused_relu_makes_of_nan_is_reported_and_is_no_failure(emulator, monkeypatch, result, finding):
+    spoil_outputs(monkeypatch, lambda output: np.full_like(output, result))
+    outcome = run_probe("cublaslt_relu_passes_nan_on", emulate=False)
+    assert (outcome["status"], outcome["detail"].splitlines()[0]) == ("observed", finding)
+
+
+@pytest.mark.slow
+def test_without_the_serve_extra_the_servers_tests_are_left_out():
+    script = "import sys, pytest; sys.modules['starlette'] = None; sys.exit(pytest.main(['--co', 'tests/serve']))"
+    code, output = run_limited([sys.executable, "-c", script], AMPLE_S, {})
+    assert code == pytest.ExitCode.NO_TESTS_COLLECTED, output

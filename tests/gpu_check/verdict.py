@@ -4,7 +4,7 @@ from typing import Any
 
 from benchmarks.processes import NOT_RUN
 from benchmarks.results import format_table
-from tests.gpu_check.probe import EMULATED, PASSED
+from tests.gpu_check.probe import EMULATED, OBSERVED, PASSED
 
 _FAILURES_SHOWN = 10
 
@@ -25,7 +25,7 @@ def is_success(record: dict[str, Any]) -> bool:
     """Tests that the time limit cut off do not count against it, so long as some ran."""
     good, tests = EMULATED if record["emulated"] else PASSED, record["tests"]
     return (
-        all(outcome["status"] in (good, NOT_RUN) for outcome in record["probes"].values())
+        all(outcome["status"] in (good, OBSERVED, NOT_RUN) for outcome in record["probes"].values())
         and good in tests["counts"]
         and set(tests["counts"]) <= {good, "skipped", "expected failure"}
         and (tests["cut_off"] or tests["exit_status"] == 0)
