@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -95,6 +97,21 @@ def collect_outcome(command: Sequence[str], limit_s: float) -> Outcome:
         return {"status": TIMED_OUT, "detail": f"stopped after {limit_s:.0f} s", "output": output[-_KEPT_CHARACTERS:]}
     cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
     return {"status": CRASHED, "detail": cause, "output": output[-_KEPT_CHARACTERS:]}
+
+
+def collect_before(command: Sequence[str], limit_s: float, deadline: float) -> Outcome:
+    """Like `collect_outcome`, and no later than the deadline, which is by `time.monotonic`."""
+    return collect_outcome(command, min(limit_s, deadline - time.monotonic()))
+
+
+def collect_side_by_side(
+    commands: Mapping[str, Sequence[str]], at_once: int, limit_s: float, deadline: float
+) -> Iterator[tuple[str, Outcome]]:
+    """Each command's name and outcome, as it ends."""
+    with ThreadPoolExecutor(at_once) as pool:
+        names = {pool.submit(collect_before, command, limit_s, deadline): name for name, command in commands.items()}
+        for finished in as_completed(names):
+            yield names[finished], finished.result()
 
 
 def deliver_outcome(work: Callable[[], Outcome]) -> None:

@@ -1,23 +1,18 @@
 """Probes what only hardware can confirm, then runs the CUDA tests, all within a time limit."""
 
 import argparse
-import os
 import sys
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from benchmarks.machine import FOUND, describe_machine
-from benchmarks.processes import Outcome, collect_outcome, python_module, stop_children_on_interrupt
+from benchmarks.processes import stop_children_on_interrupt
 from benchmarks.results import results_path, save_json
-from tests.gpu_check.cuda_tests import run_cuda_tests
-from tests.gpu_check.probe import PROBES
+from tests.gpu_check.cuda_tests import default_workers, run_cuda_tests
+from tests.gpu_check.probe import PROBES, run_probes
 from tests.gpu_check.verdict import format_record, is_success
 
 _LIMIT_S = 230  # four minutes, less the time to stop and report
 _PROBES_SHARE = 1 / 3  # the most that they may take of it
-_TEST_LIMIT_S = 60
-_MOST_WORKERS = 16  # each holds a CUDA context, and they share one GPU
 
 
 def main() -> int:
@@ -31,8 +26,8 @@ def main() -> int:
         print(f"There is no usable GPU: {machine['detail']}. --emulate tries the check without one.")
         return 1
 
-    probes_limit_s = (deadline - time.monotonic()) * _PROBES_SHARE
-    for name, outcome in _run_probes(arguments.emulate, arguments.workers, probes_limit_s):
+    probes_deadline = deadline - (deadline - time.monotonic()) * (1 - _PROBES_SHARE)
+    for name, outcome in run_probes(arguments.emulate, arguments.workers, probes_deadline):
         record["probes"][name] = outcome
         save_json(path, record)
         print(f"{name}: {outcome['status']}", flush=True)
@@ -44,7 +39,6 @@ def main() -> int:
         emulate=arguments.emulate,
         workers=arguments.workers,
         limit_s=deadline - time.monotonic(),
-        test_limit_s=_TEST_LIMIT_S,
         on_progress=lambda so_far: save_json(path, record | {"tests": so_far}),
     )
     save_json(path, record)
@@ -53,24 +47,12 @@ def main() -> int:
     return 0 if is_success(record) else 1
 
 
-def _run_probes(emulate: bool, workers: int, limit_s: float) -> Iterator[tuple[str, Outcome]]:
-    deadline = time.monotonic() + limit_s
-
-    def run(name: str) -> tuple[str, Outcome]:
-        command = python_module("tests.gpu_check.probe", name, *["--emulate"] * emulate)
-        return name, collect_outcome(command, deadline - time.monotonic())
-
-    with ThreadPoolExecutor(workers) as pool:
-        for finished in as_completed([pool.submit(run, name) for name in PROBES]):
-            yield finished.result()
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m tests.gpu_check", description=__doc__)
     parser.add_argument("tests", nargs="*", metavar="PATH", help="run only the CUDA tests here")
     parser.add_argument("--emulate", action="store_true", help="use the emulated GPU, which confirms nothing")
     parser.add_argument("--limit", type=float, default=_LIMIT_S, help="seconds in all (default: %(default)s)")
-    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    workers = default_workers()
     parser.add_argument("--workers", type=int, default=workers, help="processes at once (default: %(default)s)")
     return parser
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,10 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import python_module, run_limited
+from tests.gpu_check.sample import FAMILIES, FILES, family_of
 
 _FAILURES = ("failed", "not collected")
 _SECONDS_BETWEEN_SAVES = 3
 _MOST_RESTARTS = 1000  # xdist's default gives up after a few crashes
+_MOST_WORKERS = 16  # each holds a CUDA context, and they share one GPU
+_MOST_TRACEBACKS = 200
+_TEST_LIMIT_S = 60
+
+
+def default_workers() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+
+
+def sample_selection(small: bool) -> list[str]:
+    return [f"--check-sample={'first-cases' if small else 'all-cases'}", *FILES]
 
 
 def run_cuda_tests(
@@ -22,8 +35,8 @@ def run_cuda_tests(
     emulate: bool,
     workers: int,
     limit_s: float,
-    test_limit_s: float,
     on_progress: Callable[[dict[str, Any]], None],
+    test_limit_s: float = _TEST_LIMIT_S,
 ) -> tuple[dict[str, Any], str]:
     """The summary, and pytest's output. `selection` is further arguments for pytest."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
@@ -51,9 +64,17 @@ def _summarise(journal: Path) -> dict[str, Any]:
         elif results.get(event["test"], {}).get("status") not in _FAILURES:  # the first failure is the cause
             results[event["test"]] = event
     counts = Counter(result["status"] for result in results.values())
+    failed = [result for result in results.values() if result["status"] in _FAILURES]
+    families = {family: Counter() for family in FAMILIES}
+    for test, result in results.items():
+        if family := family_of(test):
+            families[family][result["status"]] += 1
     return {
         "collected": collected,
         "counts": dict(counts),
         "not_reached": None if collected is None else collected - (len(results) - counts["not collected"]),
-        "failures": {test: result["detail"] for test, result in results.items() if result["status"] in _FAILURES},
+        "families": families,
+        "failures": {result["test"]: result["detail"] for result in failed},
+        # pytest prints them only at its end, which a run that is cut off never reaches.
+        "tracebacks": {result["test"]: result.get("traceback") for result in failed[:_MOST_TRACEBACKS]},
     }

@@ -10,8 +10,10 @@ from benchmarks.machine import install_emulator
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import OnnxGpuError
 from tests.emulator import installed
+from tests.gpu_check.sample import take_sample
 
-# What depends most on the real driver and libraries comes first; the rest is arithmetic, which the emulator has run.
+# After the sample comes what depends most on the real driver and libraries. The rest is arithmetic, which the emulator
+# has run.
 _MOST_IMPORTANT_FIRST = [
     "tests/device/",
     "tests/cuda/libraries/",
@@ -29,6 +31,7 @@ def pytest_addoption(parser):
     parser.addoption("--check-journal", help="append a line of JSON here for each event")
     parser.addoption("--check-test-limit", type=float, help="seconds after which a test's process is ended")
     parser.addoption("--check-emulate", action="store_true", help="use the emulator even beside a GPU")
+    parser.addoption("--check-sample", choices=["all-cases", "first-cases"], help="run only the sample")
 
 
 def pytest_configure(config):
@@ -44,8 +47,11 @@ def importance(test_id):
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: importance(item.nodeid))
+def pytest_collection_modifyitems(config, items):
+    only_sample = config.getoption("--check-sample")
+    sample = take_sample(items, cases_of_each=1 if only_sample == "first-cases" else None)
+    others = [] if only_sample else sorted(items, key=lambda item: importance(item.nodeid))
+    items[:] = dict.fromkeys([*sample, *others])
 
 
 @pytest.hookimpl(wrapper=True)
@@ -106,8 +112,9 @@ class _Journal:
     def pytest_runtest_logreport(self, report):
         if report.failed:
             crash = getattr(report.longrepr, "reprcrash", None)
-            detail = crash.message if crash else report.longreprtext
-            self._write(test=report.nodeid, status="failed", detail=detail[:_KEPT_CHARACTERS])
+            detail = (crash.message if crash else report.longreprtext)[:_KEPT_CHARACTERS]
+            traceback = report.longreprtext[-2 * _KEPT_CHARACTERS :]
+            self._write(test=report.nodeid, status="failed", detail=detail, traceback=traceback)
         elif report.skipped:
             self._write(test=report.nodeid, status="expected failure" if hasattr(report, "wasxfail") else "skipped")
         elif report.when == "call":

@@ -1,4 +1,4 @@
-"""Runs one probe, as a process: `python -m tests.gpu_check.probe NAME`.
+"""The probes, each of which runs as a process: `python -m tests.gpu_check.probe NAME`.
 
 A probe returns what it found. It raises AssertionError if its assumption is false, and NotRun if it cannot tell.
 """
@@ -6,9 +6,10 @@ A probe returns what it found. It raises AssertionError if its assumption is fal
 import argparse
 import functools
 import importlib
+from collections.abc import Iterator
 
 from benchmarks.machine import install_emulator
-from benchmarks.processes import NotRun, Outcome, deliver_outcome
+from benchmarks.processes import NotRun, Outcome, collect_side_by_side, deliver_outcome, python_module
 from tests.gpu_check.findings import Observation
 
 PASSED = "passed"
@@ -16,7 +17,9 @@ OBSERVED = "observed"  # whatever it found is no fault
 EMULATED = "emulated"  # it ran, but against stand-ins, which were written to the very assumptions in question
 
 # By module. The names are here, not found by importing, so that a module which cannot be imported loses only its own.
+# Those that import a large library come first, as they take longest.
 _PROBES_BY_MODULE = {
+    "exchange_probes": ["torch_tensors_are_exchanged", "jax_arrays_are_exchanged", "cupy_arrays_are_exchanged"],
     "library_probes": [
         "cublaslt_can_be_captured",
         "cublaslt_sums_16_bit_floats_in_float32",
@@ -43,6 +46,13 @@ _PROBES_BY_MODULE = {
     ],
 }
 PROBES = {name: module for module, names in _PROBES_BY_MODULE.items() for name in names}
+
+_LIMIT_S = 60
+
+
+def run_probes(emulate: bool, workers: int, deadline: float) -> Iterator[tuple[str, Outcome]]:
+    commands = {name: python_module("tests.gpu_check.probe", name, *["--emulate"] * emulate) for name in PROBES}
+    return collect_side_by_side(commands, workers, _LIMIT_S, deadline)
 
 
 def run_probe(name: str, emulate: bool) -> Outcome:

@@ -45,6 +45,7 @@ def test_the_tests_go_on_past_a_failure_a_crash_a_hang_and_a_broken_context(tmp_
     tests = run_planted(tmp_path, source, test_limit_s=5)
     assert (tests["counts"], tests["not_reached"]) == ({"failed": 4, "emulated": 1}, 0)
     assert "illegal address" in tests["failures"]["test_planted.py::test_breaks_the_context"]
+    assert "in test_fails" in tests["tracebacks"]["test_planted.py::test_fails"]
 
 
 @pytest.mark.slow
