@@ -46,7 +46,7 @@ def _time_first_result(job: Job, cache: Path) -> Outcome:
     outputs = session.run(None, feed)
     end = time.perf_counter()
 
-    outcome = compare(outputs, job.export.read_expected(0), job.row.precision.tolerance)
+    outcome = compare(outputs, job.export.read_expected(0), job.tolerance)
     if outcome["status"] != AGREES:
         return outcome
     compiled = _count_kernels(cache) - cached

@@ -13,6 +13,10 @@ from benchmarks.processes import Outcome
 
 _Tensor = TypeVar("_Tensor")
 
+# A baseline rounds to 16 bits after every operator, and in a deep model that alone nears our tolerance. Its outputs are
+# compared only to show that it runs the same model, and one that was called wrong would go untimed.
+_BASELINES_LEEWAY = 2
+
 
 @dataclass(frozen=True)
 class Job:
@@ -20,6 +24,11 @@ class Job:
     export: Export
     small: bool
     emulate: bool
+    is_baseline: bool = False
+
+    @property
+    def tolerance(self) -> float:
+        return self.row.precision.tolerance * (_BASELINES_LEEWAY if self.is_baseline else 1)
 
     @property
     def baseline_device(self) -> str:
@@ -37,7 +46,7 @@ class Job:
 
     def measure(self, runner: Runner) -> Outcome:
         expected = list(map(self.export.read_expected, self.calls))
-        return measure(runner, expected, self.export.script.warm_up_calls, self.row.precision.tolerance, self.effort)
+        return measure(runner, expected, self.export.script.warm_up_calls, self.tolerance, self.effort)
 
 
 class Tensors(Generic[_Tensor]):

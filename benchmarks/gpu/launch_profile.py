@@ -32,7 +32,7 @@ def profile_launches(job: Job) -> Outcome:
         runner.run_and_wait(call)
     if [name for name, _ in timed] != [each["name"] for each in explained]:
         raise ValueError("the launches that were timed are not those that the session explains")
-    outcome = compare(runner.read_outputs(), job.export.read_expected(call), job.row.precision.tolerance)
+    outcome = compare(runner.read_outputs(), job.export.read_expected(call), job.tolerance)
     if outcome["status"] != AGREES:
         return outcome
     # An emulated time must not even decide which launch a product belongs to.

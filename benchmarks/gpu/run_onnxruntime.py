@@ -29,7 +29,8 @@ def measure_tensorrt(job: Job) -> Outcome:
 
 
 def _cuda_options(job: Job) -> dict[str, Any]:
-    return {"use_tf32": str(int(job.row.precision.allow_tf32))}
+    """Tensor cores convolve channels-last, and by default it would transpose around each convolution."""
+    return {"use_tf32": str(int(job.row.precision.allow_tf32)), "prefer_nhwc": "1"}
 
 
 def _measure(job: Job, providers: dict[str, dict[str, Any]]) -> Outcome:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from transformers.models.vit import modeling_vit
 
 from benchmarks.gpu.job import Job, Tensors
 from benchmarks.gpu.measurement import Runner
@@ -35,9 +36,18 @@ def measure_graph(job: Job) -> Outcome:
 
 
 def measure_compiled(job: Job) -> Outcome:
-    """Inductor's kernels, under CUDA graphs if the lengths recur. Beside the emulator, the model is only traced."""
+    """Inductor's kernels, under CUDA graphs if the lengths recur."""
+    return _measure_inductor(job, "default" if job.row.lengths is Lengths.NEW else "reduce-overhead")
+
+
+def measure_autotuned(job: Job) -> Outcome:
+    """Inductor also times its own products and convolutions against the libraries', which takes minutes."""
+    return _measure_inductor(job, "max-autotune")
+
+
+def _measure_inductor(job: Job, mode: str) -> Outcome:
+    """Beside the emulator, the model is only traced."""
     module, tensors = _prepare(job)
-    mode = "default" if job.row.lengths is Lengths.NEW else "reduce-overhead"
     how = {"backend": "aot_eager"} if job.emulate else {"mode": mode}
     if job.row.lengths is not Lengths.FIXED:
         for tensor in tensors.feed(0).values():
@@ -59,6 +69,8 @@ def _prepare(job: Job) -> tuple[Any, Tensors[Any]]:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job.row.precision.allow_tf32
     if job.row.lengths is Lengths.NEW and not job.emulate:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, which the others need not
+    # Under capture or tracing, transformers would give ViT a mask of all true, which rules out the flash kernel.
+    modeling_vit.create_bidirectional_mask = lambda **arguments: None
     tensors = Tensors(job, lambda array: torch.from_numpy(array).to(job.baseline_device))
     if job.row.model in DECODERS:
         return build_decoder(job.export, job.row.model, job.small, job.baseline_device), tensors

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 EXPORT = "export"
 OURS, ROOFLINE, EMPTY_CACHE, FULL_CACHE = "onnx_gpu", "roofline", "empty-cache", "full-cache"
 TORCH_EAGER, TORCH_GRAPH, TORCH_COMPILE = "torch-eager", "torch-graph", "torch-compile"
+TORCH_AUTOTUNE = "torch-autotune"
 ONNXRUNTIME_CUDA, ONNXRUNTIME_GRAPH = "onnxruntime-cuda", "onnxruntime-graph"
-ONNXRUNTIME_TENSORRT = "onnxruntime-tensorrt"
+ONNXRUNTIME_TENSORRT, TENSORRT = "onnxruntime-tensorrt", "tensorrt"
 
 
 class Step(NamedTuple):
@@ -43,6 +44,8 @@ STEPS = {
     ONNXRUNTIME_CUDA: Step("onnxruntime", "run_onnxruntime.measure_cuda", limit_s=90),
     ONNXRUNTIME_GRAPH: Step("onnxruntime", "run_onnxruntime.measure_graph", limit_s=90, needs_hardware=True),
     TORCH_COMPILE: Step("torch", "run_torch.measure_compiled", limit_s=240),
+    TENSORRT: Step("tensorrt", "run_tensorrt.measure_engine", limit_s=240, needs_hardware=True),
     ONNXRUNTIME_TENSORRT: Step("onnxruntime", "run_onnxruntime.measure_tensorrt", limit_s=240, needs_hardware=True),
+    TORCH_AUTOTUNE: Step("torch", "run_torch.measure_autotuned", limit_s=420, needs_hardware=True),
 }
 BASELINES = tuple(name for name, step in STEPS.items() if step.package != "onnx_gpu")

@@ -12,6 +12,7 @@ MET, MISSED, UNDECIDED, NOT_MEASURED = "met", "missed", "undecided", "not measur
 Outcomes: TypeAlias = Mapping[str, Outcome]  # a row's, by step
 
 _TORCH = (steps.TORCH_GRAPH, steps.TORCH_COMPILE)
+_ALL_OF_TORCH = (*_TORCH, steps.TORCH_AUTOTUNE)  # which counts where it gave a time, but may well run out of it
 _ONNXRUNTIME = (steps.ONNXRUNTIME_CUDA, steps.ONNXRUNTIME_GRAPH)
 
 
@@ -41,8 +42,10 @@ class Target:
 
 
 def beat_torch(factor: float) -> Target:
-    what = "speed over the best of torch-graph and torch-compile"
-    return Target(what, factor, "{:.2f}x", lambda outcomes, _: _speed_over(outcomes, _TORCH, required=_TORCH))
+    def read(outcomes: Outcomes, _: float | None) -> Reading:
+        return _speed_over(outcomes, _ALL_OF_TORCH, required=_TORCH)
+
+    return Target("speed over PyTorch's best", factor, "{:.2f}x", read)
 
 
 def beat_onnxruntime(factor: float) -> Target:
@@ -53,7 +56,7 @@ def beat_onnxruntime(factor: float) -> Target:
 
 
 def _speed_over_the_best(outcomes: Outcomes, _: float | None) -> Reading:
-    return _speed_over(outcomes, _TORCH + _ONNXRUNTIME, required=_TORCH + _onnxruntime_if_installed(outcomes))
+    return _speed_over(outcomes, _ALL_OF_TORCH + _ONNXRUNTIME, required=_TORCH + _onnxruntime_if_installed(outcomes))
 
 
 LEVEL_WITH_THE_BEST = Target("throughput over the best baseline", 1.0, "{:.2f}x", _speed_over_the_best)

@@ -16,9 +16,10 @@ def _perform(arguments: argparse.Namespace) -> Outcome:
     if arguments.step == EXPORT:
         export = ensure_export(row, arguments.small)
         return {"status": EXPORTED, "folder": str(export.folder), "least_bytes": export.script.least_bytes}
-    outcome = STEPS[arguments.step].perform(Job(row, Export(arguments.folder), arguments.small, arguments.emulate))
+    job = Job(row, Export(arguments.folder), arguments.small, arguments.emulate, arguments.step in BASELINES)
+    outcome = STEPS[arguments.step].perform(job)
     if arguments.emulate:
-        outcome = ({"detail": "on the CPU"} if arguments.step in BASELINES else {}) | without_times(outcome)
+        outcome = ({"detail": "on the CPU"} if job.is_baseline else {}) | without_times(outcome)
     return outcome
 
 

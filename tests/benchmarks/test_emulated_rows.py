@@ -51,6 +51,15 @@ def test_an_emulated_step_compares_and_reports_no_time(tmp_path, step, sign, sta
 
 
 @pytest.mark.slow
+def test_a_baseline_may_round_more_than_we_may(tmp_path):
+    export = negation(tmp_path, -1.015)
+    assert [perform("bert-tf32-b1", step, export)["status"] for step in ("onnx_gpu", "onnxruntime-cuda")] == [
+        "wrong",
+        "agrees",
+    ]
+
+
+@pytest.mark.slow
 def test_the_first_result_compiles_only_with_an_empty_cache(tmp_path):
     export = negation(tmp_path, -1)
     outcomes = [perform("bert-tf32-b1", f"{cache}-cache", export) for cache in ("full", "empty", "full", "empty")]

@@ -49,6 +49,7 @@ def test_every_target_has_its_row():
         ({"torch-graph": 2.2, "torch-compile": 3.0}, (1.1, "missed")),
         ({"torch-graph": 3.0, "torch-compile": 3.0, "torch-eager": 1.0, "onnxruntime-tensorrt": 1.0}, (1.5, "met")),
         ({"torch-graph": 3.0, "torch-compile": {"status": "timed out"}}, (1.5, "undecided")),
+        ({"torch-graph": 3.0, "torch-compile": 3.0, "torch-autotune": 2.2}, (1.1, "missed")),
         ({"torch-graph": 3.0}, (1.5, "undecided")),
         ({"torch-graph": 2.0}, (1.0, "missed")),
         ({"torch-eager": 9.0}, (None, "not measured")),
@@ -124,7 +125,7 @@ def test_rows_are_chosen_by_name_model_or_glob():
 
 
 def test_steps_are_skipped_by_name_or_glob():
-    (row,) = select_rows(["vit-fp16-b1", "map-add"], ["roofline", "torch-*", "onnxruntime-*"])
+    (row,) = select_rows(["vit-fp16-b1", "map-add"], ["roofline", "torch-*", "onnxruntime-*", "tensorrt"])
     assert row.steps == ("onnx_gpu",)
     with pytest.raises(ValueError, match="there is no step 'torch'"):
         select_rows([], ["torch"])

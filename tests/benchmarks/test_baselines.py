@@ -1,0 +1,32 @@
+"""The baselines are given what makes them fast."""
+
+import numpy as np
+import pytest
+
+from benchmarks.gpu.exports import Export, Script
+from benchmarks.gpu.job import Job
+from benchmarks.gpu.rows import ROWS
+
+
+def job_for(row, folder):
+    return Job(ROWS[row], Export(folder), small=True, emulate=True, is_baseline=True)
+
+
+def test_vit_has_no_mask_under_capture(tmp_path, monkeypatch):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from benchmarks.gpu import run_torch
+
+    job = job_for("vit-fp16-b1", tmp_path)
+    job.export.write_call(0, {"pixel_values": np.ones((1, 3, 32, 32), np.float16)}, {})
+    job.export.write_script(Script(["logits"]))
+    attend, masks = torch.nn.functional.scaled_dot_product_attention, []
+
+    def attend_and_note(*operands, attn_mask, **options):
+        masks.append(attn_mask)
+        return attend(*operands, attn_mask=attn_mask, **options)
+
+    module, tensors = run_torch._prepare(job)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend_and_note)
+    monkeypatch.setattr(transformers.utils.import_utils, "is_cuda_stream_capturing", lambda: True)
+    module(*tensors.feed(0).values())
+    assert [mask is None for mask in masks] == [True, True]
