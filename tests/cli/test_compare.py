@@ -82,6 +82,93 @@ def test_a_faulty_fusion_is_named_though_exposing_it_hides_it(command, compare, 
     assert "vanishes when every inner value is an output" in command("compare", "model.onnx").out
 
 
+def overflowing(mask):
+    """In float16, the second product passes 65,504. The infinities of the mask, which comes first, are meant."""
+    return parse_model(
+        f"""g (float16[4, 4] x) => (float16[4, 4] y) {{
+            {mask}
+            [harmless] a = Add(x, m) [weigh] b = Softmax(a) [grow] c = MatMul(b, w) [overflow] d = MatMul(c, w)
+            [hide] y = Add(d, m) }}""",
+        keep=np.tri(4, dtype=bool),
+        zero=np.float16(0),
+        never=np.float16(-np.inf),
+        size=np.int64([4, 4]),
+        w=np.full((4, 4), 300, np.float16),
+    )
+
+
+@pytest.mark.parametrize("provider", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "[mask] m = Where(keep, zero, never)",
+        "[fill] f = ConstantOfShape <value = float16[1] {64512}> (size) [mask] m = Where(keep, zero, f)",  # -inf
+    ],
+    ids=["constant", "attribute"],
+)
+def test_a_float16_overflow_is_named_and_a_mask_is_not(command, compare, provider, mask):
+    arguments = "--provider", provider, "--against", "cpu"
+    report = compare(*arguments, model=overflowing(mask))
+    assert report["outputs"][0]["not_finite"] == 16 and report["search_failure"] is None
+    source = {"name": "overflow", "op_type": "MatMul", "output": "d", "values": 16, "in_reference": 16}
+    assert report["first_not_finite"] == source | {"is_inherited": False}
+    assert "first node that is not finite is 'overflow' (MatMul)" in command("compare", "model.onnx", *arguments).out
+
+
+def test_a_nan_on_both_sides_is_named_though_they_agree(compare, no_gpu):
+    report = compare(model="g (float[4] x) => (float[4] y) { n = Neg(x) [root] r = Sqrt(n) y = Sin(r) }")
+    assert report["agrees"] and report["first_not_finite"]["name"] == "root"
+
+
+def test_a_nan_in_the_feed_is_told_from_one_that_a_node_makes(compare, no_gpu):
+    np.save("x.npy", np.full((6, 8), np.nan, np.float32))
+    source = compare("-i", "x.npy")["first_not_finite"]
+    assert (source["name"], source["is_inherited"]) == ("negate", True)
+    assert compare()["first_not_finite"] is None
+
+
+@pytest.mark.parametrize(("last", "is_finite"), [("Sin", False), ("Reciprocal", True)])
+def test_an_infinity_is_named_though_an_earlier_node_differs(compare, no_gpu, faulty_cpu_tanh, last, is_finite):
+    """Exp overflows only for the faulty Tanh."""
+    nodes = f"[squash] t = Tanh(x) [scale] s = Mul(t, k) [burst] e = Exp(s) [log] l = Log(e) y = {last}(l)"
+    np.save("x.npy", np.float32([20]))
+    report = compare(
+        "-i", "x.npy", model=parse_model(f"g (float[1] x) => (float[1] y) {{ {nodes} }}", k=np.float32(88))
+    )
+    assert (report["outputs"][0]["not_finite"] == 0) == is_finite
+    source = report["first_not_finite"]
+    assert (report["first_node"]["name"], source["name"], source["in_reference"]) == ("squash", "burst", 0)
+
+
+@pytest.mark.cuda
+def test_a_nan_that_only_a_fusion_makes_is_named(compare, monkeypatch):
+    monkeypatch.setattr(epilogues, "_with_activation", lambda call, result, activation: call)
+    text = "g (float[6, 8] x) => (float[6, 8] y) { p = MatMul(x, w) q = Add(p, b) [rectify] r = Relu(q) y = Sqrt(r) }"
+    report = compare(model=parse_model(text, w=random_array((8, 8)), b=random_array((8,))))
+    assert report["outputs"][0]["not_finite"] and report["first_node"]["name"] == "rectify"
+    assert report["first_not_finite"]["op_type"] == "Sqrt"
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_the_rounding_of_large_16_bit_sums_is_no_difference(compare, precision):
+    text = "g (float[32, 64] x) => (float[32, 64] y) { y = MatMul(x, w) }"
+    arguments, model = ("--option", f"precision={precision}"), parse_model(text, w=300 * random_array((64, 64)))
+    report = compare(*arguments, model=model)
+    assert report["agrees"] and report["outputs"][0]["max_error"] > 0.5
+    assert not compare(*arguments, "--atol", "0.05", model=model)["agrees"]
+
+
+def test_16_bits_inside_a_branch_count(compare, no_gpu):
+    branch = "b () => (float[2] z) { h = Cast<to = 10>(x) s = Sin(h) z = Cast<to = 1>(s) }"
+    text = f"g (float[2] x, bool c) => (float[2] y) {{ y = If(c) <then_branch = {branch}, else_branch = {branch}> }}"
+    assert compare(model=text)["outputs"][0]["rtol"] == 1e-2
+
+
+def test_the_distance_of_large_integers_is_exact():
+    assert difference("y", np.int64([2**60 + 1, -1]), np.int64([2**60, -1]), Tolerances()).max_error == 1
+
+
 @pytest.mark.parametrize(
     ("got", "expected", "agrees"),
     [
@@ -91,6 +178,9 @@ def test_a_faulty_fusion_is_named_though_exposing_it_hides_it(command, compare, 
         (np.array([1.0]), np.array([np.inf]), False),
         (np.array(1.005, np.float16), np.array(1, np.float16), True),
         (np.array(1.005, np.float32), np.array(1, np.float32), False),
+        (np.float16([1001, 2001, 0.5]), np.float16([1000, 2000, 0]), True),
+        (np.float16([1001, 2001, 50]), np.float16([1000, 2000, 0]), False),
+        (np.float16([-6e4, -6e4, 0.5]), np.float16([-6e4, -6e4, 0]), False),
         (np.array([2**60 + 1]), np.array([2**60]), False),
         (np.array([True]), np.array([False]), False),
         (np.array([1j]), np.array([-1j]), False),

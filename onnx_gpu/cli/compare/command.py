@@ -16,7 +16,7 @@ from onnx_gpu.cli.compare.runtimes import Runtime
 from onnx_gpu.cli.compare.search import Search
 from onnx_gpu.cli.compare.variants import Variants
 from onnx_gpu.cli.peer import ONNXRUNTIME, why_no_onnxruntime
-from onnx_gpu.errors import EPFail, FallbackWarning, InvalidArgument, OnnxGpuError
+from onnx_gpu.errors import EPFail, InvalidArgument, OnnxGpuError
 from onnx_gpu.provider import CPU, CUDA
 
 
@@ -40,7 +40,10 @@ def compare(
     atol: Annotated[float | None, typer.Option(help="The absolute tolerance, likewise.")] = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Check a model's outputs against a reference, and name the first node that differs. Exits with 1 if one does."""
+    """Check a model against a reference, and name the first node that differs or is not finite.
+
+    Exits with 1 if an output differs.
+    """
     if not all(math.isfinite(each) and each >= 0 for each in (rtol or 0, atol or 0)):
         raise InvalidArgument("--rtol and --atol take finite numbers that are not negative")
     given = arguments.parse_cuda_options(options)
@@ -59,20 +62,30 @@ def compare(
             expected = reference.run(None, feed, variants.outputs)
         tolerances = Tolerances(rtol, atol, variants.half_types | _narrow_arithmetic(tested))
         outputs = [difference(each, got[each], expected[each], tolerances) for each in variants.outputs]
-        wrong = [each.name for each in outputs if not each.agrees]
+        agrees = all(each.agrees for each in outputs)
         unavailable = {CUDA: why_no_gpu} if why_no_gpu else {}
-        report = Comparison(not wrong, name, reference.name, dict(tested.options), unavailable, random_inputs, outputs)
-        if wrong:
-            try:
-                with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the first run has warned
-                    report.first_node = Search(variants, tested, reference, feed, tolerances).first_node(wrong, show)
-            except OnnxGpuError as error:
-                report.search_failure = error.reason
+        report = Comparison(agrees, name, reference.name, dict(tested.options), unavailable, random_inputs, outputs)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the first runs have warned
+                _name_nodes(report, Search(variants, tested, reference, feed, tolerances), show)
+        except OnnxGpuError as error:
+            # Exposed, a float16 value overflows in the reference too, and then there is no difference left to find.
+            report.search_failure = None if report.first_not_finite else error.reason
     if as_json:
         terminal.print_json(dataclasses.asdict(report))
     else:
         print_comparison(report)
-    raise typer.Exit(1 if wrong else 0)
+    raise typer.Exit(0 if agrees else 1)
+
+
+def _name_nodes(report: Comparison, search: Search, show: terminal.ShowProgress) -> None:
+    suspects = [each for each in report.outputs if each.not_finite or not each.agrees]
+    if not suspects:
+        return
+    search.expose([each.name for each in suspects], show)
+    report.first_not_finite = search.first_not_finite(suspects, show)
+    if wrong := [each.name for each in suspects if not each.agrees]:
+        report.first_node = search.first_node(wrong, show)
 
 
 def _reference_name(against: Reference | None, provider: str, why_no_gpu: str | None) -> str:

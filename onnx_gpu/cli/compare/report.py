@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from onnx_gpu.cli import terminal
 from onnx_gpu.cli.compare.differences import Difference
+from onnx_gpu.cli.compare.not_finite import NotFinite
 from onnx_gpu.cli.compare.search import FirstNode
 from onnx_gpu.cli.report import print_conditions
 
@@ -21,6 +22,7 @@ class Comparison:
     random_inputs: dict[str, list[int]]
     outputs: list[Difference]
     first_node: FirstNode | None = None
+    first_not_finite: NotFinite | None = None
     search_failure: str | None = None
 
 
@@ -31,13 +33,26 @@ def print_comparison(report: Comparison) -> None:
     print_conditions(report.unavailable_providers, report.random_inputs)
     terminal.say("")
     terminal.print_table(["output", "result", "largest error", "rtol", "atol"], map(_row, report.outputs))
+    for output in report.outputs:
+        if output.not_finite or output.not_finite_in_reference:
+            terminal.say(_tally(output.name, output.not_finite, output.not_finite_in_reference))
+    if source := report.first_not_finite:
+        terminal.say("")
+        terminal.say(f"The first node that is not finite is {source.name!r} ({source.op_type}).")
+        terminal.say(_tally(source.output, source.values, source.in_reference))
+        if source.is_inherited:
+            terminal.say("It reads such values from an input or a constant of the model.")
     if report.first_node:
         terminal.say("")
         for line in _account_of(report.first_node):
             terminal.say(line)
     if report.search_failure:
         terminal.say("")
-        terminal.say(f"The first node that differs was not found: {report.search_failure}")
+        terminal.say(f"The search for a node failed: {report.search_failure}")
+
+
+def _tally(name: str, count: int, in_reference: int) -> str:
+    return f"{name!r}: {count:,} values are NaN or infinite, and {in_reference:,} in the reference."
 
 
 def _row(output: Difference) -> list[str]:

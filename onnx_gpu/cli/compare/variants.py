@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_gpu.cli.compare.differences import HALF_TYPES, count_not_finite
 from onnx_gpu.graph.resolve import resolve
 from onnx_gpu.graph.structure import constant_of, present_outputs, values_read
 from onnx_gpu.graph.types import has_type, onnx_dtype, type_of
 from onnx_gpu.model.loader import ModelFile
-
-_HALF_TYPES = {"float16", "bfloat16"}
 
 
 class Node(NamedTuple):
@@ -22,6 +22,7 @@ class Node(NamedTuple):
     op_type: str
     reads: tuple[str, ...]
     outputs: tuple[str, ...]
+    has_not_finite_constant: bool
 
 
 class Variants:
@@ -37,13 +38,15 @@ class Variants:
                 node.op_type,
                 tuple(value.name or "" for value in values if constant_of(value) is None),
                 tuple(value.name or "" for value in present_outputs(node)),
+                any(map(count_not_finite, [*map(constant_of, values), *_tensor_attributes(node)])),
             )
             for node, values in read.items()
         ]
         resolve(model, is_claimed=lambda node: True)
         produced = (value for node in read for value in node.outputs if has_type(value))
         self._dtypes = {value.name: type_of(value).leaf_dtype for value in produced}
-        self.half_types = frozenset(dtype.name for dtype in self._dtypes.values()) & _HALF_TYPES
+        computed = (value for node in model.graph.all_nodes() for value in node.outputs if has_type(value))
+        self.half_types = HALF_TYPES.intersection(type_of(value).leaf_dtype.name for value in computed)
 
     def has_numpy_type(self, name: str) -> bool:
         return name not in self._dtypes or self._dtypes[name].type.__module__ == "numpy"
@@ -83,6 +86,11 @@ class Variants:
         model = onnx.ModelProto()
         model.CopyFrom(self._proto)
         return model
+
+
+def _tensor_attributes(node: ir.Node) -> list[NDArray[Any]]:
+    """Such as the value of ConstantOfShape."""
+    return [each.as_tensor().numpy() for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR]
 
 
 def _set_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
