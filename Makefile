@@ -14,13 +14,14 @@ DRIVER_CUDA = $(filter 12 13,$(shell $(PYTHON) -c "import ctypes; version = ctyp
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
 	print(min(version.value // 1000, 13))" 2>/dev/null))
 
-.PHONY: help demo test test-quick test-full test-models clients serve-check serve-bench image-check ray-check soak lint gpu-check gpu-bench
+.PHONY: help demo test test-quick test-full test-ci-models test-models clients serve-check serve-bench image-check ray-check soak lint gpu-check gpu-bench
 
 help:
 	@echo "make demo        rank sentences with MiniLM, on the GPU if there is one"
 	@echo "make test        the tests, on the GPU if there is one and on the emulator otherwise"
 	@echo "make test-quick  the same without the slow ones"
 	@echo "make test-full   the same with real models, which it downloads and exports"
+	@echo "make test-ci-models  ten real models that need no export, on both providers"
 	@echo "make clients     six real programs written for onnxruntime, each in its own environment"
 	@echo "make serve-check the server with NVIDIA's tritonclient, on real models"
 	@echo "make serve-bench the server's targets, on loopback"
@@ -43,6 +44,10 @@ test-quick: .venv/test.installed
 test-full: .venv/test.installed
 	$(BIN)/python -m tests.models.build --check || $(MAKE) test-models
 	$(PYTEST) -m "full or not full" $(ARGS)
+
+test-ci-models: .venv/test.installed
+	$(BIN)/python -m tests.models.build --ci
+	$(PYTEST) -m ci_model tests/models $(ARGS)
 
 test-models: .venv-models/builders.installed
 	.venv-models/bin/python -m tests.models.build

@@ -12,11 +12,19 @@ from tests.support import CUDA
 
 MOST_LAUNCHES = {
     "minilm": 56,
+    "minilm_fp16": 56,
+    "minilm_int8": 133,
+    "minilm_q4": 103,
     "minilm_fused": 56,
     "bert_dynamo": 108,
     "bert_ts": 108,
     "vit_dynamo": 108,
     "resnet50_dynamo": 60,
+    "ocr6_det": 131,
+    "ocr6_rec": 109,
+    "ocr_cls": 88,
+    "magika": 10,
+    "silero": 16,
 }
 _DECODED_TOKENS = 256
 

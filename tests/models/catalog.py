@@ -45,6 +45,11 @@ MODELS = {
     "tashkeel": Close(1e-4),
     "nakdimon": Close(1e-4),
 }
+# `make test-ci-models` builds and runs these. None needs an export.
+CI_MODELS = [
+    *["minilm", "minilm_fp16", "minilm_int8", "minilm_q4", "minilm_fused"],
+    *["ocr6_det", "ocr6_rec", "ocr_cls", "magika", "silero"],
+]
 
 
 def models_folder() -> Path:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.models.catalog import MODELS, Close, model_path, read_feeds
+from tests.models.marks import for_models
 from tests.support import CPU, assert_same, on_both_providers, open_session
 
 pytestmark = pytest.mark.full
@@ -17,7 +18,7 @@ def assert_aligned(got, want, min_cosine):
 
 
 @on_both_providers
-@pytest.mark.parametrize("name", MODELS)
+@for_models(MODELS)
 def test_a_model_agrees_with_onnxruntime(name, provider):
     oracle = pytest.importorskip("onnxruntime").InferenceSession(model_path(name), providers=[CPU])
     session, limit = open_session(model_path(name), provider), MODELS[name]

@@ -5,7 +5,8 @@ import pytest
 
 from benchmarks.counts.models import MOST_LAUNCHES, attention_memory, decoding, replayed_run
 from tests.emulator import install
-from tests.models.catalog import model_path, read_feeds
+from tests.models.catalog import CI_MODELS, model_path, read_feeds
+from tests.models.marks import for_models
 from tests.support import CUDA, open_session
 
 pytestmark = [pytest.mark.full, pytest.mark.cuda]
@@ -31,7 +32,7 @@ def only_part(session, feed):
     return part
 
 
-@pytest.mark.parametrize("name", PLANNED_WHOLE)
+@for_models(PLANNED_WHOLE)
 def test_the_slab_is_little_more_than_the_live_bytes(name):
     session = open_session(model_path(name), CUDA)
     for feed in read_feeds(name):
@@ -44,7 +45,7 @@ def assert_all_met(counts):
     assert counts and [count for count in counts if count.found > count.most] == []
 
 
-@pytest.mark.parametrize("name", MOST_LAUNCHES)
+@for_models(dict.fromkeys([*MOST_LAUNCHES, *CI_MODELS]))  # so a model of CI's without a budget fails
 def test_from_the_third_run_a_run_is_one_submission_of_few_launches(emulator, name):
     assert_all_met(replayed_run(name, emulator))
 
@@ -57,6 +58,7 @@ def test_attention_stores_no_scores():
     assert_all_met(attention_memory())
 
 
+@pytest.mark.ci_model
 def test_new_lengths_rarely_lower_or_compile():
     session = open_session(model_path("minilm"), CUDA)
     feed = read_feeds("minilm")[0]

@@ -1,1 +1,1 @@
-"""Each builder writes a model to the path that it is given, and returns two feeds for it. They need torch."""
+"""Each builder writes a model to the path that it is given, and returns two feeds for it."""

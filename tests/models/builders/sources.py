@@ -1,4 +1,4 @@
-"""Where models come from: PyTorch's exporters, and the wheels of the programs that ship them."""
+"""What the builders share: the wheels of the programs that ship models, and the padding of feeds."""
 
 import functools
 import io
@@ -10,29 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import torch
-
-BATCH = {0: "batch"}
-BATCH_AND_LENGTH = {0: "batch", 1: "seq"}
-
-
-def export(path, model, call, example, input_axes, output_axes, *, dynamo=True, **options):
-    """Export `call`, which runs `model` on a dict of tensors. The axes are the dynamic ones: a list, and by name."""
-
-    class Wrapper(torch.nn.Module):
-        def forward(self, *tensors):
-            return call(dict(zip(example, tensors, strict=True)))
-
-    wrapper = Wrapper()
-    wrapper.model = model
-    if dynamo:
-        options["dynamic_shapes"] = (tuple(input_axes),)
-    else:
-        options["dynamic_axes"] = dict(zip(example, input_axes, strict=True)) | output_axes
-    tensors = tuple(map(torch.tensor, example.values()))
-    names = {"input_names": list(example), "output_names": list(output_axes)}
-    with torch.no_grad():
-        torch.onnx.export(wrapper.eval(), tensors, path, dynamo=dynamo, verbose=False, **names, **options)
 
 
 @functools.cache

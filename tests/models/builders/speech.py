@@ -6,15 +6,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import transformers
 from huggingface_hub import hf_hub_download
 from scipy.signal import resample_poly
 
-from tests.models.builders.sources import BATCH, export, lengths, open_in_onnxruntime, padded, wheel
+from tests.models.builders.sources import lengths, open_in_onnxruntime, padded, wheel
 
 _VOICES, _VOICE, _VOICE_RATE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", 22050
-_WHISPER = "openai/whisper-tiny"
-_PHONEMES = ["ðə kwˈɪk bɹˈaʊn fˈɒks dʒˈʌmps ˌəʊvə ðə lˈeɪzi dˈɒɡ.", "ɡˈʊd mˈɔːnɪŋ tə jˈuː.", "həlˈəʊ wˈɜːld!"]  # noqa: RUF001
+PHONEMES = ["ðə kwˈɪk bɹˈaʊn fˈɒks dʒˈʌmps ˌəʊvə ðə lˈeɪzi dˈɒɡ.", "ɡˈʊd mˈɔːnɪŋ tə jˈuː.", "həlˈəʊ wˈɜːld!"]  # noqa: RUF001
 
 
 def _piper_feed(sentences):
@@ -25,25 +23,14 @@ def _piper_feed(sentences):
 
 
 @functools.cache
-def _spoken(sentence, rate=16000):
+def spoken(sentence, rate=16000):
     audio = open_in_onnxruntime(hf_hub_download(_VOICES, _VOICE)).run(None, _piper_feed([sentence]))[0].ravel()
     return resample_poly(audio, rate, _VOICE_RATE).astype(np.float32)
 
 
 def _piper(path):
     shutil.copyfile(hf_hub_download(_VOICES, _VOICE), path)
-    return [_piper_feed(_PHONEMES[1:]), _piper_feed(_PHONEMES[:1])]
-
-
-def _whisper_encoder(path):
-    model = transformers.WhisperModel.from_pretrained(_WHISPER).encoder
-    extract = transformers.WhisperFeatureExtractor.from_pretrained(_WHISPER)
-    feeds = [
-        {"input_features": extract(list(map(_spoken, batch)), sampling_rate=16000, return_tensors="np").input_features}
-        for batch in (_PHONEMES[:2], _PHONEMES[2:])
-    ]
-    export(path, model, lambda x: model(**x).last_hidden_state, feeds[0], [BATCH], {"last_hidden_state": BATCH})
-    return feeds
+    return [_piper_feed(PHONEMES[1:]), _piper_feed(PHONEMES[:1])]
 
 
 def _silero(path):
@@ -54,11 +41,11 @@ def _silero(path):
     for rate, batch in (16000, 1), (8000, 2):
         hop, state = rate * 32 // 1000, np.zeros((2, batch, 128), np.float32)
         for start in range(0, 4 * hop, hop):
-            audio = _spoken(_PHONEMES[0], rate)[start : start + hop + hop // 8] * loud_and_faint[:batch]
+            audio = spoken(PHONEMES[0], rate)[start : start + hop + hop // 8] * loud_and_faint[:batch]
             feed = {"input": audio, "state": state, "sr": np.array(rate, np.int64)}
             state = session.run(None, feed)[1]
         feeds.append(feed)
     return feeds
 
 
-BUILDERS = {"piper": _piper, "whisper_enc_dynamo": _whisper_encoder, "silero": _silero}
+BUILDERS = {"piper": _piper, "silero": _silero}

@@ -1,18 +1,15 @@
 """Models that read images."""
 
-from functools import partial
-
 import numpy as np
-import transformers
 from PIL import Image, ImageDraw, ImageFont
 from sklearn.datasets import load_sample_images
 
-from tests.models.builders.sources import BATCH, export, wheel
+from tests.models.builders.sources import wheel
 
 _LINES = ["Invoice 2041", "Total due: $318.50", "Ship to 12 Elm Street", "Thank you!"]
 
 
-def _photos(count, seed=0):
+def photos(count, seed=0):
     """Crops of scikit-learn's two sample photographs, normalised as for ImageNet."""
     images = load_sample_images().images
     corners = np.random.default_rng(seed).integers(0, (160, 67), (count, 2)).tolist()
@@ -30,13 +27,6 @@ def _page(lines, height, width, size=30):
     ImageDraw.Draw(image).text((8, 6), "\n".join(lines), (30, 30, 50), ImageFont.load_default(size), spacing=size)
     pixels = np.asarray(image) + np.random.default_rng(0).normal(0, 4, (height, width, 3))
     return (pixels.clip(0, 255) / 127.5 - 1).transpose(2, 0, 1).astype(np.float32, order="C")
-
-
-def _image_classifier(path, repository):
-    model = transformers.AutoModelForImageClassification.from_pretrained(repository)
-    feeds = [{"pixel_values": _photos(2)}, {"pixel_values": _photos(1, seed=1)}]
-    export(path, model, lambda x: model(**x).logits, feeds[0], [BATCH], {"logits": BATCH})
-    return feeds
 
 
 def _ocr(path, file, *batches):
@@ -60,8 +50,6 @@ def _text_orientation(path):
 
 
 BUILDERS = {
-    "vit_dynamo": partial(_image_classifier, repository="google/vit-base-patch16-224"),
-    "resnet50_dynamo": partial(_image_classifier, repository="microsoft/resnet-50"),
     "ocr6_det": _text_detector,
     "ocr6_rec": _text_recogniser,
     "ocr_cls": _text_orientation,
