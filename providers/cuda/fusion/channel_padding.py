@@ -1,9 +1,14 @@
-"""Zeros after the last channel, which bring a convolution's operands to the widths that tensor cores need.
+"""Extra channels, which bring a convolution's operands to the widths that tensor cores need.
 
 A padded activation stays in memory as it is, and the model's tensor becomes a view of its first channels. So one padded
 convolution feeds the next with no kernel between them.
+
+A library cannot write zeros there, since an infinite input times a weight of zero is NaN. So its extra channels are
+copies of the first ones, and the next convolution divides each weight among the copies of its channel. That sum is
+infinite or NaN just where the model's is.
 """
 
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,24 +18,39 @@ from numpy.typing import NDArray
 from onnx_gpu.device.device import AMPERE
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.sizes.polynomial import example_of, plain
+from onnx_gpu.providers.cuda.sizes.division import divide
+from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.values.element_types import DType
-from onnx_gpu.providers.cuda.values.memory import channels_last, dense_strides
-from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, all_of, choose, within
+from onnx_gpu.providers.cuda.values.memory import View, channels_last, dense_strides
+from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, choose, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, derived_weight, in_buffer, lazy_ancestry
-from onnx_gpu.providers.cuda.values.views import has_shape, narrow
+from onnx_gpu.providers.cuda.values.views import narrow
 
 _TENSOR_CORE_BYTES = 16
 
+# Beyond this, as for a one-channel mask, writing the padding would cost more than tensor cores save.
+_MOST_COPIES = 3
+
+
+class Fill(enum.Enum):
+    """What padding holds."""
+
+    ZEROS = enum.auto()
+    COPIES = enum.auto()  # channel c is the model's channel c % channels
+    SHARES = enum.auto()  # constant weights for an input with copies: those of a channel's copies add up to its own
+
 
 class ChannelPadded(Tensor):
-    """A channels-last activation whose last channels are zeros. No formula reads it but that of its `trimmed` form."""
+    """A channels-last activation with extra channels. No formula reads it but that of its `trimmed` form."""
+
+    def __init__(self, shape: Sequence[Size], dtype: DType, fill: Fill = Fill.COPIES) -> None:
+        super().__init__(shape, dtype)
+        self.fill = fill
 
 
-def tensor_core_width(channels: int, dtype: DType, builder: Builder) -> int:
-    uses_tensor_cores = dtype.itemsize == 2 or (builder.allow_tf32 and builder.architecture >= AMPERE)
-    multiple = _TENSOR_CORE_BYTES // dtype.itemsize if uses_tensor_cores else 1
-    return int(ceil_div(channels, multiple)) * multiple
+def output_width(channels: int, dtype: DType, builder: Builder) -> int:
+    width = _tensor_core_width(channels, dtype, builder)
+    return width if width <= _MOST_COPIES * channels else channels
 
 
 def trimmed(padded: ChannelPadded, channels: Size) -> Tensor:
@@ -43,35 +63,77 @@ def padded_form(x: Tensor) -> ChannelPadded | None:
     return source if isinstance(source, ChannelPadded) else None
 
 
-def padded_input(x: Tensor, width: int, builder: Builder) -> Tensor:
-    """`x` with `width` channels, if that takes no kernel besides the one that it needs anyway. Otherwise, `x`."""
-    if found := padded_form(x):
-        return found
-    if not _needs_a_map_kernel(x, builder):
-        return x
-    padded = ChannelPadded((x.shape[0], width, *x.shape[2:]), x.dtype)
-    padded.view = builder.store(_with_zeros(x, padded.shape), channels_last(x.rank))
-    x.define(padded.__getitem__)  # for its other readers
-    return padded
+def padded_input(x: Tensor, w: Tensor, axis: int, is_pointwise: bool, builder: Builder) -> tuple[Tensor, Fill | None]:
+    """`x`, padded if that takes no kernel of its own; and how to pad `axis` of the weights `w` to match, if at all."""
+    channels = int(w.shape[axis])
+    width = _tensor_core_width(channels, x.dtype, builder)
+    found = padded_form(x)
+    if width == channels or not (found or _needs_a_map_kernel(x, builder)):
+        return x, None
+    if found and found.fill is Fill.ZEROS:
+        return found, Fill.ZEROS
+    # Another reader may add `x` to a padded result, as a residual.
+    wants_copies = found or (x.readers > 1 and output_width(channels, x.dtype, builder) == width)
+    if wants_copies and _can_be_shared(w, axis, width, builder):
+        return found or _stored_with_padding(x, width, Fill.COPIES, builder), Fill.SHARES
+    if found and is_pointwise:
+        return found, None  # a product can step over the padding
+    return _stored_with_padding(x, width, Fill.ZEROS, builder), Fill.ZEROS
 
 
-def padded_parameter(parameter: Tensor, shape: Sequence[Size], order: Sequence[int], builder: Builder) -> Tensor:
-    """Weights or a bias, with zeros up to `shape`. A constant is padded as it is uploaded, with its axes in `order`."""
-    if has_shape(parameter, shape):
+def padded_parameter(
+    parameter: Tensor, axes: dict[int, tuple[int, Fill]], order: Sequence[int], builder: Builder
+) -> Tensor:
+    """Weights or a bias, with a width and a fill for some axes. A constant is padded as it is uploaded, in `order`."""
+    if not axes:
         return parameter
-    view = builder.view_of(parameter)
-    if view is None or view.buffer.kind != "weight":
-        return _with_zeros(parameter, shape)
-    own, goal = tuple(map(int, parameter.shape)), tuple(map(int, shape))
+    view = _constant_view(parameter, builder)
+    if view is None:
+        for axis, (width, fill) in axes.items():
+            parameter = _padded_formula(parameter, axis, width, fill)
+        return parameter
+    own = tuple(map(int, parameter.shape))
+    goal = tuple(axes[axis][0] if axis in axes else size for axis, size in enumerate(own))
 
     def make_array() -> NDArray[Any]:
-        array = np.zeros(goal, parameter.dtype)
-        array[tuple(map(slice, own))] = view.host_array(own)
+        array = view.host_array(own)
+        for axis, (width, fill) in axes.items():
+            array = _padded_array(array, axis, width, fill)
         return array.transpose(order)
 
     layout = tuple(int(builder.guards.wrap(size)) for size in (view.offset, *view.strides))
-    key = None if view.buffer.key is None else (view.buffer.key, "padded", layout, own, goal, tuple(order))
+    key = None if view.buffer.key is None else (view.buffer.key, "padded", layout, own, *axes.items(), tuple(order))
     return in_buffer(builder.store(derived_weight(goal, parameter.dtype, make_array, key)).buffer, goal, order)
+
+
+def _stored_with_padding(x: Tensor, width: int, fill: Fill, builder: Builder) -> ChannelPadded:
+    padded = ChannelPadded((x.shape[0], width, *x.shape[2:]), x.dtype, fill)
+    padded.view = builder.store(_padded_formula(x, 1, width, fill), channels_last(x.rank))
+    if not padded_form(x):
+        x.define(padded.__getitem__)  # for its other readers
+    return padded
+
+
+def _tensor_core_width(channels: int, dtype: DType, builder: Builder) -> int:
+    uses_tensor_cores = dtype.itemsize == 2 or (builder.allow_tf32 and builder.architecture >= AMPERE)
+    multiple = _TENSOR_CORE_BYTES // dtype.itemsize if uses_tensor_cores else 1
+    return int(ceil_div(channels, multiple)) * multiple
+
+
+def _constant_view(parameter: Tensor, builder: Builder) -> View | None:
+    view = builder.view_of(parameter)
+    return view if view is not None and view.buffer.kind == "weight" else None
+
+
+def _can_be_shared(w: Tensor, axis: int, width: int, builder: Builder) -> bool:
+    """Whether the weights are constant, and none is so tiny that one of its shares would be zero."""
+    if (view := _constant_view(w, builder)) is None:
+        return False
+    weights = np.moveaxis(view.host_array(tuple(map(int, w.shape))), axis, 0)
+    extra = width - len(weights)
+    copied = weights[:extra]
+    is_zero = [_padded_array(copied, 0, len(copied) + extra, fill) == 0 for fill in (Fill.SHARES, Fill.COPIES)]
+    return np.array_equal(*is_zero)
 
 
 def _needs_a_map_kernel(x: Tensor, builder: Builder) -> bool:
@@ -86,10 +148,27 @@ def _needs_a_map_kernel(x: Tensor, builder: Builder) -> bool:
     return view.buffer.kind == "external" or not is_dense
 
 
-def _with_zeros(x: Tensor, shape: Sequence[Size]) -> Tensor:
-    grown = [axis for axis, size in enumerate(shape) if example_of(size) != example_of(x.shape[axis])]
+def _padded_formula(x: Tensor, axis: int, width: int, fill: Fill) -> Tensor:
+    assert fill is not Fill.SHARES
+    channels = plain(x.shape[axis])
 
     def element(index: Coordinates) -> Scalar:
-        return choose(all_of([within(index[axis], plain(x.shape[axis])) for axis in grown]), x[index], 0)
+        if fill is Fill.ZEROS:
+            return choose(within(index[axis], channels), x[index], 0)
+        return x[(*index[:axis], divide(index[axis], channels)[1], *index[axis + 1 :])]
 
-    return define(shape, x.dtype, element)
+    return define((*x.shape[:axis], width, *x.shape[axis + 1 :]), x.dtype, element)
+
+
+def _padded_array(array: NDArray[Any], axis: int, width: int, fill: Fill) -> NDArray[Any]:
+    channels = array.shape[axis]
+    padded: NDArray[Any] = np.moveaxis(array, axis, 0)[np.arange(width) % channels]
+    if fill is Fill.ZEROS:
+        padded[channels:] = 0
+    elif fill is Fill.SHARES:
+        for copy in range(channels, width):
+            # Each takes half of what the one before it has. Subtracting keeps the sum exact where halving rounds.
+            whole = padded[copy - channels]
+            padded[copy] = whole / 2
+            np.subtract(whole, padded[copy], out=whole, where=np.isfinite(whole))
+    return np.moveaxis(padded, 0, axis)

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_gpu.graph.structure import is_operator
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.channel_padding import ChannelPadded, padded_form, trimmed
+from onnx_gpu.providers.cuda.fusion.channel_padding import ChannelPadded, Fill, padded_form, trimmed
 from onnx_gpu.providers.cuda.fusion.stencils import finish_stencils
 from onnx_gpu.providers.cuda.libraries.problems import Activation
 from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, GemmCall, LibraryUse, PointwiseCall
@@ -77,8 +77,8 @@ def _with_operation(
     tensor, addend = arguments[position], arguments[1 - position]
     if made is not tensor:
         addend = padded_form(addend) if addend.shape == tensor.shape else None
-    if addend is None:
-        return "the convolution's channels are padded, and those of the addend are not"
+        if addend is None or addend.fill is not Fill.COPIES:
+            return "the convolution's channels are padded, and those of the addend are not padded alike"
     return _with_addend(call, made, addend, builder)
 
 

@@ -16,10 +16,11 @@ from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_windo
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.channel_padding import (
     ChannelPadded,
+    Fill,
+    output_width,
     padded_form,
     padded_input,
     padded_parameter,
-    tensor_core_width,
     trimmed,
 )
 from onnx_gpu.providers.cuda.ops.depthwise import convolve_depthwise
@@ -30,15 +31,13 @@ from onnx_gpu.providers.cuda.sizes.division import divide, ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64
 from onnx_gpu.providers.cuda.values.memory import channels_last
+from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, all_of, choose, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import elementwise, reshape, transpose
 
 _MAX_LIBRARY_RANK = 5
 _MOST_COLOURS = 4
-
-# Beyond this, as for a one-channel mask, writing the padding would cost more than tensor cores save.
-_MOST_PADDED_OUTPUTS_FOR_EACH = 3
 
 
 @operators.register("Conv")
@@ -112,7 +111,7 @@ def convolve(
     elif groups > 1 and not transposed and w.shape[1] == 1:
         return convolve_depthwise(x, w, bias, window, groups, builder)
     elif use == LibraryUse.NONE or not suits_library or pads_after is None:
-        convolve_by_product(result, x, w, window, groups, transposed, builder)
+        (_spread_products if transposed else convolve_by_product)(result, x, w, window, groups, builder)
     elif is_tiled and transposed and bias is not None:
         _spread_tiles(result, x, w, window, builder, node)
     elif is_tiled and not transposed and _is_an_image(x, w):
@@ -138,24 +137,24 @@ def _library_convolution(
     node: ir.Node,
 ) -> Tensor:
     order, channels = channels_last(x.rank), result.shape[1]
-    inputs, outputs = w.shape[:2] if transposed else w.shape[1::-1]
-    if groups == 1 and isinstance(inputs, int) and isinstance(outputs, int):
-        input_width, output_width = (tensor_core_width(count, x.dtype, builder) for count in (inputs, outputs))
-        if input_width > inputs and (padded := padded_input(x, input_width, builder)) is not x:
-            x, inputs = padded, input_width
-        if outputs < output_width <= _MOST_PADDED_OUTPUTS_FOR_EACH * outputs:
-            result, outputs = ChannelPadded((x.shape[0], output_width, *window.output), x.dtype), output_width
-            bias = bias and padded_parameter(bias, [outputs], [0], builder)
-        w = padded_parameter(
-            w, [*((inputs, outputs) if transposed else (outputs, inputs)), *w.shape[2:]], order, builder
-        )
+    is_pointwise = groups == 1 and not transposed and _tiles_its_input(window) and math.prod(window.kernel) == 1
+    input_axis, output_axis = (0, 1) if transposed else (1, 0)
+    if groups == 1 and isinstance(w.shape[input_axis], int) and isinstance(outputs := w.shape[output_axis], int):
+        padding: dict[int, tuple[int, Fill]] = {}
+        x, fill = padded_input(x, w, input_axis, is_pointwise, builder)
+        if fill:
+            padding[input_axis] = int(x.shape[1]), fill
+        if (width := output_width(outputs, x.dtype, builder)) > outputs:
+            result = ChannelPadded((x.shape[0], width, *window.output), x.dtype)
+            padding[output_axis] = width, Fill.COPIES
+            bias = bias and padded_parameter(bias, {0: padding[output_axis]}, [0], builder)
+        w = padded_parameter(w, padding, order, builder)
 
     lacking = (1,) * (x.rank == 3)  # cuDNN wants at least two spatial axes
 
     def with_height(shape: Sequence[Size]) -> tuple[Index, ...]:
         return tuple(map(plain, (*shape[:2], *lacking, *shape[2:])))
 
-    is_pointwise = groups == 1 and not transposed and _tiles_its_input(window) and math.prod(window.kernel) == 1
     result.call = (PointwiseCall if is_pointwise else ConvCall)(
         (node,),
         builder.library_buffer(x, order),
@@ -244,7 +243,6 @@ def convolve_by_product(
     w: Tensor,
     window: Window,
     groups: int,
-    transposed: bool,
     builder: Builder,
     multiply: Callable[[Tensor, Tensor, Builder], Tensor] = own_product,
     padding: Scalar | int = 0,
@@ -256,19 +254,15 @@ def convolve_by_product(
 
     def patch(index: Coordinates) -> Scalar:
         group, (image, *place), (*tap, channel) = index[0], unravel(index[1], places), unravel(index[2], taps)
-        sources, conditions = [], []
-        for axis, (at, offset, size) in enumerate(zip(place, tap, x.shape[2:], strict=True)):
-            shift = offset * window.dilations[axis] - plain(window.pads_before[axis])
-            source, missed = (
-                divide(at - shift, window.strides[axis]) if transposed else (at * window.strides[axis] + shift, 0)
-            )
-            sources.append(source)
-            conditions += [within(source, size), within(missed, 1)]
-        return choose(all_of(conditions), x[(image, group * inputs + channel, *sources)], padding)
+        steps = zip(place, window.strides, _shifts(window, tap), strict=True)
+        sources = [at * stride + shift for at, stride, shift in steps]
+        return choose(
+            all_of(list(map(within, sources, x.shape[2:]))), x[(image, group * inputs + channel, *sources)], padding
+        )
 
     def weight(index: Coordinates) -> Scalar:
         group, (*tap, channel), output = index[0], unravel(index[1], taps), index[2]
-        return w[(group * inputs + channel, output, *tap) if transposed else (group * outputs + output, channel, *tap)]
+        return w[(group * outputs + output, channel, *tap)]
 
     patches = define((groups, math.prod(places), math.prod(taps)), x.dtype, patch)
     product = multiply(patches, define((groups, math.prod(taps), outputs), w.dtype, weight), builder)
@@ -278,3 +272,45 @@ def convolve_by_product(
         return product[group, ravel((index[0], *index[2:]), places), output]
 
     result.define(element)
+
+
+def _spread_products(result: Tensor, x: Tensor, w: Tensor, window: Window, groups: int, builder: Builder) -> None:
+    """A transposed convolution: each input pixel times every tap, and then the sum of what lands on each output.
+
+    Gathering patches instead would multiply the weights by zeros between the pixels, which is NaN for an infinite one.
+    """
+    builder.materialize(x)
+    builder.materialize(w)
+    inputs, outputs = x.shape[1] // groups, w.shape[1]  # channels of one group
+    places, columns = (x.shape[0], *x.shape[2:]), (*window.kernel, outputs)
+
+    def pixel(index: Coordinates) -> Scalar:
+        image, *place = unravel(index[1], places)
+        return x[(image, index[0] * inputs + index[2], *place)]
+
+    def weight(index: Coordinates) -> Scalar:
+        *tap, output = unravel(index[2], columns)
+        return w[(index[0] * inputs + index[1], output, *tap)]
+
+    pixels = define((groups, math.prod(places), inputs), x.dtype, pixel)
+    products = own_product(pixels, define((groups, inputs, math.prod(columns)), w.dtype, weight), builder)
+
+    def element(index: Coordinates) -> Scalar:
+        group, output = unravel(index[1], (groups, outputs))
+
+        def term(tap: Coordinates) -> Scalar:
+            steps = zip(index[2:], window.strides, _shifts(window, tap), strict=True)
+            sources, missed = zip(*(divide(at - shift, stride) for at, stride, shift in steps), strict=True)
+            lands = all_of([*map(within, sources, x.shape[2:]), *(within(each, 1) for each in missed)])
+            row, column = ravel((index[0], *sources), places), ravel((*tap, output), columns)
+            return choose(lands, products[group, row, column], 0)
+
+        return reduce_window(window.kernel, "add", term)
+
+    result.define(element)
+
+
+def _shifts(window: Window, tap: Sequence[Index]) -> list[Index]:
+    """How far a tap lies from the place of its window, along each axis."""
+    axes = zip(tap, window.dilations, window.pads_before, strict=True)
+    return [offset * dilation - plain(before) for offset, dilation, before in axes]

@@ -122,7 +122,7 @@ def conv_integer(
 
     # Channels come last along k, so in this order a word is one load.
     image, filters = (builder.dense(each, channels_last(x.rank)) for each in (x, w))
-    convolve_by_product(result, image, filters, window, group, False, builder, multiply, padding)
+    convolve_by_product(result, image, filters, window, group, builder, multiply, padding)
     return result
 
 

@@ -187,7 +187,10 @@ class ConvCall:
 
 
 class PointwiseCall(ConvCall):
-    """A convolution of one tap and one group, with no stride or padding. With channels last, that is a product."""
+    """A convolution of one tap and one group, with no stride or padding. With channels last, that is a product.
+
+    `x` may have more channels than the weights, and those are not read.
+    """
 
     name: ClassVar[str] = GemmCall.name
     library: ClassVar[str] = GemmCall.library
@@ -204,7 +207,7 @@ class PointwiseCall(ConvCall):
             m=multiply_all((self.y_shape[0], *self.y_shape[2:])),
             n=outputs,
             k=inputs,
-            a=Matrices(self.x, 0, inputs, False, 0),
+            a=Matrices(self.x, 0, self.x_shape[1], False, 0),
             b=Matrices(self.w, 0, inputs, True, 0),
             allow_tf32=self.allow_tf32,
             beta=1.0 if self.residual else 0.0,
