@@ -14,6 +14,7 @@ from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.executor import Executor, ShortRun
 from onnx_gpu.fallback import ProviderRequest, choose_providers, report_cpu_fallback, requested_options
 from onnx_gpu.feeds import FeedChecker
+from onnx_gpu.graph.node_names import check_names, split_names
 from onnx_gpu.graph.passes import optimize
 from onnx_gpu.graph.resolve import resolve
 from onnx_gpu.graph.structure import make_constant
@@ -159,6 +160,9 @@ def compile_graph(
             make_constant(value, model.defaults[value.name])
     # Only the first provider counts: a function's body on it is better than the whole operator on a fallback.
     resolve(model, is_claimed=providers[0].implements)
+    for provider in providers:  # before the passes, which remove nodes that the user can see in the file
+        if provider.name == CUDA:
+            check_names(model.graph, split_names(provider.options.get("fp32_nodes", "")), "the CUDA option fp32_nodes")
     if optimizes:
         optimize(model.graph, _host_among(providers))
     return Executor(model.graph, [argument.name for argument in model.outputs], providers)

@@ -8,6 +8,7 @@ from benchmarks.counts.models import open_model
 from onnx_gpu.device import nvrtc
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, compile_kernel, compile_options
 from onnx_gpu.providers.cuda.planning.binding import Binding
+from onnx_gpu.providers.cuda.precision.part import MixedPrecisionPart
 from onnx_gpu.providers.cuda.running.part import CudaPart
 from tests.models.catalog import read_feeds
 
@@ -47,7 +48,7 @@ def hot_kernels(model: str, precision: str, input_set: int) -> list[Report]:
     session = open_model(model, precision=precision)
     session.run(None, read_feeds(model)[input_set])
     (stage,) = session._executor.stages
-    assert isinstance(stage.compiled, CudaPart)
+    assert isinstance(stage.compiled, CudaPart | MixedPrecisionPart)
     (binding,) = stage.compiled._statistics.latest_activity.values()
     assert isinstance(binding, Binding)
     moved: Counter[KernelSource] = Counter()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.graph.node_names import join_names, split_names
 
 # onnxruntime's options for choices that do not arise here. They are accepted, and have no effect.
 _IGNORED = (
@@ -34,6 +35,7 @@ _IGNORED = (
 _UNLIMITED = 2**64 - 1  # onnxruntime's default
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
 _PRECISIONS = ("fp32", "fp16", "bf16")
+_SHOWN_IF_SET = ("fp32_nodes", "user_compute_stream")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class CudaOptions:
     enable_cuda_graph: bool = True
     gpu_mem_limit: int = _UNLIMITED
     precision: str = "fp32"
+    fp32_nodes: tuple[str, ...] = ()
     user_compute_stream: int = 0  # a `cudaStream_t`, or 0 for none
 
     @classmethod
@@ -56,11 +59,19 @@ class CudaOptions:
         return cls(**{name: _parse(name, given[name], type(defaults[name])) for name in defaults if name in given})
 
     def as_strings(self) -> dict[str, str]:
-        given = {name: value for name, value in vars(self).items() if value or name != "user_compute_stream"}
-        return {name: value if isinstance(value, str) else str(int(value)) for name, value in given.items()}
+        given = {name: value for name, value in vars(self).items() if value or name not in _SHOWN_IF_SET}
+        return {name: _format(value) for name, value in given.items()}
+
+
+def _format(value: Any) -> str:
+    return value if isinstance(value, str) else join_names(value) if isinstance(value, tuple) else str(int(value))
 
 
 def _parse(name: str, value: Any, kind: type) -> Any:
+    if kind is tuple and isinstance(value, str):
+        return split_names(value)
+    if kind is tuple and isinstance(value, list | tuple | set) and all(isinstance(each, str) for each in value):
+        return split_names(join_names(value))
     text = str(value).strip().lower()
     if kind is bool and text in _FLAGS:
         return _FLAGS[text]
@@ -70,5 +81,10 @@ def _parse(name: str, value: Any, kind: type) -> Any:
         return int(text, 16)
     if kind is str and text in _PRECISIONS:
         return text
-    wanted = {bool: "0 or 1", int: "a whole number, not negative", str: f"one of {', '.join(_PRECISIONS)}"}[kind]
+    wanted = {
+        bool: "0 or 1",
+        int: "a whole number, not negative",
+        str: f"one of {', '.join(_PRECISIONS)}",
+        tuple: "names of nodes, in a list or between commas",
+    }[kind]
     raise InvalidArgument(f"the CUDA option {name} must be {wanted}, not {value!r}")

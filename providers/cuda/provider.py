@@ -19,6 +19,8 @@ from onnx_gpu.providers.cuda.precision.part import MixedPrecisionPart
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.running.part import CudaPart
 from onnx_gpu.providers.cuda.running.resources import Resources
+from onnx_gpu.providers.cuda.running.statistics import Statistics
+from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, is_complex, is_supported
 
 NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
@@ -71,7 +73,7 @@ class CudaProvider:
         check_custom_sources(part.nodes, self._resources.device)
         if self._narrow_type is not None:
             return MixedPrecisionPart(part, self._resources, self._narrow_type)
-        return CudaPart(part, self._resources)
+        return CudaPart(part, self._resources, WeightStore(self._resources), Statistics())
 
 
 def why_not_on_device(op_type: str, value_type: ValueType) -> str | None:

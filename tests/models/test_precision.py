@@ -2,6 +2,7 @@
 
 import pytest
 
+from onnx_gpu.errors import FallbackWarning
 from tests.models.catalog import model_path, read_feeds
 from tests.models.test_agreement import assert_aligned
 from tests.support import CUDA, open_session, run_onnxruntime
@@ -18,6 +19,14 @@ def test_each_sample_of_the_first_output_keeps_its_direction(name, precision):
     session, feed = open_session(model_path(name), CUDA, precision=precision), read_feeds(name)[0]
     got, want = session.run(None, feed)[0], run_onnxruntime(model_path(name), feed)[0]
     assert_aligned(got.reshape(len(got), -1), want.reshape(len(want), -1), MIN_COSINES[precision])
+
+
+def test_an_encoder_whose_activations_overflow_float16():
+    session = open_session(model_path("flan_t5_enc"), CUDA, precision="fp16")
+    with pytest.warns(FallbackWarning, match="float16 overflowed"):
+        results = [(session.run(None, feed)[0], feed) for feed in read_feeds("flan_t5_enc")]
+    for got, feed in results:
+        assert_aligned(got, run_onnxruntime(model_path("flan_t5_enc"), feed)[0], MIN_COSINES["fp16"])
 
 
 @pytest.mark.parametrize("name", ["minilm", "bert_dynamo", "resnet50_dynamo", "ocr6_det"])

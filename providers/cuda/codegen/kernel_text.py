@@ -12,14 +12,24 @@ import onnx_ir as ir
 
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, with_all_registers
 from onnx_gpu.providers.cuda.sizes.dim import Guards
+from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
-from onnx_gpu.providers.cuda.values.element_types import c_type, headers_for_types
+from onnx_gpu.providers.cuda.values.element_types import FLOAT16, c_type, headers_for_types
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
 from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
 
-# A size, the address of an external buffer, the number of a node that may report an error, or a value drawn per run.
-Parameter: TypeAlias = Polynomial | Buffer | ir.Node | PerRun
+
+@dataclass(frozen=True, eq=False)
+class OverflowSite:
+    """A kernel's flag in the error record. `OverflowWatch` in overflow.cuh explains `locates`."""
+
+    nodes: tuple[ir.Node, ...]
+    locates: bool
+
+
+# A size, the address of an external buffer, the number of what may report an error, or a value drawn per run.
+Parameter: TypeAlias = Polynomial | Buffer | ir.Node | OverflowSite | PerRun
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +53,13 @@ class Kernel:
 class KernelText:
     """Everything is named by order of first use, so that like layers get the same text, and share one kernel."""
 
-    def __init__(self, guards: Guards, error_record: Buffer) -> None:
+    def __init__(self, guards: Guards, error_record: Buffer, overflow_site: OverflowSite | None = None) -> None:
         self.guards = guards
         self.error_record = error_record
+        self.overflow_site = overflow_site
+        self.extra_threads: Index = 0  # for work that rides along with the kernel's own
         self.headers = ["generated.cuh"]
+        self._watch: list[str] = []
         self._lines: list[str] = []
         self._depth = 1
         self._name_count = 0
@@ -83,6 +96,18 @@ class KernelText:
         """Its value, as an `int64_t`."""
         return f"parameter{self._parameters.setdefault(parameter, len(self._parameters))}"
 
+    def watch(self) -> str:
+        """The name of the kernel's `OverflowWatch`."""
+        if not self._watch:
+            assert self.overflow_site is not None
+            self.headers.append("overflow.cuh")
+            record, site = self.pointer(self.error_record, read=True, written=True), self.parameter(self.overflow_site)
+            self._watch.append(f"OverflowWatch<{str(self.overflow_site.locates).lower()}> watch{{{record}, {site}}};")
+        return "watch"
+
+    def reads_float16(self) -> bool:
+        return any(buffer.dtype == FLOAT16 for buffer in self._reads)
+
     def has_failed(self) -> str:
         return f"has_failed({self.pointer(self.error_record, read=True, written=False)})"
 
@@ -108,7 +133,7 @@ class KernelText:
                 f"using index_t = {'int' if is_small else 'long long'};",
                 headers_text((*type_headers, *self.headers)),
                 f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(arguments)}) {{',
-                *("  " + line for line in prologue),
+                *("  " + line for line in (*prologue, *self._watch)),
                 *self._lines,
                 "}\n",
             ]
@@ -118,7 +143,7 @@ class KernelText:
         return Kernel(
             KernelSource(name, text, shared_bytes),
             threads,
-            blocks,
+            blocks + floor_divide(self.extra_threads + threads - 1, threads),
             tuple(buffer for buffer in self._pointers if buffer.kind != "external"),
             tuple(self._parameters),
             tuple(self._reads),

@@ -13,7 +13,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import Store
 from onnx_gpu.providers.cuda.sizes.division import Division, Quotient
 from onnx_gpu.providers.cuda.sizes.polynomial import Atom, Index, Variable, exact_quotient, from_terms, terms_of
 from onnx_gpu.providers.cuda.values import scalars
-from onnx_gpu.providers.cuda.values.element_types import DType, c_type, is_narrow
+from onnx_gpu.providers.cuda.values.element_types import FLOAT16, DType, c_type, is_narrow
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
@@ -124,12 +124,21 @@ class Printer:
         if not is_narrow(dtype):
             return self._value(node)
         if isinstance(node, Load) and node.buffer.dtype == dtype:
-            return f"({self._element(node)})"
+            return self._watched("moved", node.buffer, f"({self._element(node)})")
         if isinstance(node, scalars.Reinterpret) and node.target == dtype:
             return self._reinterpreted(node)
         if isinstance(node, scalars.Convert) and node.target == dtype:
             (node,) = node.operands
-        return f"convert<{c_type(dtype)}>({self._value(node)})"
+        return self._converted(node, dtype)
+
+    def _converted(self, node: Scalar, dtype: DType) -> str:
+        is_watched = dtype == FLOAT16 and self.text.overflow_site
+        function = f"{self.text.watch()}.narrowed" if is_watched else f"convert<{c_type(dtype)}>"
+        return f"{function}({self._value(node)})"
+
+    def _watched(self, method: str, buffer: Buffer, code: str) -> str:
+        is_watched = buffer.dtype == FLOAT16 and buffer.kind != "weight" and self.text.overflow_site
+        return f"{self.text.watch()}.{method}({code})" if is_watched else code
 
     def _reinterpreted(self, node: scalars.Reinterpret) -> str:
         return f"same_bits<{c_type(node.target)}>({self._as_stored(node.operands[0], node.source)})"
@@ -180,7 +189,9 @@ class Printer:
         if isinstance(node, Named):
             return node.name
         if isinstance(node, scalars.Supplied):
-            return SUPPLIED_NAME
+            # Attention's product of operands that it has loaded by itself. Softmax would make nothing of -inf.
+            is_watched = self.text.overflow_site and self.text.reads_float16()
+            return f"{self.text.watch()}.loaded({SUPPLIED_NAME})" if is_watched else SUPPLIED_NAME
         if node not in self._names:
             self._declare(node, c_type(node.dtype), self._code(node))
         return self._names[node]
@@ -192,11 +203,16 @@ class Printer:
                     self.text.headers.append(node.primitive.header)
                 return node.primitive.code.format(*map(self._value, node.operands))
             case Load():
-                return f"widen({self._element(node)})" if is_narrow(node.buffer.dtype) else self._element(node)
+                element = self._element(node)
+                return (
+                    self._watched("loaded", node.buffer, f"widen({element})")
+                    if is_narrow(node.buffer.dtype)
+                    else element
+                )
             case scalars.Select():
                 return "{} ? {} : {}".format(*map(self._value, node.operands))
             case scalars.Convert():
-                converted = f"convert<{c_type(node.target)}>({self._value(node.operands[0])})"
+                converted = self._converted(node.operands[0], node.target)
                 return f"widen({converted})" if is_narrow(node.target) else converted
             case scalars.Reinterpret():
                 return f"widen({self._reinterpreted(node)})"

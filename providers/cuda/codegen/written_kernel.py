@@ -1,23 +1,28 @@
 """The entry point of a kernel written by hand: it builds the arguments and calls the header's function."""
 
+from collections.abc import Sequence
+
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
 from onnx_gpu.providers.cuda.codegen.printer import SUPPLIED_NAME, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, ElementFunction, Pointer, WrittenKernel
-from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all, plain
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import c_type
 from onnx_gpu.providers.cuda.values.scalars import Scalar
 
 
 def write_entry_point(kernel: WrittenKernel, text: KernelText) -> Kernel:
     text.headers.append(kernel.header)
-    printer = Printer(text)
-    arguments = [_argument(argument, printer) for argument in kernel.arguments]
-    text.line(f"{kernel.function}({', '.join(arguments)});")
+    write_call(kernel.function, kernel.arguments, text)
     name = kernel.function.partition("<")[0] + "_kernel"
     return text.finish(name, kernel.threads, plain(kernel.blocks), kernel.nodes, kernel.shared_bytes)
 
 
-def _argument(argument: Argument, printer: Printer) -> str:
+def write_call(function: str, arguments: Sequence[Argument | Index], text: KernelText) -> None:
+    printer = Printer(text)
+    text.line(f"{function}({', '.join([_argument(argument, printer) for argument in arguments])});")
+
+
+def _argument(argument: Argument | Index, printer: Printer) -> str:
     if isinstance(argument, ElementFunction):
         return _element_function(argument, printer)
     if isinstance(argument, Pointer):

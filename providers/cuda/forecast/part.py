@@ -15,6 +15,7 @@ from onnx_gpu.providers.cuda.forecast.on_cpu import Values, compile_nodes, drive
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.planning.description import describe_plan, refusals_and_crossings
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
+from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece, Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
@@ -25,10 +26,10 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Operand, example_of, plain
 class ForecastPart:
     """A segment is planned when it is first reached, so a loop's body has the shapes of its first iteration."""
 
-    def __init__(self, part: Part, architecture: int, allow_tf32: bool) -> None:
+    def __init__(self, part: Part, architecture: int, allow_tf32: bool, monitor: OverflowMonitor | None = None) -> None:
         self._part, self._architecture, self._allow_tf32 = part, architecture, allow_tf32
         bound = BoundNodes(part.nodes)
-        self._cutter = Cutter(bound, part.inputs)
+        self._cutter = Cutter(bound, part.inputs, monitor)
         self._pieces: dict[ir.Graph | None, list[Piece]] = {}
         self._cut(None, part.outputs)
         # The second half of an operator that `split_at_count` cut in two, by the count that it reads.

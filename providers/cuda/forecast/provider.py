@@ -8,7 +8,7 @@ from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.provider import CompiledPart, Part
 from onnx_gpu.providers.cuda.forecast.part import ForecastPart
 from onnx_gpu.providers.cuda.options import CudaOptions
-from onnx_gpu.providers.cuda.precision.rewrite import in_mixed_precision
+from onnx_gpu.providers.cuda.precision.rewrite import Conversion
 from onnx_gpu.providers.cuda.provider import NARROW_TYPES, CudaProvider
 
 
@@ -20,6 +20,8 @@ class ForecastProvider(CudaProvider):
             raise InvalidArgument(f"precision bf16 needs compute capability 8.0, not {architecture / 10}; use fp16")
 
     def compile(self, part: Part) -> CompiledPart:
+        monitor = None
         if (narrow_type := NARROW_TYPES.get(self._parsed.precision)) is not None:
-            part = in_mixed_precision(part, narrow_type)
-        return ForecastPart(part, self._architecture, self._parsed.use_tf32)
+            conversion = Conversion(part, narrow_type, self._parsed.fp32_nodes)
+            part, monitor = conversion.part, conversion.new_monitor()
+        return ForecastPart(part, self._architecture, self._parsed.use_tf32, monitor)

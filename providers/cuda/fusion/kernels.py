@@ -78,3 +78,8 @@ class WrittenKernel:
     threads: int
     nodes: tuple[ir.Node, ...] = ()
     shared_bytes: int = 0  # of dynamic shared memory
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        views = (each.tensor.view for each in self.arguments if isinstance(each, Pointer) and each.written)
+        return tuple(view.buffer for view in views if view and view.buffer.size != 0)

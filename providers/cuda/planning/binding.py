@@ -1,15 +1,16 @@
 """A plan bound to one run's sizes: its layout, its parameters and the shapes of its outputs."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu.device.device import Device
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.operators.failures import index_out_of_range, node_failure
+from onnx_gpu.providers.cuda.codegen.kernel_text import Parameter
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
 from onnx_gpu.providers.cuda.planning.description import describe_plan
 from onnx_gpu.providers.cuda.planning.layouts import Layouts
@@ -30,11 +31,9 @@ class Binder:
         self.calls = CallGroups(plan.library_calls, signature.sizes, device)
         self.layouts = Layouts(plan, self.calls, device, most_spare_bytes)
         # What is the same in every run is filled in for each binding. Addresses and draws are left for each run.
-        numbers = {node: number for number, node in enumerate(plan.checked_nodes, 1)}
-        parameters = [
-            each if isinstance(each, Polynomial) else numbers[each] if isinstance(each, ir.Node) else 0
-            for each in plan.parameters
-        ]
+        numbers: dict[Parameter, int] = {node: number for number, node in enumerate(plan.checked_nodes, 1)}
+        numbers |= {site: number for number, site in enumerate(plan.overflow_sites, 1)}
+        parameters = [each if isinstance(each, Polynomial) else numbers.get(each, 0) for each in plan.parameters]
         addressed = {slot: each for slot, each in enumerate(plan.parameters) if isinstance(each, Buffer)}
         self.address_slots, self.addresses_in = np.array(list(addressed), np.intp), picker(list(addressed.values()))
         self.evaluate = compile_sizes(
@@ -84,9 +83,13 @@ class Binding:
         return np.array(list(map(self.evaluate, output.values.flat)), output.dtype).reshape(output.values.shape)
 
     def fault_of(self, error_record: Sequence[int]) -> OnnxGpuError | None:
-        number, index, size = error_record
+        number, index, size, *flags = error_record
         if number == 0:
             return None
+        if number < 0:
+            monitor = self.plan.segment.overflow_monitor
+            assert monitor is not None
+            return monitor.report([site.nodes for site in itertools.compress(self.plan.overflow_sites, flags)])
         node = self.plan.checked_nodes[number - 1]
         shapes = [None if shape is None else list(map(self.evaluate, shape)) for shape in self.plan.input_shapes[node]]
         return node_failure(node, shapes, index_out_of_range(index, max(size, ~size), from_end=size >= 0))

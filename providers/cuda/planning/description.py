@@ -30,8 +30,8 @@ def describe_plan(plan: Plan, evaluate: Callable[[Operand], int], slab: SlabLayo
             "name": step.name,
             "step": position,
             **_named(step.nodes),
-            "reads": list(map(region, step.reads)),
-            "writes": list(map(region, step.writes)),
+            "reads": [region(buffer) for buffer in step.reads if buffer is not plan.error_record],
+            "writes": [region(buffer) for buffer in step.writes if buffer is not plan.error_record],
         }
         for position, step in enumerate(plan.steps)
     ]

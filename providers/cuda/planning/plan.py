@@ -2,21 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, Parameter
+from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, OverflowSite, Parameter
 from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
+from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, write_probe_kernel, write_probes, write_saturation
 from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
 from onnx_gpu.providers.cuda.codegen.written_kernel import write_entry_point
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Pointer, Store, WrittenKernel
+from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, WrittenKernel
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
 from onnx_gpu.providers.cuda.planning.lowering import Lowering, Output
 from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, planner_for
+from onnx_gpu.providers.cuda.planning.overflow import Source, place_probes, saturations
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
 from onnx_gpu.providers.cuda.sizes.division import forget_divisions
@@ -28,8 +30,7 @@ from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
 
 Step: TypeAlias = Kernel | LibraryCall
 
-ERROR_RECORD_FIELDS = 3  # see `checked_index` in generated.cuh
-ERROR_RECORD_BYTES = ERROR_RECORD_FIELDS * INT64.itemsize
+INDEX_ERROR_FIELDS = 3  # see `checked_index` in generated.cuh; the flags of overflow.cuh follow
 
 
 class Plan:
@@ -43,9 +44,9 @@ class Plan:
         overwritten = {segment.outputs[output]: input_buffers[given] for given, output in signature.overwritten}
         lowering = Lowering(segment, inputs, overwritten, builder)
         self.outputs = lowering.run()
-        self.error_record = Buffer("external", INT64, ERROR_RECORD_FIELDS)
+        self.error_record = Buffer("external", INT64, INDEX_ERROR_FIELDS)
         self._huge_sizes = [size for size in builder.fused_sizes if self.guards.wrap(size) > INT32_ELEMENTS]
-        self.steps = self._write_live_steps(builder)
+        self.steps = list(self._with_overflow_checks(self._write_live_steps(builder)))
         self.can_fail = any(self.error_record in step.writes for step in self.steps)
         # The outputs that lie on an input, and that a failed run leaves as that input was.
         self.spared_outputs = {
@@ -77,6 +78,8 @@ class Plan:
                 self.first_parameter[kernel.parameters] = len(self.parameters)
                 self.parameters += kernel.parameters
         self.checked_nodes = list(dict.fromkeys(each for each in self.parameters if isinstance(each, ir.Node)))
+        self.overflow_sites = [each for each in self.parameters if isinstance(each, OverflowSite)]
+        self.error_record.size = self.error_fields = INDEX_ERROR_FIELDS + len(self.overflow_sites)
         self.input_shapes = {node: lowering.input_shapes[node] for node in self.checked_nodes}
         self.draw_slots: dict[PerRun, list[int]] = {}
         for slot, parameter in enumerate(self.parameters):
@@ -98,26 +101,42 @@ class Plan:
     def serves(self, signature: Signature) -> bool:
         return signature.structure == self.structure and self.guards_hold(signature.sizes)
 
-    def _write_live_steps(self, builder: Builder) -> list[Step]:
+    def _write_live_steps(self, builder: Builder) -> list[tuple[Source, Step]]:
         """From the outputs backwards, so that a store which nothing loads is never written."""
         needed = {output.buffer for output in self.outputs}
-        live: list[Step] = []
-        for step in reversed(builder.steps):
-            text = self._new_text()
-            if isinstance(step, FusedKernel):
-                stores = tuple(store for store in step.stores if store.buffer in needed)
-                if stores:
-                    has_rows = row_reductions([store.value for store in stores])
-                    write = write_row_kernel if has_rows else write_map_kernel
-                    live.append(write(dataclasses.replace(step, stores=stores), text))
-            elif isinstance(step, WrittenKernel):
-                views = (each.tensor.view for each in step.arguments if isinstance(each, Pointer) and each.written)
-                if any(view and view.buffer in needed and view.buffer.size != 0 for view in views):
-                    live.append(write_entry_point(step, text))
-            elif step.out in needed:
-                live.append(step)
-            needed.update(live[-1].reads if live else ())
+        live: list[tuple[Source, Step]] = []
+        for source in reversed(builder.steps):
+            if isinstance(source, FusedKernel):
+                source = dataclasses.replace(
+                    source, stores=tuple(each for each in source.stores if each.buffer in needed)
+                )
+            if source.stores if isinstance(source, FusedKernel) else not needed.isdisjoint(source.writes):
+                live.append((source, self._write(source)))
+                needed.update(live[-1][1].reads)
         return live[::-1]
+
+    def _write(self, source: Source, probes: Sequence[Probe] = ()) -> Step:
+        if isinstance(source, LibraryCall):
+            return source
+        text = self._new_text(source.nodes)
+        write_probes(probes, text)
+        if isinstance(source, WrittenKernel):
+            return write_entry_point(source, text)
+        has_rows = row_reductions([store.value for store in source.stores])
+        return write_row_kernel(source, text) if has_rows else write_map_kernel(source, text)
+
+    def _with_overflow_checks(self, live: Sequence[tuple[Source, Step]]) -> Iterator[Step]:
+        """Those that the kernels do not make as they load and round."""
+        monitor = self.segment.overflow_monitor
+        placed = place_probes([source for source, _ in live], self.guards) if monitor and not monitor.locates else {}
+        for position, (source, step) in enumerate(live):
+            if (probes := placed.get(position)) and isinstance(source, FusedKernel):
+                step = self._write(source, probes)
+            elif probes:
+                yield write_probe_kernel(probes, self._new_text(probes[-1].nodes))
+            yield step
+            for each in saturations(source) if monitor and monitor.locates else ():
+                yield write_saturation(each, self._new_text(each.nodes))
 
     def _spare(self, output: Output, given: Buffer | None) -> bool:
         """An input that is read is copied before the run, so a last kernel can put it back."""
@@ -132,8 +151,10 @@ class Plan:
         self.steps.append(write_map_kernel(roll_back, self._new_text()))
         return True
 
-    def _new_text(self) -> KernelText:
-        text = KernelText(self.guards, self.error_record)
+    def _new_text(self, watched: tuple[ir.Node, ...] | None = None) -> KernelText:
+        monitor = self.segment.overflow_monitor
+        site = OverflowSite(watched, monitor.locates) if monitor and watched is not None else None
+        text = KernelText(self.guards, self.error_record, site)
         for size in self._huge_sizes:
             text.must_index(size)
         return text

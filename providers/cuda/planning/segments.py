@@ -14,6 +14,7 @@ from onnx_gpu.graph.structure import captured_values, constant_of, reads_only_sh
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.host_knowledge import HostKnowledge, host_inputs
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
+from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Segment:
     outputs: tuple[ir.Value, ...]
     host_values: frozenset[ir.Value]  # the inputs that the host must know, and the results that it computes itself
     read_back: frozenset[ir.Value]  # the outputs that something later needs on the host
+    overflow_monitor: OverflowMonitor | None = None  # if its plans are to watch their float16 values
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class InlinedIf(Operation):
 class Cutter:
     """Cuts a part's own graph, or any nested in it."""
 
-    def __init__(self, bound: BoundNodes, inputs: Sequence[ir.Value]) -> None:
-        self._bound = bound
+    def __init__(self, bound: BoundNodes, inputs: Sequence[ir.Value], overflow_monitor: OverflowMonitor | None) -> None:
+        self._bound, self._overflow_monitor = bound, overflow_monitor
         self._knowledge = HostKnowledge(bound, inputs)
 
     def cut(self, graph: ir.Graph | None, results: Iterable[ir.Value]) -> list[Piece]:
@@ -110,7 +112,8 @@ class Cutter:
             computed = knowledge.computed.intersection(operation.outputs)
             host_values.update(host_inputs(operation), computed, *(knowledge.sources[value] for value in computed))
         read_back = frozenset(knowledge.needed.intersection(outputs))
-        return Segment(tuple(operations), inputs, outputs, frozenset(_variables(host_values)), read_back)
+        known = frozenset(_variables(host_values))
+        return Segment(tuple(operations), inputs, outputs, known, read_back, self._overflow_monitor)
 
 
 def _host_formula(operation: Operation) -> HostFormula:

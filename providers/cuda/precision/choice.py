@@ -3,6 +3,8 @@
 Every other node stays float32. Its casts fuse into its kernel, so that costs nothing unless its result is stored.
 """
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from onnx_gpu.graph.structure import constant_of, is_operator, reader_count
@@ -10,7 +12,15 @@ from onnx_gpu.graph.types import tensor_type, type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
 from onnx_gpu.providers.cuda.precision import roles
-from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, among, float_results, floats, has_role, variables
+from onnx_gpu.providers.cuda.precision.dataflow import (
+    Dataflow,
+    among,
+    float_results,
+    floats,
+    has_role,
+    scales,
+    variables,
+)
 from onnx_gpu.providers.cuda.precision.hazards import Hazards
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
 
@@ -30,8 +40,8 @@ def narrowed_inputs(operation: Operation) -> list[int]:
 
 
 class Choice:
-    def __init__(self, flow: Dataflow, dtype: DType) -> None:
-        self._flow, self._hazards = flow, Hazards(flow, dtype)
+    def __init__(self, flow: Dataflow, dtype: DType, kept: Collection[ir.Node]) -> None:
+        self._flow, self._hazards, self._kept = flow, Hazards(flow, dtype), kept
         products = self._products()
         convolved = {value for node in products if has_role(node, roles.CONVOLUTIONS) for value in node.inputs[:1]}
         paired = (value for node in products if not _has_weights(node) for value in floats(node.inputs))
@@ -52,7 +62,7 @@ class Choice:
 
     def _products(self) -> set[ir.Node]:
         # A cache of keys and values is float32 to the caller. A second copy costs more than reading it as it is.
-        cached = self._flow.downstream(self._flow.results, lambda node: has_role(node, roles.MOVES) or _scales(node))
+        cached = self._flow.downstream(self._flow.results, lambda node: has_role(node, roles.MOVES) or scales(node))
         products = {
             node
             for node in self._flow.nodes(roles.PRODUCTS)
@@ -74,7 +84,12 @@ class Choice:
     def _is_safe(self, node: ir.Node) -> bool:
         """Whether the node's operands and results can be rounded."""
         hazards, results, operands = self._hazards, float_results([node]), self._operands(node)
-        if not results or not all(map(is_float32, results)) or not hazards.exact.isdisjoint(results):
+        if (
+            node in self._kept
+            or not results
+            or not all(map(is_float32, results))
+            or not hazards.exact.isdisjoint(results)
+        ):
             return False
         if has_role(node, roles.PRODUCTS) and not hazards.counts.isdisjoint(operands):
             return False
@@ -117,7 +132,7 @@ class Choice:
         """The kernel of an attention then reads the queries or keys in place, and applies the factor itself."""
         if not is_operator(node, "Mul", "Div") or node.outputs[0] not in self._before_attention:
             return False
-        return _scales(node) or node.inputs[1] in self._hazards.counts
+        return scales(node) or node.inputs[1] in self._hazards.counts
 
 
 def _has_weights(node: ir.Node) -> bool:
@@ -135,12 +150,6 @@ def _attends_to(node: ir.Node, cached: set[ir.Value]) -> bool:
     if is_operator(node, "Attention"):
         return not cached.isdisjoint([*node.inputs[1:3], *node.outputs[1:3]])
     return not _has_weights(node) and not cached.isdisjoint(node.inputs)
-
-
-def _scales(node: ir.Node) -> bool:
-    """Whether it multiplies or divides by one number."""
-    factors = node.inputs if is_operator(node, "Mul") else node.inputs[1:] if is_operator(node, "Div") else ()
-    return any(array is not None and array.size == 1 for array in map(constant_of, factors))
 
 
 def _is_large_table(value: ir.Value | None) -> bool:

@@ -62,6 +62,12 @@ def among(role: Role) -> Callable[[ir.Node], bool]:
     return lambda node: has_role(node, role)
 
 
+def scales(node: ir.Node) -> bool:
+    """Whether it multiplies or divides by one number."""
+    factors = node.inputs if is_operator(node, "Mul") else node.inputs[1:] if is_operator(node, "Div") else ()
+    return any(array is not None and array.size == 1 for array in map(constant_of, factors))
+
+
 def floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None and is_float(type_of(value).leaf_dtype)]
 

@@ -11,7 +11,15 @@ from onnx_gpu.graph.structure import constant_of, is_operator
 from onnx_gpu.graph.types import type_of
 from onnx_gpu.providers.cuda.planning.host_knowledge import host_inputs
 from onnx_gpu.providers.cuda.precision import roles
-from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, among, float_results, floats, has_role, variables
+from onnx_gpu.providers.cuda.precision.dataflow import (
+    Dataflow,
+    among,
+    float_results,
+    floats,
+    has_role,
+    scales,
+    variables,
+)
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
 
 # The inputs that are floats and still say where something is.
@@ -25,8 +33,10 @@ class Hazards:
         self._magnitudes: dict[ir.Value, float] = {}
         self.exact = self._leading_to_indices() | self._angles()  # whose producers must not round them
         self.counts = self._counts()  # positions and sizes, which pass the whole numbers that 16 bits have
+        squares = [node for node in flow.operations if is_operator(node, "Mul") and node.inputs[0] is node.inputs[1]]
         self.huge = self._masks() | flow.downstream(
-            float_results(flow.nodes(roles.GROWTH)), among(roles.KEEPS_MAGNITUDE)
+            float_results([*flow.nodes(roles.GROWTH), *squares]),
+            lambda node: has_role(node, roles.KEEPS_MAGNITUDE) or scales(node),
         )
 
     def fits(self, constant: ir.Value) -> bool:

@@ -3,37 +3,73 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, new_constant, reads_only_shape
+from onnx_gpu.graph.node_names import is_named
+from onnx_gpu.graph.structure import constant_of, is_operator, new_constant, reads_only_shape
 from onnx_gpu.graph.types import onnx_dtype, set_type, tensor_type, type_of
 from onnx_gpu.provider import Part
 from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
 from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products
+from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
+from onnx_gpu.providers.cuda.precision import roles
 from onnx_gpu.providers.cuda.precision.choice import Choice, is_float32, narrowed_inputs
-from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, variables
-from onnx_gpu.providers.cuda.values.element_types import DType
+from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, has_role, variables
+from onnx_gpu.providers.cuda.values.element_types import FLOAT16, DType
 
 _OPSET_OF_CASTS = 21
 
 
-def in_mixed_precision(part: Part, dtype: DType) -> Part:
-    """A part that takes and gives the same types. The model's graph, which other parts share, is not edited."""
-    flow = Dataflow(part)
-    narrowed = Choice(flow, dtype).nodes
-    if not narrowed:
-        return part
-    graph = _GraphCopy(flow, narrowed, dtype).copy([], part.nodes, part.outputs)
-    return Part(tuple(graph), part.inputs, tuple(graph.outputs))
+class Conversion:
+    """`part` takes and gives the types of `original`. The model's graph, which other parts share, is not edited."""
+
+    def __init__(self, original: Part, dtype: DType, names: Collection[str], kept: Collection[ir.Node] = ()) -> None:
+        """The nodes that are `kept`, and those with these `names`, stay float32."""
+        self.original = self.part = original
+        self._dtype, self._kept, flow = dtype, {*kept}, Dataflow(original)
+        self._kept.update(node for node in flow.operations if is_named(node, names))
+        narrowed = Choice(flow, dtype, self._kept).nodes
+        self._narrowed = [node for node in flow.operations if node in narrowed]
+        self._originals: dict[ir.Node, ir.Node] = {}  # of the copies that are narrowed
+        if narrowed:
+            graph = _GraphCopy(flow, narrowed, dtype, self._originals).copy([], original.nodes, original.outputs)
+            self.part = Part(tuple(graph), original.inputs, tuple(graph.outputs))
+
+    def keeping(self, nodes: Collection[ir.Node]) -> Conversion:
+        return Conversion(self.original, self._dtype, (), self._kept.union(nodes))
+
+    def new_monitor(self) -> OverflowMonitor | None:
+        """bfloat16 has the range of float32."""
+        return OverflowMonitor(locates=False) if self._narrowed and self._dtype == FLOAT16 else None
+
+    def culprits(self, sites: Iterable[Sequence[ir.Node]]) -> list[ir.Node]:
+        """The model's nodes to keep in float32, given the nodes of each step that overflowed."""
+        found: set[ir.Node] = set()
+        for site in sites:
+            # A cast is made for its readers. What follows a product into its epilogue also follows it into float32.
+            readers = (reader for node in site if is_operator(node, "Cast") for reader in node.outputs[0].consumers())
+            cast_for = {self._originals[node] for node in readers if node in self._originals}
+            own = {self._originals[node] for node in site if node in self._originals}
+            found |= cast_for | ({node for node in own if has_role(node, roles.PRODUCTS)} or own)
+            if not (cast_for or own):
+                return self._narrowed
+        return [node for node in self._narrowed if node in found]
 
 
 class _GraphCopy:
     """The copy of one graph. It may read what the copies of the graphs around it have made so far."""
 
-    def __init__(self, flow: Dataflow, narrowed: set[ir.Node], dtype: DType, outer: _GraphCopy | None = None) -> None:
-        self._flow, self._narrowed, self._dtype = flow, narrowed, dtype
+    def __init__(
+        self,
+        flow: Dataflow,
+        narrowed: set[ir.Node],
+        dtype: DType,
+        originals: dict[ir.Node, ir.Node],
+        outer: _GraphCopy | None = None,
+    ) -> None:
+        self._flow, self._narrowed, self._dtype, self._originals = flow, narrowed, dtype, originals
         self._nodes: list[ir.Node] = []
         # Both by the model's value. The part's inputs and the constants stand for themselves.
         self._copies: ChainMap[ir.Value, ir.Value] = outer._copies.new_child() if outer else ChainMap()
@@ -61,11 +97,13 @@ class _GraphCopy:
                 node.domain, node.op_type, inputs, attributes, outputs=outputs, version=node.version, name=node.name
             )
         )
+        if narrow:
+            self._originals[self._nodes[-1]] = node
 
     def _copy_attribute(self, attribute: ir.Attr) -> ir.Attr:
         if attribute.type != ir.AttributeType.GRAPH:
             return attribute
-        graph, inner = attribute.as_graph(), _GraphCopy(self._flow, self._narrowed, self._dtype, self)
+        graph, inner = attribute.as_graph(), _GraphCopy(self._flow, self._narrowed, self._dtype, self._originals, self)
         return ir.AttrGraph(attribute.name, inner.copy(graph.inputs, graph, graph.outputs))
 
     def _new_value(self, value: ir.Value, narrow: bool) -> ir.Value:

@@ -16,7 +16,6 @@ from onnx_gpu.device.arena import Block
 from onnx_gpu.device.stream import Work
 from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import OnnxGpuError, OutOfMemory
-from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS
 from onnx_gpu.providers.cuda.running.executable import Executable
 from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed
 from onnx_gpu.providers.cuda.running.resources import Resources
@@ -51,7 +50,7 @@ class DirectRun:
         """None if the segment must run again from its start."""
         resources, runner = self._resources, self._runner
         with resources.device.current():
-            resources.unchecked.raise_finished_faults()
+            resources.raise_earlier_faults()
             facts = runner.facts_of_arrays(arrays)
             executable = runner.plans.executable_for(facts)
             layout = executable.staging(self._on_device, self._destinations)
@@ -129,7 +128,7 @@ class _Staged:
         self._external = {buffer: state.staging.address + offset for buffer, offset in offsets.items()}
         self.parameter_values = binding.parameters_with(self._external)
         self.parameters = np.ndarray(binding.parameters.shape, np.int64, pinned)
-        self.error_record = np.ndarray(ERROR_RECORD_FIELDS, np.int64, pinned, layout.download_start)
+        self.error_record = np.ndarray(plan.error_fields, np.int64, pinned, layout.download_start)
         self.inputs = [
             (position, np.ndarray(binding.input_shapes[position], buffer.dtype, pinned, offsets[buffer]))
             for position, buffer in enumerate(plan.inputs)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_gpu.provider import Part, RunContext
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.planning.description import refusals_and_crossings
+from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.running.direct_run import DirectRun
 from onnx_gpu.providers.cuda.running.program import ProgramBuilder
 from onnx_gpu.providers.cuda.running.resources import Resources
@@ -18,11 +19,18 @@ from onnx_gpu.stopping import StopCheck, ctrl_c_deferred
 
 
 class CudaPart:
-    def __init__(self, part: Part, resources: Resources) -> None:
+    def __init__(
+        self,
+        part: Part,
+        resources: Resources,
+        weights: WeightStore,
+        statistics: Statistics,
+        monitor: OverflowMonitor | None = None,
+    ) -> None:
         self._part, self._resources = part, resources
         self.budget = resources.budget
-        self._weights, self._statistics = WeightStore(resources), Statistics()
-        self._programs = ProgramBuilder(part, resources, self._weights, self._statistics)
+        self._weights, self._statistics = weights, statistics
+        self._programs = ProgramBuilder(part, resources, weights, statistics, monitor)
 
     def direct_run(self, wanted: Collection[ir.Value]) -> DirectRun | None:
         runner = self._programs.outermost.only_segment
@@ -40,7 +48,7 @@ class CudaPart:
         resources, programs = self._resources, self._programs
         for_host = {value for value, stays in zip(self._part.outputs, on_device, strict=True) if not stays}
         with resources.device.current():
-            resources.unchecked.raise_finished_faults()
+            resources.raise_earlier_faults()
             state = resources.take_state()
             try:
                 stream = context.stream or state.stream
@@ -50,11 +58,15 @@ class CudaPart:
             finally:
                 resources.give_back(state)
         self._statistics.latest_activity = run.activity
-        if run.last_work and context.stream is None:
+        if run.last_work and (context.stream is None or for_host or self.must_wait()):
             run.last_work.wait()
         elif run.last_work and run.last_work.may_fail:
             resources.unchecked.add(run.last_work)
         return results
+
+    def must_wait(self) -> bool:
+        """Whether a run waits for its work even if it is given a stream."""
+        return False
 
     def explain(self) -> dict[str, Any]:
         """A body's launches are listed once, however often it ran, and those of a branch only if it was taken."""

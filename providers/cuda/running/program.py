@@ -15,6 +15,7 @@ from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.provider import CUDA, Part
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
+from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece, Segment
 from onnx_gpu.providers.cuda.running.constants import Constants
 from onnx_gpu.providers.cuda.running.host_formula import HostFormulaRunner
@@ -137,9 +138,16 @@ _Step = SegmentRunner | HostFormulaRunner | HostDriven
 class ProgramBuilder:
     """All the programs of a part share its weights and statistics. Nothing is lowered until it first runs."""
 
-    def __init__(self, part: Part, resources: Resources, weights: WeightStore, statistics: Statistics) -> None:
+    def __init__(
+        self,
+        part: Part,
+        resources: Resources,
+        weights: WeightStore,
+        statistics: Statistics,
+        monitor: OverflowMonitor | None,
+    ) -> None:
         self._resources, self._weights, self._statistics = resources, weights, statistics
-        self._cutter = Cutter(BoundNodes(part.nodes), part.inputs)
+        self._cutter = Cutter(BoundNodes(part.nodes), part.inputs, monitor)
         self.constants = Constants(weights, resources.device.id)
         self.segment_count = 0
         self.has_loops = False

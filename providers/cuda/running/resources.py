@@ -5,8 +5,10 @@ from queue import SimpleQueue
 from onnx_gpu.device.arena import Block, Budget
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.stream import WorkQueue
+from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.fallback import warn_of_fallback
 from onnx_gpu.providers.cuda.options import CudaOptions
+from onnx_gpu.providers.cuda.planning.overflow import NotFinite
 from onnx_gpu.providers.cuda.running.run_state import RunState
 
 _MAX_CONCURRENT_RUNS = 8  # each has a slab of its own
@@ -27,6 +29,13 @@ class Resources:
 
     def allocate(self, nbytes: int) -> Block:
         return self.device.allocate(nbytes, self.budget)
+
+    def raise_earlier_faults(self) -> None:
+        """Those of runs that nobody waited for. The run that is starting must not take one for its own overflow."""
+        try:
+            self.unchecked.raise_finished_faults()
+        except NotFinite as earlier:
+            raise InvalidArgument(earlier.reason) from None
 
     def take_state(self) -> RunState:
         """The state used last, if it is free, since that one has the graphs. It must be given back."""

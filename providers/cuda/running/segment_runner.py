@@ -15,7 +15,7 @@ from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import OnnxGpuError, OutOfMemory
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.planning.binding import Binding
-from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_FIELDS, Plan
+from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts
 from onnx_gpu.providers.cuda.running.device_outputs import allocate_outputs
@@ -235,5 +235,5 @@ def _host_output(binding: Binding, position: int, layout: StagingLayout, pinned:
 
 
 def _read_fault(binding: Binding, pinned: Block, layout: StagingLayout) -> OnnxGpuError | None:
-    record = np.ndarray(ERROR_RECORD_FIELDS, np.int64, host_bytes(pinned), layout.download_start)
+    record = np.ndarray(binding.plan.error_fields, np.int64, host_bytes(pinned), layout.download_start)
     return binding.fault_of(record.tolist())

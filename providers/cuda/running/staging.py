@@ -14,7 +14,6 @@ from typing import Literal, TypeAlias
 
 from onnx_gpu.device.arena import align
 from onnx_gpu.providers.cuda.planning.binding import Binding
-from onnx_gpu.providers.cuda.planning.plan import ERROR_RECORD_BYTES
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
 Destination: TypeAlias = Literal["host", "device", "nowhere"]
@@ -28,7 +27,7 @@ class StagingLayout:
         for buffer, nbytes, on_device in zip(plan.inputs, binding.input_bytes, inputs_on_device, strict=True):
             if buffer and not on_device:
                 self._place(buffer, nbytes)
-        self._place(plan.error_record, ERROR_RECORD_BYTES)
+        self._place(plan.error_record, binding.nbytes(plan.error_record))
         self.upload_bytes, self.download_start = self.nbytes, self.offsets[plan.error_record]
         self._place_outputs(binding, destinations, "host")
         self.pinned_bytes = self.nbytes
