@@ -180,6 +180,7 @@ def test_the_distance_of_large_integers_is_exact():
         (np.array(1.005, np.float32), np.array(1, np.float32), False),
         (np.float16([1001, 2001, 0.5]), np.float16([1000, 2000, 0]), True),
         (np.float16([1001, 2001, 50]), np.float16([1000, 2000, 0]), False),
+        (np.float16([1001, 1.001, 1.001, 0.5]), np.float16([1000, 1, 1, 0]), True),
         (np.float16([-6e4, -6e4, 0.5]), np.float16([-6e4, -6e4, 0]), False),
         (np.array([2**60 + 1]), np.array([2**60]), False),
         (np.array([True]), np.array([False]), False),

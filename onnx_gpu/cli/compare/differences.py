@@ -40,7 +40,7 @@ class Tolerances:
             # A sum that comes out near 0 has the rounding of its terms, which are about as large as its neighbours.
             sizes = np.abs(_widened(expected))
             sizes = sizes[np.isfinite(sizes)]
-            atol *= max(1, float(np.median(sizes))) if sizes.size else 1
+            atol *= max(1, float(np.hypot.reduce(sizes / np.sqrt(max(sizes.size, 1)))))  # their root mean square
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
 
