@@ -1,5 +1,7 @@
 """Random small graphs. Each node is run as it is added, so the next can be drawn to fit its shape."""
 
+import itertools
+
 import numpy as np
 import onnx
 from hypothesis import strategies as st
@@ -23,6 +25,7 @@ class GraphDrawing:
         self.nodes, self.initializers, self.values, self.choices = [], [], {}, []
         self.inputs = {}  # the shape of each: sizes, or the names of dynamic axes
         self.axis_sizes = {}
+        self._numbers = itertools.count()
         self._generator = np.random.default_rng(random.getrandbits(32))
 
     def pick(self, options):
@@ -38,8 +41,11 @@ class GraphDrawing:
     def permutation(self, name):
         return self.random.sample(range(self.values[name].ndim), self.values[name].ndim)
 
+    def new_name(self):
+        return f"v{next(self._numbers)}"
+
     def constant(self, array):
-        name = f"c{len(self.initializers)}"
+        name = self.new_name()
         self.initializers.append(numpy_helper.from_array(np.asarray(array), name))
         self.values[name] = np.asarray(array)
         return name
@@ -66,7 +72,7 @@ class GraphDrawing:
         inputs = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         arrays = [self.values[name] if name else None for name in inputs]
         results = run_node(CPU, op_type, arrays, outputs=outputs, **attributes)
-        names = [f"v{len(self.nodes)}_{position}" for position in range(outputs)]
+        names = [self.new_name() for _ in range(outputs)]
         self.nodes.append(helper.make_node(op_type, inputs, names, **attributes))
         self.values.update(zip(names, results, strict=True))
         return names[0] if outputs == 1 else names

@@ -16,3 +16,8 @@ def examples(count):
         phases=[Phase.generate],  # shrinking would compile hundreds of kernels
         suppress_health_check=list(HealthCheck),
     )
+
+
+def seeds(count):
+    """For tests that draw by themselves. A failing case's name has its seed."""
+    return range(count * max(FUZZ, 1))

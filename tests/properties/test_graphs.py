@@ -6,8 +6,9 @@ from hypothesis import given
 
 from onnx_gpu import OnnxGpuError
 from tests.properties.graphs import graphs
-from tests.properties.settings import examples
-from tests.support import CPU, CUDA, assert_same, open_session, run_onnxruntime
+from tests.properties.long_graphs import WITNESS, long_graph
+from tests.properties.settings import examples, seeds
+from tests.support import CPU, CUDA, assert_same, on_both_providers, open_session, run_onnxruntime
 
 
 def assert_close(got, want):
@@ -36,6 +37,19 @@ def check_against_plain_cpu(drawn, session):
 @given(graphs())
 def test_cuda_agrees_with_the_cpu(drawn):
     check_against_plain_cpu(drawn, open_session(drawn.model, CUDA))
+
+
+@pytest.mark.slow
+@on_both_providers
+@pytest.mark.parametrize("seed", seeds(12))
+def test_long_graphs_with_control_flow_over_a_sequence_of_shapes(provider, seed):
+    drawn = long_graph(seed)
+    session, oracle = open_session(drawn.model, provider), open_session(drawn.model, CPU, optimize=False)
+    for feed in drawn.feeds:
+        got = session.run(None, feed)
+        for output, array in zip(session.get_outputs(), got, strict=True):
+            assert np.isfinite(array).all() and not (output.name.startswith(WITNESS) and array.any()), output.name
+        assert_close(got, oracle.run(None, feed))
 
 
 @examples(60)
