@@ -32,7 +32,7 @@ def run(nodes, shape=(8, 8), outputs="y", atol=1e-5, **constants):
     [
         ("y = Add (p, row)", 2),
         ("b = Add (row, p)  y = Relu (b)", 3),
-        ('b = Add (p, row)  y = Gelu <approximate = "tanh"> (b)', 3),
+        ('b = Add (p, row)  y = Gelu <approximate = "tanh"> (b)', 2),  # in strict float32
         ("b = Add (p, row)  y = Gelu (b)", 2),  # the library has only the tanh form
         ("r = Relu (p)  y = Add (r, row)", 2),
         ("y = Add (p, column)", 1),
@@ -43,6 +43,15 @@ def run(nodes, shape=(8, 8), outputs="y", atol=1e-5, **constants):
 def test_what_a_product_takes_into_its_epilogue(tail, fused):
     launches = cuda_part(run(f"p = MatMul (x, w)  {tail}"))["launches"]
     assert [len(launch["nodes"]) for launch in launches if launch["name"] == GEMM] == [fused]
+
+
+@pytest.mark.parametrize(("element", "dtype", "use_tf32"), [("float", np.float32, 1), ("float16", np.float16, 0)])
+def test_the_librarys_gelu_serves_where_ten_bits_will_do(element, dtype, use_tf32):
+    text = f'g ({element}[8, 8] x) => (y) {{ p = MatMul (x, w)  y = Gelu <approximate = "tanh"> (p) }}'
+    model, feed = parse_model(text, w=random_array((8, 8), dtype) / 4), {"x": random_array((8, 8), dtype)}
+    session = open_session(model, CUDA, use_tf32=use_tf32)
+    assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed), atol=4e-3)
+    assert [len(launch["nodes"]) for launch in cuda_part(session)["launches"] if launch["name"] == GEMM] == [2]
 
 
 @pytest.mark.parametrize(

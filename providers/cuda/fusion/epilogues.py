@@ -16,7 +16,7 @@ from onnx_gpu.providers.cuda.fusion.stencils import finish_stencils
 from onnx_gpu.providers.cuda.libraries.problems import Activation
 from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, GemmCall, LibraryUse, PointwiseCall
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
-from onnx_gpu.providers.cuda.values.element_types import FLOAT64
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, FLOAT64
 from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last, dense_strides
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array
 from onnx_gpu.providers.cuda.values.views import reshape
@@ -72,8 +72,11 @@ def _with_operation(
     if operation.node.op_type == "Relu":
         return _with_activation(call, made, "relu")
     if operation.node.op_type == "Gelu":
-        is_tanh = operation.keywords["approximate"] == "tanh"
-        return _with_activation(call, made, "gelu_tanh") if is_tanh else "the libraries have no exact GELU"
+        if operation.keywords["approximate"] != "tanh":
+            return "the libraries have no exact GELU"
+        if made.dtype == FLOAT32 and not builder.allow_tf32:
+            return "the library's GELU may be only as precise as TF32"
+        return _with_activation(call, made, "gelu_tanh")
     tensor, addend = arguments[position], arguments[1 - position]
     if made is not tensor:
         addend = padded_form(addend) if addend.shape == tensor.shape else None
