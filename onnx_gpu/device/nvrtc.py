@@ -8,6 +8,8 @@ from onnx_gpu.device.cupy_import import import_cupy
 from onnx_gpu.device.libraries import load_library
 from onnx_gpu.errors import EPFail
 
+_FIRST_WITH_CACHE = 12, 9
+
 
 def _binding() -> Any:
     load_library("nvrtc")
@@ -62,6 +64,8 @@ def report_resources(source: str, options: Sequence[str]) -> str:
 
 def _compile(source: str, options: Sequence[str], read_result: Callable[[int], bytes]) -> bytes:
     nvrtc = _binding()
+    if version() >= _FIRST_WITH_CACHE:  # on a hit in the driver's cache, ptxas would report no spills
+        options = [*options, "--no-cache"]
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
         nvrtc.compileProgram(program, tuple(options))

@@ -66,6 +66,18 @@ def test_spills_are_noticed(registers, spills):
     assert nvrtc.compile_noting_spills(text, ["--gpu-architecture=sm_90", f"--maxrregcount={registers}"])[1] == spills
 
 
+@pytest.mark.parametrize(("version", "has_cache"), [((12, 8), False), ((12, 9), True), ((13, 0), True)])
+def test_nvrtcs_own_cache_is_turned_off_where_it_has_one(monkeypatch, version, has_cache):
+    binding, given = nvrtc._binding(), []
+    compile_program = binding.compileProgram
+    monkeypatch.setattr(nvrtc, "version", lambda: version)
+    monkeypatch.setattr(
+        binding, "compileProgram", lambda job, options: given.extend(options) or compile_program(job, ())
+    )
+    nvrtc.report_resources("__global__ void probe() {}", [])
+    assert ("--no-cache" in given) == has_cache
+
+
 def test_only_distinct_sources_are_compiled(compiled):
     sources = [KernelSource(name, f'extern "C" __global__ void {name}() {{}}') for name in ("a", "b", "a")]
     assert list(load_kernels(sources, get_device())) == sources[:2]
