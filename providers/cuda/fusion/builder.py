@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -50,11 +51,17 @@ _MOST_SIBLINGS_SEEN = 32  # or thousands of products of one value would each loo
 
 class Builder:
     def __init__(
-        self, guards: Guards, architecture: int, allow_tf32: bool, library_use: Mapping[ir.Node, LibraryUse]
+        self,
+        guards: Guards,
+        architecture: int,
+        allow_tf32: bool,
+        library_use: Mapping[ir.Node, LibraryUse],
+        most_workspace_bytes: int = sys.maxsize,
     ) -> None:
         self.guards = guards
         self.architecture = architecture
         self.allow_tf32 = allow_tf32
+        self.most_workspace_bytes = most_workspace_bytes
         self.steps: list[FusedKernel | WrittenKernel | LibraryCall] = []
         self.fused_sizes: dict[Index, None] = {}  # of the tensors that kernels index without storing them
         self.node: ir.Node | None = None  # the one being lowered

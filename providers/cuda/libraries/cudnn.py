@@ -14,6 +14,8 @@ from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.planner import Planner
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, LibraryRefusal
 
+_WORKSPACES_IN_A_CARD = 8
+
 
 class ConvPlan:
     """The engine chosen for a problem. Threads and layers share it."""
@@ -72,7 +74,8 @@ class ConvPlan:
 
 def plan_conv(problem: ConvProblem, device: Device) -> ConvPlan:
     """Raises LibraryRefusal if cuDNN is missing, failed its known-answer check, or has no engine."""
-    return _planner.plan(problem, device)
+    most_bytes = min(problem.most_workspace_bytes, device.properties.memory_bytes // _WORKSPACES_IN_A_CARD)
+    return _planner.plan(problem._replace(most_workspace_bytes=most_bytes), device)
 
 
 def _check_known_answer(handles: LibraryHandles) -> None:

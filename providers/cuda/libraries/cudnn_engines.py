@@ -22,7 +22,6 @@ from onnx_gpu.providers.cuda.values.element_types import FLOAT32
 _MOST_NOTES = 32
 _MOST_KNOBS = 16
 _BASE_WORKSPACE_BYTES = 32 << 20
-_MAX_WORKSPACE_BYTES = 1 << 30
 
 
 class _Choice(NamedTuple):
@@ -114,7 +113,7 @@ def _is_acceptable(engine: Descriptor, problem: ConvProblem) -> bool:
 def _workspace_limit(problem: ConvProblem) -> int:
     """Room for padded or transposed copies of the operands, but not for the gigabytes that FFT engines can ask for."""
     elements = sum(map(math.prod, (problem.x_shape, problem.w_shape, problem.y_shape)))
-    return min(_BASE_WORKSPACE_BYTES + 2 * elements * problem.dtype.itemsize, _MAX_WORKSPACE_BYTES)
+    return min(_BASE_WORKSPACE_BYTES + 2 * elements * problem.dtype.itemsize, problem.most_workspace_bytes)
 
 
 def _engine_of(config: Descriptor) -> Descriptor:

@@ -3,6 +3,7 @@
 They are tuples since those are by far the cheapest to build and to hash, which each new shape does for every layer.
 """
 
+import sys
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -73,3 +74,4 @@ class ConvProblem(NamedTuple):
     bias: bool = False
     relu: bool = False
     allow_tf32: bool = False
+    most_workspace_bytes: int = sys.maxsize

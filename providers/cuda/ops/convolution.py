@@ -169,6 +169,7 @@ def _library_convolution(
         groups=groups,
         transposed=transposed,
         allow_tf32=builder.allow_tf32,
+        most_workspace_bytes=builder.most_workspace_bytes,
         bias=None if bias is None else builder.library_buffer(bias),
     )
     return trimmed(result, channels) if isinstance(result, ChannelPadded) else result

@@ -141,6 +141,7 @@ class ConvCall:
     groups: int
     transposed: bool
     allow_tf32: bool
+    most_workspace_bytes: int
     residual: Buffer | None = None
     bias: Buffer | None = None
     relu: bool = False
@@ -181,6 +182,7 @@ class ConvCall:
             bias=self.bias is not None,
             relu=self.relu,
             allow_tf32=self.allow_tf32,
+            most_workspace_bytes=self.most_workspace_bytes,
         )
         operands = _whole(x=self.x, w=self.w, y=self.out, residual=self.residual, bias=self.bias)
         return BoundCall(plan_conv(problem, device), operands)

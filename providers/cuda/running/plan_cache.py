@@ -32,6 +32,8 @@ _MAX_EXECUTABLES = 256
 _MOST_SPARE_BYTES = 256 << 20
 _SPARE_SHARE = 1 / 16
 
+_WORKSPACE_SHARE = 1 / 4  # of that limit, for a convolution
+
 
 class PlanCache:
     def __init__(self, segment: Segment, resources: Resources, weights: WeightStore, statistics: Statistics) -> None:
@@ -107,7 +109,9 @@ class PlanCache:
     def _lower(self, signature: Signature) -> Plan:
         self._statistics.lowerings += 1
         architecture = self._resources.device.properties.architecture
-        builder = Builder(Guards(), architecture, self._resources.options.use_tf32, self._library_use)
+        options = self._resources.options
+        workspace_bytes = int(options.gpu_mem_limit * _WORKSPACE_SHARE)
+        builder = Builder(Guards(), architecture, options.use_tf32, self._library_use, workspace_bytes)
         # Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time.
         with collection_paused():
             return Plan(self._segment, signature, self._history, builder)
