@@ -2,6 +2,7 @@
 
 An entry is three files named by its key: the source, the cubin, and a record with the recipe and a checksum. Each
 appears by a rename, and a reader trusts only the checksum, so a crash or an eviction cannot show it half an entry.
+The verdict of a kernel's known-answer check is an entry of one file.
 """
 
 import contextlib
@@ -52,6 +53,25 @@ class CubinStore:
     def add(self, key: str, recipe: Mapping[str, object], source: str, content: bytes) -> Cubin:
         record = json.dumps({**recipe, "sha256": _checksum(key, content)})
         files = {f"{key}.cu": source.encode(), f"{key}.cubin": content, f"{key}.json": record.encode()}
+        return self._cubin(key, content) if self._add_files(files) else Cubin(content)
+
+    def find_verdict(self, key: str) -> int | None:
+        """How many values the kernel got wrong."""
+        try:
+            with self._opened() as folder:
+                checksum, wrong = _read(f"{key}.verdict", folder).split()
+                if checksum.decode() != _checksum(key, wrong):
+                    return None
+                with contextlib.suppress(OSError):
+                    os.utime(f"{key}.verdict", dir_fd=folder)
+                return int(wrong)
+        except (OSError, ValueError):
+            return None
+
+    def add_verdict(self, key: str, wrong: int) -> None:
+        self._add_files({f"{key}.verdict": f"{_checksum(key, str(wrong).encode())} {wrong}\n".encode()})
+
+    def _add_files(self, files: Mapping[str, bytes]) -> bool:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._opened() as folder:
@@ -60,8 +80,8 @@ class CubinStore:
                 for name, data in files.items():
                     _write(name, data, folder)
         except OSError:
-            return Cubin(content)
-        return self._cubin(key, content)
+            return False
+        return True
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[int]:

@@ -48,6 +48,15 @@ def compile_options(architecture: int) -> tuple[str, ...]:
     return f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--ptxas-options=--fmad=false"
 
 
+def recipe_of(options: tuple[str, ...]) -> dict[str, object]:
+    """All that decides a cubin, besides its source."""
+    return {"onnx_gpu": __version__, "nvrtc": nvrtc.version(), "nvrtc_bytes": nvrtc.build_size(), "options": options}
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
 class _Unloadable:
     """A kernel that is unloaded some time after its last user has let go."""
 
@@ -130,7 +139,7 @@ def _build_all(sources: Sequence[KernelSource], options: tuple[str, ...]) -> lis
 def _build(source: KernelSource, options: tuple[str, ...]) -> Cubin:
     if _INCLUDE.search(source.text):  # our own headers are in the text, but the key cannot cover a user's file
         return Cubin(compile_kernel(source.text, options)[1])
-    recipe = {"onnx_gpu": __version__, "nvrtc": nvrtc.version(), "nvrtc_bytes": nvrtc.build_size(), "options": options}
-    key = hashlib.sha256(json.dumps([recipe, source.text]).encode()).hexdigest()[:32]
+    recipe = recipe_of(options)
+    key = key_of(recipe, source.text)
     store = CubinStore(cache_folder())
     return store.find(key) or store.add(key, recipe, *compile_kernel(source.text, options))

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -24,6 +24,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
 )
 from onnx_gpu.providers.cuda.fusion.loops import Splits, inherited_order, row_reductions, row_variables
 from onnx_gpu.providers.cuda.fusion.refusals import Refusal, RefusalKind
+from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall, LibraryUse
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
@@ -57,11 +58,14 @@ class Builder:
         allow_tf32: bool,
         library_use: Mapping[ir.Node, LibraryUse],
         most_workspace_bytes: int = sys.maxsize,
+        untrusted: Container[KernelFamily] = (),
     ) -> None:
         self.guards = guards
         self.architecture = architecture
         self.allow_tf32 = allow_tf32
         self.most_workspace_bytes = most_workspace_bytes
+        self.untrusted = untrusted
+        self.kernel_families: set[KernelFamily] = set()  # to be checked on the card before the plan runs
         self.steps: list[FusedKernel | WrittenKernel | LibraryCall] = []
         self.fused_sizes: dict[Index, None] = {}  # of the tensors that kernels index without storing them
         self.node: ir.Node | None = None  # the one being lowered

@@ -9,7 +9,7 @@ from onnx_gpu.operators.attention import attention_sizes, head_shape, key_window
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention
+from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention, why_not_trusted
 from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
 from onnx_gpu.providers.cuda.ops.layout import concat
 from onnx_gpu.providers.cuda.ops.matrices import matmul
@@ -125,15 +125,21 @@ def attention(
         (sizes.batch, sizes.heads, sizes.queries, k.shape[2]),
     )
     heads = _as_heads(q, sizes.heads)
-    if _can_fuse(heads, k, v, scoring) and not _are_scores_read(node):
-        y, scores = _attend_fused(heads, k, v, scoring, builder, node), define(scoring.shape, q.dtype, lambda _: 0)
-    else:
-        is_read = _are_scores_read(node)
-        reason = "something reads its scores" if is_read else "the attention kernel does not take its sizes or types"
+    if reason := _why_not_fused(heads, k, v, scoring, builder, node):
         builder.note_refusal("attention", reason, node)
         y, stages = _attend_in_steps(heads, k, v, scoring, builder, node)
         scores = stages[reported]
+    else:
+        y, scores = _attend_fused(heads, k, v, scoring, builder, node), define(scoring.shape, q.dtype, lambda _: 0)
     return _as_given(convert(y, q.dtype), q.rank), k, v, convert(scores, q.dtype)
+
+
+def _why_not_fused(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, builder: Builder, node: ir.Node) -> str | None:
+    if _are_scores_read(node):
+        return "something reads its scores"
+    if not _can_fuse(q, k, v, scoring):
+        return "the attention kernel does not take its sizes or types"
+    return why_not_trusted(q.dtype, builder)
 
 
 def _are_scores_read(node: ir.Node) -> bool:

@@ -69,12 +69,16 @@ class Tiling:
         return f"AttentionTiling<{', '.join(map(str, arguments))}>"
 
 
+def uses_tensor_cores(dtype: DType, builder: Builder) -> bool:
+    return dtype == FLOAT16 or (builder.architecture >= AMPERE and (dtype != FLOAT32 or builder.allow_tf32))
+
+
 def choose_tiling(
     dtype: DType, head_size: int, value_size: int, problems: Size, rows: Size, *, is_decoding: bool, builder: Builder
 ) -> Tiling:
     """For `problems` key heads in all, each with `rows` queries. Unless it `is_decoding`, this records one guard."""
     is_modern = builder.architecture >= AMPERE
-    on_tensor_cores = dtype == FLOAT16 or (is_modern and (dtype != FLOAT32 or builder.allow_tf32))
+    on_tensor_cores = uses_tensor_cores(dtype, builder)
     if is_decoding or problems * rows <= _FEW_ROWS:
         warps, warp_rows, warp_keys = (1, _WARPS), _FRAGMENT, 32 if on_tensor_cores else 16
     else:

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
-from onnx_gpu.providers.cuda.ops.attention_tiling import CHUNK_BYTES, Tiling, choose_tiling
+from onnx_gpu.providers.cuda.ops.attention_check import TensorCoreAttention
+from onnx_gpu.providers.cuda.ops.attention_tiling import CHUNK_BYTES, Tiling, choose_tiling, uses_tensor_cores
 from onnx_gpu.providers.cuda.ops.repeated_heads import is_same_for_the_batch, without_repeated_heads
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import exact_quotient, from_terms, plain, terms_of
@@ -27,6 +28,12 @@ _MERGE_THREADS = 128
 def can_fuse_attention(dtype: DType, head_size: Size, value_size: Size) -> bool:
     sizes = head_size, value_size
     return dtype in (FLOAT16, BFLOAT16, FLOAT32) and all(1 <= size <= _LARGEST_HEAD for size in sizes)
+
+
+def why_not_trusted(dtype: DType, builder: Builder) -> str | None:
+    if uses_tensor_cores(dtype, builder) and TensorCoreAttention(dtype, builder.architecture) in builder.untrusted:
+        return "the attention kernel failed its known-answer check on this card"
+    return None
 
 
 def fused_attention(
@@ -76,6 +83,8 @@ def fused_attention(
     is_decoding = plain(queries) != plain(keys) and queries <= _MOST_DECODED_QUERIES
     problems, rows = batch * kv_heads, queries * group
     tiling = choose_tiling(q.dtype, head_size, value_size, problems, rows, is_decoding=is_decoding, builder=builder)
+    if tiling.on_tensor_cores:
+        builder.kernel_families.add(TensorCoreAttention(q.dtype, builder.architecture))
     blocks = problems * ceil_div(rows, tiling.rows)
     splits = _split_count(blocks, keys, tiling, builder) if is_decoding else 1
 

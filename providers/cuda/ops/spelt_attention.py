@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.ops.attention_pattern import Scores, find_scores, has_stored_weights, may_be_weights
-from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention
+from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention, why_not_trusted
 from onnx_gpu.providers.cuda.ops.pending_products import Product
 from onnx_gpu.providers.cuda.sizes.division import Quotient, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import (
@@ -75,6 +75,8 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
         found = "the size of its heads keeps changing, and each would need a kernel of its own"
     if not isinstance(found, str) and not can_fuse_attention(found.dtype, *found.sizes[4:]):
         found = "the attention kernel does not take heads of this size or element type"
+    if not isinstance(found, str):
+        found = why_not_trusted(found.dtype, builder) or found
     if isinstance(found, str):
         builder.note_refusal("attention", found, node)
         return None

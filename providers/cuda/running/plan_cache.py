@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_gpu.graph.structure import describe
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import load_kernels
+from onnx_gpu.providers.cuda.kernel_checks import KernelFamily, why_untrusted
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.call_groups import CallsRefused
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryUse
@@ -42,6 +43,7 @@ class PlanCache:
         self._plans: OrderedDict[Plan, LoadedPlan] = OrderedDict()
         self._history = SizeHistory()
         self._library_use: dict[ir.Node, LibraryUse] = {}
+        self._untrusted: set[KernelFamily] = set()
         self._looking_up = threading.Lock()
         self._making = threading.Lock()  # apart, so that a known shape never waits for the compiler
 
@@ -111,10 +113,21 @@ class PlanCache:
         architecture = self._resources.device.properties.architecture
         options = self._resources.options
         workspace_bytes = int(options.gpu_mem_limit * _WORKSPACE_SHARE)
-        builder = Builder(Guards(), architecture, options.use_tf32, self._library_use, workspace_bytes)
+        builder = Builder(Guards(), architecture, options.use_tf32, self._library_use, workspace_bytes, self._untrusted)
         # Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time.
         with collection_paused():
-            return Plan(self._segment, signature, self._history, builder)
+            plan = Plan(self._segment, signature, self._history, builder)
+        return plan if all(map(self._is_trusted, builder.kernel_families)) else self._lower(signature)
+
+    def _is_trusted(self, family: KernelFamily) -> bool:
+        if (reason := why_untrusted(family, self._resources.device)) is None:
+            return True
+        self._untrusted.add(family)
+        message = f"{reason}, so slower kernels run in its place"
+        if message not in self._statistics.fallbacks:
+            self._statistics.fallbacks.append(message)
+        self._resources.warn_once("known answer", f"{message}. session.explain() lists every such node.")
+        return False
 
     def _use_libraries_less(self, refused: CallsRefused) -> None:
         messages = {}

@@ -12,7 +12,8 @@ from tests.emulator import statuses
 from tests.emulator.gpu import EmulatedGpu
 from tests.emulator.libraries.cublaslt import CublasLtStandIn
 from tests.emulator.libraries.cudnn import CudnnStandIn
-from tests.emulator.libraries.stand_in import Gpu, LibraryMisuse, StandIn
+from tests.emulator.libraries.known_answers import compute_them_always
+from tests.emulator.libraries.stand_in import LibraryMisuse, StandIn
 
 __all__ = ["LibraryMisuse", "fail_with", "install"]
 
@@ -29,8 +30,9 @@ _FAILABLE = {
 }
 
 
-def install(gpu: Gpu) -> None:
+def install(gpu: EmulatedGpu) -> None:
     """Send the libraries' work to `gpu`. A library that is not installed stays missing, as it would on hardware."""
+    compute_them_always(gpu)
     for name, stand_in in ("cublasLt", CublasLtStandIn), ("cudnn", CudnnStandIn):
         if name not in _installed:
             try:
