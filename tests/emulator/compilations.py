@@ -1,6 +1,7 @@
 """Finds the PTX behind a cubin. The product loads cubins, and the emulator can run only PTX."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,12 +13,24 @@ from tests.emulator.gpu import EmulatedGpu
 
 _NVRTC_OUT_OF_MEMORY = 1
 
+_NO_CONTRACTION = "--ptxas-options=--fmad=false"
+# ptxas may fuse a product into a float sum unless that names its rounding.
+_FUSIBLE_SUM = re.compile(r"\b(?:add|sub)(?:\.ftz|\.sat)*\.b?f\d+")
+
 
 @dataclass(frozen=True)
 class Compilation:
     source: str
     options: Sequence[str]
     ptx: str
+
+    def check_rounds_as_written(self) -> None:
+        """The emulator rounds after each instruction of the PTX, so the cubin must too."""
+        if _NO_CONTRACTION not in self.options and (found := _FUSIBLE_SUM.search(self.ptx)):
+            raise EmulatorFault(
+                f"a cubin was compiled without {_NO_CONTRACTION}, so a card may fuse a product into its {found[0]}, "
+                "and round otherwise than the PTX that the emulator runs"
+            )
 
     def unoptimised_ptx(self) -> str:
         return nvrtc.compile_ptx(self.source, [*self.options, "--Ofast-compile=max"])

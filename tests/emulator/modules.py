@@ -147,6 +147,7 @@ def _load_kernel(gpu: EmulatedGpu, cubin: bytes, path: Path | None, name: str) -
     compilation = find_compilation(cubin, path)
     if not re.search(rf"^\.target sm_{gpu.architecture}[af]?\b", compilation.ptx, re.MULTILINE):
         raise CUDARuntimeError(statuses.NO_KERNEL_IMAGE_FOR_DEVICE)
+    compilation.check_rounds_as_written()
     signature = read_signature(compilation.ptx, name)
     if signature is None:
         raise CUDARuntimeError(statuses.SYMBOL_NOT_FOUND)
