@@ -23,6 +23,10 @@ _SAMPLED_FOLDERS = ("tests/operators/", "tests/cases/")
 _QUICK_SAMPLE = 10
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--eager", action="store_true", help="have the emulator run work as soon as it is queued")
+
+
 def pytest_configure(config: pytest.Config) -> None:
     if "PYTEST_XDIST_WORKER" in os.environ:
         # The workers already fill the cores. The variables reach the libraries that are not loaded yet.
@@ -49,13 +53,13 @@ def pytest_collection_finish() -> None:
 
 
 @pytest.fixture(scope="session")
-def gpu() -> EmulatedGpu | None:
+def gpu(pytestconfig: pytest.Config) -> EmulatedGpu | None:
     """None on a real GPU, and otherwise the emulator, which then stays installed for the rest of the process."""
     from onnx_gpu.device.device import why_cuda_is_unusable
 
     if installed() is None and why_cuda_is_unusable() is None:
         return None
-    return install()
+    return install(eager=pytestconfig.getoption("eager"))
 
 
 @pytest.fixture
@@ -63,7 +67,9 @@ def emulator(gpu: EmulatedGpu | None) -> Iterator[EmulatedGpu]:
     """For tests of what only the emulator can count or provoke. Its mode and injected failures end with the test."""
     if gpu is None:
         pytest.skip("needs the emulator, and this machine has a real GPU")
+    if gpu.eager:
+        pytest.skip("never meets a real GPU, so it may count on work being left undone")
     device_count = gpu.device_count
     yield gpu
-    install(count_only=False, device_count=device_count)
+    install(count_only=False, device_count=device_count, eager=False)
     gpu.cancel_failures()

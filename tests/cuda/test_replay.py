@@ -175,7 +175,7 @@ def test_a_bad_index_fails_its_own_run_and_no_other():
 def test_a_queued_bad_index_is_raised_once_by_the_stream_and_by_every_read():
     session, stream, good = open_session(encoder(), CUDA), Stream(), encoder_feed(2, 5)
     (bad,) = session.run(None, bad_feed(), device_outputs=True, stream=stream)
-    after = session.run(None, good, device_outputs=True, stream=stream)
+    after = open_session(encoder(), CUDA).run(None, good, device_outputs=True, stream=stream)
     (derived,) = open_session(parse_model("g (float[a, b, c] x) => (y) { y = Neg (x) }"), CUDA).run(
         None, {"x": bad}, device_outputs=True, stream=stream
     )
@@ -187,6 +187,16 @@ def test_a_queued_bad_index_is_raised_once_by_the_stream_and_by_every_read():
             tensor.numpy()
     assert_right(encoder(), good, after)
     assert_right(encoder(), good, session.run(None, good))
+
+
+def test_a_run_queued_behind_an_unfinished_bad_one_is_right(emulator):
+    """A real GPU may have finished the bad one, and the second call then raises its error."""
+    session, stream, good = open_session(encoder(), CUDA), Stream(), encoder_feed(2, 5)
+    session.run(None, bad_feed(), device_outputs=True, stream=stream)
+    after = session.run(None, good, device_outputs=True, stream=stream)
+    with pytest.raises(InvalidArgument, match=BAD_INDEX):
+        stream.synchronize()
+    assert_right(encoder(), good, after)
 
 
 def test_a_queued_bad_index_that_nobody_reads_is_raised_by_the_next_call():

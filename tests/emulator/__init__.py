@@ -17,10 +17,15 @@ _installing = threading.Lock()
 
 
 def install(
-    count_only: bool = False, *, architecture: int | None = None, device_count: int | None = None
+    count_only: bool = False,
+    *,
+    architecture: int | None = None,
+    device_count: int | None = None,
+    eager: bool | None = None,
 ) -> EmulatedGpu:
     """Make the emulator this process's GPU: by default one H100. With `count_only`, kernels and libraries do nothing.
 
+    Work runs only when something waits for it, or with `eager`, as soon as it is queued.
     A later call returns the same object, with `count_only` as asked and whatever is left out as it was.
     """
     global _gpu
@@ -34,6 +39,8 @@ def install(
             _gpu.count_only = count_only
             if device_count is not None:
                 _gpu.device_count = device_count
+            if eager is not None:
+                _gpu.eager = eager
         return _gpu
 
 

@@ -176,6 +176,7 @@ class CudaRuntime:
         if record.has_timing:
             queue.add(record.stamp)
         record.marker = queue.end()
+        self._gpu.hurry(queue)
 
     def eventSynchronize(self, event: int) -> None:
         self._refuse_in_own_capture()

@@ -68,7 +68,7 @@ class EmulatedGpu:
         self.architecture = architecture
         self.device_count = device_count
         self.properties: dict[str, Any] = describe_card(architecture)
-        self.count_only = False
+        self.count_only = self.eager = False
         self.load_percent: dict[int, int] = {}  # what NVML reports for each GPU, if not 0
         self.launches = self.submissions = self.captures = self.kernels_loaded = self.calls = 0
         self.contexts: set[int] = set()  # the GPUs on which the process has one
@@ -212,6 +212,11 @@ class EmulatedGpu:
             self._per_thread_streams[key] = StreamQueue(device, is_blocking=True)
         return self._per_thread_streams[key]
 
+    def hurry(self, stream: StreamQueue) -> None:
+        """An eager GPU has finished with a stream by the time the host goes on."""
+        if self.eager:
+            stream.end().reach()
+
     def remember_destroyed(self, queue: StreamQueue) -> None:
         """A destroyed stream's work still runs, at the latest when something waits for the device."""
         self._destroyed_streams = [each for each in (*self._destroyed_streams, queue) if not each.end().reached]
@@ -280,6 +285,7 @@ class EmulatedGpu:
                     raise EmulatorFault(f"{command}: {type(error).__name__}: {error}") from error
 
         stream.add(run)
+        self.hurry(stream)
 
     def _execute(self, command: Command, device: int, queued_at: int) -> None:
         declared = command.declared

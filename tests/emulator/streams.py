@@ -1,4 +1,4 @@
-"""Streams as queues that run only when something waits for them, and only as far as it waits."""
+"""Streams as queues that run only when they are told to reach a point, and only that far."""
 
 from __future__ import annotations
 
