@@ -6,6 +6,7 @@ import pytest
 
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
 from tests.emulator_tests.harness import Written, record, run
 from tests.support import BFLOAT16
 
@@ -56,6 +57,61 @@ def test_mma(form):
     sums, *inputs = map(DeviceTensor.from_numpy, (fragments(c, SUMS), a_words, b_words))
     run(record(text, Written(sums, also_read=True), *inputs, threads=32))
     np.testing.assert_array_equal(sums.numpy(), fragments(a @ b + c, SUMS))
+
+
+# sums[16, 16] = a[16, depth] b[depth, 16], over two chunks, by the functions that the product's kernels call.
+THROUGH_THE_HEADER = """KERNEL probe(float *sums, const uint4 *a, const uint4 *b) {
+  __shared__ uint4 left[16][2], right[16][2];
+  const int lane = threadIdx.x;
+  start_copy(shared_address(&left[lane / 2][lane % 2]), a + lane, true);
+  start_copy(shared_address(&right[lane / 2][lane % 2]), b + lane, true);
+  await_copies();
+  __syncthreads();
+  uint32_t rows[4], columns[4];
+  load_matrices(rows, shared_address(&left[lane % 16][lane / 16]));
+  LOAD_RIGHT(columns, shared_address(&right[lane % 16][lane / 16]));
+  for (int half = 0; half < 2; half++) {
+    float tile[4] = {};
+    multiply_fragments<ELEMENT>(tile, rows, columns[FIRST_CHUNK], columns[SECOND_CHUNK]);
+    for (int i = 0; i < 4; i++) sums[(lane / 4 + i / 2 * 8) * 16 + half * 8 + lane % 4 * 2 + i % 2] = tile[i];
+  }
+}"""
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype", "is_b_stored_by_columns"),
+    [
+        ("Float16", np.float16, True),
+        ("Float16", np.float16, False),
+        ("BFloat16", BFLOAT16, True),
+        ("BFloat16", BFLOAT16, False),
+        ("float", np.float32, True),
+    ],
+)
+def test_the_products_own_functions_multiply_exactly(compute, request, element, dtype, is_b_stored_by_columns):
+    if element != "Float16":
+        needs_architecture(80)
+        if request.node.callspec.params["compute"] == "sm_75":
+            pytest.skip("Turing has only float16")
+    random, depth = np.random.default_rng(0), 32 // np.dtype(dtype).itemsize
+    a, b = random.integers(-99, 100, (16, depth)), random.integers(-99, 100, (depth, 16))
+    load, first, second = (
+        ("load_matrices", "half", "half + 2")
+        if is_b_stored_by_columns
+        else ("load_transposed_matrices", "2 * half", "2 * half + 1")
+    )
+    choices = {"ELEMENT": element, "LOAD_RIGHT": load, "FIRST_CHUNK": first, "SECOND_CHUNK": second}
+    text = "\n".join(
+        [
+            "using index_t = int;",
+            headers_text(("tensor_cores.cuh",)),
+            *(f"#define {name} {value}" for name, value in choices.items()),
+            THROUGH_THE_HEADER,
+        ]
+    )
+    sums, stored = np.zeros((16, 16), np.float32), (a, b.T if is_b_stored_by_columns else b)
+    compute(text, sums, *(np.ascontiguousarray(each, dtype) for each in stored), threads=32)
+    np.testing.assert_array_equal(sums, a @ b)
 
 
 def test_rounding_to_tf32_takes_ties_away_from_zero():
