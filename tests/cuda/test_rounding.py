@@ -96,6 +96,19 @@ def test_a_sum_is_computed_by_one_kernel():
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize(("outputs", "launches"), [("y", 1), ("y, z", 3)])
+def test_a_sum_whose_rows_are_gathered_is_stored_only_for_another_reader(outputs, launches):
+    model = parse_model(
+        f"""g (float[8, 768] x, int64[8] rows) => ({outputs}) {{
+            total = ReduceSum(x, last)  s = Sub(x, total)  y = Gather(s, rows)  z = Neg(total)
+        }}""",
+        last=np.int64([1]),
+    )
+    feed = {"x": random_array((8, 768)), "rows": np.arange(8) // 2}
+    assert len(open_session(model, CUDA).explain(feed)["parts"][0]["launches"]) == launches
+
+
+@pytest.mark.cuda
 def test_a_16_bit_value_keeps_its_extra_bits_when_it_is_stored_later():
     """The first kernel computes `gain` on its way, and the second broadcasts it widely enough to store it."""
     model = parse_model(

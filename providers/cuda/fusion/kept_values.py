@@ -13,6 +13,7 @@ from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.primitives import SLOW
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, element_count
+from onnx_gpu.providers.cuda.values.tracing import tensors_between
 
 
 class RowSum(NamedTuple):
@@ -24,7 +25,7 @@ class RowSum(NamedTuple):
 
 
 def row_sums(inliner: Inliner, result: Tensor, splits: Splits) -> list[RowSum]:
-    """Those on the way to `result`. Raises StoreFirst for one that the kernel does not compute whole."""
+    """Those on the way to `result`. Raises StoreFirst for one that the kernel cannot keep, and should."""
     sums = []
     for tensor, indices in inliner.inlined.items():
         body = tensor.formula.body if tensor.formula else None
@@ -37,7 +38,10 @@ def row_sums(inliner: Inliner, result: Tensor, splits: Splits) -> list[RowSum]:
                     sums.append(RowSum(tensor, position, value))
                     break
             else:
-                raise StoreFirst(tensor, "it is a sum, and the kernel that reads it does not meet each element once")
+                if _may_be_needed_again(tensor, result, inliner):
+                    raise StoreFirst(
+                        tensor, "it is a sum that several kernels need, and the first has only a part of it"
+                    )
     return sums
 
 
@@ -48,6 +52,16 @@ def keep_row_sums(sums: list[RowSum]) -> list[Store]:
             each.tensor.view = _new_view(each.tensor)
             stores.append(Store(each.tensor.view.buffer, each.position, each.value))
     return stores
+
+
+def _may_be_needed_again(tensor: Tensor, result: Tensor, inliner: Inliner) -> bool:
+    """Whether anything between it and `result` has a reader outside this kernel."""
+    if result.node is None or len(result.node.outputs) > 1:
+        return True
+    inside = {each.node for each in inliner.inlined}
+    between = {each.node for each in tensors_between(tensor, result) if each.node and each is not result}
+    values = (value for node in between for value in node.outputs)
+    return any(value.is_graph_output() or not inside.issuperset(value.consumers()) for value in values)
 
 
 def _new_view(tensor: Tensor) -> View:
