@@ -11,10 +11,11 @@ import onnx
 import pytest
 
 from onnx_gpu.device import nvrtc
+from onnx_gpu.errors import FallbackWarning
 from onnx_gpu.extension import CudaKernel, register_operator
 from onnx_gpu.operators.custom import CUSTOM_OPERATORS
 from onnx_gpu.providers.cuda import kernel_cache
-from tests.support import BFLOAT16, CUDA, node_model, open_session
+from tests.support import BFLOAT16, CUDA, node_model, open_session, parse_model
 from tests.support import random_array as rand
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
@@ -73,6 +74,15 @@ def run_a_custom_kernel():
         open_session(model, CUDA).run(None, feed)
 
 
+def overflow_float16():
+    """With the watches and the probes, and then with the checks that find the node."""
+    model = parse_model(
+        "g (float[8, 16] x) => (y) { a = MatMul(x, w)  b = MatMul(a, w)  y = Relu(b) }", w=100 * rand((16, 16))
+    )
+    with pytest.warns(FallbackWarning):
+        open_session(model, CUDA, precision="fp16").run(None, {"x": 100 * rand((8, 16))})
+
+
 @pytest.fixture(scope="module")
 def sources():
     """The text of each kernel that the nodes need, seen as it is looked up in the cache."""
@@ -86,6 +96,7 @@ def sources():
             model, feed = node_model(op_type, inputs, **details)
             open_session(model, CUDA).run(None, feed)
         run_a_custom_kernel()
+        overflow_float16()
     return sorted(texts)
 
 
