@@ -174,12 +174,15 @@ def get_arena(device_id: int = 0) -> Arena:
     return get_device(device_id).arena
 
 
-def gpu_in_use() -> int:
-    """For what needs a context but no particular GPU: one that has a context already, or else GPU 0."""
-    for device in list(_devices.values()):
-        if device._context and device.id not in health.losses:
-            return device.id
-    return next(filter(driver.look_for_context, range(_count_usable_devices())), 0)
+def chosen_or_any_gpu(device_id: int | None) -> int:
+    """For what needs a context, but on no particular GPU: one that has a context, or is about to, or else GPU 0."""
+    if device_id is not None:
+        return device_id
+    health.check()
+    opened = sorted(_devices.keys() - health.losses.keys())
+    if in_use := [each for each in opened if _devices[each]._context]:
+        return in_use[0]
+    return next(filter(driver.look_for_context, range(_count_usable_devices())), opened[0] if opened else 0)
 
 
 def why_cuda_is_unusable() -> str | None:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_gpu.device import dlpack, driver
-from onnx_gpu.device.device import get_device, gpu_in_use
+from onnx_gpu.device.device import chosen_or_any_gpu, get_device
 from onnx_gpu.device.host_arrays import array_over
 from onnx_gpu.device.stream import LEGACY_STREAM, PER_THREAD_STREAM, Stream, Work, default_stream
 from onnx_gpu.errors import InvalidArgument
@@ -92,14 +92,14 @@ def borrow_by_interface(value: Any, what: str, device_id: int | None) -> GpuArra
         raise InvalidArgument(
             f"{what}, a {type(value).__name__}, cannot be taken through __cuda_array_interface__: {error}"
         ) from error
-    gpu = _this_or_any(device_id) if 0 in shape else gpu_holding(address, what, device_id)
+    gpu = chosen_or_any_gpu(device_id) if 0 in shape else gpu_holding(address, what, device_id)
     # Before version 3 no stream could be named, and the default one is the likeliest.
     ready = Work(Stream.from_pointer(interface["stream"], gpu) if interface.get("stream") else default_stream(gpu))
     return GpuArray(address or 0, shape, strides and tuple(strides), dtype, gpu, bool(read_only), value, ready)
 
 
 def gpu_holding(address: int, what: str, device_id: int | None) -> int:
-    with get_device(_this_or_any(device_id)).current():
+    with get_device(chosen_or_any_gpu(device_id)).current():
         gpu = driver.find_memory(address)
     if gpu is None:
         raise InvalidArgument(f"{what} is at {address:#x}, which is not GPU memory")
@@ -110,10 +110,6 @@ def gpu_holding(address: int, what: str, device_id: int | None) -> int:
 def check_gpu(gpu: int, what: str, device_id: int | None) -> None:
     if device_id not in (None, gpu):
         raise InvalidArgument(f"{what} is on GPU {gpu}, but the session is on GPU {device_id}")
-
-
-def _this_or_any(device_id: int | None) -> int:
-    return gpu_in_use() if device_id is None else device_id
 
 
 def _gpu_of(device: tuple[int, int], what: str, device_id: int | None) -> int | None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from onnx_gpu.device.arena import Block
-from onnx_gpu.device.device import get_device
+from onnx_gpu.device.device import chosen_or_any_gpu, get_device
 from onnx_gpu.device.host_arrays import array_over, owner_of
 from onnx_gpu.device.layout import checked_dtype, checked_shape
 
@@ -26,11 +26,15 @@ class _Pinned:
         self.block = block
 
 
-def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike, device_id: int = 0) -> NDArray[Any]:
-    """An uninitialised array in page-locked memory. Any GPU can use it; it comes from the cache of `device_id`."""
+def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike, device_id: int | None = None) -> NDArray[Any]:
+    """An uninitialised array in page-locked memory. Any GPU can use it.
+
+    It comes from the cache of `device_id`, or by default of a GPU that is in use.
+    """
     sizes = checked_shape(shape if isinstance(shape, Sequence) else [operator.index(shape)])
     element = checked_dtype(dtype)
-    owner = _Pinned(get_device(device_id).allocate_pinned(math.prod(sizes) * element.itemsize))
+    device = get_device(chosen_or_any_gpu(device_id))
+    owner = _Pinned(device.allocate_pinned(math.prod(sizes) * element.itemsize))
     if owner.block.nbytes >= LEAST_DIRECT_FEED_BYTES:
         large_arrays.add(owner.block.address)
         weakref.finalize(owner, large_arrays.discard, owner.block.address)

@@ -74,7 +74,7 @@ def streams():
 
 def tensors():
     stream = step(Stream, 1)
-    held = [step(DeviceTensor.from_numpy, X, stream=stream), step(onnx_gpu.pinned_empty, X.shape, X.dtype, 1)]
+    held = [step(DeviceTensor.from_numpy, X, stream=stream), step(onnx_gpu.pinned_empty, X.shape, X.dtype)]
     held.append(step(held[0].copy, stream=stream))
     held.append(step(DeviceTensor.from_dlpack, step(held[2].__dlpack__)))
     step(getattr, held[2], "__cuda_array_interface__")
@@ -121,6 +121,13 @@ def doctor():
     with contextlib.redirect_stdout(sys.stderr):
         assert not step(main.app, ["doctor", "--device", "1"], standalone_mode=False)
     assert gpu.launches > launches
+
+
+def pinned_memory_before_the_first_run():
+    session = step(open_session, lifetimes.layer(), CUDA, device_id=1)
+    x = step(onnx_gpu.pinned_empty, X.shape, X.dtype)
+    x[...] = X
+    step(session.run, None, {"x": x})
 
 
 def server():

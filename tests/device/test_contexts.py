@@ -38,6 +38,11 @@ def test_using_the_second_gpu_makes_no_context_on_the_first(emulator):
 
 
 @pytest.mark.slow
+def test_nor_does_pinned_memory_for_which_no_gpu_is_named(emulator):
+    assert contexts_after("pinned_memory_before_the_first_run") == "[1]"
+
+
+@pytest.mark.slow
 def test_nor_does_serving_on_it(emulator):
     pytest.importorskip("starlette")
     assert contexts_after("server") == "[1]"
