@@ -1,34 +1,22 @@
 """A plan: the kernels and library calls of one segment, valid for every shape that meets its guards."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Sequence
 
 import onnx_ir as ir
 
-from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, OverflowSite, Parameter
-from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
-from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, write_probe_kernel, write_probes, write_saturation
-from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
-from onnx_gpu.providers.cuda.codegen.written_kernel import write_entry_point
+from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, OverflowSite, Parameter
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, WrittenKernel
-from onnx_gpu.providers.cuda.fusion.loops import row_reductions
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
-from onnx_gpu.providers.cuda.planning.lowering import Lowering, Output
+from onnx_gpu.providers.cuda.planning.lowering import Lowering
 from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, planner_for
-from onnx_gpu.providers.cuda.planning.overflow import Source, place_probes, saturations
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
+from onnx_gpu.providers.cuda.planning.steps import Step, StepWriter
 from onnx_gpu.providers.cuda.sizes.division import forget_divisions
-from onnx_gpu.providers.cuda.sizes.polynomial import Variable
 from onnx_gpu.providers.cuda.values.element_types import INT64
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.scalars import TRUE, PerRun, load
-from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
-
-Step: TypeAlias = Kernel | LibraryCall
+from onnx_gpu.providers.cuda.values.scalars import PerRun
 
 INDEX_ERROR_FIELDS = 3  # see `checked_index` in generated.cuh; the flags of overflow.cuh follow
 
@@ -45,13 +33,14 @@ class Plan:
         lowering = Lowering(segment, inputs, overwritten, builder)
         self.outputs = lowering.run()
         self.error_record = Buffer("external", INT64, INDEX_ERROR_FIELDS)
-        self._huge_sizes = [size for size in builder.fused_sizes if self.guards.wrap(size) > INT32_ELEMENTS]
-        self.steps = list(self._with_overflow_checks(self._write_live_steps(builder)))
-        self.can_fail = any(self.error_record in step.writes for step in self.steps)
+        writer = StepWriter(builder, self.outputs, self.error_record, segment.overflow_monitor)
         # The outputs that lie on an input, and that a failed run leaves as that input was.
         self.spared_outputs = {
-            output for given, output in signature.overwritten if self._spare(self.outputs[output], input_buffers[given])
+            output
+            for given, output in signature.overwritten
+            if writer.spare(self.outputs[output], input_buffers[given])
         }
+        self.steps, self.can_fail = writer.steps, writer.can_fail
         self.refusals = list(builder.refusals)
         forget_divisions()
 
@@ -100,64 +89,6 @@ class Plan:
 
     def serves(self, signature: Signature) -> bool:
         return signature.structure == self.structure and self.guards_hold(signature.sizes)
-
-    def _write_live_steps(self, builder: Builder) -> list[tuple[Source, Step]]:
-        """From the outputs backwards, so that a store which nothing loads is never written."""
-        needed = {output.buffer for output in self.outputs}
-        live: list[tuple[Source, Step]] = []
-        for source in reversed(builder.steps):
-            if isinstance(source, FusedKernel):
-                source = dataclasses.replace(
-                    source, stores=tuple(each for each in source.stores if each.buffer in needed)
-                )
-            if source.stores if isinstance(source, FusedKernel) else not needed.isdisjoint(source.writes):
-                live.append((source, self._write(source)))
-                needed.update(live[-1][1].reads)
-        return live[::-1]
-
-    def _write(self, source: Source, probes: Sequence[Probe] = ()) -> Step:
-        if isinstance(source, LibraryCall):
-            return source
-        text = self._new_text(source.nodes)
-        write_probes(probes, text)
-        if isinstance(source, WrittenKernel):
-            return write_entry_point(source, text)
-        has_rows = row_reductions([store.value for store in source.stores])
-        return write_row_kernel(source, text) if has_rows else write_map_kernel(source, text)
-
-    def _with_overflow_checks(self, live: Sequence[tuple[Source, Step]]) -> Iterator[Step]:
-        """Those that the kernels do not make as they load and round."""
-        monitor = self.segment.overflow_monitor
-        placed = place_probes([source for source, _ in live], self.guards) if monitor and not monitor.locates else {}
-        for position, (source, step) in enumerate(live):
-            if (probes := placed.get(position)) and isinstance(source, FusedKernel):
-                step = self._write(source, probes)
-            elif probes:
-                yield write_probe_kernel(probes, self._new_text(probes[-1].nodes))
-            yield step
-            for each in saturations(source) if monitor and monitor.locates else ():
-                yield write_saturation(each, self._new_text(each.nodes))
-
-    def _spare(self, output: Output, given: Buffer | None) -> bool:
-        """An input that is read is copied before the run, so a last kernel can put it back."""
-        if not (self.can_fail and output.buffer) or output.buffer.size == 0:
-            return True
-        if given is None or given.size != output.buffer.size or not any(given in step.reads for step in self.steps):
-            return output.is_patch
-        at = Variable(given.size)
-        store = Store(output.buffer, at.as_index(), load(given, at.as_index(), TRUE))
-        writer = next(step for step in self.steps if output.buffer in step.writes)
-        roll_back = FusedKernel((at,), (at,), None, (store,), writer.nodes, stores_when="failed")
-        self.steps.append(write_map_kernel(roll_back, self._new_text()))
-        return True
-
-    def _new_text(self, watched: tuple[ir.Node, ...] | None = None) -> KernelText:
-        monitor = self.segment.overflow_monitor
-        site = OverflowSite(watched, monitor.locates) if monitor and watched is not None else None
-        text = KernelText(self.guards, self.error_record, site)
-        for size in self._huge_sizes:
-            text.must_index(size)
-        return text
 
 
 def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, Lifetime]:

@@ -16,7 +16,7 @@ from onnx_gpu.providers.cuda.libraries.native import StatusError
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.layouts import Layout
 from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
-from onnx_gpu.providers.cuda.planning.plan import Step
+from onnx_gpu.providers.cuda.planning.steps import Step
 from onnx_gpu.providers.cuda.running.run_state import RunState
 from onnx_gpu.providers.cuda.running.weights import LoadedWeights
 from onnx_gpu.providers.cuda.values.memory import Buffer

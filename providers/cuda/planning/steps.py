@@ -1,0 +1,96 @@
+"""Turns what fusion has left into a plan's steps: writes the kernels that are needed, and adds the run's checks."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, OverflowSite
+from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
+from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, write_probe_kernel, write_probes, write_saturation
+from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
+from onnx_gpu.providers.cuda.codegen.written_kernel import write_entry_point
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, WrittenKernel
+from onnx_gpu.providers.cuda.fusion.loops import row_reductions
+from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
+from onnx_gpu.providers.cuda.planning.lowering import Output
+from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor, Source, place_probes, saturations
+from onnx_gpu.providers.cuda.sizes.polynomial import Variable
+from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.scalars import TRUE, load
+from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
+
+Step: TypeAlias = Kernel | LibraryCall
+
+
+class StepWriter:
+    def __init__(
+        self, builder: Builder, outputs: Sequence[Output], error_record: Buffer, monitor: OverflowMonitor | None
+    ) -> None:
+        self._guards, self._error_record, self._monitor = builder.guards, error_record, monitor
+        self._huge_sizes = [size for size in builder.fused_sizes if self._guards.wrap(size) > INT32_ELEMENTS]
+        self.steps = list(self._with_overflow_checks(self._write_live_steps(builder, outputs)))
+        self.can_fail = any(error_record in step.writes for step in self.steps)
+
+    def _write_live_steps(self, builder: Builder, outputs: Sequence[Output]) -> list[tuple[Source, Step]]:
+        """From the outputs backwards, so that a store which nothing loads is never written."""
+        needed = {output.buffer for output in outputs}
+        live: list[tuple[Source, Step]] = []
+        for source in reversed(builder.steps):
+            if isinstance(source, FusedKernel):
+                source = dataclasses.replace(
+                    source, stores=tuple(each for each in source.stores if each.buffer in needed)
+                )
+            if source.stores if isinstance(source, FusedKernel) else not needed.isdisjoint(source.writes):
+                live.append((source, self._write(source)))
+                needed.update(live[-1][1].reads)
+        return live[::-1]
+
+    def _write(self, source: Source, probes: Sequence[Probe] = ()) -> Step:
+        if isinstance(source, LibraryCall):
+            return source
+        text = self._new_text(source.nodes)
+        write_probes(probes, text)
+        if isinstance(source, WrittenKernel):
+            return write_entry_point(source, text)
+        has_rows = row_reductions([store.value for store in source.stores])
+        return write_row_kernel(source, text) if has_rows else write_map_kernel(source, text)
+
+    def _with_overflow_checks(self, live: Sequence[tuple[Source, Step]]) -> Iterator[Step]:
+        """Those that the kernels do not make as they load and round."""
+        monitor = self._monitor
+        placed = place_probes([source for source, _ in live], self._guards) if monitor and not monitor.locates else {}
+        for position, (source, step) in enumerate(live):
+            if (probes := placed.get(position)) and isinstance(source, FusedKernel):
+                step = self._write(source, probes)
+            elif probes:
+                yield write_probe_kernel(probes, self._new_text(probes[-1].nodes))
+            yield step
+            for each in saturations(source) if monitor and monitor.locates else ():
+                yield write_saturation(each, self._new_text(each.nodes))
+
+    def spare(self, output: Output, given: Buffer | None) -> bool:
+        """Whether a failed run leaves the input `given` as it was, though `output` lies on it.
+
+        An input that is read is copied before the run, so a last kernel is added to put it back.
+        """
+        if not (self.can_fail and output.buffer) or output.buffer.size == 0:
+            return True
+        if given is None or given.size != output.buffer.size or not any(given in step.reads for step in self.steps):
+            return output.is_patch
+        at = Variable(given.size)
+        store = Store(output.buffer, at.as_index(), load(given, at.as_index(), TRUE))
+        writer = next(step for step in self.steps if output.buffer in step.writes)
+        roll_back = FusedKernel((at,), (at,), None, (store,), writer.nodes, stores_when="failed")
+        self.steps.append(write_map_kernel(roll_back, self._new_text()))
+        return True
+
+    def _new_text(self, watched: tuple[ir.Node, ...] | None = None) -> KernelText:
+        monitor = self._monitor
+        site = OverflowSite(watched, monitor.locates) if monitor and watched is not None else None
+        text = KernelText(self._guards, self._error_record, site)
+        for size in self._huge_sizes:
+            text.must_index(size)
+        return text
