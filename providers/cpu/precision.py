@@ -29,5 +29,12 @@ def is_widening(function: Callable[..., Any]) -> bool:
     return function in _widening
 
 
+def to_precision_of(dtype: np.dtype[Any], array: Array) -> Array:
+    """A value with several readers, rounded so that all see one number. One that overflows keeps its size."""
+    rounded = array.astype(dtype).astype(np.float32)
+    np.copyto(rounded, array, where=np.isinf(rounded))
+    return rounded
+
+
 def widened(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype in HALF_TYPES else array

@@ -20,7 +20,7 @@ from onnx_gpu.operators.seeds import node_seed
 from onnx_gpu.provider import CPU, Part, RunContext
 from onnx_gpu.providers.cpu.lifetimes import Access, is_fresh, releases
 from onnx_gpu.providers.cpu.plans import is_planner, with_kept_plans
-from onnx_gpu.providers.cpu.precision import HALF_TYPES, is_widening, widened
+from onnx_gpu.providers.cpu.precision import HALF_TYPES, is_widening, to_precision_of, widened
 from onnx_gpu.providers.cpu.registry import operators
 
 _ABSENT = 0  # the slot that an omitted input reads
@@ -89,7 +89,7 @@ def _watch(steps: Sequence[_Step], slots: list[Any], context: RunContext) -> Ite
     check_stop, profiler = context.check_stop or (lambda: None), context.profiler
     check_stop()
     for step in steps:
-        if profiler and profiler.is_recording and step.function is not _convert:
+        if profiler and profiler.is_recording and not isinstance(step.function, _Conversion):
             inputs, start_ns = step.read(slots)[: len(step.node.inputs)], time.perf_counter_ns()
             yield step
             profiler.record_nodes([step.node], CPU, start_ns, inputs, [slots[slot] for _, slot, _ in step.results])
@@ -125,6 +125,7 @@ class _Builder:
         self._drafts: list[_Draft] = []
         self.initial: list[Any] = [None]
         self._slots: dict[tuple[ir.Value, bool], int] = {}  # by value, and whether it is the widened form
+        self._to_be_rounded: set[ir.Value] = set()  # before the first reader of the widened form
         self.inputs = [self._new_slot(value, False) for value in part.inputs]
         for node in part.nodes:
             self._add(operators.bind(node))
@@ -148,8 +149,10 @@ class _Builder:
         results = []
         for position, value in enumerate(node.outputs):
             if has_type(value):
-                is_wide = widening and _is_half(value) and element_reader_count(value) <= 1
+                is_wide = widening and _is_half(value)
                 results.append((position, self._new_slot(value, is_wide), _stored_dtype(value, is_wide)))
+                if is_wide and element_reader_count(value) > 1:
+                    self._to_be_rounded.add(value)
         function = functools.partial(_function, operation, bodies)
         self._drafts.append(_Draft(node, function, tuple(arguments), tuple(results), is_fresh(operation.function)))
 
@@ -157,16 +160,22 @@ class _Builder:
         """A 16-bit float that so far exists only in its other form is converted here, once for all its readers."""
         if value is None:
             return _ABSENT
+        if is_wide and value in self._to_be_rounded:
+            self._to_be_rounded.remove(value)
+            return self._add_conversion(value, True, True, _Conversion(to_precision_of, type_of(value).leaf_dtype))
         if (value, is_wide) in self._slots:
             return self._slots[value, is_wide]
         if (constant := constant_of(value)) is not None:
             constant = widened(constant) if is_wide else constant
             constant.flags.writeable = False
             return self._new_slot(value, is_wide, constant)
-        source, slot = self._slots[value, not is_wide], self._new_slot(value, is_wide)
+        return self._add_conversion(value, not is_wide, is_wide, _Conversion(np.asarray))
+
+    def _add_conversion(self, value: ir.Value, was_wide: bool, is_wide: bool, conversion: "_Conversion") -> int:
+        source, slot = self._slots[value, was_wide], self._new_slot(value, is_wide)
         blamed = value.producer() or value.consumers()[0]
         results = ((0, slot, _stored_dtype(value, is_wide)),)
-        self._drafts.append(_Draft(blamed, lambda spare: _convert, (source,), results, is_fresh=True))
+        self._drafts.append(_Draft(blamed, lambda spare: conversion, (source,), results, is_fresh=True))
         return slot
 
     def _new_slot(self, value: ir.Value, is_wide: bool, content: Any = None) -> int:
@@ -175,9 +184,8 @@ class _Builder:
         return slot
 
 
-def _convert(value: Any) -> Any:
-    """The step that is no node: storing its result gives that the other type."""
-    return value
+class _Conversion(functools.partial[Any]):
+    """A step that is no node. Storing its result gives that the type of its slot."""
 
 
 def _reader(arguments: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
