@@ -85,8 +85,12 @@ class Executor:
         out: Mapping[str, DeviceTensor],
         run_options: RunOptions | None = None,
         profiler: Profiler | None = None,
+        waits: bool = False,
     ) -> list[Any]:
-        """The outputs at the `wanted` positions: in `out`, on the GPU `device_id`, or if that is None, on the host."""
+        """The outputs at the `wanted` positions: in `out`, on the GPU `device_id`, or if that is None, on the host.
+
+        `waits` says that the caller will wait for the stream. The parts then do, and can mend what they find.
+        """
         check_stop = None if run_options is None else _stop_check(run_options)
         if check_stop:
             check_stop()
@@ -109,7 +113,7 @@ class Executor:
                 offered = clear_of(
                     offered, [feed for key, feed in zip(self.inputs, feeds, strict=True) if key not in passed]
                 )
-            context = RunContext(stream, offered, check_stop, profiler)
+            context = RunContext(stream, offered, check_stop, profiler, waits or bool(wanted_on_host))
             values.update(zip(stage.part.outputs, stage.compiled.run(arguments, on_device, context), strict=True))
             for value in stage.last_reads:
                 del values[value]

@@ -174,6 +174,7 @@ class IOBinding:
                 device_outputs=any(fresh.values()),
                 stream=stream,
                 out=out or None,
+                waits=stream is not None,
             )
         finally:  # even after an error, since the caller may free bound memory next
             if stream is not None:

@@ -42,7 +42,7 @@ class Part:
 
 @dataclass(frozen=True)
 class RunContext:
-    """Without a `stream`, a run has finished when it returns. With one, it may only have been queued there.
+    """Without a `stream`, or if it `waits`, a run has finished when it returns. Otherwise it may only have been queued.
 
     A part may write an output to its tensor among the `targets`, and return that, even if it is also an input. It
     calls `check_stop` between its steps, and in each iteration of a loop.
@@ -52,6 +52,7 @@ class RunContext:
     targets: Mapping[ir.Value, DeviceTensor] | None = None
     check_stop: StopCheck | None = None
     profiler: Profiler | None = None
+    waits: bool = False
 
 
 class CompiledPart(Protocol):

@@ -250,11 +250,12 @@ class InferenceSession:
         device_outputs: bool = False,
         stream: Stream | None = None,
         out: Mapping[str, Any] | None = None,
+        waits: bool = False,
     ) -> list[Any]:
         try:
             with ChargedTo(model.budget):
                 return self._run_within_budget(
-                    model, output_names, input_feed, run_options, device_outputs, stream, out
+                    model, output_names, input_feed, run_options, device_outputs, stream, out, waits
                 )
         except OutOfMemory as error:
             # They hold what the run had allocated, which a handler that tries a smaller input needs.
@@ -270,6 +271,7 @@ class InferenceSession:
         device_outputs: bool,
         stream: Stream | None,
         out: Mapping[str, Any] | None,
+        waits: bool,
     ) -> list[Any]:
         wanted = model.positions_of(output_names)
         if device_outputs or stream is not None or out:
@@ -281,9 +283,10 @@ class InferenceSession:
         executor = model.executor_for(feed)
         feeds = [feed[value.name or ""] for value in executor.inputs]
         device_id = model.device_id if device_outputs else None
+        waits = waits or (queue is not stream and not skips_waiting(run_options))
         with self._span("model_run"):
-            results = executor.run(feeds, wanted, device_id, queue, targets, run_options, self._profiler)
-            if queue is not stream and queue and not skips_waiting(run_options):
+            results = executor.run(feeds, wanted, device_id, queue, targets, run_options, self._profiler, waits)
+            if waits and queue and queue is not stream:
                 queue.synchronize()
         if run_options and model.device_id is not None and shrinks_gpu_arena(run_options):
             get_arena(model.device_id).shrink()

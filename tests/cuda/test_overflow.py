@@ -199,6 +199,18 @@ def test_a_run_that_does_not_wait_reports_it_and_the_next_is_right(told_by):
             read()
 
 
+@pytest.mark.parametrize("has_own_stream", [False, True])
+def test_a_run_with_bound_outputs_waits_and_so_is_repeated(has_own_stream):
+    stream, feed = Stream(), {"x": inputs(ROWS, True)}
+    session = open_session(FEED_FORWARD, CUDA, precision="fp16", user_compute_stream=stream.ptr * has_own_stream)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", feed["x"])
+    binding.bind_output("y", "cuda")
+    with pytest.warns(FallbackWarning, match="'a'"):
+        session.run_with_iobinding(binding)
+    assert_right(binding.copy_outputs_to_cpu(), FEED_FORWARD, feed)
+
+
 def test_a_state_that_is_updated_in_place_takes_one_step():
     model = dense_chain("a = MatMul(x, up)  c = MatMul(a, down)  y = Add(x, c)")
     state = DeviceTensor.from_numpy(inputs(ROWS, True))

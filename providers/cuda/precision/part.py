@@ -45,11 +45,9 @@ class _Program(CudaPart):
         if context.targets:
             targets = {self._copies[value]: target for value, target in context.targets.items()}
             context = dataclasses.replace(context, targets=targets)
+        if self.monitor and self.monitor.sites:  # after an alarm, since only a run that waits can be repeated
+            context = dataclasses.replace(context, waits=True)
         return super().run(inputs, on_device, context)
-
-    def must_wait(self) -> bool:
-        """After an alarm, since only a run that waits can be repeated."""
-        return bool(self.monitor and (self.monitor.locates or self.monitor.sites))
 
     def array_run(self, wanted: tuple[ir.Value, ...]) -> _ArrayRun | None:
         """The direct run, from all the part's inputs to the `wanted` outputs."""
@@ -142,7 +140,7 @@ def _overflowing_nodes(program: _Program, inputs: Sequence[Any], context: RunCon
     program.monitor.sites = []
     try:
         on_device = [True] * len(program.conversion.part.outputs)
-        program.run(inputs, on_device, RunContext(context.stream, check_stop=context.check_stop))
+        program.run(inputs, on_device, RunContext(context.stream, check_stop=context.check_stop, waits=True))
     except NotFinite:
         if not program.monitor.sites:
             raise  # an input is the result of a run that failed

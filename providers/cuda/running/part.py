@@ -58,15 +58,11 @@ class CudaPart:
             finally:
                 resources.give_back(state)
         self._statistics.latest_activity = run.activity
-        if run.last_work and (context.stream is None or for_host or self.must_wait()):
+        if run.last_work and (context.stream is None or context.waits or for_host):
             run.last_work.wait()
         elif run.last_work and run.last_work.may_fail:
             resources.unchecked.add(run.last_work)
         return results
-
-    def must_wait(self) -> bool:
-        """Whether a run waits for its work even if it is given a stream."""
-        return False
 
     def explain(self) -> dict[str, Any]:
         """A body's launches are listed once, however often it ran, and those of a branch only if it was taken."""
