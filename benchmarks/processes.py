@@ -78,6 +78,15 @@ def stop_children_on_interrupt() -> None:
         signal.signal(number, stop)
 
 
+def keep_bytecode_for_children() -> None:
+    """Images often turn Python's cache of it off, or make it read-only. Each child would then compile PyTorch anew."""
+    import numpy  # which stands for every package
+
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    if not (numpy.__spec__ and numpy.__spec__.cached and Path(numpy.__spec__.cached).exists()):
+        os.environ["PYTHONPYCACHEPREFIX"] = str(REPOSITORY / "build" / "bytecode")
+
+
 def _kill_group(group: int) -> None:
     _running_groups.discard(group)
     with contextlib.suppress(ProcessLookupError):
@@ -102,6 +111,11 @@ def collect_outcome(command: Sequence[str], limit_s: float) -> Outcome:
 def collect_before(command: Sequence[str], limit_s: float, deadline: float) -> Outcome:
     """Like `collect_outcome`, and no later than the deadline, which is by `time.monotonic`."""
     return collect_outcome(command, min(limit_s, deadline - time.monotonic()))
+
+
+def was_cut_short(outcome: Outcome, deadline: float) -> bool:
+    """Whether the deadline, and not a limit of its own, ended what has just ended."""
+    return outcome["status"] == TIMED_OUT and time.monotonic() >= deadline
 
 
 def collect_side_by_side(

@@ -1,24 +1,20 @@
 """`python -m benchmarks.gpu [ROW...]`. It exits with 1 unless onnx_gpu gave the right outputs in every row."""
 
 import argparse
-import functools
 import math
 import sys
 import time
 from collections.abc import Iterator
 
 from benchmarks.gpu.ceilings import COPY, GEMM
-from benchmarks.gpu.exports import EXPORTED
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.rows import ROWS, select_rows
-from benchmarks.gpu.schedule import export_all, run_steps
-from benchmarks.gpu.steps import EXPORT, ROOFLINE, STEPS
+from benchmarks.gpu.schedule import Schedule, commands_for
+from benchmarks.gpu.steps import ROOFLINE
 from benchmarks.gpu.table import format_report
 from benchmarks.machine import FOUND, describe_machine
-from benchmarks.processes import python_module, stop_children_on_interrupt
+from benchmarks.processes import stop_children_on_interrupt
 from benchmarks.results import results_path, save_json
-
-_CEILING_LIMIT_S = 60
 
 
 def main() -> int:
@@ -47,27 +43,13 @@ def main() -> int:
 
 def _fill(report: Report, row_limit_s: float, deadline: float) -> Iterator[str]:
     """Runs everything, with a line of progress after each step."""
-    flags = [*["--small"] * report.small, *["--emulate"] * report.emulated]
-    worker = functools.partial(python_module, "benchmarks.gpu.worker", *flags)
-    exports = export_all(worker, report.rows, row_limit_s, deadline)
-
+    schedule = Schedule(commands_for(report.small, report.emulated))
     ceilings = [COPY, *[GEMM] * any(ROOFLINE in row.steps for row in report.rows)]
-    limits_s = dict.fromkeys(ceilings, _CEILING_LIMIT_S)
-    for name, outcome in run_steps(
-        lambda name: python_module("benchmarks.gpu.ceilings", name, *flags), limits_s, deadline
-    ):
+    for name, outcome in schedule.run_ceilings(ceilings, deadline):
         report.ceilings[name] = outcome
         yield f"{name}: {outcome['status']}"
-
     for row in report.rows:
-        export = exports[row.export_name]
-        report.add(row, EXPORT, export)
-        if export["status"] != EXPORTED:
-            yield f"{row.name} {EXPORT}: {export['status']}"
-            continue
-        command_for = functools.partial(worker, "--folder", export["folder"], row.name)
-        row_limits_s = {name: step.limit_s for name, step in STEPS.items() if name in row.steps}
-        for step, outcome in run_steps(command_for, row_limits_s, min(time.monotonic() + row_limit_s, deadline)):
+        for step, outcome in schedule.run_row(row, row_limit_s, deadline):
             report.add(row, step, outcome)
             yield f"{row.name} {step}: {outcome['status']}"
 

@@ -1,4 +1,4 @@
-"""Device time, between CUDA events. This module alone reaches into onnx_gpu's internals."""
+"""Device time, between CUDA events. It has to reach into onnx_gpu's internals."""
 
 import contextlib
 import functools

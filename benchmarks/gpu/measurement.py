@@ -17,9 +17,8 @@ AGREES, WRONG = "agrees", "wrong"
 
 Expected: TypeAlias = Mapping[str, NDArray[Any]]
 
-_PASSES_BEFORE_CHECK = (
-    3  # by then every runtime replays its graph, so the path that is checked is the one that is timed
-)
+# By then every runtime replays its graph, so the path that is checked is the one that is timed.
+PASSES_BEFORE_CHECK = 3
 _TIME_SUFFIXES = ("_ms", "_s")
 
 
@@ -52,9 +51,9 @@ def measure(
         runner.run_and_wait(call)
         return compare(runner.read_outputs(), expected[call], tolerance)
 
-    for call in [*one_pass] * _PASSES_BEFORE_CHECK:
+    for call in [*one_pass] * PASSES_BEFORE_CHECK:
         runner.run_and_wait(call)
-    outcome = _worst(map(check, one_pass))
+    outcome = worst(map(check, one_pass))
     if outcome["status"] != AGREES:
         return outcome
     _time_passes(runner, one_pass, effort.warm_up_s, fewest_calls=0)
@@ -62,10 +61,10 @@ def measure(
         # Compared afterwards, so that the GPU is not left idle between the calls.
         results = {call: (_time_call(runner, call), runner.read_outputs()) for call in new_calls}
         passes = [[duration for duration, _ in results.values()]]
-        outcome = _worst(compare(outputs, expected[call], tolerance) for call, (_, outputs) in results.items())
+        outcome = worst(compare(outputs, expected[call], tolerance) for call, (_, outputs) in results.items())
     else:
         passes = _time_passes(runner, one_pass, effort.timing_s, effort.fewest_calls)
-        outcome = _worst(map(check, one_pass))  # a replay can go wrong after many good ones
+        outcome = worst(map(check, one_pass))  # a replay can go wrong after many good ones
     return outcome | _statistics(passes) if outcome["status"] == AGREES else outcome
 
 
@@ -90,7 +89,7 @@ def without_times(content: Any) -> Any:
     return list(map(without_times, content)) if isinstance(content, list) else content
 
 
-def _worst(comparisons: Iterable[Outcome]) -> Outcome:
+def worst(comparisons: Iterable[Outcome]) -> Outcome:
     return max(comparisons, key=lambda outcome: outcome.get("relative_error", np.inf))
 
 

@@ -12,19 +12,20 @@ from benchmarks.gpu.targets import Target
 @dataclass(frozen=True)
 class Precision:
     dtype: str  # of the model's file
-    arithmetic: str  # "fp16" or "tf32": what the matrix products run in
+    arithmetic: str  # "fp16", "tf32" or "fp32": what the matrix products run in
     # The largest relative error that passes: the norm of an output's difference from float32 on the CPU, over its norm.
     tolerance: float = 1e-2
     provider_options: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def allow_tf32(self) -> bool:
-        return self.dtype == "float32"
+        return self.dtype == "float32" and self.arithmetic != "fp32"
 
 
 PRECISIONS = {
     "fp16": Precision("float16", "fp16"),
     "tf32": Precision("float32", "tf32"),
+    "fp32": Precision("float32", "fp32", tolerance=1e-4),
     "fp32as16": Precision("float32", "fp16", provider_options={"precision": "fp16"}),
 }
 
@@ -117,6 +118,13 @@ ROWS = {
         Row("bert", "tf32", 1, _EVERY_STEP),
         Row("resnet50", "tf32", 1, _EVERY_STEP),
     ]
+}
+
+# These are checked and not timed: in strict float32, and with the default options.
+AGREEMENT_ROWS = {
+    row.name: row
+    for model in ("bert", "resnet50", "minilm")
+    for row in (Row(model, precision, 2, (steps.AGREEMENT,)) for precision in ("fp32", "tf32"))
 }
 
 

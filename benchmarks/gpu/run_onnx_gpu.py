@@ -10,7 +10,7 @@ from benchmarks.processes import Outcome
 def measure_calls(job: Job) -> Outcome:
     session = open_session(job)
     outcome = job.measure(runner_for(session, Tensors(job, onnx_gpu.DeviceTensor.from_numpy)))
-    return _describe(session) | outcome
+    return describe_session(session) | outcome
 
 
 def open_session(job: Job, **provider_options: int) -> onnx_gpu.InferenceSession:
@@ -33,7 +33,7 @@ def runner_for(session: onnx_gpu.InferenceSession, tensors: Tensors[onnx_gpu.Dev
     return Runner(run_and_wait, lambda: [output.numpy() for output in tensors.checked_outputs])
 
 
-def _describe(session: onnx_gpu.InferenceSession) -> Outcome:
+def describe_session(session: onnx_gpu.InferenceSession) -> Outcome:
     parts = session.explain()["parts"]
     fallbacks = [fallback for part in parts for fallback in part["fallbacks"]]
     launches = sum(len(part["launches"]) for part in parts)

@@ -9,7 +9,7 @@ from benchmarks.processes import NotRun, Outcome
 if TYPE_CHECKING:
     from benchmarks.gpu.job import Job
 
-EXPORT = "export"
+EXPORT, AGREEMENT = "export", "agreement"
 OURS, ROOFLINE, EMPTY_CACHE, FULL_CACHE = "onnx_gpu", "roofline", "empty-cache", "full-cache"
 TORCH_EAGER, TORCH_GRAPH, TORCH_COMPILE = "torch-eager", "torch-graph", "torch-compile"
 TORCH_AUTOTUNE = "torch-autotune"
@@ -35,6 +35,7 @@ class Step(NamedTuple):
 
 # Those that compile for long come last, where a row's limit may cut.
 STEPS = {
+    AGREEMENT: Step("onnx_gpu", "agreement.check_agreement", limit_s=75),
     OURS: Step("onnx_gpu", "run_onnx_gpu.measure_calls", limit_s=240),
     ROOFLINE: Step("onnx_gpu", "launch_profile.profile_launches", limit_s=180),
     EMPTY_CACHE: Step("onnx_gpu", "first_result.with_empty_cache", limit_s=120),

@@ -6,13 +6,15 @@ from pathlib import Path
 from benchmarks.gpu.exports import EXPORTED, Export, ensure_export
 from benchmarks.gpu.job import Job
 from benchmarks.gpu.measurement import without_times
-from benchmarks.gpu.rows import ROWS
+from benchmarks.gpu.rows import AGREEMENT_ROWS, ROWS
 from benchmarks.gpu.steps import BASELINES, EXPORT, STEPS
 from benchmarks.processes import Outcome, deliver_outcome
 
+_ROWS = ROWS | AGREEMENT_ROWS
+
 
 def _perform(arguments: argparse.Namespace) -> Outcome:
-    row = ROWS[arguments.row]
+    row = _ROWS[arguments.row]
     if arguments.step == EXPORT:
         export = ensure_export(row, arguments.small)
         return {"status": EXPORTED, "folder": str(export.folder), "least_bytes": export.script.least_bytes}
@@ -25,7 +27,7 @@ def _perform(arguments: argparse.Namespace) -> Outcome:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("row", choices=ROWS)
+    parser.add_argument("row", choices=_ROWS)
     parser.add_argument("step", choices=[EXPORT, *STEPS])
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--small", action="store_true")

@@ -1,12 +1,14 @@
 import fcntl
+import math
 import signal
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.gpu.rows import ROWS
-from benchmarks.gpu.schedule import export_all, run_steps
+from benchmarks.gpu.schedule import Schedule, run_steps
 from benchmarks.processes import collect_outcome, run_limited
 
 AMPLE_S = 600
@@ -46,17 +48,45 @@ def test_the_limit_of_the_row_ends_it():
     assert collect_outcome(child("{'status': 'agrees'}"), -1)["status"] == "timed out"
 
 
-def test_rows_share_an_export_and_a_failed_one_spares_the_others():
+def run_rows(schedule, names):
+    rows = [replace(ROWS[name], steps=("onnx_gpu",)) for name in names]
+    return [outcome["status"] for row in rows for _, outcome in schedule.run_row(row, AMPLE_S, math.inf)]
+
+
+def test_a_row_is_exported_just_before_it_runs_unless_another_was_and_a_failed_export_spares_the_others():
     asked = []
 
-    def command_for(row, step):
-        asked.append(row)
-        return child("1 / 0" if row.startswith("vit") else "{'status': 'exported'}")
+    def command_for(module, row, step, *options):
+        asked.append(f"{row} {step}")
+        status = "exported" if step == "export" else "agrees"
+        return child("1 / 0" if row.startswith("vit") else repr({"status": status, "folder": ""}))
 
-    rows = [ROWS[name] for name in ("vit-fp16-b1", "bert-fp16-b1", "bert-fp16-b1-start")]
-    exports = export_all(command_for, rows, AMPLE_S, time.monotonic() + AMPLE_S)
-    assert [exports[row.export_name]["status"] for row in rows] == ["failed", "exported", "exported"]
-    assert len(asked) == 2
+    statuses = run_rows(Schedule(command_for), ["bert-fp16-b1", "vit-fp16-b1", "bert-fp16-b1-start"])
+    assert statuses == ["exported", "agrees", "failed", "exported", "agrees"]
+    assert asked == [
+        "bert-fp16-b1 export",
+        "bert-fp16-b1 onnx_gpu",
+        "vit-fp16-b1 export",
+        "bert-fp16-b1-start onnx_gpu",
+    ]
+
+
+@pytest.mark.parametrize("timed", ["row", "ceiling"])
+def test_nothing_is_timed_beside_an_export(tmp_path, timed):
+    ended = str(tmp_path / "ended")
+
+    def command_for(module, *arguments):
+        if "export" not in arguments:
+            return child(f"{{'status': os.path.exists({ended!r})}}")
+        slowly = f"time.sleep(1) or os.mkdir({ended!r}) or " * arguments[0].startswith("vit")
+        return child(slowly + "{'status': 'exported', 'folder': ''}")
+
+    schedule = Schedule(command_for)
+    schedule.export_ahead([ROWS["bert-fp16-b1"], ROWS["vit-fp16-b1"]], AMPLE_S, math.inf)
+    if timed == "row":
+        assert run_rows(schedule, ["bert-fp16-b1"]) == ["exported", True]
+    else:
+        assert dict(schedule.run_ceilings(["copy"], math.inf)) == {"copy": {"status": True}}
 
 
 @pytest.mark.parametrize("interrupted", [False, True])
