@@ -14,7 +14,7 @@ DRIVER_CUDA = $(filter 12 13,$(shell $(PYTHON) -c "import ctypes; version = ctyp
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
 	print(min(version.value // 1000, 13))" 2>/dev/null))
 
-.PHONY: help demo test test-quick test-full test-ci-models test-models clients serve-check serve-bench image-check ray-check soak lint gpu-check gpu-bench
+.PHONY: help demo test test-quick test-full test-ci-models test-models clients serve-check serve-bench image-check ray-check soak lint gpu-report gpu-check gpu-bench
 
 help:
 	@echo "make demo        rank sentences with MiniLM, on the GPU if there is one"
@@ -29,6 +29,7 @@ help:
 	@echo "make ray-check   serve and predict on a local Ray instance, in an environment of its own"
 	@echo "make soak        20,000 runs and 500 sessions on the emulator, which must leave memory flat"
 	@echo "make lint        ruff and mypy"
+	@echo "make gpu-report  check and time a real GPU within nine minutes, and print a page to paste"
 	@echo "make gpu-check   check a real GPU, within four minutes"
 	@echo "make gpu-bench   time onnx_gpu beside other runtimes; ROW=... picks the rows"
 
@@ -76,7 +77,11 @@ lint: .venv/test.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
 
-# These two install nothing, so that they run on a host that is offline. The benchmarks need torch, which .venv lacks.
+# These three install nothing, so that they run on a host that is offline. The benchmarks need torch, which .venv lacks,
+# so the report takes .venv only if no PYTHON was given.
+gpu-report:
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.gpu_report $(ARGS)
+
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu_check $(ARGS)
 

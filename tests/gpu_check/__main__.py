@@ -27,7 +27,7 @@ def main() -> int:
         return 1
 
     probes_deadline = deadline - (deadline - time.monotonic()) * (1 - _PROBES_SHARE)
-    for name, outcome in run_probes(arguments.emulate, arguments.workers, probes_deadline):
+    for name, outcome in run_probes(PROBES, arguments.emulate, arguments.workers, probes_deadline):
         record["probes"][name] = outcome
         save_json(path, record)
         print(f"{name}: {outcome['status']}", flush=True)

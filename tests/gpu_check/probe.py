@@ -6,7 +6,7 @@ A probe returns what it found. It raises AssertionError if its assumption is fal
 import argparse
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from benchmarks.machine import install_emulator
 from benchmarks.processes import NotRun, Outcome, collect_side_by_side, deliver_outcome, python_module
@@ -50,8 +50,8 @@ PROBES = {name: module for module, names in _PROBES_BY_MODULE.items() for name i
 _LIMIT_S = 60
 
 
-def run_probes(emulate: bool, workers: int, deadline: float) -> Iterator[tuple[str, Outcome]]:
-    commands = {name: python_module("tests.gpu_check.probe", name, *["--emulate"] * emulate) for name in PROBES}
+def run_probes(names: Iterable[str], emulate: bool, workers: int, deadline: float) -> Iterator[tuple[str, Outcome]]:
+    commands = {name: python_module("tests.gpu_check.probe", name, *["--emulate"] * emulate) for name in names}
     return collect_side_by_side(commands, workers, _LIMIT_S, deadline)
 
 
