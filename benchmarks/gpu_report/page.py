@@ -41,12 +41,16 @@ def format_page(record: Record) -> str:
 
 
 def _notes(record: Record) -> str:
-    """What was observed, and what this machine lacks."""
+    """What was observed, what took a slower route than planned, and what this machine lacks."""
     lines = [
         [name, _cut(each["detail"].partition("\n")[0], _LONGEST_NOTE)]
         for name, each in record.probes.items()
         if each["status"] == OBSERVED
     ]
+    ours = record.agreement | {row: found.get(steps.OURS, {}) for row, found in record.benchmark.outcomes.items()}
+    if fallbacks := {row: outcome["fallbacks"] for row, outcome in ours.items() if outcome.get("fallbacks")}:
+        first, *_ = next(iter(fallbacks.values()))
+        lines.append([_first_of(list(fallbacks)), _cut(f"fell back: {first}", _LONGEST_DETAIL)])
     lacking: dict[str, dict[str, None]] = {}
     for outcomes in record.probes, record.agreement, record.benchmark.ceilings, *record.benchmark.outcomes.values():
         for name, outcome in outcomes.items():

@@ -181,6 +181,13 @@ def test_only_a_fault_of_ours_fails_it_but_each_is_on_the_page(host, word, statu
     assert "the cause" in host.page
 
 
+def test_a_time_on_a_slower_route_is_not_shown_without_its_cause(host):
+    fell_back = {"status": "agrees", "call_ms": 9.0, "fallbacks": ["cuDNN refused it"]}
+    host.outcome_of = lambda *words: fell_back if "onnx_gpu" in words else usual_outcome(*words)
+    host.report("headline")
+    assert "| resnet50-fp16-b1 and 4 more | fell back: cuDNN refused it |" in host.page
+
+
 def test_the_page_stays_short_however_much_fails(host):
     host.failures = {f"tests/{'long/' * 30}test_{number}": f"{number // 2} | {'cause ' * 200}" for number in range(40)}
     assert host.report() == 1

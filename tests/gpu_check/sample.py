@@ -34,6 +34,10 @@ _BY_FAMILY = {
     "buckets.cuh": ["cuda/test_linear_algebra.py::test_grouped_matmul_with_crowded_and_unused_groups[0-90]"],
     "philox.cuh": ["cuda/test_random.py::test_the_kernel_is_philox_of_the_key_and_the_position"],
     "pieces.cuh": ["cuda/test_control_flow.py::test_cutting_and_joining_pieces_of_every_width"],
+    "overflow.cuh": [
+        "cuda/test_overflow.py::test_an_overflow_in_the_last_row_alone_of_which_relus_leave_no_trace",
+        "cuda/test_overflow.py::test_rows_of_zeros_are_no_alarm",
+    ],
     "rare_types.cuh": ["cuda/test_element_types.py::test_every_pattern_widens"],
     "custom_operator.cuh": ["extension/test_operators.py::test_a_kernel_with_a_weight_and_two_outputs"],
     "copy_strided": ["device/test_other_libraries.py::test_a_strided_array_is_copied_on_the_device"],
