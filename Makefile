@@ -14,7 +14,7 @@ DRIVER_CUDA = $(filter 12 13,$(shell $(PYTHON) -c "import ctypes; version = ctyp
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
 	print(min(version.value // 1000, 13))" 2>/dev/null))
 
-.PHONY: help demo test test-quick test-full test-ci-models test-models clients serve-check serve-bench image-check ray-check soak lint gpu-report gpu-check gpu-bench
+.PHONY: help demo test test-quick test-full test-ci-models test-models clients serve-check serve-bench image-check ray-check soak mma-check lint gpu-report gpu-check gpu-bench
 
 help:
 	@echo "make demo        rank sentences with MiniLM, on the GPU if there is one"
@@ -28,6 +28,7 @@ help:
 	@echo "make image-check build the Docker image and run it; ARGS='--cuda 13' for CUDA 13"
 	@echo "make ray-check   serve and predict on a local Ray instance, in an environment of its own"
 	@echo "make soak        20,000 runs and 500 sessions on the emulator, which must leave memory flat"
+	@echo "make mma-check   hold the emulator's tensor cores to PTX from Triton's compiler"
 	@echo "make lint        ruff and mypy"
 	@echo "make gpu-report  check and time a real GPU within nine minutes, and print a page to paste"
 	@echo "make gpu-check   check a real GPU, within four minutes"
@@ -71,6 +72,9 @@ ray-check:
 
 soak: .venv/test.installed
 	$(BIN)/python -m tests.soak $(ARGS)
+
+mma-check: .venv/test.installed
+	$(BIN)/python -m tests.mma_check
 
 lint: .venv/test.installed
 	$(BIN)/ruff check

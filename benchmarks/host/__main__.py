@@ -33,7 +33,8 @@ def main() -> None:
 
     stubs = StubbedDevice()
     install(count_only=True)
-    measurements.open_and_warm_up("ocr6_det")  # both libraries pass their check at first use
+    for model in "ocr6_det", "minilm":  # both libraries and the attention kernel pass their check at first use
+        measurements.open_and_warm_up(model)
     stubs.take_over()
 
     lines, results = [["row", "ours, µs", "against", "µs", "ratio", "target", ""]], {}

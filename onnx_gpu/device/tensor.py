@@ -18,6 +18,7 @@ from onnx_gpu.device.layout import check_alignment, checked_dtype, checked_shape
 from onnx_gpu.device.stream import LEGACY_STREAM, Fence, Stream, Work, default_stream
 from onnx_gpu.device.strided_copy import copy_strided
 from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.python_values import to_inferred_array
 
 
 class DeviceTensor:
@@ -60,7 +61,10 @@ class DeviceTensor:
             device_id = stream.device_id if stream else 0
         if stream and stream.device_id != device_id:
             raise InvalidArgument(f"the stream is on GPU {stream.device_id}, but GPU {device_id} was asked for")
-        array = np.asarray(array)
+        try:
+            array = to_inferred_array(array)
+        except ValueError as error:
+            raise InvalidArgument(f"the values form no tensor: {error}") from error
         tensor = cls.empty(array.shape, array.dtype, device_id)
         upload = transfer.upload if stream else transfer.upload_and_wait
         work = upload(tensor.ptr, array.astype(tensor.dtype, copy=False), stream or _copy_stream(device_id))

@@ -113,3 +113,7 @@ def test_bad_arguments():
 def test_nothing_reaches_the_host_implicitly(convert):
     with pytest.raises(TypeError, match=r"numpy\(\)"):
         convert(DeviceTensor.from_numpy(GRID))
+
+
+def test_a_list_of_large_integers_keeps_every_bit():
+    assert DeviceTensor.from_numpy([2**63 + 1, 1]).numpy().tolist() == [2**63 + 1, 1]
