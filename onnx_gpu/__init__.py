@@ -8,15 +8,6 @@ from onnx_gpu.device.inventory import DeviceInfo, devices
 from onnx_gpu.device.pinned import pinned_empty
 from onnx_gpu.device.stream import Event, Stream
 from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.environment import (
-    disable_telemetry_events,
-    enable_telemetry_events,
-    get_all_providers,
-    get_device,
-    preload_dlls,
-    set_default_logger_severity,
-    set_default_logger_verbosity,
-)
 from onnx_gpu.errors import (
     EPFail,
     Fail,
@@ -31,13 +22,22 @@ from onnx_gpu.errors import (
     UnknownOptionWarning,
 )
 from onnx_gpu.errors import NotImplemented as NotImplemented  # not in __all__: `import *` would hide the built-in
-from onnx_gpu.io_binding import IOBinding
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
 from onnx_gpu.operators.seeds import set_seed
-from onnx_gpu.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from onnx_gpu.ort_value import OrtDevice, OrtValue
-from onnx_gpu.provider import get_available_providers
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.session.environment import (
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_all_providers,
+    get_device,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+from onnx_gpu.session.inference_session import InferenceSession
+from onnx_gpu.session.io_binding import IOBinding
+from onnx_gpu.session.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from onnx_gpu.session.ort_value import OrtDevice, OrtValue
+from onnx_gpu.session.provider_selection import get_available_providers
 
 __all__ = [
     "Arena",

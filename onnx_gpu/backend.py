@@ -9,13 +9,13 @@ from onnx.backend import base
 
 from onnx_gpu.device.device import get_device
 from onnx_gpu.errors import InvalidArgument, NoTensor, OnnxGpuError
+from onnx_gpu.execution.provider import CPU, CUDA
+from onnx_gpu.ir.python_values import Unrepresentable, to_inferred_array
 from onnx_gpu.model.loader import ModelSource
 from onnx_gpu.model.validation import NEWEST_IR_VERSION
 from onnx_gpu.operators.schemas import newest_opsets
-from onnx_gpu.options import SessionOptions
-from onnx_gpu.provider import CPU, CUDA
-from onnx_gpu.python_values import Unrepresentable, to_inferred_array
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.session.inference_session import InferenceSession
+from onnx_gpu.session.options import SessionOptions
 
 __all__ = ["Backend", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
 

@@ -97,3 +97,7 @@ def warn_user(message: str, category: type[Warning]) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def warn_of_fallback(message: str) -> None:
+    warn_user(message, FallbackWarning)

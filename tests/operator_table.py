@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from onnx_gpu.graph.types import dtype_name, parse_type
+from onnx_gpu.ir.types import dtype_name, parse_type
 from onnx_gpu.operators.contrib import DEFINITIONS
 from onnx_gpu.operators.old_opsets import RENAMED
 from onnx_gpu.operators.schemas import newest_opsets

@@ -1,6 +1,5 @@
 """Where onnxruntime keeps its exceptions and options."""
 
-from onnx_gpu.environment import get_all_providers, get_device, set_default_logger_severity
 from onnx_gpu.errors import (
     EPFail,
     Fail,
@@ -14,9 +13,10 @@ from onnx_gpu.errors import (
 )
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
 from onnx_gpu.operators.seeds import set_seed
-from onnx_gpu.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from onnx_gpu.ort_value import OrtDevice, OrtValue
-from onnx_gpu.provider import get_available_providers
+from onnx_gpu.session.environment import get_all_providers, get_device, set_default_logger_severity
+from onnx_gpu.session.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from onnx_gpu.session.ort_value import OrtDevice, OrtValue
+from onnx_gpu.session.provider_selection import get_available_providers
 
 __all__ = [
     "EPFail",

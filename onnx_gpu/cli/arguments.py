@@ -9,12 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from onnx_gpu.cli.input_files import read_inputs
-from onnx_gpu.cli.random_inputs import make_random_inputs
 from onnx_gpu.cli.report import describe_shapes
 from onnx_gpu.errors import EPFail, InvalidArgument, OnnxGpuError
-from onnx_gpu.feeds import FeedChecker
+from onnx_gpu.execution.provider import CPU, CUDA
 from onnx_gpu.model.signature import NodeArg
-from onnx_gpu.provider import CPU, CUDA, provider_class
+from onnx_gpu.session.feeds import FeedChecker
+from onnx_gpu.session.provider_selection import provider_class
+from onnx_gpu.tools.random_inputs import make_random_inputs
 
 
 class ProviderChoice(enum.StrEnum):

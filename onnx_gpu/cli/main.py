@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from onnx_gpu._version import __version__
-from onnx_gpu.cli import terminal
 from onnx_gpu.cli.bench.command import bench
 from onnx_gpu.cli.compare.command import compare
 from onnx_gpu.cli.doctor.command import doctor
@@ -17,6 +16,7 @@ from onnx_gpu.cli.explain.command import explain
 from onnx_gpu.cli.run import run
 from onnx_gpu.cli.serve import serve
 from onnx_gpu.errors import OnnxGpuError
+from onnx_gpu.tools import terminal
 
 # Plain tracebacks for real bugs: typer's own would print local variables, which here are a user's tensors.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

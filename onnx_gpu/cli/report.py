@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx_gpu.cli import terminal
 from onnx_gpu.cli.output_files import to_plain, with_numpy_type
 from onnx_gpu.model.signature import NodeArg
+from onnx_gpu.tools import terminal
 
 _VALUES_SHOWN = 4
 

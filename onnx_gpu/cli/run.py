@@ -9,7 +9,7 @@ import typer
 from onnx_gpu.cli import arguments, report
 from onnx_gpu.cli.arguments import ProviderChoice
 from onnx_gpu.cli.output_files import check_destination, save_outputs
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.session.inference_session import InferenceSession
 
 
 def run(

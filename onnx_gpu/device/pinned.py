@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.device import chosen_or_any_gpu, get_device
 from onnx_gpu.device.host_arrays import array_over, owner_of
-from onnx_gpu.device.layout import checked_dtype, checked_shape
+from onnx_gpu.device.tensor_checks import checked_dtype, checked_shape
 
 # Below this, a feed goes with the run's one staged copy, which spares it a copy and a wait of its own.
 LEAST_DIRECT_FEED_BYTES = 1 << 20

@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx_gpu.device import dlpack, driver, foreign, health, transfer
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.device import get_device
-from onnx_gpu.device.layout import check_alignment, checked_dtype, checked_shape
 from onnx_gpu.device.stream import LEGACY_STREAM, Fence, Stream, Work, default_stream
 from onnx_gpu.device.strided_copy import copy_strided
+from onnx_gpu.device.tensor_checks import check_alignment, checked_dtype, checked_shape
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.python_values import to_inferred_array
+from onnx_gpu.ir.python_values import to_inferred_array
 
 
 class DeviceTensor:

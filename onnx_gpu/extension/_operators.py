@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from onnx.defs import OpSchema
 
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.graph.types import STRING, dtype_name
+from onnx_gpu.ir.types import STRING, dtype_name
 from onnx_gpu.operators.custom import CUSTOM_OPERATORS, CustomKernel, CustomOperator, OutputType
 from onnx_gpu.operators.shape_rule import ShapeRule
 

@@ -1,4 +1,4 @@
-"""What a third-party provider implements. `onnx_gpu/plugins.py` finds one, and fits it to a session."""
+"""What a third-party provider implements. `onnx_gpu/session/plugins.py` finds one, and fits it to a session."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol

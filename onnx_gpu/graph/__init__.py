@@ -1,1 +1,1 @@
-"""The graph between loading and compiling: types, passes and the partitioner."""
+"""From a loaded graph to the parts that providers run: resolving, the passes and the partitioner."""

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnx_gpu import errors
-from onnx_gpu.graph.editing import GraphEdit
-from onnx_gpu.graph.limits import MAX_FUNCTION_NESTING
-from onnx_gpu.graph.structure import all_graphs, captured_values, describe, present_outputs, subgraphs
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.editing import GraphEdit
+from onnx_gpu.ir.limits import MAX_FUNCTION_NESTING
+from onnx_gpu.ir.structure import all_graphs, captured_values, describe, present_outputs, subgraphs
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.model.constants import lift_constants
 from onnx_gpu.model.deserializing import deserializing
 from onnx_gpu.model.external_data import ExternalData

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnx_gpu.errors import InvalidGraph
-from onnx_gpu.graph.structure import describe
-from onnx_gpu.graph.types import ValueType, numpy_dtype, parse_type, tensor_type, type_from_proto, type_of
+from onnx_gpu.ir.structure import describe
+from onnx_gpu.ir.types import ValueType, numpy_dtype, parse_type, tensor_type, type_from_proto, type_of
 from onnx_gpu.operators.contrib import DEFINITIONS
 from onnx_gpu.operators.old_opsets import newest_form
 

@@ -7,10 +7,10 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from onnx_gpu.graph.structure import constant_of
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.execution.provider import Part
+from onnx_gpu.ir.structure import constant_of
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.schemas import newest_opsets
-from onnx_gpu.provider import Part
 
 _FIRST_IR_VERSION = 4  # in which an initializer need not be an input
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_gpu import errors
-from onnx_gpu.graph.structure import constant_of, describe, values_read
-from onnx_gpu.provider import Part, Provider
+from onnx_gpu.execution.provider import Part, Provider
+from onnx_gpu.ir.structure import constant_of, describe, values_read
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ import onnx
 import onnx_ir as ir
 
 from onnx_gpu.errors import Fail, InvalidGraph
-from onnx_gpu.graph.editing import GraphEdit
 from onnx_gpu.graph.functions import inline_function, schema_function
-from onnx_gpu.graph.limits import MAX_NODES, MAX_SUBGRAPH_NESTING
 from onnx_gpu.graph.node_check import node_check
-from onnx_gpu.graph.structure import describe, is_operator, subgraph_nesting, subgraphs, values_read
-from onnx_gpu.graph.types import ValueType, has_type, set_type, tensor_type, type_of
+from onnx_gpu.ir.editing import GraphEdit
+from onnx_gpu.ir.limits import MAX_NODES, MAX_SUBGRAPH_NESTING
+from onnx_gpu.ir.structure import describe, is_operator, subgraph_nesting, subgraphs, values_read
+from onnx_gpu.ir.types import ValueType, has_type, set_type, tensor_type, type_of
 from onnx_gpu.model.expansion import too_deep_subgraphs, too_many_nodes
 from onnx_gpu.model.loader import LoadedModel
 from onnx_gpu.operators.custom import custom_operator

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from onnx_gpu import errors
 from onnx_gpu.errors import InvalidGraph
-from onnx_gpu.graph.editing import GraphEdit
-from onnx_gpu.graph.limits import MAX_ELEMENTS, MAX_RANK, MAX_SPARSE_BYTES
-from onnx_gpu.graph.structure import all_graphs, describe, is_operator, make_constant, new_constant
-from onnx_gpu.graph.types import STRING, numpy_dtype
+from onnx_gpu.ir.editing import GraphEdit
+from onnx_gpu.ir.limits import MAX_ELEMENTS, MAX_RANK, MAX_SPARSE_BYTES
+from onnx_gpu.ir.structure import all_graphs, describe, is_operator, make_constant, new_constant
+from onnx_gpu.ir.types import STRING, numpy_dtype
 from onnx_gpu.model.external_data import ExternalData
 from onnx_gpu.operators.attributes import decode_attributes, tensor_to_array
 

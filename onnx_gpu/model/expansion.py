@@ -8,7 +8,7 @@ from typing import TypeAlias
 import onnx
 
 from onnx_gpu.errors import InvalidGraph
-from onnx_gpu.graph.limits import MAX_EXPANDED_BYTES, MAX_FUNCTION_NESTING, MAX_NODES, MAX_SUBGRAPH_NESTING
+from onnx_gpu.ir.limits import MAX_EXPANDED_BYTES, MAX_FUNCTION_NESTING, MAX_NODES, MAX_SUBGRAPH_NESTING
 
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name, overload
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
-from onnx_gpu.graph.limits import MAX_RANK
+from onnx_gpu.ir.limits import MAX_RANK
 
 _MOST_SHAPE_ELEMENTS = 64  # a larger constant is no shape, so its type is enough
 _SCRIPT = Path(__file__).with_name("shape_inference_process.py")

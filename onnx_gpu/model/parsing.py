@@ -13,7 +13,7 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from onnx_gpu import errors
-from onnx_gpu.graph.limits import MAX_SUBGRAPH_NESTING
+from onnx_gpu.ir.limits import MAX_SUBGRAPH_NESTING
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a git-LFS pointer; fetch the real file with `git lfs pull`"

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from onnx_gpu.errors import Fail, InvalidArgument
-from onnx_gpu.graph.structure import all_graphs, constant_of
-from onnx_gpu.graph.types import STRING, has_type, type_of
+from onnx_gpu.ir.structure import all_graphs, constant_of
+from onnx_gpu.ir.types import STRING, has_type, type_of
 from onnx_gpu.model.loader import LoadedModel
 
 _MOST_INLINE_BYTES = 2**31 - (64 << 20)  # protobuf's limit, less room for the nodes

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import onnx
 
 from onnx_gpu.errors import InvalidArgument, InvalidGraph
-from onnx_gpu.graph.limits import MAX_RANK
-from onnx_gpu.graph.types import ValueType, type_from_proto
+from onnx_gpu.ir.limits import MAX_RANK
+from onnx_gpu.ir.types import ValueType, type_from_proto
 from onnx_gpu.model.inferred_shapes import OutputInference
 
 _FIRST_IR_WITH_OVERRIDABLE_INITIALIZERS = 4

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_gpu.errors import Fail, InvalidGraph
-from onnx_gpu.graph.structure import all_graphs, captured_values, describe
+from onnx_gpu.ir.structure import all_graphs, captured_values, describe
 from onnx_gpu.operators.schemas import newest_opsets
 
 NEWEST_IR_VERSION = min(onnx.IR_VERSION, 14)  # a later one may store tensors in ways that the loader does not know

@@ -5,7 +5,7 @@ from collections.abc import MutableSequence
 import onnx
 
 from onnx_gpu.errors import InvalidGraph
-from onnx_gpu.graph.limits import MAX_NODE_INPUTS
+from onnx_gpu.ir.limits import MAX_NODE_INPUTS
 
 _ASSOCIATIVE = frozenset(["Concat", "Max", "Min", "Sum"])
 _MOST_INPUTS = 128

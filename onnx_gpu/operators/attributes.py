@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.types import STRING, type_from_proto
+from onnx_gpu.ir.types import STRING, type_from_proto
 from onnx_gpu.operators.schemas import find_schema
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.graph.types import dtype_name, numpy_dtype, onnx_dtype
+from onnx_gpu.ir.types import dtype_name, numpy_dtype, onnx_dtype
 
 
 def is_float8(dtype: np.dtype[Any]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of
+from onnx_gpu.ir.structure import constant_of
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.operators.sizes import Size
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import onnx_ir as ir
 
 from onnx_gpu.errors import Fail, InvalidArgument, OnnxGpuError, OutOfMemory
-from onnx_gpu.graph.structure import describe
+from onnx_gpu.ir.structure import describe
 
 OPERATOR_ERRORS = (ValueError, IndexError, ArithmeticError, MemoryError)
 

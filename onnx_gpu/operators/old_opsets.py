@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.structure import new_constant
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.structure import new_constant
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.attributes import decode_attributes
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")

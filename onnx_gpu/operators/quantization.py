@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx_gpu import errors
-from onnx_gpu.graph.types import dtype_name, numpy_dtype
+from onnx_gpu.ir.types import dtype_name, numpy_dtype
 from onnx_gpu.operators.shapes import aligned_at_axis, check_broadcasts_to, normalize_axis, same_size
 from onnx_gpu.operators.sizes import Shape, Size, ceil_div
 

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.types import has_type, type_of
+from onnx_gpu.ir.types import has_type, type_of
 from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.old_opsets import RENAMED, newest_form
 from onnx_gpu.operators.schemas import schema_of

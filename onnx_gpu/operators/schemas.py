@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnx_gpu.graph.structure import all_graphs, is_operator, subgraphs
+from onnx_gpu.ir.structure import all_graphs, is_operator, subgraphs
 from onnx_gpu.operators.contrib import DEFINITIONS
 from onnx_gpu.operators.custom import CUSTOM_OPERATORS, custom_operator
 

@@ -6,7 +6,8 @@ from typing import Any
 import ray
 
 from onnx_gpu.errors import EPFail, InvalidArgument
-from onnx_gpu.provider import CUDA, provider_class
+from onnx_gpu.execution.provider import CUDA
+from onnx_gpu.session.provider_selection import provider_class
 
 
 def check_choice(provider: str, cuda_options: Mapping[str, Any] | None) -> None:

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.provider import CPU, CUDA
+from onnx_gpu.execution.provider import CPU, CUDA
 from onnx_gpu.ray.placement import check_choice, require_gpu
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.session.inference_session import InferenceSession
 
 
 class Predictor:

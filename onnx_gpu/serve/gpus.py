@@ -6,8 +6,9 @@ from typing import Any
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import EPFail, InvalidArgument
-from onnx_gpu.provider import CPU, CUDA, provider_class
+from onnx_gpu.execution.provider import CPU, CUDA
 from onnx_gpu.serve.settings import ServerSettings
+from onnx_gpu.session.provider_selection import provider_class
 
 logger = logging.getLogger("onnx_gpu.serve")
 

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Hashable
 from time import monotonic
 
-from onnx_gpu.options import RunOptions
 from onnx_gpu.serve.codec import Header
 from onnx_gpu.serve.metrics import ModelStatistics
 from onnx_gpu.serve.refusal import Refusal
 from onnx_gpu.serve.tensors import Array
+from onnx_gpu.session.options import RunOptions
 
 Outcome = list[Array] | Refusal
 

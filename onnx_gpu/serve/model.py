@@ -14,7 +14,7 @@ from onnx_gpu.serve.settings import ServerSettings
 from onnx_gpu.serve.signature import Signature, TensorSpec
 from onnx_gpu.serve.warm_up import warm_up
 from onnx_gpu.serve.worker import Worker
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.session.inference_session import InferenceSession
 
 _PLATFORM = "onnxruntime_onnx"  # Triton's name for ONNX models, which its tools look for
 

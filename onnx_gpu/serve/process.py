@@ -12,11 +12,11 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
-from onnx_gpu.cli.terminal import printable
 from onnx_gpu.errors import Fail
 from onnx_gpu.serve.app import create_app
 from onnx_gpu.serve.http_protocol import HttpProtocol
 from onnx_gpu.serve.settings import ServerSettings
+from onnx_gpu.tools.terminal import printable
 
 _KEEP_ALIVE_SECONDS = 75  # over the usual balancer's 60, so that it never reuses a connection just as we close it
 _SECONDS_TO_SEND = 5

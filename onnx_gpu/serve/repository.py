@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from onnx_gpu.errors import EPFail, Fail, NoSuchFile, OnnxGpuError
+from onnx_gpu.serve.discovery import Folders, SingleFile, open_layout
 from onnx_gpu.serve.gpus import Gpus
-from onnx_gpu.serve.layout import Folders, SingleFile, open_layout
 from onnx_gpu.serve.metrics import ModelStatistics
 from onnx_gpu.serve.model import ServedModel
 from onnx_gpu.serve.refusal import Refusal, quoted

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.graph.types import STRING
+from onnx_gpu.ir.types import STRING
 from onnx_gpu.model.signature import NodeArg
 
 DATATYPES: dict[np.dtype[Any], str] = {

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_gpu.python_values import Unrepresentable, to_array
+from onnx_gpu.ir.python_values import Unrepresentable, to_array
 from onnx_gpu.serve.refusal import quoted
 from onnx_gpu.serve.signature import TensorSpec
 

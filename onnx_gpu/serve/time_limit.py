@@ -3,7 +3,7 @@
 import math
 from time import monotonic
 
-from onnx_gpu.options import RunOptions
+from onnx_gpu.session.options import RunOptions
 
 
 class TimeLimit(RunOptions):

@@ -4,12 +4,12 @@ import logging
 
 import numpy as np
 
-from onnx_gpu.cli.random_inputs import make_random_inputs
 from onnx_gpu.errors import Fail, InvalidArgument
 from onnx_gpu.serve.signature import Signature
 from onnx_gpu.serve.time_limit import TimeLimit
 from onnx_gpu.serve.worker import why_not_batched
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.session.inference_session import InferenceSession
+from onnx_gpu.tools.random_inputs import make_random_inputs
 
 logger = logging.getLogger("onnx_gpu.serve")
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from onnx_gpu.errors import EPFail, Fail, InvalidArgument, OnnxGpuError
-from onnx_gpu.options import RunOptions
 from onnx_gpu.serve.gpus import Gpus
 from onnx_gpu.serve.job_queue import Job, JobQueue, Outcome
 from onnx_gpu.serve.refusal import Refusal
 from onnx_gpu.serve.tensors import Array
 from onnx_gpu.serve.time_limit import TimeLimit
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.session.inference_session import InferenceSession
+from onnx_gpu.session.options import RunOptions
 
 logger = logging.getLogger("onnx_gpu.serve")
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
-from onnx_gpu.graph.types import numpy_dtype
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.ir.types import numpy_dtype
+from onnx_gpu.session.inference_session import InferenceSession
 
 _Value = TypeVar("_Value")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onnx_gpu.foreign_calls import checked_results, read_only
+from onnx_gpu.execution.foreign_calls import checked_results, read_only
 from onnx_gpu.operators.custom import CustomOperator
 from onnx_gpu.providers.cpu.arrays import Array
 

@@ -8,8 +8,8 @@ as narrow contiguous panels, and a product is cut into pieces that those kernels
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of
-from onnx_gpu.locks import lock_that_forks_wait_for
+from onnx_gpu._util import lock_that_forks_wait_for
+from onnx_gpu.ir.structure import constant_of
 from onnx_gpu.model.external_data import drop_mapped_pages
 from onnx_gpu.providers.cpu.arrays import Array, even_blocks
 from onnx_gpu.providers.cpu.slabs import lasting_copy

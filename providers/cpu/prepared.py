@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of
+from onnx_gpu.ir.structure import constant_of
 
 _Table = TypeVar("_Table")
 _KEY = "cpu_tables"

@@ -12,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.errors import OnnxGpuError
-from onnx_gpu.graph.structure import constant_of, element_reader_count
-from onnx_gpu.graph.types import has_type, type_of
+from onnx_gpu.execution.provider import CPU, Part, RunContext
+from onnx_gpu.ir.structure import constant_of, element_reader_count
+from onnx_gpu.ir.types import has_type, type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.seeds import node_seed
-from onnx_gpu.provider import CPU, Part, RunContext
 from onnx_gpu.providers.cpu.lifetimes import Access, is_fresh, releases
 from onnx_gpu.providers.cpu.plans import is_planner, with_kept_plans
 from onnx_gpu.providers.cpu.precision import HALF_TYPES, is_widening, to_precision_of, widened

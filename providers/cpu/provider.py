@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import describe, subgraphs
+from onnx_gpu.execution.provider import CPU, Part, RunContext
+from onnx_gpu.ir.structure import describe, subgraphs
 from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.registry import UnsupportedNode
-from onnx_gpu.provider import CPU, Part, RunContext
 from onnx_gpu.providers.cpu.program import Program
 from onnx_gpu.providers.cpu.registry import operators
 from onnx_gpu.providers.cpu.threads import ThreadLimit

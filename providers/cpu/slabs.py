@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 
-from onnx_gpu.locks import lock_that_forks_wait_for
+from onnx_gpu._util import lock_that_forks_wait_for
 from onnx_gpu.providers.cpu.arrays import Array
 
 _SLAB_BYTES = 64 << 20  # what is never written takes no memory

@@ -5,7 +5,7 @@ from typing import Any
 
 import threadpoolctl
 
-from onnx_gpu.locks import lock_that_forks_wait_for
+from onnx_gpu._util import lock_that_forks_wait_for
 
 # The limit belongs to the process, and runs overlap. So the first to start saves it and the last to end restores it;
 # in between, the run that started latest decides.

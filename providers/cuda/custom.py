@@ -10,8 +10,8 @@ from onnx.defs import OpSchema
 
 from onnx_gpu.device.device import Device
 from onnx_gpu.errors import EPFail
-from onnx_gpu.graph.structure import describe, subgraphs
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.structure import describe, subgraphs
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.custom import CustomOperator, custom_operator
 from onnx_gpu.operators.registry import UnsupportedNode
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text

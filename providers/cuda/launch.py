@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from onnx_gpu.device import driver
 from onnx_gpu.device.stream import Stream, destroy_with
-from onnx_gpu.profiling import DeviceLaunch, Profiler
-from onnx_gpu.provider import CUDA
+from onnx_gpu.execution.profiling import DeviceLaunch, Profiler
+from onnx_gpu.execution.provider import CUDA
 
 Issue: TypeAlias = Callable[[Stream], None]
 

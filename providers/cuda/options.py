@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.graph.node_names import join_names, split_names
+from onnx_gpu.ir.node_names import join_names, split_names
 
 # onnxruntime's options for choices that do not arise here. They are accepted, and have no effect.
 _IGNORED = (

@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from onnx_gpu.device.device import AMPERE, why_cuda_is_unusable
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.graph.structure import describe, present_outputs, subgraphs, values_read
-from onnx_gpu.graph.types import ValueType, type_of
+from onnx_gpu.execution.provider import CUDA, CompiledPart, Part
+from onnx_gpu.ir.structure import describe, present_outputs, subgraphs, values_read
+from onnx_gpu.ir.types import ValueType, type_of
 from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.registry import UnsupportedNode
-from onnx_gpu.provider import CUDA, CompiledPart, Part
 from onnx_gpu.providers.cuda import ops  # noqa: F401  (fills the registry)
 from onnx_gpu.providers.cuda.custom import check_custom_sources
 from onnx_gpu.providers.cuda.options import CudaOptions

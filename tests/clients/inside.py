@@ -6,7 +6,7 @@ import sys
 import warnings
 
 import onnx_gpu
-from onnx_gpu.provider import CPU, CUDA
+from onnx_gpu.execution.provider import CPU, CUDA
 from tests.emulator import install
 
 

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 import onnx_gpu
 from onnx_gpu import DeviceTensor, InvalidArgument, OrtDevice, OrtValue
-from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.ir.types import numpy_dtype
 from tests.device.other_library import Library, Memory
 from tests.support import CPU, CUDA, assert_same, open_session, parse_model, random_array
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_gpu.graph.types import dtype_name
+from onnx_gpu.ir.types import dtype_name
 from onnx_gpu.serve.signature import DATATYPES
 from tests.serve.support import (
     JSON_LENGTH,

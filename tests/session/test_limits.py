@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from benchmarks.scaling.graphs import GRAPHS, WIDTH
-from onnx_gpu import InvalidGraph, OutOfMemory, executor
+from onnx_gpu import InvalidGraph, OutOfMemory
 from onnx_gpu.graph import resolve
+from onnx_gpu.session import executor
 from tests.capped import run_module
 from tests.session.oversized_models import CASES, graph, rank_doubled, steps
 from tests.support import CPU, CUDA, assert_same, on_both_providers, open_session, parse_model, random_array

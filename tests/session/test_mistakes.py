@@ -213,7 +213,7 @@ def test_a_provider_that_we_lack_is_a_user_warning(providers):
     ],
 )
 def test_an_unknown_option_warns_once_at_the_callers_line(mistake, advice, monkeypatch):
-    monkeypatch.setattr(onnx_gpu.unknown_options, "_reported", set())
+    monkeypatch.setattr(onnx_gpu.session.options, "_reported", set())
     with pytest.warns(onnx_gpu.UnknownOptionWarning, match=advice) as caught:
         mistake()
     assert [each.filename for each in caught] == [__file__]

@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import onnx_gpu
-from onnx_gpu import profiling
 from onnx_gpu.device import timeline
+from onnx_gpu.execution import profiling
 from tests.cuda.small_models import encoder, encoder_feed
 from tests.support import CPU, CUDA, assert_same, on_both_providers, open_session, parse_model
 

@@ -8,14 +8,15 @@ from typing import Annotated
 
 import typer
 
-from onnx_gpu.cli import arguments, terminal
+from onnx_gpu.cli import arguments
 from onnx_gpu.cli.arguments import ProviderChoice
 from onnx_gpu.cli.bench.measurement import Job, Measurement, measure
 from onnx_gpu.cli.peer import ONNXRUNTIME, why_no_onnxruntime
 from onnx_gpu.cli.report import describe_shapes
 from onnx_gpu.errors import Fail, InvalidArgument
+from onnx_gpu.execution.provider import CPU, CUDA
 from onnx_gpu.model.loader import ModelFile
-from onnx_gpu.provider import CPU, CUDA
+from onnx_gpu.tools import terminal
 
 _SHARED_OPTIONS = "device_id", "use_tf32"  # those that mean the same to onnxruntime
 _MOST_CALLERS = 256

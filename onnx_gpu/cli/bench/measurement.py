@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from onnx_gpu.cli import terminal
 from onnx_gpu.device.inventory import devices
 from onnx_gpu.errors import Fail
-from onnx_gpu.provider import CUDA
+from onnx_gpu.execution.provider import CUDA
+from onnx_gpu.tools import terminal
 
 _WORKER = Path(__file__).with_name("worker.py")
 _LINES_KEPT = 12

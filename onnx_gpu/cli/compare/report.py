@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnx_gpu.cli import terminal
 from onnx_gpu.cli.compare.differences import Difference
 from onnx_gpu.cli.compare.not_finite import NotFinite
 from onnx_gpu.cli.compare.search import FirstNode
 from onnx_gpu.cli.report import print_conditions
+from onnx_gpu.tools import terminal
 
 _NODES_NAMED = 6
 

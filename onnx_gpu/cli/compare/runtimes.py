@@ -9,7 +9,7 @@ from typing import Any
 import onnx_gpu
 from onnx_gpu.cli.peer import ONNXRUNTIME
 from onnx_gpu.errors import Fail, OnnxGpuError
-from onnx_gpu.provider import CPU
+from onnx_gpu.execution.provider import CPU
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _ONLY_FATAL_ERRORS = 4

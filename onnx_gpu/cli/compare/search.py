@@ -17,8 +17,8 @@ from onnx_gpu.cli.compare.not_finite import NotFinite, first_not_finite
 from onnx_gpu.cli.compare.runtimes import Runtime
 from onnx_gpu.cli.compare.variants import Node, Variants
 from onnx_gpu.cli.peer import ONNXRUNTIME
-from onnx_gpu.cli.terminal import ShowProgress
 from onnx_gpu.errors import Fail, OnnxGpuError
+from onnx_gpu.tools.terminal import ShowProgress
 
 
 @dataclass

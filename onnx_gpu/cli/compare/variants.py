@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from onnx_gpu.cli.compare.differences import HALF_TYPES, count_not_finite
 from onnx_gpu.graph.resolve import resolve
-from onnx_gpu.graph.structure import constant_of, present_outputs, values_read
-from onnx_gpu.graph.types import has_type, onnx_dtype, type_of
+from onnx_gpu.ir.structure import constant_of, present_outputs, values_read
+from onnx_gpu.ir.types import has_type, onnx_dtype, type_of
 from onnx_gpu.model.loader import ModelFile
 
 

@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from onnx_gpu._version import __version__
-from onnx_gpu.cli import arguments, terminal
+from onnx_gpu.cli import arguments
 from onnx_gpu.cli.doctor.diagnosis import Finding, diagnose
 from onnx_gpu.cli.doctor.families import families
 from onnx_gpu.cli.doctor.installation import Installation, inspect_installation
 from onnx_gpu.cli.doctor.self_test import Outcome, check_family
 from onnx_gpu.device.device import get_device
+from onnx_gpu.tools import terminal
 
 
 def doctor(

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.types import onnx_dtype
+from onnx_gpu.ir.types import onnx_dtype
 
 Arrays = Mapping[str, NDArray[Any]]
 

@@ -9,8 +9,8 @@ import numpy as np
 from onnx_gpu.cli.compare.differences import Tolerances, difference
 from onnx_gpu.cli.doctor.families import Family
 from onnx_gpu.errors import FallbackWarning, OnnxGpuError
-from onnx_gpu.provider import CPU, CUDA
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.execution.provider import CPU, CUDA
+from onnx_gpu.session.inference_session import InferenceSession
 
 
 @dataclass

@@ -7,14 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from onnx_gpu.cli import arguments, terminal
+from onnx_gpu.cli import arguments
 from onnx_gpu.cli.explain.page import render_page
 from onnx_gpu.cli.explain.text import print_explanation
 from onnx_gpu.device.device import OLDEST_ARCHITECTURE, get_device
 from onnx_gpu.errors import FallbackWarning, InvalidArgument
+from onnx_gpu.execution.provider import CUDA
 from onnx_gpu.model.loader import ModelFile
-from onnx_gpu.provider import CUDA, provider_class
-from onnx_gpu.session import InferenceSession
+from onnx_gpu.session.inference_session import InferenceSession
+from onnx_gpu.session.provider_selection import provider_class
+from onnx_gpu.tools import terminal
 
 _DEFAULT_ARCHITECTURE = 90
 _CARDS = {"t4": 75, "a100": 80, "a10": 86, "l4": 89, "l40s": 89, "h100": 90, "h200": 90, "b200": 100}

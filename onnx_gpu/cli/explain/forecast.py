@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from onnx_gpu.cli.terminal import ShowProgress
-from onnx_gpu.compiled_model import compile_graph
-from onnx_gpu.explain import explain
-from onnx_gpu.graph.structure import all_graphs, subgraphs
+from onnx_gpu.execution.provider import Provider, RunContext
+from onnx_gpu.ir.structure import all_graphs, subgraphs
 from onnx_gpu.model.loader import LoadedModel
-from onnx_gpu.provider import Provider, RunContext
 from onnx_gpu.providers.cpu.provider import CpuProvider
 from onnx_gpu.providers.cuda.forecast.on_cpu import CannotCompute
 from onnx_gpu.providers.cuda.forecast.part import ForecastPart
 from onnx_gpu.providers.cuda.forecast.provider import ForecastProvider
+from onnx_gpu.session.compiled_model import compile_graph
+from onnx_gpu.session.explain import explain
+from onnx_gpu.tools.terminal import ShowProgress
 
 _LIBRARIES = "The libraries' workspace, and whether cuBLASLt or cuDNN would refuse a call, are known only on a GPU."
 _CONTROL_FLOW = (

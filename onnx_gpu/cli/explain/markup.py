@@ -2,7 +2,7 @@
 
 import html
 
-from onnx_gpu.cli.terminal import printable
+from onnx_gpu.tools.terminal import printable
 
 
 def escaped(text: str) -> str:

@@ -8,7 +8,7 @@ from onnx_gpu.cli.explain import summary
 from onnx_gpu.cli.explain.markup import STYLE, escaped
 from onnx_gpu.cli.explain.slab_picture import FAMILIES, draw_slab, family_of
 from onnx_gpu.cli.explain.summary import Entry, Table
-from onnx_gpu.cli.terminal import counted
+from onnx_gpu.tools.terminal import counted
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LONG_CELL = 24  # characters, beyond which a cell may wrap

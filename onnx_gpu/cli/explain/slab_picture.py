@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnx_gpu.cli.explain.markup import escaped
 from onnx_gpu.cli.explain.summary import Entry, operators_of
-from onnx_gpu.cli.terminal import byte_size
+from onnx_gpu.tools.terminal import byte_size
 
 # By the kind of launch that fills an activation: its class in the style sheet, and its name in the legend.
 FAMILIES = {

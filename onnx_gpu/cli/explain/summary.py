@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from onnx_gpu.cli.report import describe_shapes
-from onnx_gpu.cli.terminal import byte_size, counted
+from onnx_gpu.tools.terminal import byte_size, counted
 
 Entry: TypeAlias = Mapping[str, Any]
 

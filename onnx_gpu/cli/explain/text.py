@@ -1,7 +1,7 @@
 """An explanation in the terminal: totals first, and then tables with like things counted together."""
 
-from onnx_gpu.cli import terminal
 from onnx_gpu.cli.explain import summary
+from onnx_gpu.tools import terminal
 
 _MOST_ROWS = 40
 

@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from onnx_gpu.execution.provider import Provider
 from onnx_gpu.graph.passes.constant_budget import ConstantBudget
 from onnx_gpu.graph.passes.fold_constants import fold_constants
 from onnx_gpu.graph.passes.fold_into_convolution import fold_into_convolution
 from onnx_gpu.graph.passes.merge_duplicates import merge_duplicates
 from onnx_gpu.graph.passes.remove_identities import remove_identities
 from onnx_gpu.graph.passes.remove_unused import remove_unused
-from onnx_gpu.graph.structure import all_graphs
+from onnx_gpu.ir.structure import all_graphs
 from onnx_gpu.operators.failures import reporting_exhaustion
-from onnx_gpu.provider import Provider
 
 _MAX_ROUNDS = 10
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.limits import MAX_TOTAL_FOLDED_GROWTH
-from onnx_gpu.graph.structure import all_graphs, constant_of
+from onnx_gpu.ir.limits import MAX_TOTAL_FOLDED_GROWTH
+from onnx_gpu.ir.structure import all_graphs, constant_of
 
 
 class ConstantBudget:

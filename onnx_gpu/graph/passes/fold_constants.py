@@ -7,14 +7,14 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu.errors import OnnxGpuError
-from onnx_gpu.graph.editing import GraphEdit
-from onnx_gpu.graph.limits import MAX_FOLDED_GROWTH
+from onnx_gpu.execution.provider import Part, Provider, RunContext
 from onnx_gpu.graph.passes.constant_budget import ConstantBudget, elements_of
 from onnx_gpu.graph.passes.result_sizes import most_elements
-from onnx_gpu.graph.structure import constant_of, new_constant, present_outputs, subgraphs
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.editing import GraphEdit
+from onnx_gpu.ir.limits import MAX_FOLDED_GROWTH
+from onnx_gpu.ir.structure import constant_of, new_constant, present_outputs, subgraphs
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.schemas import is_random
-from onnx_gpu.provider import Part, Provider, RunContext
 
 
 def fold_constants(graph: ir.Graph, host: Provider, budget: ConstantBudget) -> bool:

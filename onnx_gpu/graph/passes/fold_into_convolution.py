@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.editing import GraphEdit
 from onnx_gpu.graph.passes.constant_budget import ConstantBudget
-from onnx_gpu.graph.structure import constant_of, is_operator, new_constant, reader_count
+from onnx_gpu.ir.editing import GraphEdit
+from onnx_gpu.ir.structure import constant_of, is_operator, new_constant, reader_count
 from onnx_gpu.operators.old_opsets import newest_form
 
 _Vector = NDArray[np.float64]

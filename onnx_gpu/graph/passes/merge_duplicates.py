@@ -5,9 +5,9 @@ from collections.abc import Hashable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.graph.editing import GraphEdit
-from onnx_gpu.graph.structure import constant_of, subgraphs
-from onnx_gpu.graph.types import STRING
+from onnx_gpu.ir.editing import GraphEdit
+from onnx_gpu.ir.structure import constant_of, subgraphs
+from onnx_gpu.ir.types import STRING
 from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.schemas import is_random
 

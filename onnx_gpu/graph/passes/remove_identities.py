@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.editing import GraphEdit
-from onnx_gpu.graph.structure import constant_of, is_operator, reader_count
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.editing import GraphEdit
+from onnx_gpu.ir.structure import constant_of, is_operator, reader_count
+from onnx_gpu.ir.types import type_of
 
 
 def remove_identities(graph: ir.Graph) -> bool:

@@ -5,8 +5,8 @@ onnx-ir's pass also drops unused optional outputs, which would change what an ol
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.editing import GraphEdit
-from onnx_gpu.graph.structure import reader_count
+from onnx_gpu.ir.editing import GraphEdit
+from onnx_gpu.ir.structure import reader_count
 
 
 def remove_unused(graph: ir.Graph) -> bool:

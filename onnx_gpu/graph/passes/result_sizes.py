@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.structure import constant_of
+from onnx_gpu.ir.structure import constant_of
 from onnx_gpu.operators.old_opsets import newest_form
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx_gpu.graph.types import onnx_dtype
+from onnx_gpu.ir.types import onnx_dtype
 
 Value: TypeAlias = str  # a name within the function
 

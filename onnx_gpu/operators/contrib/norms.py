@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.contrib.body import Body, Value, refuse
 from onnx_gpu.operators.contrib.definition import BYTES, FLOATS, FLOATS_AND_DOUBLE, INT, Required, define
 

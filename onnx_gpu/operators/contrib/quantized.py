@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_gpu.graph.types import onnx_dtype
+from onnx_gpu.ir.types import onnx_dtype
 from onnx_gpu.operators.contrib.body import Body, Value
 from onnx_gpu.operators.contrib.definition import BYTES, INT, INTS, Required, define
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.casts import bit_cast_target
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert

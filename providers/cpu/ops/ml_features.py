@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.graph.types import STRING
+from onnx_gpu.ir.types import STRING
 from onnx_gpu.operators.choices import one_of
 from onnx_gpu.operators.inputs import listed
 from onnx_gpu.operators.shapes import same_size

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators import shapes
 from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.providers.cpu.arrays import Array

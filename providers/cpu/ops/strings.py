@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.graph.types import STRING
+from onnx_gpu.ir.types import STRING
 from onnx_gpu.operators.choices import one_of
 from onnx_gpu.operators.inputs import listed
 from onnx_gpu.operators.ngrams import check_vectorizer, read_pool

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu import errors
-from onnx_gpu.graph.types import STRING
+from onnx_gpu.ir.types import STRING
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import listed
 from onnx_gpu.providers.cpu.arrays import Array

@@ -6,10 +6,10 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_gpu.errors import OnnxGpuError
+from onnx_gpu.execution.provider import RunContext
 from onnx_gpu.graph.partitioner import make_parts
-from onnx_gpu.graph.structure import constant_of, describe, present_outputs
+from onnx_gpu.ir.structure import constant_of, describe, present_outputs
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
-from onnx_gpu.provider import RunContext
 from onnx_gpu.providers.cpu.provider import CpuProvider
 from onnx_gpu.providers.cpu.registry import operators
 

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.device.arena import align
-from onnx_gpu.graph.structure import present_outputs, subgraphs
+from onnx_gpu.execution.provider import Part, RunContext
+from onnx_gpu.ir.structure import present_outputs, subgraphs
 from onnx_gpu.operators.registry import Operation
-from onnx_gpu.provider import Part, RunContext
 from onnx_gpu.providers.cuda.forecast.on_cpu import Values, compile_nodes, drive, look_up
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.planning.description import describe_plan, refusals_and_crossings

@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx_gpu.device.device import AMPERE
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.provider import CompiledPart, Part
+from onnx_gpu.execution.provider import CompiledPart, Part
 from onnx_gpu.providers.cuda.forecast.part import ForecastPart
 from onnx_gpu.providers.cuda.options import CudaOptions
 from onnx_gpu.providers.cuda.precision.rewrite import Conversion

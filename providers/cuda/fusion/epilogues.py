@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from onnx_gpu.graph.structure import is_operator
+from onnx_gpu.ir.structure import is_operator
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.channel_padding import ChannelPadded, Fill, padded_form, trimmed

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import is_operator
+from onnx_gpu.ir.structure import is_operator
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.values.tensor import Tensor, lazy_ancestry
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.control_flow import empty_scan_shape, per_scan_value, scan_length, scan_state_count
 from onnx_gpu.operators.inputs import HostArray, listed, only_element
 from onnx_gpu.operators.shapes import normalize_axis

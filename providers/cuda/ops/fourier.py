@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from onnx_gpu.graph.limits import MAX_FOURIER_LENGTH
+from onnx_gpu.ir.limits import MAX_FOURIER_LENGTH
 from onnx_gpu.operators.failures import TooLarge
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.gguf import FP4_DOUBLED_LEVELS, IQ4_LEVELS, block_format, codebook
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide, ravel, remainder

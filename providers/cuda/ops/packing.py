@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnx_gpu.graph.types import numpy_dtype
+from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.quantization import packing
 from onnx_gpu.operators.shapes import normalize_axis

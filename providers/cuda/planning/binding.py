@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnx_gpu._util import picker
 from onnx_gpu.device.device import Device
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.operators.failures import index_out_of_range, node_failure
@@ -20,7 +21,6 @@ from onnx_gpu.providers.cuda.planning.signature import Signature
 from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes
 from onnx_gpu.providers.cuda.sizes.polynomial import Operand, Polynomial, plain
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.tuples import picker
 
 
 class Binder:

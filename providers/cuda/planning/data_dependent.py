@@ -14,8 +14,8 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.structure import is_operator
-from onnx_gpu.graph.types import ValueType, set_type, tensor_type, type_of
+from onnx_gpu.ir.structure import is_operator
+from onnx_gpu.ir.types import ValueType, set_type, tensor_type, type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.providers.cuda.planning.signature import expect_to_vary

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_gpu.provider import Part
+from onnx_gpu.execution.provider import Part
 from onnx_gpu.providers.cuda.fusion.refusals import Refusal
 from onnx_gpu.providers.cuda.planning.memory_plan import SlabLayout
 from onnx_gpu.providers.cuda.planning.plan import Plan
@@ -51,7 +51,7 @@ def describe_plan(plan: Plan, evaluate: Callable[[Operand], int], slab: SlabLayo
 
 
 def refusals_and_crossings(segments: Sequence[dict[str, Any]], part: Part) -> dict[str, Any]:
-    """From what `describe_plan` said of each of a part's segments. `onnx_gpu.explain` makes transfers of the second."""
+    """From what `describe_plan` said of each of a part's segments. The session makes transfers of the second."""
     sizes: dict[ir.Value, int] = {}
     for segment in segments:
         for value, nbytes in segment["value_bytes"].items():

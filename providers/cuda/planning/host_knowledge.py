@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, is_operator, reads_only_shape, subgraphs
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.structure import constant_of, is_operator, reads_only_shape, subgraphs
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.schemas import is_random
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes, is_host_driven

@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.structure import constant_of, describe, element_reader_count, is_operator
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.structure import constant_of, describe, element_reader_count, is_operator
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.sizes import Shape

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from onnx_gpu._util import picker
 from onnx_gpu.device.arena import align
-from onnx_gpu.tuples import picker
 
 _TOLERATED_WASTE = 1.03  # beyond this much over the peak of live bytes, another arrangement is tried
 _MAX_RETRIES = 6

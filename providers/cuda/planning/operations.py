@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, is_operator, subgraphs
-from onnx_gpu.graph.types import has_type, type_of
+from onnx_gpu.ir.structure import constant_of, is_operator, subgraphs
+from onnx_gpu.ir.types import has_type, type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.data_dependent import split_at_count
 from onnx_gpu.providers.cuda.registry import operators

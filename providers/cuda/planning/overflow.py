@@ -10,7 +10,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.graph.structure import describe
+from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, Saturation
 from onnx_gpu.providers.cuda.fusion.kernels import ElementFunction, FusedKernel, WrittenKernel
 from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, GemmCall, LibraryCall

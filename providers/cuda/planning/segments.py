@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import captured_values, constant_of, reads_only_shape, subgraphs
+from onnx_gpu.ir.structure import captured_values, constant_of, reads_only_shape, subgraphs
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.host_knowledge import HostKnowledge, host_inputs
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.dim import Dim, Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all

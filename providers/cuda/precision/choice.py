@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, is_operator, reader_count
-from onnx_gpu.graph.types import tensor_type, type_of
+from onnx_gpu.ir.structure import constant_of, is_operator, reader_count
+from onnx_gpu.ir.types import tensor_type, type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
 from onnx_gpu.providers.cuda.precision import roles

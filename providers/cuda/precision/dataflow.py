@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import constant_of, is_operator, present_outputs, reads_only_shape, subgraphs
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.execution.provider import Part
+from onnx_gpu.ir.structure import constant_of, is_operator, present_outputs, reads_only_shape, subgraphs
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.registry import Operation
-from onnx_gpu.provider import Part
 from onnx_gpu.providers.cuda.precision.roles import Role
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import is_float

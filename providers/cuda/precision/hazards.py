@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.structure import constant_of, is_operator
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.structure import constant_of, is_operator
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.providers.cuda.planning.host_knowledge import host_inputs
 from onnx_gpu.providers.cuda.precision import roles
 from onnx_gpu.providers.cuda.precision.dataflow import (

@@ -10,9 +10,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_gpu.fallback import warn_of_fallback
-from onnx_gpu.graph.structure import describe
-from onnx_gpu.provider import Part, RunContext
+from onnx_gpu._util import picker
+from onnx_gpu.errors import warn_of_fallback
+from onnx_gpu.execution.provider import Part, RunContext
+from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.planning.overflow import NotFinite, OverflowMonitor
 from onnx_gpu.providers.cuda.precision.rewrite import Conversion
 from onnx_gpu.providers.cuda.running.part import CudaPart
@@ -20,7 +21,6 @@ from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.element_types import DType
-from onnx_gpu.tuples import picker
 
 _ArrayRun = Callable[[Sequence[Any]], Sequence[Any]]
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.node_names import is_named
-from onnx_gpu.graph.structure import constant_of, is_operator, new_constant, reads_only_shape
-from onnx_gpu.graph.types import onnx_dtype, set_type, tensor_type, type_of
-from onnx_gpu.provider import Part
+from onnx_gpu.execution.provider import Part
+from onnx_gpu.ir.node_names import is_named
+from onnx_gpu.ir.structure import constant_of, is_operator, new_constant, reads_only_shape
+from onnx_gpu.ir.types import onnx_dtype, set_type, tensor_type, type_of
 from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
 from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor

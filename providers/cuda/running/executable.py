@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import EPFail, OutOfMemory
-from onnx_gpu.profiling import Profiler
+from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed, LoadedPlan

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnx_gpu._util import picker
 from onnx_gpu.device import driver
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel
@@ -20,7 +21,6 @@ from onnx_gpu.providers.cuda.planning.steps import Step
 from onnx_gpu.providers.cuda.running.run_state import RunState
 from onnx_gpu.providers.cuda.running.weights import LoadedWeights
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.tuples import picker
 
 _PARAMETER_BYTES = 8
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_gpu.provider import Part, RunContext
+from onnx_gpu.execution.provider import Part, RunContext
+from onnx_gpu.execution.stopping import StopCheck, ctrl_c_deferred
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.planning.description import refusals_and_crossings
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
@@ -15,7 +16,6 @@ from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
-from onnx_gpu.stopping import StopCheck, ctrl_c_deferred
 
 
 class CudaPart:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import describe
+from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import load_kernels
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily, why_untrusted

@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import OnnxGpuError
-from onnx_gpu.graph.structure import constant_of, is_operator
+from onnx_gpu.execution.provider import CUDA, Part
+from onnx_gpu.execution.targets import clear_of
+from onnx_gpu.ir.structure import constant_of, is_operator
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
-from onnx_gpu.provider import CUDA, Part
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece, Segment
@@ -26,7 +27,6 @@ from onnx_gpu.providers.cuda.running.staging import Destination
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.subgraph import Subgraph
 from onnx_gpu.providers.cuda.running.weights import WeightStore
-from onnx_gpu.targets import clear_of
 
 
 class Program:

@@ -5,8 +5,7 @@ from queue import SimpleQueue
 from onnx_gpu.device.arena import Block, Budget
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.stream import WorkQueue
-from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.fallback import warn_of_fallback
+from onnx_gpu.errors import InvalidArgument, warn_of_fallback
 from onnx_gpu.providers.cuda.options import CudaOptions
 from onnx_gpu.providers.cuda.planning.overflow import NotFinite
 from onnx_gpu.providers.cuda.running.run_state import RunState

@@ -12,12 +12,12 @@ from onnx_gpu.device.arena import Block
 from onnx_gpu.device.stream import Stream, Work
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import OnnxGpuError, OutOfMemory
-from onnx_gpu.profiling import Profiler
+from onnx_gpu.execution.profiling import Profiler
+from onnx_gpu.execution.stopping import StopCheck
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run_state import RunState
 from onnx_gpu.providers.cuda.running.statistics import Statistics
-from onnx_gpu.stopping import StopCheck
 
 # A tensor is an array if it came from the host or the host has worked it out, and otherwise it is on the device.
 AnyTensor: TypeAlias = DeviceTensor | NDArray[Any]

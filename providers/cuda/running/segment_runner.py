@@ -13,6 +13,7 @@ from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import OnnxGpuError, OutOfMemory
+from onnx_gpu.execution.targets import check_target_shape, lying_on, overlapping
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.planning.plan import Plan
@@ -29,7 +30,6 @@ from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
-from onnx_gpu.targets import check_target_shape, lying_on, overlapping
 
 
 class SegmentRunner:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.limits import MAX_HOST_ELEMENTS
+from onnx_gpu.ir.limits import MAX_HOST_ELEMENTS
 from onnx_gpu.operators.failures import index_out_of_range
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.dim import Dim, Guards

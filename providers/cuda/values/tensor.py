@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.limits import MAX_ELEMENTS, MAX_RANK
+from onnx_gpu.ir.limits import MAX_ELEMENTS, MAX_RANK
 from onnx_gpu.operators.failures import TooLarge
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.sizes.dim import Dim

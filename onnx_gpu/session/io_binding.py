@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from onnx_gpu.device import foreign
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.host_arrays import array_over
-from onnx_gpu.device.layout import checked_shape
 from onnx_gpu.device.stream import Stream, default_stream
 from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.device.tensor_checks import checked_shape
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.graph.types import STRING
+from onnx_gpu.ir.types import STRING
 from onnx_gpu.model.signature import NodeArg
-from onnx_gpu.ort_value import ElementType, OrtDevice, OrtValue, is_writable, memory_dtype
+from onnx_gpu.session.ort_value import ElementType, OrtDevice, OrtValue, is_writable, memory_dtype
 
 if TYPE_CHECKING:
-    from onnx_gpu.options import RunOptions
-    from onnx_gpu.session import InferenceSession
+    from onnx_gpu.session.inference_session import InferenceSession
+    from onnx_gpu.session.options import RunOptions
 
 
 class IOBinding:

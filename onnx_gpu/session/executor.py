@@ -8,18 +8,17 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from onnx_gpu._util import picker
 from onnx_gpu.device.arena import Budget
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.execution.profiling import Profiler
+from onnx_gpu.execution.provider import CompiledPart, Part, Provider, RunContext, RunsDirectly
+from onnx_gpu.execution.targets import clear_of, fill_targets, lying_on
 from onnx_gpu.graph.partitioner import partition, place_nodes
-from onnx_gpu.graph.structure import constant_of
-from onnx_gpu.graph.types import STRING
-from onnx_gpu.options import RunOptions
-from onnx_gpu.profiling import Profiler
-from onnx_gpu.provider import CompiledPart, Part, Provider, RunContext, RunsDirectly
-from onnx_gpu.stopping import raise_if_terminated
-from onnx_gpu.targets import clear_of, fill_targets, lying_on
-from onnx_gpu.tuples import picker
+from onnx_gpu.ir.structure import constant_of
+from onnx_gpu.ir.types import STRING
+from onnx_gpu.session.options import RunOptions, raise_if_terminated
 
 ShortRun: TypeAlias = Callable[[Sequence[Any], RunOptions | None], list[Any]]
 

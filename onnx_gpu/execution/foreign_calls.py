@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.types import STRING
+from onnx_gpu.ir.types import STRING
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:

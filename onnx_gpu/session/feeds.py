@@ -1,5 +1,6 @@
-"""Checks a run's inputs against what the model declares."""
+"""Checks a run's inputs, and the tensors that its outputs are to be written to, against what the model declares."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
@@ -8,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnx_gpu._util import picker
 from onnx_gpu.device import foreign, pinned
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument, MissingInput, NoTensor, NoValue
-from onnx_gpu.graph.types import STRING, ValueType, dtype_name
+from onnx_gpu.ir.python_values import Unrepresentable, to_array
+from onnx_gpu.ir.types import STRING, ValueType, dtype_name
 from onnx_gpu.model.signature import NodeArg
-from onnx_gpu.ort_value import OrtValue
-from onnx_gpu.python_values import Unrepresentable, to_array
-from onnx_gpu.tuples import picker
+from onnx_gpu.session.ort_value import OrtValue
 
 
 class FeedChecker:
@@ -195,3 +196,39 @@ def _element_name(dtype: np.dtype[Any]) -> str:
         return f"{dtype} (tensor({dtype_name(dtype)}))"
     except (KeyError, ValueError):
         return str(dtype)
+
+
+def adopt_targets(
+    out: Mapping[str, Any], wanted: Sequence[NodeArg], device_id: int | None, stream: Stream | None
+) -> dict[str, DeviceTensor]:
+    """Each target as a `DeviceTensor`, checked in all but its shape, which only the run knows."""
+    if not isinstance(out, Mapping):
+        raise TypeError(f"out must map output names to GPU tensors, not be a {type(out).__name__}")
+    types = {argument.name: argument._type for argument in wanted}
+    targets = {}
+    for name, given in out.items():
+        if name not in types:
+            raise InvalidArgument(f"out has {name!r}, which is not among this run's outputs: {list(types)}")
+        target = targets[name] = given if type(given) is DeviceTensor else _adopted(name, given, device_id, stream)
+        if target.device_id != device_id:
+            raise InvalidArgument(f"out[{name!r}] is on GPU {target.device_id}, but the session is on GPU {device_id}")
+        if (made := types[name]) is None or made.kind != "tensor" or made.leaf_dtype != target.dtype:
+            raise InvalidArgument(f"out[{name!r}] has element type {target.dtype}, but the output is {made}")
+        if target._block.read_only:
+            raise InvalidArgument(f"out[{name!r}] is read-only")
+    spans = sorted((each.ptr, each.ptr + nbytes, name) for name, each in targets.items() if (nbytes := each.nbytes))
+    for (_, end, name), (start, _, other) in itertools.pairwise(spans):
+        if start < end:
+            raise InvalidArgument(f"out[{name!r}] and out[{other!r}] overlap")
+    return targets
+
+
+def _adopted(name: str, given: Any, device_id: int | None, stream: Stream | None) -> DeviceTensor:
+    what, value = f"out[{name!r}]", given._value if isinstance(given, OrtValue) else given
+    if isinstance(value, DeviceTensor):
+        return value
+    found = value if isinstance(value, np.ndarray) else foreign.borrow(value, what, device_id, stream)
+    if not isinstance(found, foreign.GpuArray):
+        where = "" if found is None else " on the host"
+        raise InvalidArgument(f"{what} must be a tensor on a GPU, not a {type(given).__name__}{where}")
+    return DeviceTensor._sharing(found, what)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from onnx_gpu.errors import EPFail, Fail, InvalidArgument
-from onnx_gpu.foreign_calls import checked_results, read_only
+from onnx_gpu.execution.foreign_calls import checked_results, read_only
+from onnx_gpu.execution.provider import BUILT_IN_PROVIDERS, Part, Provider, RunContext
 from onnx_gpu.graph.part_model import part_as_model, with_one_opset
 from onnx_gpu.graph.partitioner import make_parts
-from onnx_gpu.graph.structure import describe, present_outputs, subgraphs, values_read
-from onnx_gpu.graph.types import type_of
-from onnx_gpu.provider import Part, Provider, RunContext, provider_names
+from onnx_gpu.ir.structure import describe, present_outputs, subgraphs, values_read
+from onnx_gpu.ir.types import type_of
 
 if TYPE_CHECKING:
     from importlib import metadata
@@ -36,7 +36,7 @@ def open_plugin(name: str, options: Mapping[str, Any]) -> ExecutionProvider:
     found = {entry.value: entry for entry in installed if entry.name == name}
     if not found:
         others = "".join(f", and the plug-in {other}" for other in sorted({entry.name for entry in installed}))
-        raise PluginUnavailable(f"onnx_gpu has only {' and '.join(provider_names())}{others}")
+        raise PluginUnavailable(f"onnx_gpu has only {' and '.join(BUILT_IN_PROVIDERS)}{others}")
     if len(found) > 1:
         raise PluginUnavailable(f"several plug-ins have that name: {', '.join(sorted(found))}")
     ((target, entry),) = found.items()
@@ -75,7 +75,7 @@ def _entry_points() -> list[metadata.EntryPoint]:
     from importlib import metadata  # slow to import, and most processes never look for a plug-in
 
     try:
-        return [entry for entry in metadata.entry_points(group=GROUP) if entry.name not in provider_names()]
+        return [entry for entry in metadata.entry_points(group=GROUP) if entry.name not in BUILT_IN_PROVIDERS]
     except (TypeError, ValueError, OSError) as error:  # one malformed file of any package spoils the whole look-up
         logger.warning("No plug-in can be found, since the installed entry points cannot be read: %s", error)
         return []

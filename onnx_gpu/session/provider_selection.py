@@ -1,5 +1,6 @@
 """Chooses a session's providers, and says so whenever work lands on the CPU that was meant for another."""
 
+import importlib
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,11 +8,17 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.errors import EPFail, Fail, FallbackWarning, InvalidArgument, warn_user
+from onnx_gpu.errors import EPFail, Fail, InvalidArgument, warn_of_fallback
+from onnx_gpu.execution.provider import (
+    BUILT_IN_PROVIDERS,
+    CPU,
+    CUDA,
+    BuiltInProvider,
+    Provider,
+)
 from onnx_gpu.graph.partitioner import Placement
-from onnx_gpu.graph.structure import describe
-from onnx_gpu.plugins import PluginProvider, PluginUnavailable, open_plugin
-from onnx_gpu.provider import CPU, Provider, provider_class, provider_names
+from onnx_gpu.ir.structure import describe
+from onnx_gpu.session.plugins import PluginProvider, PluginUnavailable, available_plugins, open_plugin
 
 ProviderRequest: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
@@ -21,8 +28,10 @@ _NODES_NAMED = 5  # for each reason
 logger = logging.getLogger("onnx_gpu")
 
 
-def warn_of_fallback(message: str) -> None:
-    warn_user(message, FallbackWarning)
+_CLASSES = {
+    CUDA: ("onnx_gpu.providers.cuda.provider", "CudaProvider"),
+    CPU: ("onnx_gpu.providers.cpu.provider", "CpuProvider"),
+}
 
 
 def choose_providers(
@@ -33,10 +42,10 @@ def choose_providers(
 ) -> tuple[list[Provider], dict[str, str]]:
     """The providers in the user's order, with the CPU's among them; and why any other was passed over."""
     asked = requested_options(requests, provider_options)
-    candidates = asked or {name: {} for name in provider_names()}
+    candidates = asked or {name: {} for name in BUILT_IN_PROVIDERS}
     plugins, unavailable = {}, {}
     for name, options in candidates.items():
-        if name not in provider_names():
+        if name not in BUILT_IN_PROVIDERS:
             try:
                 plugins[name] = open_plugin(name, options)
             except PluginUnavailable as error:
@@ -98,3 +107,14 @@ def report_cpu_fallback(placements: Mapping[ir.Node, Placement], fallback_disabl
 def _name_some(nodes: Sequence[ir.Node]) -> str:
     more = f" and {len(nodes) - _NODES_NAMED} more" if len(nodes) > _NODES_NAMED else ""
     return ", ".join(map(describe, nodes[:_NODES_NAMED])) + more
+
+
+def provider_class(name: str) -> type[BuiltInProvider]:
+    module, attribute = _CLASSES[name]
+    found: type[BuiltInProvider] = getattr(importlib.import_module(module), attribute)
+    return found
+
+
+def get_available_providers() -> list[str]:
+    """The providers that work on this machine, the preferred one first. Plug-ins come last, as none is a default."""
+    return [name for name in _CLASSES if provider_class(name).why_unavailable() is None] + available_plugins()

@@ -1,56 +1,14 @@
 """The caller's own device tensors as a run's outputs: the checks on them, and how a result gets there."""
 
 import bisect
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
-from onnx_gpu.device import foreign
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.model.signature import NodeArg
-from onnx_gpu.ort_value import OrtValue
 
 _Key = TypeVar("_Key")
-
-
-def adopt_targets(
-    out: Mapping[str, Any], wanted: Sequence[NodeArg], device_id: int | None, stream: Stream | None
-) -> dict[str, DeviceTensor]:
-    """Each target as a `DeviceTensor`, checked in all but its shape, which only the run knows."""
-    if not isinstance(out, Mapping):
-        raise TypeError(f"out must map output names to GPU tensors, not be a {type(out).__name__}")
-    types = {argument.name: argument._type for argument in wanted}
-    targets = {}
-    for name, given in out.items():
-        if name not in types:
-            raise InvalidArgument(f"out has {name!r}, which is not among this run's outputs: {list(types)}")
-        target = targets[name] = given if type(given) is DeviceTensor else _adopted(name, given, device_id, stream)
-        if target.device_id != device_id:
-            raise InvalidArgument(f"out[{name!r}] is on GPU {target.device_id}, but the session is on GPU {device_id}")
-        if (made := types[name]) is None or made.kind != "tensor" or made.leaf_dtype != target.dtype:
-            raise InvalidArgument(f"out[{name!r}] has element type {target.dtype}, but the output is {made}")
-        if target._block.read_only:
-            raise InvalidArgument(f"out[{name!r}] is read-only")
-    spans = sorted((each.ptr, each.ptr + nbytes, name) for name, each in targets.items() if (nbytes := each.nbytes))
-    for (_, end, name), (start, _, other) in itertools.pairwise(spans):
-        if start < end:
-            raise InvalidArgument(f"out[{name!r}] and out[{other!r}] overlap")
-    return targets
-
-
-def _adopted(name: str, given: Any, device_id: int | None, stream: Stream | None) -> DeviceTensor:
-    what, value = f"out[{name!r}]", given._value if isinstance(given, OrtValue) else given
-    if isinstance(value, DeviceTensor):
-        return value
-    found = value if isinstance(value, np.ndarray) else foreign.borrow(value, what, device_id, stream)
-    if not isinstance(found, foreign.GpuArray):
-        where = "" if found is None else " on the host"
-        raise InvalidArgument(f"{what} must be a tensor on a GPU, not a {type(given).__name__}{where}")
-    return DeviceTensor._sharing(found, what)
 
 
 def check_target_shape(name: str | None, target: DeviceTensor, shape: tuple[int, ...]) -> None:

@@ -11,11 +11,11 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
 from onnx_gpu.device import dlpack, foreign
-from onnx_gpu.device.layout import checked_shape
 from onnx_gpu.device.stream import default_stream
 from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.device.tensor_checks import checked_shape
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.graph.types import STRING, dtype_name, numpy_dtype, onnx_dtype
+from onnx_gpu.ir.types import STRING, dtype_name, numpy_dtype, onnx_dtype
 
 ElementType: TypeAlias = DTypeLike | int  # numpy's, or a `TensorProto.DataType`
 

@@ -10,22 +10,28 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, Self
 
-from onnx_gpu.compiled_model import CompiledModel
 from onnx_gpu.device.device import ChargedTo, get_arena
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import Fail, OutOfMemory
-from onnx_gpu.executor import Executor
-from onnx_gpu.explain import explain
-from onnx_gpu.fallback import ProviderRequest
-from onnx_gpu.io_binding import IOBinding
+from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.model.loader import ModelFile, ModelSource, reopenable
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
 from onnx_gpu.operators.failures import reporting_exhaustion
-from onnx_gpu.options import RunOptions, SessionOptions, external_data_folder, shrinks_gpu_arena, skips_waiting
-from onnx_gpu.ort_value import OrtValue
-from onnx_gpu.profiling import Profiler
-from onnx_gpu.targets import adopt_targets
-from onnx_gpu.unknown_options import check_session_keywords
+from onnx_gpu.session.compiled_model import CompiledModel
+from onnx_gpu.session.executor import Executor
+from onnx_gpu.session.explain import explain
+from onnx_gpu.session.feeds import adopt_targets
+from onnx_gpu.session.io_binding import IOBinding
+from onnx_gpu.session.options import (
+    RunOptions,
+    SessionOptions,
+    check_session_keywords,
+    external_data_folder,
+    shrinks_gpu_arena,
+    skips_waiting,
+)
+from onnx_gpu.session.ort_value import OrtValue
+from onnx_gpu.session.provider_selection import ProviderRequest
 
 _ASYNC_THREADS = 4
 

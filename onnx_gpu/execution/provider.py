@@ -1,6 +1,5 @@
-"""What a session needs from an execution provider, and the look-up of providers by name."""
+"""What a session needs from an execution provider."""
 
-import importlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -9,17 +8,14 @@ import onnx_ir as ir
 
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.graph.structure import captured_values, constant_of
-from onnx_gpu.profiling import Profiler
-from onnx_gpu.stopping import StopCheck
+from onnx_gpu.execution.profiling import Profiler
+from onnx_gpu.execution.stopping import StopCheck
+from onnx_gpu.ir.structure import captured_values, constant_of
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
 
-_CLASSES = {
-    CUDA: ("onnx_gpu.providers.cuda.provider", "CudaProvider"),
-    CPU: ("onnx_gpu.providers.cpu.provider", "CpuProvider"),
-}
+BUILT_IN_PROVIDERS = CUDA, CPU  # the preferred one first
 
 
 @dataclass(frozen=True)
@@ -108,21 +104,3 @@ class BuiltInProvider(Provider, Protocol):
     @staticmethod
     def why_unavailable() -> str | None:
         """Why the provider cannot work on this machine, or None if it can."""
-
-
-def provider_names() -> list[str]:
-    """Every built-in provider, the preferred one first."""
-    return list(_CLASSES)
-
-
-def provider_class(name: str) -> type[BuiltInProvider]:
-    module, attribute = _CLASSES[name]
-    found: type[BuiltInProvider] = getattr(importlib.import_module(module), attribute)
-    return found
-
-
-def get_available_providers() -> list[str]:
-    """The providers that work on this machine, the preferred one first. Plug-ins come last, as none is a default."""
-    from onnx_gpu.plugins import available_plugins  # it imports this module
-
-    return [name for name in _CLASSES if provider_class(name).why_unavailable() is None] + available_plugins()

@@ -5,7 +5,7 @@ from typing import Self
 
 import onnx_ir as ir
 
-from onnx_gpu.graph.structure import all_graphs, constant_of, new_constant, subgraphs
+from onnx_gpu.ir.structure import all_graphs, constant_of, new_constant, subgraphs
 
 
 class GraphEdit:

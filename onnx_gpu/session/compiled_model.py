@@ -11,18 +11,29 @@ from onnx_gpu.device.arena import Budget
 from onnx_gpu.device.device import Device, get_device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.executor import Executor, ShortRun
-from onnx_gpu.fallback import ProviderRequest, choose_providers, report_cpu_fallback, requested_options
-from onnx_gpu.feeds import FeedChecker
-from onnx_gpu.graph.node_names import check_names, split_names
+from onnx_gpu.execution.provider import CPU, CUDA, Provider
 from onnx_gpu.graph.passes import optimize
 from onnx_gpu.graph.resolve import resolve
-from onnx_gpu.graph.structure import make_constant
-from onnx_gpu.graph.types import type_of
+from onnx_gpu.ir.node_names import check_names, split_names
+from onnx_gpu.ir.structure import make_constant
+from onnx_gpu.ir.types import type_of
 from onnx_gpu.model.loader import LoadedModel, ModelFile
-from onnx_gpu.options import GraphOptimizationLevel, RunOptions, SessionOptions, is_fallback_disabled, saved_data_file
-from onnx_gpu.provider import CPU, CUDA, Provider
-from onnx_gpu.unknown_options import check_cpu_options
+from onnx_gpu.session.executor import Executor, ShortRun
+from onnx_gpu.session.feeds import FeedChecker
+from onnx_gpu.session.options import (
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    check_cpu_options,
+    is_fallback_disabled,
+    saved_data_file,
+)
+from onnx_gpu.session.provider_selection import (
+    ProviderRequest,
+    choose_providers,
+    report_cpu_fallback,
+    requested_options,
+)
 
 _MAX_OUTPUT_CHOICES = 64
 

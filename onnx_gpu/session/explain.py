@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from onnx_gpu.executor import Executor
-from onnx_gpu.provider import Provider
+from onnx_gpu.execution.provider import Provider
+from onnx_gpu.session.executor import Executor
 
 
 def explain(executor: Executor, providers: Sequence[Provider], unavailable: Mapping[str, str]) -> dict[str, Any]:

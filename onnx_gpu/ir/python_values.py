@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.types import STRING
+from onnx_gpu.ir.types import STRING
 
 _FLOAT64_DIGITS = 53
 _LONGEST_SHOWN = 40

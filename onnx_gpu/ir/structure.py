@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu.graph.types import set_type, tensor_type
+from onnx_gpu.ir.types import set_type, tensor_type
 
 
 def describe(node: ir.Node) -> str:

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnx_gpu.device.stream import StreamId
 from onnx_gpu.device.timeline import Interval, Timeline
 from onnx_gpu.errors import Fail, InvalidArgument
-from onnx_gpu.graph.types import dtype_name
+from onnx_gpu.ir.types import dtype_name
 
 MAX_EVENTS = 250_000  # each takes about a kilobyte of memory
 

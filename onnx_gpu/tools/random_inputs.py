@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.graph.types import STRING
+from onnx_gpu.ir.types import STRING
 from onnx_gpu.model.signature import NodeArg
 
 _BATCH_SIZE = 1

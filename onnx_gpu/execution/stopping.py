@@ -7,15 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import TypeAlias
 
-from onnx_gpu.errors import Fail
-from onnx_gpu.options import RunOptions
-
 StopCheck: TypeAlias = Callable[[], None]  # raises if the run must end
-
-
-def raise_if_terminated(run_options: RunOptions) -> None:
-    if run_options.terminate:
-        raise Fail("Exiting due to terminate flag being set to true.")  # onnxruntime's words, which callers match
 
 
 @contextmanager

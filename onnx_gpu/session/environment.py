@@ -2,7 +2,8 @@
 
 import logging
 
-from onnx_gpu.provider import CUDA, get_available_providers, provider_names
+from onnx_gpu.execution.provider import BUILT_IN_PROVIDERS, CUDA
+from onnx_gpu.session.provider_selection import get_available_providers
 
 _LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
@@ -14,7 +15,7 @@ def get_device() -> str:
 
 def get_all_providers() -> list[str]:
     """Whether or not they work on this machine."""
-    return provider_names()
+    return list(BUILT_IN_PROVIDERS)
 
 
 def set_default_logger_severity(severity: int) -> None:
