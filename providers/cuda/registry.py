@@ -1,12 +1,12 @@
-"""The CUDA provider's operators. Importing `ops` fills the registry.
+"""The CUDA provider's operators. Importing `provider` fills the registry.
 
 An operator takes and returns lowered `Tensor`s. An input named in `host` comes as a numpy array instead, of type
 `object` if it holds symbolic sizes. An operator that asks for the `builder` may store tensors and add launches. One
 that does not only defines formulas, and so also serves for shape arithmetic on the host. A random operator asks for
 its `random_key`.
 
-An operator with a subgraph, a sequence or an optional is not lowered. It is called in each run with that run's values,
-and may ask for the `run` to move their elements.
+An operator with a subgraph, a sequence or an optional is not lowered, and lives in `running/`. It is called in each run
+with that run's values, and may ask for the `run` to move their elements.
 """
 
 import functools

@@ -8,7 +8,7 @@ import pytest
 
 from onnx_gpu.cli.compare.differences import Tolerances, difference
 from onnx_gpu.providers.cpu.registry import operators
-from onnx_gpu.providers.cuda.fusion import epilogues
+from onnx_gpu.providers.cuda.kernels import epilogues
 from tests.support import CPU, CUDA, parse_model, random_array
 
 MODEL = parse_model(

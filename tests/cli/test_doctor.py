@@ -10,9 +10,9 @@ from onnx_gpu.cli.doctor.diagnosis import diagnose
 from onnx_gpu.cli.doctor.families import families
 from onnx_gpu.cli.doctor.installation import Installation, Library
 from onnx_gpu.cli.doctor.self_test import check_family
-from onnx_gpu.providers.cuda.fusion import epilogues
+from onnx_gpu.providers.cuda.kernels import epilogues
+from onnx_gpu.providers.cuda.libraries import calls
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
-from onnx_gpu.providers.cuda.planning import library_steps
 
 FAMILIES = {family.name: family for family in families()}
 CUDA_12 = {"cupy-cuda12x": "14.3.0", "nvidia-cublas-cu12": "12.9.1", "nvidia-cudnn-cu12": "9.19.0"}
@@ -98,6 +98,6 @@ def test_a_right_answer_from_a_fallback_is_no_pass(monkeypatch):
     def refuse(problem, device):
         raise LibraryRefusal("not today")
 
-    monkeypatch.setattr(library_steps, "plan_gemm", refuse)
+    monkeypatch.setattr(calls, "plan_gemm", refuse)
     outcome = check_family(FAMILIES["GEMM"], 0)
     assert outcome.status == "fell back" and "not today" in outcome.detail

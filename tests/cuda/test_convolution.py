@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnx_gpu.device import nvrtc
-from onnx_gpu.providers.cuda.planning import library_steps
+from onnx_gpu.providers.cuda.libraries import calls
 from tests.cuda.node_runs import assert_like_cpu
 from tests.cuda.small_models import cuda_part, launch_names
 from tests.support import BFLOAT16, CPU, CUDA, assert_same, open_session, parse_model, random_array
@@ -45,11 +45,11 @@ def planned(monkeypatch):
     problems = {}
     for name, channels in ("plan_conv", lambda p: (p.x_shape[1], p.y_shape[1])), ("plan_gemm", lambda p: (p.k, p.n)):
 
-        def spy(problem, device, real=getattr(library_steps, name), channels=channels):  # noqa: B008
+        def spy(problem, device, real=getattr(calls, name), channels=channels):  # noqa: B008
             problems[problem] = channels(problem)
             return real(problem, device)
 
-        monkeypatch.setattr(library_steps, name, spy)
+        monkeypatch.setattr(calls, name, spy)
     return problems.values()
 
 

@@ -6,8 +6,8 @@ import pytest
 from onnx_gpu import FallbackWarning
 from onnx_gpu.device import driver
 from onnx_gpu.device.cupy_import import import_cupy
+from onnx_gpu.providers.cuda.libraries import calls
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
-from onnx_gpu.providers.cuda.planning import library_steps
 from tests.cuda.small_models import cuda_part, encoder, encoder_feed, image_feed, launch_names, residual_network
 from tests.emulator import statuses
 from tests.support import CPU, CUDA, assert_same, node_model, open_session, random_array
@@ -16,14 +16,14 @@ pytestmark = pytest.mark.cuda
 
 
 def refuse(monkeypatch, planner, refuses=lambda problem: True):
-    real = getattr(library_steps, planner)
+    real = getattr(calls, planner)
 
     def plan(problem, device):
         if refuses(problem):
             raise LibraryRefusal("it has no algorithm")
         return real(problem, device)
 
-    monkeypatch.setattr(library_steps, planner, plan)
+    monkeypatch.setattr(calls, planner, plan)
 
 
 def run_degraded(model, feed, warning):

@@ -14,8 +14,9 @@ from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda.codegen import kernel_text
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import compile_options
-from onnx_gpu.providers.cuda.ops import attention, attention_tiling
-from onnx_gpu.providers.cuda.ops.fused_attention import fused_attention
+from onnx_gpu.providers.cuda.kernels.attention import tiling as attention_tiling
+from onnx_gpu.providers.cuda.kernels.attention.flash import fused_attention
+from onnx_gpu.providers.cuda.ops import attention
 from tests.cuda.attention_cases import (
     VARIANTS,
     assert_accurate,
@@ -238,7 +239,7 @@ import tests.emulator
 
 tests.emulator.install(architecture=75)
 
-from onnx_gpu.providers.cuda.ops import attention_tiling
+from onnx_gpu.providers.cuda.kernels.attention import tiling as attention_tiling
 from tests.cuda.attention_cases import attention_source, check, operands
 
 attention_tiling._FEW_ROWS = 0

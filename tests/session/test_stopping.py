@@ -9,7 +9,7 @@ import pytest
 import onnx_gpu
 from onnx_gpu.execution.stopping import ctrl_c_deferred
 from onnx_gpu.providers.cpu.program import Subgraph as CpuSubgraph
-from onnx_gpu.providers.cuda.running.subgraph import Subgraph as CudaSubgraph
+from onnx_gpu.providers.cuda.running.run import Subgraph as CudaSubgraph
 from tests.support import CPU, on_both_providers, open_session, parse_model
 
 X = np.ones(4, np.float32)

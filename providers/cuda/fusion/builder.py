@@ -1,5 +1,6 @@
 """Collects a plan's steps. A tensor is put in memory only when something asks for that."""
 
+import abc
 import dataclasses
 import itertools
 import sys
@@ -19,19 +20,21 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
     Elements,
     FusedKernel,
     Pointer,
+    Refusal,
+    RefusalKind,
     Store,
     WrittenKernel,
 )
 from onnx_gpu.providers.cuda.fusion.loops import Splits, inherited_order, row_reductions, row_variables
-from onnx_gpu.providers.cuda.fusion.refusals import Refusal, RefusalKind
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
-from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall, LibraryUse
+from onnx_gpu.providers.cuda.libraries.calls import LibraryCall, LibraryUse
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import INT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, as_index, value_of
 from onnx_gpu.providers.cuda.values.tensor import (
+    LazyCall,
     Tensor,
     coordinates,
     define,
@@ -48,6 +51,16 @@ _Result = TypeVar("_Result")
 _MOST_KEPT_FOR_REUSE = 1 << 16
 
 _MOST_SIBLINGS_SEEN = 32  # or thousands of products of one value would each look at all the others
+
+
+class UndecidedCall(LazyCall, abc.ABC):
+    """One whose kernel is chosen only when its result is needed. Those of one `left` operand may be made together."""
+
+    left: Tensor
+
+    @abc.abstractmethod
+    def make(self, result: Tensor, builder: "Builder") -> None:
+        """Add the steps, and give `result` its view."""
 
 
 class Builder:
@@ -98,7 +111,7 @@ class Builder:
             if isinstance(tensor.call, LibraryCall):
                 self.steps.append(dataclasses.replace(tensor.call, out=buffer))
                 tensor.view = View(buffer, dense_strides(tensor.shape, tensor.call.order(tensor.rank)))
-            elif tensor.call:
+            elif isinstance(tensor.call, UndecidedCall):
                 tensor.call.make(tensor, self)
             else:
                 tensor.view = self._write(tensor, buffer, order)
@@ -107,7 +120,7 @@ class Builder:
 
     def note_pending(self, result: Tensor) -> None:
         """Let a node's result be made along with another's. One with a further epilogue replaces it."""
-        if result.call and result.view is None and not isinstance(result.call, LibraryCall):
+        if isinstance(result.call, UndecidedCall) and result.view is None:
             self._pending[result.call.left][result.call.nodes[0]] = result
 
     def pending_results(self, left: Tensor) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Kernels as fusion leaves them, before any text is written."""
+"""What fusion leaves, before any text is written: kernels, and for `explain` the fusions that it did not make."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -10,6 +10,8 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import Scalar, Supplied
 from onnx_gpu.providers.cuda.values.tensor import Tensor
+
+RefusalKind: TypeAlias = Literal["attention", "epilogue", "stored", "joined_products"]
 
 
 class Store(NamedTuple):
@@ -83,3 +85,9 @@ class WrittenKernel:
     def writes(self) -> tuple[Buffer, ...]:
         views = (each.tensor.view for each in self.arguments if isinstance(each, Pointer) and each.written)
         return tuple(view.buffer for view in views if view and view.buffer.size != 0)
+
+
+class Refusal(NamedTuple):
+    kind: RefusalKind
+    nodes: tuple[ir.Node, ...]
+    reason: str  # with no name or size in it, so that like layers can be counted together

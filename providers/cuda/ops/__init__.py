@@ -1,4 +1,4 @@
-"""How each operator is lowered, a file for each family. Importing this package registers them all."""
+"""How each operator is lowered, in files named as the CPU provider's are. Importing this package registers them all."""
 
 import importlib
 import pkgutil

@@ -1,28 +1,38 @@
-"""Attention and its rotary embedding."""
+"""Attention, its rotary embedding, and the update of a KV cache."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.operators.attention import attention_sizes, head_shape, key_window, reported_stage, rotary_pairs
+from onnx_gpu.operators.attention import (
+    attention_sizes,
+    cache_axis,
+    head_shape,
+    key_window,
+    reported_stage,
+    rotary_pairs,
+)
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention, why_not_trusted
-from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
+from onnx_gpu.providers.cuda.kernels.attention.flash import can_fuse_attention, fused_attention, why_not_trusted
+from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.layout import concat
 from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.ops.reductions import max_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide
-from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, DType, compute_type
+from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, INT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     apply,
+    as_index,
     at_least,
     cast,
+    checked_index,
     choose,
+    clamp,
     constant,
     maximum,
     minimum,
@@ -30,7 +40,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
     value_of,
     within,
 )
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Patch, Tensor, define
 from onnx_gpu.providers.cuda.values.views import (
     broadcast_read,
     convert,
@@ -251,3 +261,48 @@ def rotary_embedding(
 
     turned = define((*shape[:3], 2 * pairs), x.dtype, element)
     return _as_given(concat(turned, narrow(heads, 3, 2 * pairs, head_size - 2 * pairs), axis=3), x.rank)
+
+
+@operators.register("TensorScatter")
+def tensor_scatter(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str, node: ir.Node
+) -> Tensor:
+    """The update is one run of each row, so every element of the cache can work out where it comes from."""
+    axis = cache_axis(cache.shape, update.shape, shapes_of(starts)[0], axis, mode)
+    size, length = cache.shape[axis], update.shape[axis]
+    if update.is_empty:
+        return cache
+
+    def start_of(index: Coordinates) -> Scalar:
+        if starts is None:
+            return constant(0, INT64)
+        start = starts[index[:1]]
+        return _modulo(start, size) if mode == "circular" else _checked_start(start, length, size, node)
+
+    def place(index: Coordinates) -> Coordinates:
+        position = start_of(index) + value_of(index[axis])
+        position = _modulo(position, size) if mode == "circular" else maximum(position, 0)  # after a bad start
+        return *index[:axis], as_index(position, size), *index[axis + 1 :]
+
+    def element(index: Coordinates) -> Scalar:
+        offset = value_of(index[axis]) - start_of(index)
+        offset = _modulo(offset, size) if mode == "circular" else offset
+        source = as_index(clamp(offset, 0, length - 1), length)
+        return choose(
+            (offset >= 0) & (offset < length), update[(*index[:axis], source, *index[axis + 1 :])], cache[index]
+        )
+
+    result = define(cache.shape, cache.dtype, element)
+    result.patch = Patch(cache, update, place)
+    return result
+
+
+def _modulo(value: Scalar, size: Size) -> Scalar:
+    rest = apply("fmod", value, size)
+    return select(rest < 0, rest + size, rest)
+
+
+def _checked_start(start: Scalar, length: Size, size: Size, node: ir.Node) -> Scalar:
+    """If `length` places from `start` do not all lie below `size`, the first that does not is reported."""
+    last_or_first_bad = select((start < 0) | (start >= size), start, clamp(start + (length - 1), 0, size))
+    return checked_index(last_or_first_bad, size, node, from_end=False) - value_of(length - 1)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.casts import bit_cast_target, check_round_mode, is_float8
-from onnx_gpu.providers.cuda.ops.pending_products import Product
+from onnx_gpu.providers.cuda.kernels.gemm.lazy import Product
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import (

@@ -1,17 +1,34 @@
-"""Operators that move elements without changing them."""
+"""Operators that move, crop or pad elements without changing them."""
 
 from collections.abc import Sequence
 
+import onnx_ir as ir
+
 from onnx_gpu.operators import layouts, shapes
 from onnx_gpu.operators.inputs import HostArray, listed, listed_or_none
+from onnx_gpu.operators.layouts import PaddedAxis, centering_pads, check_pad_value, check_reverse_sequence, padded_axes
 from onnx_gpu.operators.slices import slice_axes
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import remainder
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values import views
 from onnx_gpu.providers.cuda.values.element_types import INT64
-from onnx_gpu.providers.cuda.values.scalars import Scalar, at_least, choose, constant, select, value_of
+from onnx_gpu.providers.cuda.values.scalars import (
+    Number,
+    Scalar,
+    all_of,
+    as_index,
+    at_least,
+    checked_index,
+    choose,
+    clamp,
+    constant,
+    select,
+    value_of,
+    within,
+)
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import as_single
 
 # Every element of a concatenation tests each of its pieces, so more than these are first joined in groups.
 _MAX_FUSED_PIECES = 8
@@ -135,3 +152,58 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
         return select(offset >= diagonal if upper else offset <= diagonal, x[index], 0)
 
     return define(x.shape, x.dtype, element)
+
+
+@operators.register("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int, node: ir.Node) -> Tensor:
+    check_reverse_sequence(x.shape, lengths.shape, batch_axis, time_axis)
+    steps = x.shape[time_axis]
+
+    def element(index: Coordinates) -> Scalar:
+        length = checked_index(lengths[(index[batch_axis],)], steps + 1, node, from_end=False)
+        time = value_of(index[time_axis])
+        # Clamped, since under a reader's mask `index` may lie outside the output.
+        source = as_index(clamp(select(time < length, length - 1 - time, time), 0, steps - 1), steps)
+        return x[(*index[:time_axis], source, *index[time_axis + 1 :])]
+
+    return define(x.shape, x.dtype, element)
+
+
+@operators.register("Pad", host=["pads", "axes"])
+def pad(x: Tensor, pads: HostArray, value: Tensor | None = None, axes: HostArray | None = None, *, mode: str) -> Tensor:
+    plan = padded_axes(x.shape, listed(pads), listed_or_none(axes), mode)
+    if mode == "constant":
+        check_pad_value(0 if value is None else value.size)
+        return _surrounded(x, plan, 0 if value is None or value.is_empty else as_single(value, "constant_value"))
+    return define(
+        [axis.output for axis in plan],
+        x.dtype,
+        lambda index: x[[_repeated(at, axis, mode) + axis.start for at, axis in zip(index, plan, strict=True)]],
+    )
+
+
+@operators.register("CenterCropPad", host=["shape"])
+def center_crop_pad(x: Tensor, shape: HostArray, *, axes: Sequence[int] | None = None) -> Tensor:
+    return _surrounded(x, padded_axes(x.shape, centering_pads(x.shape, listed(shape), axes), None, "constant"), 0)
+
+
+def _surrounded(x: Tensor, plan: Sequence[PaddedAxis], fill: Number) -> Tensor:
+    def element(index: Coordinates) -> Scalar:
+        pairs = list(zip(index, plan, strict=True))
+        is_inside = all_of([within(at - axis.before, axis.length) for at, axis in pairs])
+        return choose(is_inside, x[[at - axis.before + axis.start for at, axis in pairs]], fill)
+
+    return define([axis.output for axis in plan], x.dtype, element)
+
+
+def _repeated(at: Index, axis: PaddedAxis, mode: str) -> Index:
+    """Which of the kept elements the output has at `at`."""
+    if plain(axis.before) == 0 and plain(axis.after) == 0:
+        return at
+    if mode == "wrap":
+        return remainder(at - axis.before, axis.length)
+    position, last = value_of(at - axis.before), value_of(axis.length - 1)
+    if mode == "reflect":
+        position = last - abs(last - abs(position))
+    # A reflection is clamped too, since under a reader's mask `at` may lie outside the output.
+    return as_index(clamp(position, 0, last), axis.length)

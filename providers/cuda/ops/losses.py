@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.losses import check_loss
 from onnx_gpu.operators.shapes import normalize_axis
-from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
+from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.reductions import sum_over
 from onnx_gpu.providers.cuda.ops.softmax import log_softmax
 from onnx_gpu.providers.cuda.registry import operators

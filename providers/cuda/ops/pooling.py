@@ -3,8 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 
+import onnx_ir as ir
+
+from onnx_gpu.operators import indexing
+from onnx_gpu.operators.inputs import HostArray, listed_or_none
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.operators.windows import Window, pool_window
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.scatter import (
+    scatter,
+)
+from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.reductions import max_over, mean_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
@@ -12,7 +21,17 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import INT32, INT64, DType, highest
 from onnx_gpu.providers.cuda.values.reductions import reduce_window
-from onnx_gpu.providers.cuda.values.scalars import Scalar, all_of, apply, cast, choose, equal, select, value_of, within
+from onnx_gpu.providers.cuda.values.scalars import (
+    Scalar,
+    all_of,
+    apply,
+    cast,
+    choose,
+    equal,
+    select,
+    value_of,
+    within,
+)
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import elementwise, rounded, widened
 
@@ -153,3 +172,21 @@ def _spatial_axes(x: Tensor) -> range:
     if x.rank < 2:
         raise ValueError("the input must have a batch axis and a channel axis")
     return range(2, x.rank)
+
+
+@operators.register("MaxUnpool", host=["output_shape"])
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: HostArray | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    shape = indexing.unpooled_shape(x.shape, indices.shape, listed_or_none(output_shape), kernel_shape, pads, strides)
+    zeros = define(shape, x.dtype, lambda _: 0)
+    places = elementwise(lambda index: value_of(position_on_axis(index, zeros.size, node)), indices)
+    return scatter(zeros, zeros.rank, places, x, "none", builder)

@@ -11,9 +11,9 @@ from onnx_gpu.operators.sizes import Shape, ceil_div
 from onnx_gpu.operators.windows import convolution_kernel, sliding_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.kernels.conv.implicit_gemm import convolve_by_product
+from onnx_gpu.providers.cuda.kernels.gemm.int8 import library_product
 from onnx_gpu.providers.cuda.ops.cast import to_small_float
-from onnx_gpu.providers.cuda.ops.convolution import convolve_by_product
-from onnx_gpu.providers.cuda.ops.integer_gemm import library_product
 from onnx_gpu.providers.cuda.ops.matrices import as_matrices, matmul
 from onnx_gpu.providers.cuda.ops.quantization import round_to_code
 from onnx_gpu.providers.cuda.registry import operators

@@ -11,9 +11,9 @@ from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, n
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
+from onnx_gpu.providers.cuda.kernels.gemm.gemv import ROWS_AT_ONCE, WeightLayout, multiply_few_rows
+from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.matrices import matmul
-from onnx_gpu.providers.cuda.ops.matrix_vector import ROWS_AT_ONCE, WeightLayout, multiply_few_rows
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index

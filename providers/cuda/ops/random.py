@@ -12,7 +12,7 @@ from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.shapes import checked_shape
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.scans import SUM, scan
+from onnx_gpu.providers.cuda.kernels.scan import SUM, scan
 from onnx_gpu.providers.cuda.ops.softmax import softmax
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import ravel

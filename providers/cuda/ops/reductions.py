@@ -1,14 +1,33 @@
-"""Reductions."""
+"""Reductions, and their running forms such as CumSum."""
 
 import math
 from collections.abc import Callable, Sequence
 
-from onnx_gpu.operators.inputs import HostArray, listed_or_none
+from onnx_gpu.operators.inputs import HostArray, listed_or_none, only_element
 from onnx_gpu.operators.shapes import normalize_axis, reduced_axes
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.scan import (
+    LOG_SUM_EXP,
+    PRODUCT,
+    SUM,
+    Accumulation,
+    scan,
+)
 from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, INT64, UINT64, compute_type, highest, is_float
 from onnx_gpu.providers.cuda.values.reductions import reduce
-from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, equal, is_nan, select, value_of
+from onnx_gpu.providers.cuda.values.scalars import (
+    Scalar,
+    apply,
+    at_least,
+    cast,
+    choose,
+    equal,
+    is_nan,
+    select,
+    value_of,
+)
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_read, convert, elementwise, reshape, rounded, widened
 
@@ -117,3 +136,38 @@ def _position_of(extreme: str, x: Tensor, axis: int, keepdims: int, select_last_
 
     result = reduce(define(x.shape, INT64, candidate), [axis], "maximum" if select_last_index else "minimum")
     return result if keepdims else without_axes(result, [axis])
+
+
+@operators.register("CumSum", host=["axis"])
+def cumulative_sum(x: Tensor, axis: HostArray, *, exclusive: int, reverse: int, builder: Builder) -> Tensor:
+    return convert(_directed_scan(x, only_element(axis, "axis"), SUM, exclusive, reverse, builder), x.dtype)
+
+
+@operators.register("CumProd", host=["axis"])
+def cumulative_product(x: Tensor, axis: HostArray, *, exclusive: int, reverse: int, builder: Builder) -> Tensor:
+    # In float64, since the product of a stretch of a row may overflow where no product from the row's start does.
+    wide = convert(x, FLOAT64) if is_float(x.dtype) else x
+    return convert(_directed_scan(wide, only_element(axis, "axis"), PRODUCT, exclusive, reverse, builder), x.dtype)
+
+
+@operators.register("LogCumSumExp")
+def log_cumulative_sum_exp(x: Tensor, *, axis: int, builder: Builder) -> Tensor:
+    # In float64, since each step rounds a logarithm that is large beside what the step adds to it.
+    return convert(scan(convert(x, FLOAT64), normalize_axis(axis, x.rank), LOG_SUM_EXP, builder), x.dtype)
+
+
+def _directed_scan(x: Tensor, axis: int, how: Accumulation, exclusive: int, reverse: int, builder: Builder) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+
+    def moved(tensor: Tensor, source: Callable[[Index], Index]) -> Tensor:
+        def element(index: Coordinates) -> Scalar:
+            at = source(index[axis])
+            return choose(at_least(at, 0), tensor[(*index[:axis], at, *index[axis + 1 :])], how.identity)
+
+        return define(tensor.shape, tensor.dtype, element)
+
+    def directed(tensor: Tensor) -> Tensor:
+        return moved(tensor, lambda at: x.shape[axis] - 1 - at) if reverse else tensor
+
+    terms = moved(directed(x), lambda at: at - 1) if exclusive else directed(x)
+    return directed(scan(terms, axis, how, builder))

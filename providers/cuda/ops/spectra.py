@@ -15,7 +15,7 @@ from onnx_gpu.operators.spectra import (
     window_period,
 )
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.fourier import conjugate_part, fourier_transform, with_length
+from onnx_gpu.providers.cuda.kernels.fft import conjugate_part, fourier_transform, with_length
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import unravel
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, DType, compute_type

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Sequence
 
 from onnx_gpu.device.device import Device
+from onnx_gpu.providers.cuda.libraries.calls import BoundCall, GemmCall, LibraryCall
 from onnx_gpu.providers.cuda.libraries.launch_failures import LaunchFailures
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
-from onnx_gpu.providers.cuda.planning.library_steps import BoundCall, GemmCall, LibraryCall
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
 from onnx_gpu.providers.cuda.values.memory import Buffer
 

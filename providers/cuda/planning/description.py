@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_gpu.execution.provider import Part
-from onnx_gpu.providers.cuda.fusion.refusals import Refusal
+from onnx_gpu.providers.cuda.fusion.kernels import Refusal
 from onnx_gpu.providers.cuda.planning.memory_plan import SlabLayout
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.sizes.polynomial import Operand

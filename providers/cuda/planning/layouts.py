@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 
 from onnx_gpu.device.arena import align
 from onnx_gpu.device.device import Device
+from onnx_gpu.providers.cuda.libraries.calls import BoundCall
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
-from onnx_gpu.providers.cuda.planning.library_steps import BoundCall
 from onnx_gpu.providers.cuda.planning.memory_plan import SlabLayout
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes

@@ -13,7 +13,7 @@ from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, Saturation
 from onnx_gpu.providers.cuda.fusion.kernels import ElementFunction, FusedKernel, WrittenKernel
-from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, GemmCall, LibraryCall
+from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, LibraryCall
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.division import floor_divide, ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, add_all, example_of, multiply_all

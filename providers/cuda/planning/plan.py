@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, OverflowSite, Parameter
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
+from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.planning.lowering import Lowering
 from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, planner_for
 from onnx_gpu.providers.cuda.planning.segments import Segment

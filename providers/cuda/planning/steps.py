@@ -14,7 +14,7 @@ from onnx_gpu.providers.cuda.codegen.written_kernel import write_entry_point
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, WrittenKernel
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
-from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
+from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.planning.lowering import Output
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor, Source, place_probes, saturations
 from onnx_gpu.providers.cuda.sizes.polynomial import Variable

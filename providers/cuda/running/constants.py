@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.providers.cuda.running.pieces import join
+from onnx_gpu.providers.cuda.running.concat_split import join
 from onnx_gpu.providers.cuda.running.run import SMALL_BYTES, AnyTensor, Run, map_tensors
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.memory import Buffer

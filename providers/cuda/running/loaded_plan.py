@@ -12,11 +12,11 @@ from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
 from onnx_gpu.providers.cuda.launch import Issue, Region
+from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.libraries.launch_failures import LibraryPlan
 from onnx_gpu.providers.cuda.libraries.native import StatusError
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.layouts import Layout
-from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
 from onnx_gpu.providers.cuda.planning.steps import Step
 from onnx_gpu.providers.cuda.running.run_state import RunState
 from onnx_gpu.providers.cuda.running.weights import LoadedWeights

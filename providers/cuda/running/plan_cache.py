@@ -9,9 +9,9 @@ from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import load_kernels
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily, why_untrusted
+from onnx_gpu.providers.cuda.libraries.calls import LibraryUse
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.call_groups import CallsRefused
-from onnx_gpu.providers.cuda.planning.library_steps import LibraryUse
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts, Signature, SizeHistory

@@ -21,11 +21,10 @@ from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece
 from onnx_gpu.providers.cuda.running.constants import Constants
 from onnx_gpu.providers.cuda.running.host_formula import HostFormulaRunner
 from onnx_gpu.providers.cuda.running.resources import Resources
-from onnx_gpu.providers.cuda.running.run import Run
+from onnx_gpu.providers.cuda.running.run import Run, Subgraph
 from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
 from onnx_gpu.providers.cuda.running.staging import Destination
 from onnx_gpu.providers.cuda.running.statistics import Statistics
-from onnx_gpu.providers.cuda.running.subgraph import Subgraph
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 
 

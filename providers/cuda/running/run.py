@@ -1,10 +1,14 @@
 """One run of a part: what its segments and the host's steps share, in every graph that is nested in it."""
 
+from __future__ import annotations
+
+import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu.device import transfer
@@ -105,3 +109,19 @@ def map_tensors(function: Callable[[AnyTensor], AnyTensor], value: Any) -> Any:
     if isinstance(value, list):
         return [map_tensors(function, item) for item in value]
     return None if value is None else function(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Subgraph:
+    """A compiled graph attribute, together with what it reads from the graphs around it in this run."""
+
+    graph: ir.Graph
+    program: Callable[[Sequence[Any], Run], list[Any]]
+    captured: Sequence[Any]
+    run: Run
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return self.program([*inputs, *self.captured], self.run)
+
+    def for_many_calls(self) -> Subgraph:
+        return dataclasses.replace(self, captured=self.run.for_many_reads(list(self.captured)))

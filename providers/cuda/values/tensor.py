@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -21,10 +21,6 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Variable, e
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Number, Read, Scalar, as_scalar, constant, is_computed, lookup, walk
-
-if TYPE_CHECKING:
-    from onnx_gpu.providers.cuda.ops.pending_products import Product
-    from onnx_gpu.providers.cuda.planning.library_steps import LibraryCall
 
 Coordinates: TypeAlias = tuple[Index, ...]
 
@@ -55,6 +51,12 @@ class Patch:
     place: Callable[[Coordinates], Coordinates]
 
 
+class LazyCall:
+    """A GEMM or a convolution that has not been made yet, so it may still gain an epilogue."""
+
+    nodes: tuple[ir.Node, ...]  # its own first, then those fused after it
+
+
 class Tensor:
     """`view` is set once the elements are in memory, and takes precedence from then on."""
 
@@ -65,7 +67,7 @@ class Tensor:
         self.dtype = dtype
         self.view: View | None = None
         self.formula: Formula | None = None
-        self.call: LibraryCall | Product | None = None
+        self.call: LazyCall | None = None
         self.softmax_of: tuple[Tensor, int] | None = None  # its logits and its axis, if it is a softmax
         self.patch: Patch | None = None  # so that it can be made in the memory of its base
         self.node: ir.Node | None = None  # the one whose result it is

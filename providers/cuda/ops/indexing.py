@@ -1,15 +1,26 @@
-"""Operators that pick elements by indices in another tensor. A bad index fills the run's error record."""
+"""Gathers and scatters, by indices in another tensor. A bad index fills the run's error record."""
 
 import onnx_ir as ir
 
+from onnx_gpu.operators import indexing
 from onnx_gpu.operators.failures import index_out_of_range
 from onnx_gpu.operators.indexing import element_axis
-from onnx_gpu.operators.layouts import check_reverse_sequence
 from onnx_gpu.operators.shapes import gather_nd_shape, normalize_axis
 from onnx_gpu.operators.sizes import Size
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.scatter import (
+    scatter,
+)
 from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
-from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, checked_index, clamp, select, value_of
+from onnx_gpu.providers.cuda.values.element_types import INT64
+from onnx_gpu.providers.cuda.values.scalars import (
+    Scalar,
+    as_index,
+    checked_index,
+    value_of,
+)
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 
 
@@ -54,16 +65,36 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0, node: ir.No
     return define(shape, data.dtype, element)
 
 
-@operators.register("ReverseSequence")
-def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int, node: ir.Node) -> Tensor:
-    check_reverse_sequence(x.shape, lengths.shape, batch_axis, time_axis)
-    steps = x.shape[time_axis]
+@operators.register("ScatterElements")
+def scatter_elements(
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int,
+    reduction: str = "none",
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    indexing.check_updates(updates.shape, indices.shape)
+    axis = indexing.element_axis(data.shape, indices.shape, axis)
 
-    def element(index: Coordinates) -> Scalar:
-        length = checked_index(lengths[(index[batch_axis],)], steps + 1, node, from_end=False)
-        time = value_of(index[time_axis])
-        # Clamped, since under a reader's mask `index` may lie outside the output.
-        source = as_index(clamp(select(time < length, length - 1 - time, time), 0, steps - 1), steps)
-        return x[(*index[:time_axis], source, *index[time_axis + 1 :])]
+    def place(index: Coordinates) -> Scalar:
+        position = position_on_axis(indices[index], data.shape[axis], node)
+        return value_of(ravel((*index[:axis], position, *index[axis + 1 :]), data.shape))
 
-    return define(x.shape, x.dtype, element)
+    return scatter(data, data.rank, define(indices.shape, INT64, place), updates, reduction, builder)
+
+
+@operators.register("ScatterND")
+def scatter_nd(
+    data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", builder: Builder, node: ir.Node
+) -> Tensor:
+    depth = indexing.scatter_nd_depth(data.shape, indices.shape, updates.shape)
+    sizes = data.shape[:depth]
+
+    def place(index: Coordinates) -> Scalar:
+        picked = [position_on_axis(indices[(*index, axis)], size, node) for axis, size in enumerate(sizes)]
+        return value_of(ravel(picked, sizes))
+
+    return scatter(data, depth, define(indices.shape[:-1], INT64, place), updates, reduction, builder)

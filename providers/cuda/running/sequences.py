@@ -11,7 +11,7 @@ from onnx_gpu.operators import shapes
 from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.sequences import piece_lengths, sequence_position
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.running.pieces import cut, join
+from onnx_gpu.providers.cuda.running.concat_split import cut, join
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
 
 

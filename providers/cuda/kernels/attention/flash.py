@@ -7,9 +7,9 @@ import onnx_ir as ir
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
-from onnx_gpu.providers.cuda.ops.attention_check import TensorCoreAttention
-from onnx_gpu.providers.cuda.ops.attention_tiling import CHUNK_BYTES, Tiling, choose_tiling, uses_tensor_cores
-from onnx_gpu.providers.cuda.ops.repeated_heads import is_same_for_the_batch, without_repeated_heads
+from onnx_gpu.providers.cuda.kernels.attention.gqa import is_same_for_the_batch, without_repeated_heads
+from onnx_gpu.providers.cuda.kernels.attention.known_answer import TensorCoreAttention
+from onnx_gpu.providers.cuda.kernels.attention.tiling import CHUNK_BYTES, Tiling, choose_tiling, uses_tensor_cores
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import exact_quotient, from_terms, plain, terms_of
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, INT64, DType

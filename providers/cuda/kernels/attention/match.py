@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.attention_pattern import Scores, find_scores, has_stored_weights, may_be_weights
-from onnx_gpu.providers.cuda.ops.fused_attention import can_fuse_attention, fused_attention, why_not_trusted
-from onnx_gpu.providers.cuda.ops.pending_products import Product
+from onnx_gpu.providers.cuda.kernels.attention.flash import can_fuse_attention, fused_attention, why_not_trusted
+from onnx_gpu.providers.cuda.kernels.attention.scores import Scores, find_scores, has_stored_weights, may_be_weights
+from onnx_gpu.providers.cuda.kernels.gemm.lazy import Product
 from onnx_gpu.providers.cuda.sizes.division import Quotient, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import (
     Index,

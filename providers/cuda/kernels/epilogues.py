@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnx_gpu.ir.structure import is_operator
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.channel_padding import ChannelPadded, Fill, padded_form, trimmed
-from onnx_gpu.providers.cuda.fusion.stencils import finish_stencils
+from onnx_gpu.providers.cuda.kernels.conv.channel_padding import ChannelPadded, Fill, padded_form, trimmed
+from onnx_gpu.providers.cuda.kernels.conv.depthwise import finish_stencils
+from onnx_gpu.providers.cuda.kernels.gemm.lazy import Product
+from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, LibraryUse, PointwiseCall
 from onnx_gpu.providers.cuda.libraries.problems import Activation
-from onnx_gpu.providers.cuda.planning.library_steps import ConvCall, GemmCall, LibraryUse, PointwiseCall
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, FLOAT64
 from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last, dense_strides
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array
 from onnx_gpu.providers.cuda.values.views import reshape
 
-if TYPE_CHECKING:
-    from onnx_gpu.providers.cuda.ops.pending_products import Product
-
-_Pending: TypeAlias = "GemmCall | ConvCall | Product"
+_Pending: TypeAlias = GemmCall | ConvCall | Product
 
 
 def fuse_epilogue(operation: Operation, arguments: Sequence[Any], builder: Builder) -> Tensor | None:
@@ -37,7 +35,7 @@ def fuse_epilogue(operation: Operation, arguments: Sequence[Any], builder: Build
     for position, tensor in enumerate(arguments):
         made = padded_form(tensor) or tensor
         call = made.call
-        if call is None or made.view is not None:
+        if not isinstance(call, _Pending) or made.view is not None:
             continue
         fused = _why_no_epilogue(call, tensor, builder) or _with_operation(
             call, made, operation, arguments, position, builder

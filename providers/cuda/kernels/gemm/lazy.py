@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_gpu.device.device import AMPERE
 from onnx_gpu.operators.sizes import Shape, Size
-from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.builder import Builder, UndecidedCall
+from onnx_gpu.providers.cuda.kernels.gemm.gemv import matrix_vector_product, suits_matrix_vector
+from onnx_gpu.providers.cuda.kernels.gemm.horizontal_fusion import Columns, join_biases, join_weights, padded_width
+from onnx_gpu.providers.cuda.kernels.gemm.operands import library_matrices, stored_operand
+from onnx_gpu.providers.cuda.libraries.calls import GemmCall, LibraryUse
 from onnx_gpu.providers.cuda.libraries.problems import Activation
-from onnx_gpu.providers.cuda.ops.joined_weights import Columns, join_biases, join_weights, padded_width
-from onnx_gpu.providers.cuda.ops.matrix_layouts import library_matrices, stored_operand
-from onnx_gpu.providers.cuda.ops.matrix_vector import matrix_vector_product, suits_matrix_vector
-from onnx_gpu.providers.cuda.planning.library_steps import GemmCall, LibraryUse
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all, plain
-from onnx_gpu.providers.cuda.values.element_types import FLOAT32, is_narrow
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, is_narrow
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer, in_view, lazy_sources
 from onnx_gpu.providers.cuda.values.views import reshape
@@ -27,7 +28,7 @@ _LEAST_PADDED_WIDTH = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class Product(UndecidedCall):
     """`activation(alpha * left @ right + beta * c + bias)`, with operands of [*batch, m, k] and [*batch, k, n]."""
 
     nodes: tuple[ir.Node, ...]  # the product first, then those fused after it
@@ -186,3 +187,9 @@ def _make_together(members: dict[Tensor, Columns], builder: Builder) -> None:
 def _product_of(tensor: Tensor) -> Product:
     assert isinstance(tensor.call, Product)
     return tensor.call
+
+
+def libraries_have(dtype: DType, builder: Builder) -> bool:
+    if dtype == BFLOAT16:
+        return builder.architecture >= AMPERE
+    return dtype in (FLOAT16, FLOAT32, FLOAT64)

@@ -1,4 +1,4 @@
-"""What language models use beside softmax attention: linear attention, and a short causal convolution."""
+"""Linear attention, and the short causal convolution that comes with it."""
 
 import math
 from collections.abc import Sequence

@@ -1,18 +1,23 @@
-"""Operators that keep some elements. Each gives room for all, and then a count: see `planning/data_dependent.py`."""
+"""Operators that keep some elements.
+
+Where their number depends on the data, each gives room for all, and then a count: see `planning/data_dependent.py`.
+"""
 
 import math
-from dataclasses import dataclass
 
-from onnx_gpu.operators.indexing import check_compress_condition
+from onnx_gpu.operators.indexing import check_compress_condition, check_top_k
+from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.ops.scans import SUM, scan
-from onnx_gpu.providers.cuda.ops.scattering import inverse_permutation
-from onnx_gpu.providers.cuda.ops.sorting import settled, sorted_positions
+from onnx_gpu.providers.cuda.kernels.scan import partition
+from onnx_gpu.providers.cuda.kernels.scatter import inverse_permutation
+from onnx_gpu.providers.cuda.kernels.sort import (
+    settled,
+    sorted_positions,
+)
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.sizes.division import unravel
+from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
 from onnx_gpu.providers.cuda.values.element_types import BOOL, INT32, INT64
-from onnx_gpu.providers.cuda.values.positions import position_type
 from onnx_gpu.providers.cuda.values.reductions import reduce
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
@@ -23,37 +28,10 @@ from onnx_gpu.providers.cuda.values.scalars import (
     equal,
     is_nan,
     lookup,
-    select,
     value_of,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, narrow, reshape, rounded, transpose
-
-
-@dataclass(frozen=True)
-class Partition:
-    """A vector's positions with the chosen ones first, and otherwise in order. Beyond `count` they are in range too."""
-
-    sources: Tensor  # for each new position, the old one
-    destinations: Tensor  # for each old position, the new one
-    chosen_so_far: Tensor  # up to and including each old position
-    count: Tensor  # int64, of shape [1]
-
-
-def partition(is_chosen: Tensor, builder: Builder) -> Partition:
-    (length,) = is_chosen.shape
-    dtype = position_type(length)
-    so_far = scan(convert(is_chosen, dtype), 0, SUM, builder)
-
-    def destination(index: Coordinates) -> Scalar:
-        # From the sums alone. Were `is_chosen` computed again and rounded otherwise, this would be no permutation.
-        (at,) = index
-        before = choose(at_least(at, 1), so_far[(at - 1,)], 0)
-        return select(so_far[index] > before, before, so_far[(length - 1,)] + (value_of(at, dtype) - before))
-
-    destinations = define([length], dtype, destination)
-    sources = destinations if destinations.is_empty else inverse_permutation(destinations, builder)
-    return Partition(sources, destinations, so_far, define([1], INT64, lambda _: cast(so_far[(length - 1,)], INT64)))
 
 
 @operators.register("NonZero")
@@ -135,3 +113,29 @@ def _taken(x: Tensor, positions: Tensor, axis: int) -> Tensor:
         return x[(*index[:axis], as_index(positions[(index[axis],)], x.shape[axis]), *index[axis + 1 :])]
 
     return define((*x.shape[:axis], positions.size, *x.shape[axis + 1 :]), x.dtype, element)
+
+
+@operators.register("TopK", host=["k"])
+def top_k(
+    x: Tensor, k: HostArray, *, axis: int, largest: int = 1, sorted: int = 1, builder: Builder
+) -> tuple[Tensor, Tensor]:
+    """Always sorted. NaN ranks highest, and the lower index wins a tie."""
+    axis = normalize_axis(axis, x.rank)
+    count, length = only_element(k, "k"), x.shape[axis]
+    check_top_k(count, length)
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    if x.is_empty or count == 0:
+        return define(shape, x.dtype, lambda _: 0), define(shape, INT64, lambda _: 0)
+    x = settled(x, builder)
+    others = [other for other in range(x.rank) if other != axis]
+    row_shape = [x.shape[other] for other in others]
+    items = reshape(transpose(x, [*others, axis]), (math.prod(row_shape), length, 1))
+    order = sorted_positions(items, count, builder, descending=bool(largest))
+
+    def position(index: Coordinates) -> Scalar:
+        return order[ravel([index[other] for other in others], row_shape), index[axis]]
+
+    def value(index: Coordinates) -> Scalar:
+        return x[(*index[:axis], as_index(position(index), length), *index[axis + 1 :])]
+
+    return define(shape, x.dtype, value), define(shape, INT64, lambda index: cast(position(index), INT64))

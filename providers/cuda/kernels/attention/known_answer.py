@@ -8,7 +8,7 @@ from onnx_gpu.device.device import AMPERE
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
 from onnx_gpu.providers.cuda.kernel_checks import KnownAnswer
-from onnx_gpu.providers.cuda.ops.attention_tiling import Tiling
+from onnx_gpu.providers.cuda.kernels.attention.tiling import Tiling
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT32, DType, c_type
 
 # The sizes all differ, so that exchanged axes show. Each takes several fragments, and but for the head's, part of one.

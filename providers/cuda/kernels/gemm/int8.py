@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.libraries.calls import GemmCall, LibraryUse, Matrices
 from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import INT8
-from onnx_gpu.providers.cuda.planning.library_steps import GemmCall, LibraryUse, Matrices
 from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
 from onnx_gpu.providers.cuda.values.element_types import INT32, UINT8, DType
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, cast

@@ -1,27 +1,28 @@
-"""Running sums and products, by `scan.cuh`."""
+"""Scans by `scan.cuh`: running sums and products, and the stream compaction that is built on them."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnx_gpu.operators.inputs import HostArray, only_element
-from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.kernels.scatter import inverse_permutation
 from onnx_gpu.providers.cuda.sizes.division import divide
-from onnx_gpu.providers.cuda.sizes.polynomial import Index
-from onnx_gpu.providers.cuda.values.element_types import FLOAT64, compute_type, is_float
+from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type
+from onnx_gpu.providers.cuda.values.positions import position_type
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     apply,
     at_least,
+    cast,
     choose,
     constant,
     equal,
     maximum,
     select,
+    value_of,
     within,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
@@ -55,41 +56,6 @@ def _log_add_exp(first: Scalar, second: Scalar) -> Scalar:
 SUM = Accumulation("RunningSum", Scalar.__add__, 0)
 PRODUCT = Accumulation("RunningProduct", Scalar.__mul__, 1)
 LOG_SUM_EXP = Accumulation("RunningLogSumExp", _log_add_exp, -math.inf)
-
-
-@operators.register("CumSum", host=["axis"])
-def cumulative_sum(x: Tensor, axis: HostArray, *, exclusive: int, reverse: int, builder: Builder) -> Tensor:
-    return convert(_directed_scan(x, only_element(axis, "axis"), SUM, exclusive, reverse, builder), x.dtype)
-
-
-@operators.register("CumProd", host=["axis"])
-def cumulative_product(x: Tensor, axis: HostArray, *, exclusive: int, reverse: int, builder: Builder) -> Tensor:
-    # In float64, since the product of a stretch of a row may overflow where no product from the row's start does.
-    wide = convert(x, FLOAT64) if is_float(x.dtype) else x
-    return convert(_directed_scan(wide, only_element(axis, "axis"), PRODUCT, exclusive, reverse, builder), x.dtype)
-
-
-@operators.register("LogCumSumExp")
-def log_cumulative_sum_exp(x: Tensor, *, axis: int, builder: Builder) -> Tensor:
-    # In float64, since each step rounds a logarithm that is large beside what the step adds to it.
-    return convert(scan(convert(x, FLOAT64), normalize_axis(axis, x.rank), LOG_SUM_EXP, builder), x.dtype)
-
-
-def _directed_scan(x: Tensor, axis: int, how: Accumulation, exclusive: int, reverse: int, builder: Builder) -> Tensor:
-    axis = normalize_axis(axis, x.rank)
-
-    def moved(tensor: Tensor, source: Callable[[Index], Index]) -> Tensor:
-        def element(index: Coordinates) -> Scalar:
-            at = source(index[axis])
-            return choose(at_least(at, 0), tensor[(*index[:axis], at, *index[axis + 1 :])], how.identity)
-
-        return define(tensor.shape, tensor.dtype, element)
-
-    def directed(tensor: Tensor) -> Tensor:
-        return moved(tensor, lambda at: x.shape[axis] - 1 - at) if reverse else tensor
-
-    terms = moved(directed(x), lambda at: at - 1) if exclusive else directed(x)
-    return directed(scan(terms, axis, how, builder))
 
 
 def scan(x: Tensor, axis: int, how: Accumulation, builder: Builder) -> Tensor:
@@ -145,3 +111,29 @@ def _scan_whole_rows(x: Tensor, how: Accumulation, builder: Builder) -> Tensor:
         threads=_THREADS,
     )
     return result
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A vector's positions with the chosen ones first, and otherwise in order. Beyond `count` they are in range too."""
+
+    sources: Tensor  # for each new position, the old one
+    destinations: Tensor  # for each old position, the new one
+    chosen_so_far: Tensor  # up to and including each old position
+    count: Tensor  # int64, of shape [1]
+
+
+def partition(is_chosen: Tensor, builder: Builder) -> Partition:
+    (length,) = is_chosen.shape
+    dtype = position_type(length)
+    so_far = scan(convert(is_chosen, dtype), 0, SUM, builder)
+
+    def destination(index: Coordinates) -> Scalar:
+        # From the sums alone. Were `is_chosen` computed again and rounded otherwise, this would be no permutation.
+        (at,) = index
+        before = choose(at_least(at, 1), so_far[(at - 1,)], 0)
+        return select(so_far[index] > before, before, so_far[(length - 1,)] + (value_of(at, dtype) - before))
+
+    destinations = define([length], dtype, destination)
+    sources = destinations if destinations.is_empty else inverse_permutation(destinations, builder)
+    return Partition(sources, destinations, so_far, define([1], INT64, lambda _: cast(so_far[(length - 1,)], INT64)))

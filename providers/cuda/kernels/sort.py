@@ -1,22 +1,14 @@
-"""A stable sort of rows of any length, by `sort.cuh`, and TopK."""
-
-import math
+"""A stable sort of rows of any length, by `sort.cuh`."""
 
 import numpy as np
 
-from onnx_gpu.operators.indexing import check_top_k
-from onnx_gpu.operators.inputs import HostArray, only_element
-from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.sizes.division import ravel
-from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type
+from onnx_gpu.providers.cuda.values.element_types import compute_type
 from onnx_gpu.providers.cuda.values.positions import position_type
-from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, cast
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import reshape, rounded, transpose
+from onnx_gpu.providers.cuda.values.tensor import Tensor
+from onnx_gpu.providers.cuda.values.views import reshape, rounded
 
 _TILE = 2048  # entries of up to 16 bytes, in shared memory
 _TILE_THREADS = 512
@@ -26,32 +18,6 @@ _MERGE_THREADS = 256
 _FAN_IN = 8
 _SHORT_RUN = 128
 _FAN_IN_OF_SHORT_RUNS = 64
-
-
-@operators.register("TopK", host=["k"])
-def top_k(
-    x: Tensor, k: HostArray, *, axis: int, largest: int = 1, sorted: int = 1, builder: Builder
-) -> tuple[Tensor, Tensor]:
-    """Always sorted. NaN ranks highest, and the lower index wins a tie."""
-    axis = normalize_axis(axis, x.rank)
-    count, length = only_element(k, "k"), x.shape[axis]
-    check_top_k(count, length)
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    if x.is_empty or count == 0:
-        return define(shape, x.dtype, lambda _: 0), define(shape, INT64, lambda _: 0)
-    x = settled(x, builder)
-    others = [other for other in range(x.rank) if other != axis]
-    row_shape = [x.shape[other] for other in others]
-    items = reshape(transpose(x, [*others, axis]), (math.prod(row_shape), length, 1))
-    order = sorted_positions(items, count, builder, descending=bool(largest))
-
-    def position(index: Coordinates) -> Scalar:
-        return order[ravel([index[other] for other in others], row_shape), index[axis]]
-
-    def value(index: Coordinates) -> Scalar:
-        return x[(*index[:axis], as_index(position(index), length), *index[axis + 1 :])]
-
-    return define(shape, x.dtype, value), define(shape, INT64, lambda index: cast(position(index), INT64))
 
 
 def settled(x: Tensor, builder: Builder) -> Tensor:

@@ -1,4 +1,4 @@
-"""GroupedMatMul, in which each token chooses the matrices that it is multiplied by."""
+"""GroupedMatMul, the product of a mixture of experts (MoE): each token chooses the matrices that multiply it."""
 
 import onnx_ir as ir
 
@@ -7,8 +7,8 @@ from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.ops.gathering import position_on_axis
-from onnx_gpu.providers.cuda.ops.matrices import own_product
+from onnx_gpu.providers.cuda.kernels.gemm.simt import own_product
+from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.reductions import sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide

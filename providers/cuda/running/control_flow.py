@@ -12,9 +12,8 @@ from onnx_gpu.operators.control_flow import empty_scan_shape, per_scan_value, sc
 from onnx_gpu.operators.inputs import HostArray, listed, only_element
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.running.pieces import cut, join
-from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
-from onnx_gpu.providers.cuda.running.subgraph import Subgraph
+from onnx_gpu.providers.cuda.running.concat_split import cut, join
+from onnx_gpu.providers.cuda.running.run import AnyTensor, Run, Subgraph
 
 
 @operators.register("If", host=["condition"])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.planning.library_steps import Matrices
+from onnx_gpu.providers.cuda.libraries.calls import Matrices
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values.memory import View
 from onnx_gpu.providers.cuda.values.tensor import Tensor

@@ -18,6 +18,7 @@ from onnx_gpu.providers.cuda.libraries.cudnn import plan_conv
 from onnx_gpu.providers.cuda.libraries.problems import Activation, ConvProblem, GemmProblem, MatrixLayout
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all
 from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last
+from onnx_gpu.providers.cuda.values.tensor import LazyCall
 
 Evaluate: TypeAlias = Callable[[Index], int]
 Operands: TypeAlias = dict[str, tuple[Buffer, int]]
@@ -57,7 +58,7 @@ class Matrices:
 
 
 @dataclass(frozen=True, eq=False)
-class GemmCall:
+class GemmCall(LazyCall):
     """A `GemmProblem` whose `c` and `out` are dense. `out` is set when the result is first needed."""
 
     name: ClassVar[str] = "cublaslt_gemm"
@@ -122,7 +123,7 @@ class GemmCall:
 
 
 @dataclass(frozen=True, eq=False)
-class ConvCall:
+class ConvCall(LazyCall):
     """A `ConvProblem`. `out` is set when the result is first needed."""
 
     name: ClassVar[str] = "cudnn_convolution"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_gpu.providers.cuda.ops.pending_products import Product
+from onnx_gpu.providers.cuda.kernels.gemm.lazy import Product
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, variables_of
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType, compute_type

@@ -1,12 +1,12 @@
-"""What language models use beside softmax attention: linear attention, a short causal convolution, and experts."""
+"""Linear attention, and the short causal convolution that comes with it."""
 
 import math
 
 import numpy as np
 
-from onnx_gpu.operators.attention import causal_history, grouped_matmul_shape, linear_attention_sizes
+from onnx_gpu.operators.attention import causal_history, linear_attention_sizes
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
+from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
 from onnx_gpu.providers.cpu.special import sigmoid
@@ -75,14 +75,3 @@ def causal_conv_with_state(
     if bias is not None:
         y += bias[:, None]
     return y if activation == "none" else y * sigmoid(y), samples[:, :, length:]
-
-
-@operators.register("GroupedMatMul")
-@widens
-def grouped_matmul(x: Array, weights: Array, groups: Array, bias: Array | None = None, *, transB: int) -> Array:
-    y = np.empty(grouped_matmul_shape(x.shape, weights.shape, groups.shape, shapes_of(bias)[0], transB), x.dtype)
-    check_unsigned_indices(groups, len(weights))
-    for group in np.unique(groups):
-        tokens, choices = np.nonzero(groups == group)
-        y[tokens, choices] = x[tokens] @ (weights[group].T if transB else weights[group])
-    return y if bias is None else y + bias[groups]

@@ -1,0 +1,1 @@
+"""Builds the launches of hand-written kernels and library calls, and recognises where they apply."""

@@ -1,0 +1,1 @@
+"""Convolutions: by cuDNN or cuBLASLt, as a depthwise formula, or as an implicit GEMM."""

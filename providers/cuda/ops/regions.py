@@ -1,0 +1,169 @@
+"""A detector's boxes: pooling the features inside them, and non-maximum suppression (NMS).
+
+The boxes decide how long a loop is, so no formula will do. NMS sorts each class's boxes, chooses among them by
+`nms.cuh`, and closes the gaps.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_gpu.operators.inputs import HostArray, only_element
+from onnx_gpu.operators.sampling import FAR_OUTSIDE, check_boxes, check_iou_threshold, check_regions, check_roi_align
+from onnx_gpu.operators.sizes import Size, ceil_div
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.kernels.scan import partition
+from onnx_gpu.providers.cuda.kernels.sort import settled, sorted_positions
+from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
+from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.sizes.division import divide
+from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, compute_type
+from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, cast, clamp, lookup, maximum, select, value_of
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_array
+from onnx_gpu.providers.cuda.values.views import as_single, elementwise, narrow, reshape
+
+_THREADS = 256
+
+
+_NMS_THREADS = 256
+
+
+@operators.register("RoiAlign")
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    mode: str,
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+    coordinate_transformation_mode: str = "output_half_pixel",
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    pooled = output_height, output_width
+    check_roi_align(x.shape, rois.shape, batch_indices.shape, pooled, mode, coordinate_transformation_mode)
+    is_half_pixel = coordinate_transformation_mode == "half_pixel"
+
+    def start_or_extent(index: Coordinates) -> Scalar:
+        corners = [rois[index[0], side] * spatial_scale - (0.5 if is_half_pixel else 0) for side in range(4)]
+        extents = [corners[axis + 2] - corners[axis] for axis in range(2)]
+        return lookup(corners[:2] + (extents if is_half_pixel else [maximum(each, 1) for each in extents]), index[1])
+
+    boxes = define((rois.shape[0], 4), compute_type(x.dtype), start_or_extent)
+    function = f"roi_align<{int(mode == 'max')}>"
+    return _pool_regions(function, x, boxes, batch_indices, pooled, [max(sampling_ratio, 0)], builder, node)
+
+
+@operators.register("MaxRoiPool")
+def max_roi_pool(
+    x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float, builder: Builder, node: ir.Node
+) -> Tensor:
+    check_regions(x.shape, rois.shape, 5, pooled_shape)
+
+    def corner(index: Coordinates) -> Scalar:
+        scaled = rois[index[0], index[1] + 1] * spatial_scale
+        nearest = cast(select(scaled < 0, scaled - 0.5, scaled + 0.5), INT64)  # halves round away from zero
+        return clamp(nearest, -FAR_OUTSIDE, FAR_OUTSIDE)
+
+    boxes, images = define((rois.shape[0], 4), INT64, corner), reshape(narrow(rois, 1, 0, 1), rois.shape[:1])
+    return _pool_regions("max_roi_pool", x, boxes, images, pooled_shape, [], builder, node)
+
+
+def _pool_regions(
+    function: str,
+    x: Tensor,
+    boxes: Tensor,
+    batch_indices: Tensor,
+    pooled: Sequence[int],
+    last_arguments: Sequence[int],
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    def image(index: Coordinates) -> Scalar:
+        return value_of(position_on_axis(batch_indices[index], x.shape[0], node, from_end=False))
+
+    shape, images = (boxes.shape[0], x.shape[1], *pooled), define(boxes.shape[:1], INT64, image)
+    if x.is_empty:
+        return define(shape, x.dtype, lambda _: 0)
+    builder.materialize(x)
+    y = builder.empty(shape, x.dtype)
+    tensors = Pointer(y, read=False, written=True), Elements(x), Elements(boxes), Elements(images)
+    arguments = [*tensors, *shape, *x.shape[2:], *last_arguments]
+    builder.launch("region_pooling.cuh", function, arguments, blocks=ceil_div(y.size, _THREADS), threads=_THREADS)
+    return y
+
+
+@operators.register("NonMaxSuppression", host=["max_per_class", "iou_threshold"])
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    max_per_class: HostArray | None = None,
+    iou_threshold: HostArray | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: int,
+    builder: Builder,
+) -> tuple[Tensor, Tensor]:
+    """Gives room for every box that could be kept, and then a count: see `planning/data_dependent.py`."""
+    check_boxes(boxes.shape, scores.shape, center_point_box)
+    limit = 0 if max_per_class is None else only_element(max_per_class, "max_output_boxes_per_class")
+    most_overlap = 0 if iou_threshold is None else only_element(iou_threshold, "iou_threshold")
+    check_iou_threshold(most_overlap)
+    floor = None if score_threshold is None else as_single(score_threshold, "score_threshold")
+    if scores.is_empty or limit <= 0:
+        return define((0, 3), INT64, lambda _: 0), define([1], INT64, lambda _: 0)
+    images, classes, length = scores.shape
+    rows, limit = images * classes, min(length, limit)
+    ranked = _ranked_candidates(reshape(settled(scores, builder), (rows, length)), floor, builder)
+    kept, counts = builder.empty((rows, limit), ranked.dtype), builder.empty([rows], ranked.dtype)
+    threshold = from_array(np.array([most_overlap], np.float32))  # in memory, so that another value compiles nothing
+    results = Pointer(kept, written=True), Pointer(counts, read=False, written=True)
+    builder.launch(
+        "suppression.cuh",
+        f"suppress_boxes<{str(bool(center_point_box)).lower()}, {_NMS_THREADS}>",
+        [
+            *results,
+            Elements(settled(boxes, builder)),
+            Elements(ranked),
+            Pointer(threshold),
+            rows,
+            classes,
+            length,
+            limit,
+        ],
+        blocks=rows,
+        threads=_NMS_THREADS,
+    )
+    return _as_triples(kept, counts, classes, builder)
+
+
+def _ranked_candidates(scores: Tensor, floor: Scalar | None, builder: Builder) -> Tensor:
+    """Each row's boxes from the best down, with -1 for those that do not score above `floor`."""
+    length = scores.shape[1]
+    # Negated rather than sorted downwards, so that NaN comes last.
+    order = sorted_positions(reshape(elementwise(Scalar.__neg__, scores), (*scores.shape, 1)), length, builder)
+    if floor is None:
+        return order
+
+    def candidate(index: Coordinates) -> Scalar:
+        return select(scores[index[0], as_index(order[index], length)] > floor, order[index], -1)
+
+    return define(order.shape, order.dtype, candidate)
+
+
+def _as_triples(kept: Tensor, counts: Tensor, classes: Size, builder: Builder) -> tuple[Tensor, Tensor]:
+    """The image, the class and the box for the first `counts` of each row of `kept`; and how many those are."""
+    is_filled = define(kept.shape, BOOL, lambda index: value_of(index[1], counts.dtype) < counts[index[:1]])
+    found = partition(reshape(is_filled, [kept.size]), builder)
+
+    def element(index: Coordinates) -> Scalar:
+        row, rank = divide(as_index(found.sources[index[:1]], kept.size), kept.shape[1])
+        image, label = divide(row, classes)
+        return lookup([value_of(image), value_of(label), cast(kept[row, rank], INT64)], index[1])
+
+    return define((kept.size, 3), INT64, element), found.count
