@@ -14,7 +14,7 @@ from tokenizers import Padding, Tokenizer, Truncation
 import onnx_gpu
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 QUERY = "How can I make my neural network run faster?"
 SENTENCES = [
     "The bakery on the corner sells rye bread on Fridays.",
@@ -27,7 +27,7 @@ SENTENCES = [
 
 def tokenize(texts: Sequence[str]) -> dict[str, NDArray[np.int64]]:
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    encodings = tokenizer.encode_batch(texts, padding=Padding(), truncation=Truncation(MOST_TOKENS))
+    encodings = tokenizer.encode_batch(texts, padding=Padding(), truncation=Truncation(MAX_TOKENS))
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),

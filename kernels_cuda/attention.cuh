@@ -1,4 +1,4 @@
-// Attention in one pass over the keys, with a running softmax, so that the scores never leave registers.
+// FlashAttention-2: one pass over the keys, with an online softmax, so that the scores never leave registers.
 //
 // The query heads that share a key head are stacked as the rows of one problem, query by query. docs/attention.md has
 // the design.
@@ -152,7 +152,7 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
         __syncthreads();
         fetch(first, 0);
       }
-      await_copies();
+      cp_async_wait();
       if constexpr (Tiling::Products::template takes_tf32<T>) {
         if (first == begin) round_to_tf32<Rows, Threads>(q_tile);
         round_to_tf32<Keys, Threads>(k_tiles.from(stage * Keys));

@@ -1,4 +1,4 @@
-// A row of attention over some of its keys: how such parts merge, and how the whole becomes the result.
+// Split-KV: a row of attention over some of its keys, how such parts merge, and how the whole becomes the result.
 #include "generated.cuh"
 
 // A peak starts here and not at -inf, so that subtracting it from a hidden logit gives -inf and not NaN.

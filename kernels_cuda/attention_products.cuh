@@ -17,14 +17,14 @@ struct TensorCoreProducts {
     for (int column = 0; column < q.width; column += 2 * chunk_size<T>) {
       uint32_t a[RowTiles][4], b[4];
 #pragma unroll
-      for (int i = 0; i < RowTiles; ++i) load_matrices(a[i], q_row + q.offset(16 * i, column));
+      for (int i = 0; i < RowTiles; ++i) ldmatrix(a[i], q_row + q.offset(16 * i, column));
 #pragma unroll
       for (int j = 0; j < KeyTiles; j += 2) {
-        load_matrices(b, k_row + k.offset(8 * j, column));
+        ldmatrix(b, k_row + k.offset(8 * j, column));
 #pragma unroll
         for (int i = 0; i < RowTiles; ++i) {
-          multiply_fragments<T>(products[i][j], a[i], b[0], b[1]);
-          multiply_fragments<T>(products[i][j + 1], a[i], b[2], b[3]);
+          mma<T>(products[i][j], a[i], b[0], b[1]);
+          mma<T>(products[i][j + 1], a[i], b[2], b[3]);
         }
       }
     }
@@ -42,7 +42,7 @@ struct TensorCoreProducts {
 #pragma unroll
       for (int i = 0; i < RowTiles; ++i) {
         as_operand<T>(a[i], weights[i] + j);
-        multiply_fragments<T>(totals[i], a[i], ones, ones);
+        mma<T>(totals[i], a[i], ones, ones);
       }
 #pragma unroll
       for (int n = 0; n < ValueTiles; n += 2) {
@@ -51,12 +51,12 @@ struct TensorCoreProducts {
           for (int word = 0; word < 4; ++word)
             b[word] = __float_as_uint(*v.at(8 * j + lane % 4 * 2 + word % 2, 8 * (n + word / 2) + lane / 4));
         } else {
-          load_transposed_matrices(b, v.address(lane % 16, lane / 16 * 8) + v.offset(8 * j, 8 * n));
+          ldmatrix_transposed(b, v.address(lane % 16, lane / 16 * 8) + v.offset(8 * j, 8 * n));
         }
 #pragma unroll
         for (int i = 0; i < RowTiles; ++i) {
-          multiply_fragments<T>(sums[i][n], a[i], b[0], b[1]);
-          multiply_fragments<T>(sums[i][n + 1], a[i], b[2], b[3]);
+          mma<T>(sums[i][n], a[i], b[0], b[1]);
+          mma<T>(sums[i][n + 1], a[i], b[2], b[3]);
         }
       }
     }

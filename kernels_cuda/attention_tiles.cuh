@@ -45,7 +45,7 @@ template <class Elements, class RowStart> struct AttentionInput {
       const AttentionRow source = locate(row);
       if constexpr (is_pointer) {
         const T* chunk = elements + column + row_start(source.batch, source.head, source.position);
-        start_copy(tile.address(0, column) + tile.offset(row, 0), chunk, is_read);
+        cp_async(tile.address(0, column) + tile.offset(row, 0), chunk, is_read);
       } else {
         Pack<T, Width> chunk{};
         if (is_read) {

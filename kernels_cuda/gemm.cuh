@@ -6,7 +6,7 @@
 // out[batch][m][n] = sum over k of a(batch, m, k) * b(batch, k, n). A block of Side * Side threads computes a tile of
 // Side * Span rows and columns, with Span * Span results in each thread's registers.
 template <int Side, int Span, class Out, class A, class B>
-INLINE void tiled_gemm(Out* out, A a, B b, index_t batches, index_t m, index_t n, index_t k) {
+INLINE void simt_gemm(Out* out, A a, B b, index_t batches, index_t m, index_t n, index_t k) {
   using T = decltype(a(0, 0, 0));
   constexpr int Tile = Side * Span;
   __shared__ T a_tile[Side][Tile + 1];  // padded, since a warp writes down its columns

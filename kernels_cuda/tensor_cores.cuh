@@ -10,8 +10,8 @@ template <class T> constexpr int chunk_size = 16 / sizeof(T);
 // Addresses in shared memory are 32 bits. Offsets added to one, and not to a pointer, fold into the instructions.
 INLINE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
 
-// Copies a chunk to shared memory, or fills it with zeros and reads nothing. It may land as late as `await_copies`.
-INLINE void start_copy(uint32_t target, const void* source, bool is_read) {
+// Copies a chunk to shared memory, or fills it with zeros and reads nothing. It may land as late as `cp_async_wait`.
+INLINE void cp_async(uint32_t target, const void* source, bool is_read) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(target), "l"(source), "r"(is_read ? 16 : 0) : "memory");
@@ -22,20 +22,20 @@ INLINE void start_copy(uint32_t target, const void* source, bool is_read) {
 }
 
 // Waits for this thread's copies. Other threads see them after a barrier.
-INLINE void await_copies() {
+INLINE void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
 
 // Loads four matrices of 8 chunks. Lane 8m + r names row r of matrix m, and receives word t of row g of each.
-INLINE void load_matrices(uint32_t (&words)[4], uint32_t row) {
+INLINE void ldmatrix(uint32_t (&words)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory");
 }
 
 // The same for 16-bit elements, but a lane receives column g of rows 2t and 2t + 1.
-INLINE void load_transposed_matrices(uint32_t (&words)[4], uint32_t row) {
+INLINE void ldmatrix_transposed(uint32_t (&words)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory");
 }
@@ -66,7 +66,7 @@ template <class T> INLINE uint32_t nearest_pair(float first, float second) {
 
 // sums += a * b, over two chunks: 16 elements of 16 bits, or 8 of TF32. `a` has word t of rows g and g + 8 of the first
 // chunk, and then of the second. `b0` and `b1` are word t of each chunk of column g.
-template <class T> INLINE void multiply_fragments(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+template <class T> INLINE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (is_same<T, Float16>) MMA("m16n8k16.row.col.f32.f16.f16.f32");
   else if constexpr (is_same<T, BFloat16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32");

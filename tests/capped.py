@@ -13,12 +13,12 @@ import onnx_gpu
 from tests.emulator import install
 from tests.support import CUDA
 
-MOST_BYTES = 2 << 30
+MAX_BYTES = 2 << 30
 
 
 def cap_memory():
     """On the memory that it writes to. A GPU's driver reserves far more address space, as mapped weights do."""
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
 
 
 def cap_processor_time(seconds):

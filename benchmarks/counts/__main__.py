@@ -9,7 +9,7 @@ from tests.emulator import install
 
 def main() -> int:
     gpu = install(count_only=True)
-    counts = [count for model in models.MOST_LAUNCHES for count in models.replayed_run(model, gpu)]
+    counts = [count for model in models.MAX_LAUNCHES for count in models.replayed_run(model, gpu)]
     counts += [*models.decoding(gpu), *models.attention_memory()]
     lines = [[each.title, f"{each.found:g}", f"{each.most:g}", verdict(each.found <= each.most)] for each in counts]
     print(format_table([["count (emulated)", "found", "most", ""], *lines]), end="\n\n")

@@ -37,8 +37,8 @@ class Report(NamedTuple):
 
     @property
     def is_met(self) -> bool:
-        """A matrix-vector kernel stores one value for the hundreds that it loads."""
-        stores_little = self.name == "matrix_vector_kernel"
+        """A GEMV kernel stores one value for the hundreds that it loads."""
+        stores_little = self.name == "gemv_kernel"
         multiplies = self.name in ("attention_kernel", "split_attention_kernel")
         is_wide = self.has_wide_loads and (self.has_wide_stores or stores_little)
         return is_wide and self.has_tensor_cores == multiplies and not self.spilled_bytes
@@ -53,8 +53,8 @@ def hot_kernels(model: str, precision: str, input_set: int) -> list[Report]:
     assert isinstance(binding, Binding)
     moved: Counter[KernelSource] = Counter()
     for kernel in binding.plan.kernels:
-        # A lookup reads little of its table, but a matrix-vector kernel all of its weights.
-        touched = kernel.reads if kernel.name == "matrix_vector_kernel" else kernel.writes
+        # A lookup reads little of its table, but a GEMV kernel all of its weights.
+        touched = kernel.reads if kernel.name == "gemv_kernel" else kernel.writes
         moved[kernel.source] += sum(map(binding.nbytes, touched))
     shares = {source: nbytes / moved.total() for source, nbytes in moved.most_common()}
     return [

@@ -10,7 +10,7 @@ from tests.emulator.gpu import EmulatedGpu
 from tests.models.catalog import model_path, read_feeds
 from tests.support import CUDA
 
-MOST_LAUNCHES = {
+MAX_LAUNCHES = {
     "minilm": 56,
     "minilm_fp16": 56,
     "minilm_int8": 133,
@@ -53,7 +53,7 @@ def replayed_run(model: str, gpu: EmulatedGpu) -> Iterator[Count]:
             session.run(None, feed)
         counted.append((gpu.launches - before[0], gpu.submissions - before[1]))
     launches, submissions = map(max, zip(*counted, strict=True))
-    yield Count(f"{model}: launches in a run", launches, MOST_LAUNCHES[model])
+    yield Count(f"{model}: launches in a run", launches, MAX_LAUNCHES[model])
     yield Count(f"{model}: submissions in a run", submissions, 1)
 
 

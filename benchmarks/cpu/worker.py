@@ -24,7 +24,7 @@ OURS, BASELINE = "onnx_gpu", "onnxruntime"
 MEASURED = "measured"
 
 _UNNEEDED_MODULES = ("scipy", "cupy", "onnx_gpu.providers.cuda")
-_WARM_UP_RUNS, _LEAST_RUNS = 2, 5
+_WARM_UP_RUNS, _MIN_RUNS = 2, 5
 
 
 def measure(runtime_name: str, model: str, expected: Path, seconds: float) -> Outcome:
@@ -75,7 +75,7 @@ def _median_seconds(run: Callable[[], object], budget_s: float) -> float:
         run()
     times: list[float] = []
     deadline = time.process_time() + budget_s
-    while (started := time.process_time()) < deadline or len(times) < _LEAST_RUNS:
+    while (started := time.process_time()) < deadline or len(times) < _MIN_RUNS:
         run()
         times.append(time.process_time() - started)
     return statistics.median(times)

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
-_MOST_EVALUATED_ELEMENTS = 16  # enough for arithmetic on shapes
+_MAX_EVALUATED_ELEMENTS = 16  # enough for arithmetic on shapes
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
 
 
@@ -60,7 +60,7 @@ def _infer_shapes(model: onnx.ModelProto, input_shapes: Shapes) -> Shapes:
     values = {
         each.name: each
         for each in graph.initializer
-        if math.prod(each.dims) <= _MOST_EVALUATED_ELEMENTS and not each.external_data
+        if math.prod(each.dims) <= _MAX_EVALUATED_ELEMENTS and not each.external_data
     }
     shapes = {name: _shape_of(name, each) for name, each in types.items()}
 
@@ -71,7 +71,7 @@ def _infer_shapes(model: onnx.ModelProto, input_shapes: Shapes) -> Shapes:
         inferred = onnx.shape_inference.infer_node_outputs(schema, node, {name: types[name] for name in inputs}, known)
         types |= inferred
         shapes |= {name: _shape_of(name, each) for name, each in inferred.items()}
-        is_small = all(math.prod(shapes[name]) <= _MOST_EVALUATED_ELEMENTS for name in inferred)
+        is_small = all(math.prod(shapes[name]) <= _MAX_EVALUATED_ELEMENTS for name in inferred)
         if node.op_type == "Shape":
             feed = {inputs[0]: np.broadcast_to(0, shapes[inputs[0]])}
         elif is_small and all(name in known for name in inputs):

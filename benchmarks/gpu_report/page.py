@@ -16,7 +16,7 @@ from benchmarks.processes import NOT_RUN, Outcome
 from tests.gpu_check.probe import EMULATED, OBSERVED, PASSED
 from tests.gpu_check.verdict import describe_tests
 
-_MOST_PROBLEMS = 8
+_MAX_PROBLEMS = 8
 _LONGEST_DETAIL = 190
 _LONGEST_NOTE = 90
 _UNTIMED = (EXPORTED, NOT_RUN)
@@ -66,8 +66,8 @@ def _problems(record: Record) -> str:
     for problem in sorted(record.problems(), key=lambda problem: not problem.is_ours):
         alike.setdefault((problem.status, _cut(problem.detail, _LONGEST_DETAIL)), []).append(problem)
     lines = [[_first_of([each.where for each in group]), *cause] for cause, group in alike.items()]
-    if hidden := sum(map(len, list(alike.values())[_MOST_PROBLEMS:])):
-        lines[_MOST_PROBLEMS:] = [[f"{hidden} more", "", "gpu-report.json has them all"]]
+    if hidden := sum(map(len, list(alike.values())[_MAX_PROBLEMS:])):
+        lines[_MAX_PROBLEMS:] = [[f"{hidden} more", "", "gpu-report.json has them all"]]
     return _table(["Problem", "Status", "Detail"], lines)
 
 

@@ -10,7 +10,7 @@ from benchmarks.scaling.graphs import GRAPHS
 
 _FEW, _MANY = 5_000, 50_000
 _FIGURES = {"load_s": "load (s)", "first_run_s": "first run (s)", "added_mb": "added memory (MB)"}
-_MOST_GROWTH = 2 * _MANY / _FEW  # of load and first run together; caches and the garbage collector take their share
+_MAX_GROWTH = 2 * _MANY / _FEW  # of load and first run together; caches and the garbage collector take their share
 
 
 def main(graphs: list[str]) -> int:
@@ -20,7 +20,7 @@ def main(graphs: list[str]) -> int:
             few, many = (_measure(graph, provider, count) for count in (_FEW, _MANY))
             growth = (many["load_s"] + many["first_run_s"]) / (few["load_s"] + few["first_run_s"])
             cells = [f"{few[name]:.2f} -> {many[name]:.2f}" for name in _FIGURES]
-            rows.append([graph, provider, *cells, f"{growth:.1f}", verdict(growth <= _MOST_GROWTH)])
+            rows.append([graph, provider, *cells, f"{growth:.1f}", verdict(growth <= _MAX_GROWTH)])
             records.append({"graph": graph, "provider": provider, str(_FEW): few, str(_MANY): many})
     print(f"{_FEW:,} -> {_MANY:,} nodes\n{format_table(rows)}")
     save_json(results_path("scaling.json"), records)

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 256  # what cuBLASLt assumes unless told otherwise
 _CHUNK_GRANULE = 2 << 20  # the driver's page size: it would round a smaller request up anyway
-_MOST_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a little is left alone
-_MOST_QUARANTINED_BYTES = 256 << 20  # taking it back waits for the device too
-_MOST_QUARANTINED_BLOCKS = 1024  # each holds on to events
+_MAX_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a little is left alone
+_MAX_QUARANTINED_BYTES = 256 << 20  # taking it back waits for the device too
+_MAX_QUARANTINED_BLOCKS = 1024  # each holds on to events
 _STREAMS_BEFORE_PRUNING = 32
 _BORROWER = None  # among a block's last uses, where every other key is a stream
 
@@ -286,14 +286,14 @@ class Arena:
         return self._free[position] if position < len(self._free) else None
 
     def _is_quarantine_full(self, wanted: int) -> bool:
-        return len(self._quarantined) >= _MOST_QUARANTINED_BLOCKS or (
-            self._best_fit(wanted) is None and sum(span.nbytes for span in self._quarantined) > _MOST_QUARANTINED_BYTES
+        return len(self._quarantined) >= _MAX_QUARANTINED_BLOCKS or (
+            self._best_fit(wanted) is None and sum(span.nbytes for span in self._quarantined) > _MAX_QUARANTINED_BYTES
         )
 
     def _grow(self, wanted: int) -> _Span:
         # Every unused chunk is too small for this request. As sizes keep growing, such chunks would pile up.
         outgrown = self._unused_chunks()
-        if sum(span.nbytes for span in outgrown) > max(_MOST_OUTGROWN_BYTES, 2 * wanted):
+        if sum(span.nbytes for span in outgrown) > max(_MAX_OUTGROWN_BYTES, 2 * wanted):
             self._give_back(outgrown)
         span = self._reserve_chunk(align(wanted, _CHUNK_GRANULE))
         if span is None:

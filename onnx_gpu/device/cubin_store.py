@@ -19,7 +19,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-MOST_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 _SHARE_LEFT_BY_EVICTION = 3 / 4
 _SHARE_WRITTEN_BETWEEN_SWEEPS = 1 / 16
 _OLDEST_PARTIAL_SECONDS = 600  # an older one was left by a writer that was killed
@@ -103,8 +103,8 @@ class CubinStore:
 
     def _is_due_a_sweep(self, nbytes: int) -> bool:
         """At a process's first write, and now and then afterwards."""
-        written = _written_since_sweep.get(self.folder, MOST_BYTES) + nbytes
-        is_due = written > MOST_BYTES * _SHARE_WRITTEN_BETWEEN_SWEEPS
+        written = _written_since_sweep.get(self.folder, MAX_BYTES) + nbytes
+        is_due = written > MAX_BYTES * _SHARE_WRITTEN_BETWEEN_SWEEPS
         _written_since_sweep[self.folder] = 0 if is_due else written
         return is_due
 
@@ -164,10 +164,10 @@ def _sweep(folder: int) -> None:
             elif time.time() - status.st_mtime > _OLDEST_PARTIAL_SECONDS:
                 _remove(name, folder)
     total = sum(status.st_size for files in entries.values() for status in files.values())
-    if total <= MOST_BYTES:
+    if total <= MAX_BYTES:
         return
     for files in sorted(entries.values(), key=lambda files: max(status.st_mtime for status in files.values())):
-        if total <= MOST_BYTES * _SHARE_LEFT_BY_EVICTION:
+        if total <= MAX_BYTES * _SHARE_LEFT_BY_EVICTION:
             return
         for name, status in files.items():
             _remove(name, folder)

@@ -15,7 +15,7 @@ from onnx_gpu.errors import EPFail, FallbackWarning, InvalidArgument, OnnxGpuErr
 
 OLDEST_ARCHITECTURE = 75
 AMPERE = 80  # the first architecture with bfloat16, TF32 and asynchronous copies
-_MOST_SPARE_EVENTS = 64
+_MAX_SPARE_EVENTS = 64
 _TRIM_PATIENCE_SECONDS = 0.25
 
 _Result = TypeVar("_Result")
@@ -125,7 +125,7 @@ class Device:
     def take_event(self) -> int:
         """An event without timing. The device must be current."""
         with suppress(IndexError):  # another thread may take the last
-            while len(self.spare_events) > _MOST_SPARE_EVENTS:
+            while len(self.spare_events) > _MAX_SPARE_EVENTS:
                 driver.destroy_event(self.spare_events.pop())
             return self.spare_events.pop()
         return driver.create_event(timing=False)

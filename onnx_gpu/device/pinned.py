@@ -15,7 +15,7 @@ from onnx_gpu.device.host_arrays import array_over, owner_of
 from onnx_gpu.device.tensor_checks import checked_dtype, checked_shape
 
 # Below this, a feed goes with the run's one staged copy, which spares it a copy and a wait of its own.
-LEAST_DIRECT_FEED_BYTES = 1 << 20
+MIN_DIRECT_FEED_BYTES = 1 << 20
 
 # The addresses of the live arrays of that size. While there is none, a run does not look for one.
 large_arrays: set[int] = set()
@@ -35,7 +35,7 @@ def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike, device_id: int | 
     element = checked_dtype(dtype)
     device = get_device(chosen_or_any_gpu(device_id))
     owner = _Pinned(device.allocate_pinned(math.prod(sizes) * element.itemsize))
-    if owner.block.nbytes >= LEAST_DIRECT_FEED_BYTES:
+    if owner.block.nbytes >= MIN_DIRECT_FEED_BYTES:
         large_arrays.add(owner.block.address)
         weakref.finalize(owner, large_arrays.discard, owner.block.address)
     return array_over(owner.block.address, sizes, element, owner)
@@ -48,4 +48,4 @@ def pinned_block(array: NDArray[Any]) -> Block | None:
 
 
 def is_direct_feed(value: object) -> bool:
-    return type(value) is np.ndarray and value.nbytes >= LEAST_DIRECT_FEED_BYTES and pinned_block(value) is not None
+    return type(value) is np.ndarray and value.nbytes >= MIN_DIRECT_FEED_BYTES and pinned_block(value) is not None

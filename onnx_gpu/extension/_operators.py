@@ -17,7 +17,7 @@ from onnx_gpu.operators.custom import CUSTOM_OPERATORS, CustomKernel, CustomOper
 from onnx_gpu.operators.shape_rule import ShapeRule
 
 _RESERVED_DOMAINS = re.compile(r"|(ai\.onnx|com\.microsoft|onnx_gpu)(\..*)?")
-_WARP, _MOST_THREADS = 32, 1024
+_WARP, _MAX_THREADS = 32, 1024
 
 _ATTRIBUTE_TYPES: dict[Any, OpSchema.AttrType] = {
     int: OpSchema.AttrType.INT,
@@ -220,8 +220,8 @@ def _kernel(cuda: CudaKernel, counts: tuple[int, int], attributes: Mapping[str, 
         raise ValueError(f"its kernel's function must be a plain name, not {cuda.function!r}")
     if re.search(r"^\s*#\s*include", cuda.source, re.MULTILINE):
         raise ValueError("its kernel's source cannot #include anything, since NVRTC is given no headers")
-    if not isinstance(cuda.threads, int) or cuda.threads not in range(_WARP, _MOST_THREADS + 1, _WARP):
-        raise ValueError(f"threads must be a multiple of {_WARP} up to {_MOST_THREADS}, not {cuda.threads!r}")
+    if not isinstance(cuda.threads, int) or cuda.threads not in range(_WARP, _MAX_THREADS + 1, _WARP):
+        raise ValueError(f"threads must be a multiple of {_WARP} up to {_MAX_THREADS}, not {cuda.threads!r}")
     for name, kind in attributes.items():
         if kind not in (OpSchema.AttrType.INT, OpSchema.AttrType.FLOAT):
             raise ValueError(f"a kernel takes only int and float attributes, and {name!r} is neither")

@@ -22,7 +22,7 @@ from onnx_gpu.operators.contrib.body import Body
 from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.schemas import newest_opsets
 
-_MOST_CALLER_CHARACTERS = 256  # of a caller's name, which each node of the body starts with
+_MAX_CALLER_CHARACTERS = 256  # of a caller's name, which each node of the body starts with
 
 
 def schema_function(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto | None:
@@ -92,7 +92,7 @@ def inline_function(
     body = _instantiate(node, function, external_data)
     for nested in all_graphs(body):
         for inner in nested:
-            inner.name = f"{(node.name or '')[-_MOST_CALLER_CHARACTERS:]}/{inner.name}"
+            inner.name = f"{(node.name or '')[-_MAX_CALLER_CHARACTERS:]}/{inner.name}"
             inner.meta["function_depth"] = depth
     _connect_inputs(node, body)
     # Through Identity, since a body may return an input, a constant, or one value twice.

@@ -15,8 +15,8 @@ from onnx_gpu.errors import Fail
 from onnx_gpu.model.parsing import LFS_ADVICE, LFS_POINTER
 
 # A mapping keeps a file open, and a model may have a file for each tensor. So small files are read, as are the last.
-_LEAST_MAPPED_BYTES = 1 << 20
-_MOST_MAPPINGS = 256
+_MIN_MAPPED_BYTES = 1 << 20
+_MAX_MAPPINGS = 256
 _SHARED_STORE_MARK = ".huggingface-shared-blobs"
 
 
@@ -69,7 +69,7 @@ class ExternalData:
         if path not in self._contents:
             try:
                 with path.open("rb") as file:
-                    if os.fstat(file.fileno()).st_size < _LEAST_MAPPED_BYTES or self._mapping_count >= _MOST_MAPPINGS:
+                    if os.fstat(file.fileno()).st_size < _MIN_MAPPED_BYTES or self._mapping_count >= _MAX_MAPPINGS:
                         self._contents[path] = file.read()
                     else:
                         self._contents[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

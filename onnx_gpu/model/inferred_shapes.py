@@ -16,9 +16,9 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from onnx_gpu.ir.limits import MAX_RANK
 
-_MOST_SHAPE_ELEMENTS = 64  # a larger constant is no shape, so its type is enough
+_MAX_SHAPE_ELEMENTS = 64  # a larger constant is no shape, so its type is enough
 _SCRIPT = Path(__file__).with_name("shape_inference_process.py")
-_MOST_WAITED_SECONDS = 60
+_MAX_WAITED_SECONDS = 60
 
 
 class OutputInference:
@@ -47,7 +47,7 @@ class OutputInference:
                 input=self._model,
                 capture_output=True,
                 check=True,
-                timeout=_MOST_WAITED_SECONDS,
+                timeout=_MAX_WAITED_SECONDS,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
             )
             return {output.name: output.type for output in onnx.GraphProto.FromString(child.stdout).output}
@@ -91,7 +91,7 @@ def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _is_weight(tensor: onnx.TensorProto) -> bool:
-    return math.prod(tensor.dims[:MAX_RANK]) > _MOST_SHAPE_ELEMENTS or tensor.data_location == tensor.EXTERNAL
+    return math.prod(tensor.dims[:MAX_RANK]) > _MAX_SHAPE_ELEMENTS or tensor.data_location == tensor.EXTERNAL
 
 
 def _merge(declared: onnx.TypeProto, found: onnx.TypeProto, input_axes: set[str]) -> None:

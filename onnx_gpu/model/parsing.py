@@ -18,7 +18,7 @@ from onnx_gpu.ir.limits import MAX_SUBGRAPH_NESTING
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a git-LFS pointer; fetch the real file with `git lfs pull`"
 
-_MOST_PROTOBUF_BYTES = 2**31 - 1
+_MAX_PROTOBUF_BYTES = 2**31 - 1
 _TELLING_BYTES = 4096
 
 _OTHER_FORMATS = {
@@ -34,7 +34,7 @@ _OTHER_FORMATS = {
 
 _TEXT_SYNTAX = re.compile(rb"(\xef\xbb\xbf)?(\s|#.*\n)*<\s*\w+\s*:")
 _TEXT_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|#.*|[(){}]')
-_MOST_TEXT_NESTING = 100
+_MAX_TEXT_NESTING = 100
 
 
 def parse_model(source: object, path: Path | None) -> onnx.ModelProto:
@@ -66,7 +66,7 @@ def content_of(source: object) -> Any:
 def _read_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > _MOST_PROTOBUF_BYTES:
+            if os.fstat(file.fileno()).st_size > _MAX_PROTOBUF_BYTES:
                 too_large = "it is over protobuf's limit of 2 GB; a larger model keeps its weights as external data"
                 raise _no_model(repr(str(path)), _other_format(file.read(_TELLING_BYTES)) or too_large)
             return file.read()
@@ -112,8 +112,8 @@ def _decode(content: bytes, suffix: str, name: str) -> onnx.ModelProto:
 def _parse_text_syntax(text: str) -> onnx.ModelProto:
     """ONNX's parser recurses in C++, where running out of stack ends the process."""
     steps = ((token[0] in "({") - (token[0] in ")}") for token in _TEXT_TOKEN.finditer(text))
-    if max(itertools.accumulate(steps), default=0) > _MOST_TEXT_NESTING:
-        raise ValueError(f"it nests brackets over {_MOST_TEXT_NESTING} deep")
+    if max(itertools.accumulate(steps), default=0) > _MAX_TEXT_NESTING:
+        raise ValueError(f"it nests brackets over {_MAX_TEXT_NESTING} deep")
     try:
         return onnx.parser.parse_model(text)
     except DecodeError as error:

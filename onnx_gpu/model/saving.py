@@ -18,7 +18,7 @@ from onnx_gpu.ir.structure import all_graphs, constant_of
 from onnx_gpu.ir.types import STRING, has_type, type_of
 from onnx_gpu.model.loader import LoadedModel
 
-_MOST_INLINE_BYTES = 2**31 - (64 << 20)  # protobuf's limit, less room for the nodes
+_MAX_INLINE_BYTES = 2**31 - (64 << 20)  # protobuf's limit, less room for the nodes
 _DATA_ALIGNMENT = 64  # so that a mapped tensor suits any vector instruction
 _FIRST_IR_WITH_FREE_INITIALIZERS = 4
 
@@ -35,7 +35,7 @@ def save_model(
     del saved.opset_import[:]
     saved.opset_import.extend(onnx.helper.make_opsetid(*each) for each in _opsets(model.graph, header).items())
     weights = {**model.defaults, **writer.constants}
-    if data_name is None and sum(array.nbytes for array in weights.values()) > _MOST_INLINE_BYTES:
+    if data_name is None and sum(array.nbytes for array in weights.values()) > _MAX_INLINE_BYTES:
         data_name = f"{path.name}.data"
     if data_name is not None and (Path(data_name).name != data_name or data_name == path.name):
         raise InvalidArgument(f"the external data needs a file name of its own beside the model, not {data_name!r}")

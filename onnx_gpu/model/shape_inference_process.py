@@ -5,13 +5,13 @@ import sys
 
 import onnx
 
-_MOST_BYTES = 2 << 30
-_MOST_SECONDS = 10
+_MAX_BYTES = 2 << 30
+_MAX_SECONDS = 10
 
 if __name__ == "__main__":
     for kind, most in (
-        (resource.RLIMIT_DATA, _MOST_BYTES),
-        (resource.RLIMIT_CPU, _MOST_SECONDS),
+        (resource.RLIMIT_DATA, _MAX_BYTES),
+        (resource.RLIMIT_CPU, _MAX_SECONDS),
         (resource.RLIMIT_CORE, 0),
     ):
         if not 0 <= resource.getrlimit(kind)[0] <= most:

@@ -8,12 +8,12 @@ from onnx_gpu.errors import InvalidGraph
 from onnx_gpu.ir.limits import MAX_NODE_INPUTS
 
 _ASSOCIATIVE = frozenset(["Concat", "Max", "Min", "Sum"])
-_MOST_INPUTS = 128
+_MAX_INPUTS = 128
 
 
 def split_wide_nodes(nodes: MutableSequence[onnx.NodeProto]) -> None:
     """The new nodes go at the end, so the caller must sort the graph."""
-    for node in [node for node in nodes if len(node.input) > _MOST_INPUTS]:
+    for node in [node for node in nodes if len(node.input) > _MAX_INPUTS]:
         if node.op_type in _ASSOCIATIVE and node.domain in ("", "ai.onnx") and len(node.output) == 1:
             nodes.extend(_branches_of(node))
         elif len(node.input) > MAX_NODE_INPUTS:
@@ -25,8 +25,8 @@ def split_wide_nodes(nodes: MutableSequence[onnx.NodeProto]) -> None:
 def _branches_of(root: onnx.NodeProto) -> list[onnx.NodeProto]:
     """The root is left to join them."""
     names, branches = list(root.input), list[onnx.NodeProto]()
-    while len(names) > _MOST_INPUTS:
-        groups, names = [names[at : at + _MOST_INPUTS] for at in range(0, len(names), _MOST_INPUTS)], []
+    while len(names) > _MAX_INPUTS:
+        groups, names = [names[at : at + _MAX_INPUTS] for at in range(0, len(names), _MAX_INPUTS)], []
         for group in groups:
             names.append(f"{root.output[0]}/inputs joined ({len(branches)})")
             branches.append(onnx.helper.make_node(root.op_type, group, names[-1:], names[-1], domain=root.domain))

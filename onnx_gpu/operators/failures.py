@@ -21,7 +21,7 @@ _BEYOND_NUMPY = (
     "Maximum allowed size",
     "iterator is too large",
 )
-_MOST_REASON_CHARACTERS = 2000  # a reason may quote an attribute of any size
+_MAX_REASON_CHARACTERS = 2000  # a reason may quote an attribute of any size
 
 
 class TooLarge(ValueError):
@@ -37,7 +37,7 @@ def index_out_of_range(index: int, size: int, *, from_end: bool = True) -> Index
 def node_failure(node: ir.Node, input_shapes: Iterable[Sequence[int] | None], error: Exception) -> OnnxGpuError:
     """An input that is absent, or no tensor, has None for its shape."""
     shapes = ", ".join("-" if shape is None else str(list(shape)) for shape in input_shapes)
-    reason = str(error)[:_MOST_REASON_CHARACTERS]
+    reason = str(error)[:_MAX_REASON_CHARACTERS]
     is_too_large = isinstance(error, MemoryError | TooLarge) or reason.startswith(_BEYOND_NUMPY)
     kind = InvalidArgument if isinstance(error, IndexError) else OutOfMemory if is_too_large else Fail
     return kind(f"{describe(node)} with input shapes {shapes}: {reason or 'the host has run out of memory'}")

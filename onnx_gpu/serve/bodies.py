@@ -9,7 +9,7 @@ from onnx_gpu.serve.refusal import Refusal, malformed, quoted
 from onnx_gpu.serve.watchdog import CLIENT_LEFT, Exchange
 
 _LARGEST_BODIES_HELD = 16
-_LEAST_BYTES_HELD = 64 << 20
+_MIN_BYTES_HELD = 64 << 20
 _WINDOW_BITS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
 _INFLATED_AT_ONCE = 1 << 18
 
@@ -19,7 +19,7 @@ class BodyReader:
 
     def __init__(self, max_body_bytes: int) -> None:
         self._most = max_body_bytes
-        self._room = max(_LARGEST_BODIES_HELD * max_body_bytes, _LEAST_BYTES_HELD)
+        self._room = max(_LARGEST_BODIES_HELD * max_body_bytes, _MIN_BYTES_HELD)
 
     async def read(self, exchange: Exchange, receive: Receive, headers: dict[bytes, bytes]) -> bytes:
         """The bytes count as held until `release`."""

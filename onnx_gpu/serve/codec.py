@@ -15,7 +15,7 @@ from onnx_gpu.serve.refusal import Refusal, malformed, quoted
 from onnx_gpu.serve.signature import Signature, TensorSpec
 from onnx_gpu.serve.tensors import Array
 
-_MOST_AXES = 32
+_MAX_AXES = 32
 _LONGEST_CACHED_HEADER = 4096
 _CACHED_HEADERS = 256
 # An id differs each time, so where it comes first, as in tritonclient's JSON, it is kept out of the cache's key.
@@ -249,8 +249,8 @@ def _checked_shape(entry: dict[str, Any], spec: TensorSpec) -> tuple[int, ...]:
     if entry.get("datatype") != spec.datatype:
         raise ValueError(f"its datatype is {quoted(entry.get('datatype'))}, but the model wants {spec.datatype}")
     shape = entry.get("shape")
-    if type(shape) is not list or len(shape) > _MOST_AXES:
-        raise ValueError(f"its shape must be a list of at most {_MOST_AXES} sizes, not {quoted(shape)}")
+    if type(shape) is not list or len(shape) > _MAX_AXES:
+        raise ValueError(f"its shape must be a list of at most {_MAX_AXES} sizes, not {quoted(shape)}")
     declared = spec.shape
     if declared == () and shape == [1]:  # Triton has no scalars, so its clients send this
         return ()

@@ -17,7 +17,7 @@ from onnx_gpu.serve.repository import Repository
 from onnx_gpu.serve.watchdog import Watchdog
 
 _JSON_LENGTH = b"inference-header-content-length"
-_MOST_BYTES_ON_THE_LOOP = 1 << 16  # larger tensors are converted in a thread
+_MAX_BYTES_ON_THE_LOOP = 1 << 16  # larger tensors are converted in a thread
 _JSON_TYPE = b"content-type", b"application/json"
 _BINARY_TYPE = b"content-type", b"application/octet-stream"
 
@@ -53,7 +53,7 @@ class InferRoute:
             body = await self._bodies.read(exchange, receive, headers)
             exchange.receive = receive
             while True:
-                if len(body) > _MOST_BYTES_ON_THE_LOOP:
+                if len(body) > _MAX_BYTES_ON_THE_LOOP:
                     header, feed, request_id = await loop.run_in_executor(None, model.codec.decode, body, json_length)
                 else:
                     header, feed, request_id = model.codec.decode(body, json_length)
@@ -97,6 +97,6 @@ async def _encoded_results(model: ServedModel, job: Job, request_id: str | None)
     if isinstance(results, Refusal):
         raise Refusal(results.status, results.message)  # a copy, or its traceback and the job would form a cycle
     for array in results:
-        if array is not None and array.nbytes > _MOST_BYTES_ON_THE_LOOP:
+        if array is not None and array.nbytes > _MAX_BYTES_ON_THE_LOOP:
             return await asyncio.to_thread(model.codec.encode, job.header, results, request_id)
     return model.codec.encode(job.header, results, request_id)

@@ -15,8 +15,8 @@ from onnx_gpu.model.signature import NodeArg
 
 _BATCH_SIZE = 1
 _OTHER_SIZE = 32  # a plausible text, and the smallest image that survives the usual five halvings
-_MOST_ELEMENTS = sys.maxsize // 16  # beyond it numpy cannot even ask for the memory
-_MOST_AXES = 64
+_MAX_ELEMENTS = sys.maxsize // 16  # beyond it numpy cannot even ask for the memory
+_MAX_AXES = 64
 _WORDS = ["red", "green", "blue"]
 
 
@@ -39,7 +39,7 @@ def make_random_inputs(arguments: Sequence[NodeArg], shape_requests: Sequence[st
         if argument._type.kind != "tensor":
             raise InvalidArgument(f"input {name!r} is a {argument.type}, and only tensors can be random; use --input")
         shape = asked[name] if name in asked else _default_shape(argument, named_sizes)
-        if len(shape) > _MOST_AXES or math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS:
+        if len(shape) > _MAX_AXES or math.prod(max(size, 1) for size in shape) > _MAX_ELEMENTS:
             raise InvalidArgument(f"input {name!r} cannot be as large as {list(shape)}")
         feed[name] = _values(name, shape, argument._type.leaf_dtype, generator)
     return feed

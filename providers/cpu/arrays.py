@@ -14,7 +14,7 @@ Array: TypeAlias = NDArray[Any]
 # A few float32 arrays of this many elements fit a core's second-level cache together.
 CACHED_ELEMENTS = 1 << 15
 
-_MOST_UNCHECKED_BYTES = 1 << 28
+_MAX_UNCHECKED_BYTES = 1 << 28
 
 
 def is_integer(dtype: np.dtype[Any]) -> bool:
@@ -62,5 +62,5 @@ def even_blocks(count: int, most: int) -> Iterator[slice]:
 
 def check_room(sizes: Sequence[int], dtype: np.dtype[Any]) -> None:
     """Fail now if that many elements cannot be had. A view fails only when read, and `np.repeat` can overflow."""
-    if (nbytes := math.prod(sizes) * dtype.itemsize) > _MOST_UNCHECKED_BYTES:
+    if (nbytes := math.prod(sizes) * dtype.itemsize) > _MAX_UNCHECKED_BYTES:
         np.empty(nbytes, np.uint8)

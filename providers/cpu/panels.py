@@ -16,10 +16,10 @@ from onnx_gpu.providers.cpu.slabs import lasting_copy
 from onnx_gpu.providers.cpu.threads import blas_libraries, blas_threads
 
 _ARCHITECTURES = ("SkylakeX", "Cooperlake", "SapphireRapids")
-_MOST_SMALL_MULTIPLICATIONS = 1_000_000  # OpenBLAS's limit for those kernels
+_MAX_SMALL_MULTIPLICATIONS = 1_000_000  # OpenBLAS's limit for those kernels
 _WIDTH = 32
-_MOST_ROWS_AT_ONCE = 64
-_MOST_ROWS = 256  # from about here, an ordinary call is as fast
+_MAX_ROWS_AT_ONCE = 64
+_MAX_ROWS = 256  # from about here, an ordinary call is as fast
 
 _building = lock_that_forks_wait_for()
 
@@ -42,9 +42,9 @@ def _suits_panels(rows: int, weights: Array) -> bool:
     """The small kernels use one thread. A single row is a matrix-vector product, which copies nothing anyway."""
     return (
         weights.dtype == np.float32
-        and 1 < rows <= _MOST_ROWS
+        and 1 < rows <= _MAX_ROWS
         and weights.shape[1] >= _WIDTH
-        and rows * weights.size > _MOST_SMALL_MULTIPLICATIONS
+        and rows * weights.size > _MAX_SMALL_MULTIPLICATIONS
         and set(blas_threads()) == {1}
         and _has_small_kernels()
     )
@@ -74,7 +74,7 @@ class Panels:
             self._copy_weights()
         self._copies_next = True
         result = np.empty((len(x), self._columns), x.dtype)
-        for rows in even_blocks(len(x), _MOST_ROWS_AT_ONCE):
+        for rows in even_blocks(len(x), _MAX_ROWS_AT_ONCE):
             self._multiply_rows(x[rows], result[rows, : self._covered])
         if self._rest.size:
             np.matmul(x, self._rest, out=result[:, self._covered :])
@@ -88,7 +88,7 @@ class Panels:
                 drop_mapped_pages(view)
 
     def _multiply_rows(self, x: Array, out: Array) -> None:
-        first, *others = even_blocks(x.shape[1], _MOST_SMALL_MULTIPLICATIONS // (len(x) * _WIDTH))
+        first, *others = even_blocks(x.shape[1], _MAX_SMALL_MULTIPLICATIONS // (len(x) * _WIDTH))
         np.matmul(x[:, first], self._panels[:, first], out=_as_panels(out))
         for depths in others:
             term = np.empty_like(out)

@@ -7,7 +7,7 @@ Kernel: TypeAlias = Callable[..., Any]
 _Planner = TypeVar("_Planner", bound=Callable[..., Kernel])
 
 # For each node. Beyond this its shapes churn, and planning costs little more than an operator that has no plan.
-MOST_PLANS = 32
+MAX_PLANS = 32
 
 _planners: set[Callable[..., Any]] = set()
 
@@ -36,7 +36,7 @@ def with_kept_plans(planner: Callable[..., Kernel], varying: Sequence[int], host
         key = key_of(inputs)
         kernel = kernels.get(key)
         if kernel is None:
-            if len(kernels) >= MOST_PLANS:
+            if len(kernels) >= MAX_PLANS:
                 kernels.clear()  # unlike an order of use, this needs no lock
             kernel = kernels[key] = planner(*inputs)
         return kernel(*inputs)

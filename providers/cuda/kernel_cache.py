@@ -71,8 +71,8 @@ class _Unloadable:
 
 
 # CuPy never unloads a RawKernel, so only a process's first kernels become those. Later ones last while plans use them.
-_MOST_LASTING = 4096
-_MOST_RETIRED = 256  # unloading them waits for the device
+_MAX_LASTING = 4096
+_MAX_RETIRED = 256  # unloading them waits for the device
 
 _loaded: dict[tuple[int, KernelSource], Any] = {}
 _unloadable: WeakValueDictionary[tuple[int, KernelSource], _Unloadable] = WeakValueDictionary()
@@ -87,7 +87,7 @@ def load_kernels(sources: Iterable[KernelSource], device: Device) -> dict[Kernel
     if missing := [source for source, kernel in kernels.items() if kernel is None]:
         cubins = _build_all(missing, compile_options(device.properties.architecture))
         with device.current(), _loading:
-            if len(retired := _retired[device.id]) >= _MOST_RETIRED:
+            if len(retired := _retired[device.id]) >= _MAX_RETIRED:
                 idle = slice(len(retired))  # any that retire from now on may run after the wait
                 driver.wait_for_device(then=functools.partial(retired.__delitem__, idle))
             for source, cubin in zip(missing, cubins, strict=True):
@@ -114,7 +114,7 @@ def _find_loaded(source: KernelSource, device: Device) -> Any:
 
 
 def _load(source: KernelSource, cubin: Cubin, device: Device) -> Any:
-    key, is_lasting = (device.id, source), len(_loaded) < _MOST_LASTING
+    key, is_lasting = (device.id, source), len(_loaded) < _MAX_LASTING
     kernel = None
     if is_lasting and cubin.path:
         with contextlib.suppress(EPFail):  # another process may have evicted the file since it was read

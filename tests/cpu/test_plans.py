@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnx_gpu.errors import Fail
-from onnx_gpu.providers.cpu.plans import MOST_PLANS, with_kept_plans
+from onnx_gpu.providers.cpu.plans import MAX_PLANS, with_kept_plans
 from tests.operators.node_cases import floats, ints
 from tests.support import CPU, assert_same, node_model, open_session, run_node
 from tests.support import random_array as rand
@@ -66,6 +66,6 @@ def test_a_plan_keeps_no_feed_alive(op_type, first, second, details):
 def test_a_shape_is_planned_once_and_only_so_many_are_kept():
     planned = []
     operator = with_kept_plans(lambda x: planned.append(len(x)) or len, varying=[0], host=[])
-    sizes = [1, 2, 1, 2, *range(3, MOST_PLANS + 2), 1]
+    sizes = [1, 2, 1, 2, *range(3, MAX_PLANS + 2), 1]
     assert [operator(np.zeros(size)) for size in sizes] == sizes
-    assert planned == [*range(1, MOST_PLANS + 2), 1]
+    assert planned == [*range(1, MAX_PLANS + 2), 1]

@@ -48,7 +48,7 @@ ROWS, PIXELS = (8, 64), (2, 16, 6, 6)
 # A model, the shape of its input, and the nodes that a large input makes overflow.
 CASES = {
     "behind_a_sigmoid": (FEED_FORWARD, ROWS, {"a"}),
-    "matrix_vector": (FEED_FORWARD, (1, 64), {"a"}),
+    "gemv": (FEED_FORWARD, (1, 64), {"a"}),
     "through_a_library": (dense_chain("a = MatMul(x, up)  c = MatMul(a, down)  y = MatMul(c, w)"), ROWS, {"a", "c"}),
     "an_operand": (dense_chain("s = Mul(x, k)  y = MatMul(s, down)", k=np.float32([1000] * 64)), ROWS, {"y"}),
     "behind_fused_relus": (dense_chain(RELU_CHAIN.replace("Op", "MatMul")), ROWS, {"a", "c"}),

@@ -160,7 +160,7 @@ def test_the_last_span_of_a_matrix_vector_product(dtype):
     x, w = abs(random_array((1, 264), dtype)), with_value(positive((264, 264), dtype), (-1, -1), np.inf)
     feeds = [{"x": with_value(x, (0, at), value)} for at in (0, -1) for value in NOT_FINITE]
     session, _ = check("y = MatMul (x, w)", [*feeds, {"x": x}], w=w)
-    assert "matrix_vector_kernel" in launch_names(session)
+    assert "gemv_kernel" in launch_names(session)
 
 
 def test_spare_rows_of_a_shared_layout_reach_no_result():

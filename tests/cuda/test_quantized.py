@@ -58,10 +58,10 @@ def test_constant_codes_are_multiplied_by_the_library(a_type, b_type, zeros):
     ("left", "right", "constant", "launch"),
     [
         ((40,), (40, 7), [1], "cublaslt_gemm"),
-        ((5, 42), (42, 16), [1], "byte_gemm_kernel"),
-        ((5, 40), (40, 16), [], "byte_gemm_kernel"),
-        ((5, 40), (2, 40, 16), [1], "byte_gemm_kernel"),
-        ((2, 1 << 17), (1 << 17, 2), [1], "byte_gemm_kernel"),
+        ((5, 42), (42, 16), [1], "int8_gemm_kernel"),
+        ((5, 40), (40, 16), [], "int8_gemm_kernel"),
+        ((5, 40), (2, 40, 16), [1], "int8_gemm_kernel"),
+        ((2, 1 << 17), (1 << 17, 2), [1], "int8_gemm_kernel"),
     ],
 )
 def test_which_products_of_codes_the_library_takes(left, right, constant, launch):

@@ -53,7 +53,7 @@ def test_an_entry_is_private_whatever_the_umask(store):
 
 def test_processes_that_write_read_and_evict_at_once_never_see_a_wrong_cubin(store, tmp_path):
     script = """
-module.MOST_BYTES, hits = 12_000, 0
+module.MAX_BYTES, hits = 12_000, 0
 for turn in range(400):
     key = str(turn * os.getpid() % 23 // (1 + turn % 3))
     content = key.encode().ljust(1000)
@@ -89,7 +89,7 @@ def test_eviction_spares_what_was_used_lately(store, monkeypatch):
         store.add(key, {}, "", CONTENT)
         age(store, f"{key}.*", 100 - number)
     store.find("a")
-    monkeypatch.setattr(cubin_store, "MOST_BYTES", 5000)
+    monkeypatch.setattr(cubin_store, "MAX_BYTES", 5000)
     store.add("g", {}, "", CONTENT)
     assert [key for key in "abcdefg" if store.find(key)] == list("aefg")
     assert len(names(store)) == 4 * 3

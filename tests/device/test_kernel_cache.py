@@ -155,8 +155,8 @@ def test_a_kernel_that_includes_a_file_is_not_cached(tmp_path):
 
 
 def test_past_a_bound_kernels_are_unloaded_once_nothing_uses_them(monkeypatch, idle_device):
-    monkeypatch.setattr(kernel_cache, "_MOST_LASTING", 1)
-    monkeypatch.setattr(kernel_cache, "_MOST_RETIRED", 2)
+    monkeypatch.setattr(kernel_cache, "_MAX_LASTING", 1)
+    monkeypatch.setattr(kernel_cache, "_MAX_RETIRED", 2)
     monkeypatch.setattr(kernel_cache, "_recent", deque(maxlen=1))
     waits, wait = [], driver.wait_for_device
     monkeypatch.setattr(driver, "wait_for_device", lambda then: waits.append(wait(then)))

@@ -269,7 +269,7 @@ def test_memory_lent_for_the_default_stream_returns_without_a_wait(default_libra
     assert_same(read(), X)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("_MOST_QUARANTINED_BLOCKS", 2), ("_MOST_QUARANTINED_BYTES", 3 << 20)])
+@pytest.mark.parametrize(("limit", "value"), [("_MAX_QUARANTINED_BLOCKS", 2), ("_MAX_QUARANTINED_BYTES", 3 << 20)])
 def test_memory_lent_for_any_stream_does_not_pile_up(monkeypatch, limit, value):
     monkeypatch.setattr(arena, limit, value)
     in_use()

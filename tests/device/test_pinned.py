@@ -50,7 +50,7 @@ def test_copies_use_the_array_itself(host_addresses):
 @pytest.mark.parametrize("queued", [False, True])
 def test_an_array_may_change_as_soon_as_a_call_returns(host_addresses, queued):
     session = open_session(parse_model("g (float[N] x) => (y) { y = Neg (x) }"), CUDA)
-    x, stream = pinned_empty(pinned.LEAST_DIRECT_FEED_BYTES // 4, np.float32), Stream() if queued else None
+    x, stream = pinned_empty(pinned.MIN_DIRECT_FEED_BYTES // 4, np.float32), Stream() if queued else None
     x[:] = 1
     (y,) = session.run(None, {"x": x}, device_outputs=queued, stream=stream)
     assert (x.ctypes.data in host_addresses) is not queued

@@ -14,7 +14,7 @@ from tests.emulator.faults import EmulatorFault
 POISON = 0xFF  # NaN in every float type
 
 # Only the ends of anything larger than twice this are poisoned, so that a huge allocation stays untouched pages.
-_MOST_POISONED_AT_AN_END = 128 << 20
+_MAX_POISONED_AT_AN_END = 128 << 20
 _MAP_NORESERVE = 0x4000
 
 _address = attrgetter("address")
@@ -104,8 +104,8 @@ class Memory:
 
 
 def poison(address: int, nbytes: int) -> None:
-    head = min(nbytes, _MOST_POISONED_AT_AN_END)
-    tail = min(nbytes - head, _MOST_POISONED_AT_AN_END)
+    head = min(nbytes, _MAX_POISONED_AT_AN_END)
+    tail = min(nbytes - head, _MAX_POISONED_AT_AN_END)
     ctypes.memset(address, POISON, head)
     ctypes.memset(address + nbytes - tail, POISON, tail)
 

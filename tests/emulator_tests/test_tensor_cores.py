@@ -63,16 +63,16 @@ def test_mma(form):
 THROUGH_THE_HEADER = """KERNEL probe(float *sums, const uint4 *a, const uint4 *b) {
   __shared__ uint4 left[16][2], right[16][2];
   const int lane = threadIdx.x;
-  start_copy(shared_address(&left[lane / 2][lane % 2]), a + lane, true);
-  start_copy(shared_address(&right[lane / 2][lane % 2]), b + lane, true);
-  await_copies();
+  cp_async(shared_address(&left[lane / 2][lane % 2]), a + lane, true);
+  cp_async(shared_address(&right[lane / 2][lane % 2]), b + lane, true);
+  cp_async_wait();
   __syncthreads();
   uint32_t rows[4], columns[4];
-  load_matrices(rows, shared_address(&left[lane % 16][lane / 16]));
+  ldmatrix(rows, shared_address(&left[lane % 16][lane / 16]));
   LOAD_RIGHT(columns, shared_address(&right[lane % 16][lane / 16]));
   for (int half = 0; half < 2; half++) {
     float tile[4] = {};
-    multiply_fragments<ELEMENT>(tile, rows, columns[FIRST_CHUNK], columns[SECOND_CHUNK]);
+    mma<ELEMENT>(tile, rows, columns[FIRST_CHUNK], columns[SECOND_CHUNK]);
     for (int i = 0; i < 4; i++) sums[(lane / 4 + i / 2 * 8) * 16 + half * 8 + lane % 4 * 2 + i % 2] = tile[i];
   }
 }"""
@@ -96,9 +96,9 @@ def test_the_products_own_functions_multiply_exactly(compute, request, element, 
     random, depth = np.random.default_rng(0), 32 // np.dtype(dtype).itemsize
     a, b = random.integers(-99, 100, (16, depth)), random.integers(-99, 100, (depth, 16))
     load, first, second = (
-        ("load_matrices", "half", "half + 2")
+        ("ldmatrix", "half", "half + 2")
         if is_b_stored_by_columns
-        else ("load_transposed_matrices", "2 * half", "2 * half + 1")
+        else ("ldmatrix_transposed", "2 * half", "2 * half + 1")
     )
     choices = {"ELEMENT": element, "LOAD_RIGHT": load, "FIRST_CHUNK": first, "SECOND_CHUNK": second}
     text = "\n".join(

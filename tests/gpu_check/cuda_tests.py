@@ -15,14 +15,14 @@ from tests.gpu_check.sample import FAMILIES, FILES, family_of
 
 _FAILURES = ("failed", "not collected")
 _SECONDS_BETWEEN_SAVES = 3
-_MOST_RESTARTS = 1000  # xdist's default gives up after a few crashes
-_MOST_WORKERS = 16  # each holds a CUDA context, and they share one GPU
-_MOST_TRACEBACKS = 200
+_MAX_RESTARTS = 1000  # xdist's default gives up after a few crashes
+_MAX_WORKERS = 16  # each holds a CUDA context, and they share one GPU
+_MAX_TRACEBACKS = 200
 _TEST_LIMIT_S = 60
 
 
 def default_workers() -> int:
-    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    return min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
 
 
 def sample_selection(small: bool) -> list[str]:
@@ -47,7 +47,7 @@ def run_cuda_tests(
         arguments += [f"--check-test-limit={test_limit_s}", *["--check-emulate"] * emulate]
         if importlib.util.find_spec("xdist"):
             # Small chunks, or each worker would start on a distant part of the order.
-            arguments += ["-n", str(workers), "--maxschedchunk=4", f"--max-worker-restart={_MOST_RESTARTS}"]
+            arguments += ["-n", str(workers), "--maxschedchunk=4", f"--max-worker-restart={_MAX_RESTARTS}"]
         running = pool.submit(run_limited, python_module("pytest", *arguments, *selection), limit_s, {})
         while not wait([running], _SECONDS_BETWEEN_SAVES).done:
             on_progress(_summarise(journal))
@@ -76,5 +76,5 @@ def _summarise(journal: Path) -> dict[str, Any]:
         "families": families,
         "failures": {result["test"]: result["detail"] for result in failed},
         # pytest prints them only at its end, which a run that is cut off never reaches.
-        "tracebacks": {result["test"]: result.get("traceback") for result in failed[:_MOST_TRACEBACKS]},
+        "tracebacks": {result["test"]: result.get("traceback") for result in failed[:_MAX_TRACEBACKS]},
     }

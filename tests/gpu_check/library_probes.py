@@ -96,7 +96,7 @@ def cudnn_tensor_core_note_means_tf32():
     for steps in {}, _FUSED:
         problem = conv_problem(**_WIDE_CONV, **steps, allow_tf32=True)
         engine = cudnn_engines._engine_of(plan_conv(problem, get_device())._config)
-        if NumericalNote.TENSOR_CORE in engine.read(Attribute.ENGINE_NUMERICAL_NOTE, cudnn_engines._MOST_NOTES):
+        if NumericalNote.TENSOR_CORE in engine.read(Attribute.ENGINE_NUMERICAL_NOTE, cudnn_engines._MAX_NOTES):
             errors.append(_relative_error(conv_case(problem)))
     if not errors:
         raise NotRun("cuDNN chose no float32 engine with the note")

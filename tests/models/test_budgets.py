@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.counts.models import MOST_LAUNCHES, attention_memory, decoding, replayed_run
+from benchmarks.counts.models import MAX_LAUNCHES, attention_memory, decoding, replayed_run
 from tests.emulator import install
 from tests.models.catalog import CI_MODELS, model_path, read_feeds
 from tests.models.marks import for_models
@@ -45,7 +45,7 @@ def assert_all_met(counts):
     assert counts and [count for count in counts if count.found > count.most] == []
 
 
-@for_models(dict.fromkeys([*MOST_LAUNCHES, *CI_MODELS]))  # so a model of CI's without a budget fails
+@for_models(dict.fromkeys([*MAX_LAUNCHES, *CI_MODELS]))  # so a model of CI's without a budget fails
 def test_from_the_third_run_a_run_is_one_submission_of_few_launches(emulator, name):
     assert_all_met(replayed_run(name, emulator))
 

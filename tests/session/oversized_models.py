@@ -13,7 +13,7 @@ from tests.capped import cap_memory, cap_processor_time, install_gpu_if_needed
 from tests.support import parse_model
 
 FEED = {"x": np.float32([1, -2])}
-_MOST_SECONDS = 10
+_MAX_SECONDS = 10
 
 
 def graph(nodes, outputs="y", functions=(), **constants):
@@ -215,7 +215,7 @@ def main(provider, *names):
     for name in names or CASES:
         cap_processor_time(0)
         content = CASES[name][0]().SerializeToString()
-        cap_processor_time(_MOST_SECONDS)
+        cap_processor_time(_MAX_SECONDS)
         print(json.dumps([name, _outcome(content, provider), _peak_megabytes()]), flush=True)
 
 

@@ -15,7 +15,7 @@ from tests.capped import run_module
 from tests.session.oversized_models import CASES, graph, rank_doubled, steps
 from tests.support import CPU, CUDA, assert_same, on_both_providers, open_session, parse_model, random_array
 
-_MOST_MEGABYTES = 1200  # so that it was no allocation failing at the cap that spared the machine
+_MAX_MEGABYTES = 1200  # so that it was no allocation failing at the cap that spared the machine
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def test_an_oversized_model(name, provider):
     assert name in found, ending
     (outcome, megabytes), refusal = found[name], CASES[name][1]
     assert re.match(refusal, str(outcome)) if refusal else outcome == [1, 0], outcome
-    assert megabytes < _MOST_MEGABYTES
+    assert megabytes < _MAX_MEGABYTES
 
 
 def test_the_bodies_of_operators_count_as_nodes_too(monkeypatch):

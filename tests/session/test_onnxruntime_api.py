@@ -157,7 +157,7 @@ def test_the_optimised_model_is_valid_and_gives_the_same_anywhere(provider, make
 def test_weights_go_to_a_file_of_their_own_when_asked_or_too_large(tmp_path, monkeypatch):
     want = open_session(encoder(), CPU).run(None, encoder_feed(1, 4))
     save_optimized(encoder(), tmp_path / "asked.onnx", file_name="weights.bin", min_size_in_bytes="100")
-    monkeypatch.setattr(saving, "_MOST_INLINE_BYTES", 50_000)
+    monkeypatch.setattr(saving, "_MAX_INLINE_BYTES", 50_000)
     save_optimized(encoder(), tmp_path / "large.onnx")
     save_optimized(tmp_path / "large.onnx", tmp_path / "large.onnx")  # over the very file that it maps
     assert {path.name for path in tmp_path.iterdir()} == {"asked.onnx", "weights.bin", "large.onnx", "large.onnx.data"}

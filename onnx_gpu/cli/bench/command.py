@@ -19,7 +19,7 @@ from onnx_gpu.model.loader import ModelFile
 from onnx_gpu.tools import terminal
 
 _SHARED_OPTIONS = "device_id", "use_tf32"  # those that mean the same to onnxruntime
-_MOST_CALLERS = 256
+_MAX_CALLERS = 256
 
 
 def bench(
@@ -31,7 +31,7 @@ def bench(
     seconds: Annotated[float, typer.Option(help="How long to time each runtime.")] = 3,
     runs: Annotated[int | None, typer.Option(min=1, help="Time this many runs instead.")] = None,
     warmup: Annotated[int, typer.Option(min=0, help="Runs between the first and those that are timed.")] = 5,
-    concurrency: Annotated[int, typer.Option(min=1, max=_MOST_CALLERS, help="Threads that call at once.")] = 1,
+    concurrency: Annotated[int, typer.Option(min=1, max=_MAX_CALLERS, help="Threads that call at once.")] = 1,
     cold: Annotated[bool, typer.Option("--cold", help="Start with no compiled kernels on disk.")] = False,
     alone: Annotated[bool, typer.Option("--alone", help="Leave onnxruntime out.")] = False,
     as_json: arguments.AsJson = False,

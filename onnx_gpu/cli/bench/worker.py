@@ -18,7 +18,7 @@ from typing import Any
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SECONDS_BETWEEN_REPORTS = 0.25
-_LEAST_RUNS = 5
+_MIN_RUNS = 5
 
 Send = Callable[..., None]
 
@@ -74,7 +74,7 @@ def _time_runs(run: Callable[[], object], job: dict[str, Any], send: Send) -> tu
         while True:
             before = time.perf_counter()
             if runs is None:
-                share = min((before - start) / job["seconds"], len(latencies) / _LEAST_RUNS)
+                share = min((before - start) / job["seconds"], len(latencies) / _MIN_RUNS)
             else:
                 share = len(latencies) / own_runs if own_runs else 1
             if share >= 1:

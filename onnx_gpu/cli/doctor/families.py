@@ -81,12 +81,10 @@ def families() -> list[Family]:
         ),
         Family("tiled attention", "attention_kernel", "y = Attention<is_causal = 1>(q, k, v)", heads(40, 40)),
         Family("split attention", "split_attention_kernel", "y = Attention(q, k, v)", heads(1, 700)),
-        Family(
-            "matrix-vector", "matrix_vector_kernel", "y = MatMul(x, w)", {"x": floats(1, 256)}, {"w": floats(256, 256)}
-        ),
+        Family("matrix-vector", "gemv_kernel", "y = MatMul(x, w)", {"x": floats(1, 256)}, {"w": floats(256, 256)}),
         Family(
             "packed weights",
-            "packed_matrix_vector_kernel",
+            "packed_gemv_kernel",
             "y = com.microsoft.MatMulNBits<K = 128, N = 32, bits = 4, block_size = 32>(x, w, scales)",
             {"x": floats(1, 128)},
             {"w": codes(32, 4, 16), "scales": floats(32, 4)},

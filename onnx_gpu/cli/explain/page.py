@@ -12,7 +12,7 @@ from onnx_gpu.tools.terminal import counted
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LONG_CELL = 24  # characters, beyond which a cell may wrap
-_MOST_OPEN_ROWS = 40
+_MAX_OPEN_ROWS = 40
 
 
 def render_page(report: Entry) -> str:
@@ -32,7 +32,7 @@ def render_page(report: Entry) -> str:
             f'<div class="totals">{totals}</div>',
             f'<h2>From inputs to outputs</h2><div class="flow">{"".join(_flow(report))}</div>',
             *(_slab(position, part) for position, part in enumerate(report["parts"]) if part.get("launches")),
-            *(_table(table, is_open=len(table.rows) <= _MOST_OPEN_ROWS) for table in tables),
+            *(_table(table, is_open=len(table.rows) <= _MAX_OPEN_ROWS) for table in tables),
             _table(summary.node_table(report), is_open=False),
             "</html>\n",
         ]

@@ -18,14 +18,14 @@ FAMILIES = {
 }
 _WORDS = {
     "gemm": "product",
-    "matrix_vector": "product",
+    "gemv": "product",
     "convolution": "convolution",
     "attention": "attention",
     "row_kernel": "row",
     "map_kernel": "map",
 }
 _LEFT, _TOP, _WIDTH, _HEIGHT, _STRIP = 76, 10, 1010, 300, 14
-_MOST_TICKS = 12
+_MAX_TICKS = 12
 
 
 @dataclass
@@ -88,4 +88,4 @@ def _box(x: float, y: float, width: float, height: float, launch: Entry, hint: s
 
 def _tick_step(count: int) -> int:
     steps: list[int] = [digit * 10**power for power in range(len(str(count))) for digit in (1, 2, 5)]
-    return next(step for step in steps if count <= step * _MOST_TICKS)
+    return next(step for step in steps if count <= step * _MAX_TICKS)

@@ -3,7 +3,7 @@
 from onnx_gpu.cli.explain import summary
 from onnx_gpu.tools import terminal
 
-_MOST_ROWS = 40
+_MAX_ROWS = 40
 
 
 def print_explanation(report: summary.Entry, everything: bool) -> None:
@@ -14,7 +14,7 @@ def print_explanation(report: summary.Entry, everything: bool) -> None:
         terminal.say(f"{heading:<10}{figure:>10}  {remark}")
     tables = summary.overview_tables(report, everything) + summary.launch_tables(report, everything)
     for table in [*tables, summary.node_table(report)] if everything else tables:
-        shown = table.rows if everything else table.rows[:_MOST_ROWS]
+        shown = table.rows if everything else table.rows[:_MAX_ROWS]
         terminal.say("")
         terminal.say(f"{table.title}:")
         terminal.print_table(table.headings, shown)

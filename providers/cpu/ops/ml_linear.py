@@ -14,7 +14,7 @@ from onnx_gpu.providers.cpu.registry import operators
 from onnx_gpu.providers.cpu.special import sigmoid
 
 # libsvm's, so that probabilities agree with those of the model that was exported.
-_LEAST_PROBABILITY = 1e-7
+_MIN_PROBABILITY = 1e-7
 _COUPLING_TOLERANCE = 0.005
 _COUPLING_ROUNDS = 100
 
@@ -115,7 +115,7 @@ def svm_classifier(
     votes = (scores > 0) @ ballots[first] + ~(scores > 0) @ ballots[second]
     if prob_a:
         pairwise = np.zeros((len(scores), len(labels), len(labels)))
-        wins = sigmoid(-(scores * np.array(prob_a) + np.array(prob_b))).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+        wins = sigmoid(-(scores * np.array(prob_a) + np.array(prob_b))).clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
         pairwise[:, first, second], pairwise[:, second, first] = wins, 1 - wins
         scores = _coupled_probabilities(pairwise)
     elif len(labels) == 2:

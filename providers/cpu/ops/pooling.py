@@ -18,7 +18,7 @@ from onnx_gpu.providers.cpu.registry import operators
 from onnx_gpu.providers.cpu.windows import padded, taps
 
 # numpy reduces a short axis slowly, so up to this many taps are combined as whole arrays.
-_MOST_UNROLLED_TAPS = 16
+_MAX_UNROLLED_TAPS = 16
 
 
 @operators.register("MaxPool")
@@ -144,7 +144,7 @@ def _pooled(combine: np.ufunc, surrounded: Array, window: Window) -> Array:
     for axis, (kernel, stride, dilation, output) in enumerate(axes, 2):
         spans = sliding_window_view(result, (kernel - 1) * dilation + 1, axis)
         windows = spans[along(axis, slice(0, output * stride, stride))][..., ::dilation]
-        if kernel > _MOST_UNROLLED_TAPS:
+        if kernel > _MAX_UNROLLED_TAPS:
             result = combine.reduce(windows, -1)
         else:
             result = functools.reduce(combine, (windows[..., tap] for tap in range(kernel)))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
 from onnx_gpu.providers.cuda.codegen.printer import Printer
-from onnx_gpu.providers.cuda.codegen.written_kernel import write_call
+from onnx_gpu.providers.cuda.codegen.template_kernel import write_call
 from onnx_gpu.providers.cuda.fusion.kernels import ElementFunction
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.memory import Buffer

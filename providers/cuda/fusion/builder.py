@@ -23,7 +23,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
     Refusal,
     RefusalKind,
     Store,
-    WrittenKernel,
+    TemplateKernel,
 )
 from onnx_gpu.providers.cuda.fusion.loops import Splits, inherited_order, row_reductions, row_variables
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
@@ -48,9 +48,9 @@ from onnx_gpu.providers.cuda.values.tensor import (
 _Result = TypeVar("_Result")
 
 # Each layer of a model may derive the same mask anew. A tensor of up to this many elements is stored only once.
-_MOST_KEPT_FOR_REUSE = 1 << 16
+_MAX_KEPT_FOR_REUSE = 1 << 16
 
-_MOST_SIBLINGS_SEEN = 32  # or thousands of products of one value would each look at all the others
+_MAX_SIBLINGS_SEEN = 32  # or thousands of products of one value would each look at all the others
 
 
 class UndecidedCall(LazyCall, abc.ABC):
@@ -70,16 +70,16 @@ class Builder:
         architecture: int,
         allow_tf32: bool,
         library_use: Mapping[ir.Node, LibraryUse],
-        most_workspace_bytes: int = sys.maxsize,
+        max_workspace_bytes: int = sys.maxsize,
         untrusted: Container[KernelFamily] = (),
     ) -> None:
         self.guards = guards
         self.architecture = architecture
         self.allow_tf32 = allow_tf32
-        self.most_workspace_bytes = most_workspace_bytes
+        self.max_workspace_bytes = max_workspace_bytes
         self.untrusted = untrusted
         self.kernel_families: set[KernelFamily] = set()  # to be checked on the card before the plan runs
-        self.steps: list[FusedKernel | WrittenKernel | LibraryCall] = []
+        self.steps: list[FusedKernel | TemplateKernel | LibraryCall] = []
         self.fused_sizes: dict[Index, None] = {}  # of the tensors that kernels index without storing them
         self.node: ir.Node | None = None  # the one being lowered
         # Writes the node's result at some position if it is an output, so that the node itself can read it there.
@@ -88,7 +88,7 @@ class Builder:
         self._library_use = library_use
         self._axes: dict[tuple[Index, ...], tuple[Variable | None, ...]] = {}
         self._written: dict[Hashable, View] = {}
-        self._filled: set[Tensor] = set()  # by written kernels
+        self._filled: set[Tensor] = set()  # by template kernels
         self._pending: dict[Tensor, OrderedDict[ir.Node, Tensor]] = defaultdict(OrderedDict)  # by left operand
         self._copies: dict[tuple[Tensor, tuple[Index, ...]], Tensor] = {}
 
@@ -101,7 +101,7 @@ class Builder:
         self.refusals[Refusal(kind, tuple(dict.fromkeys(node for node in nodes if node is not None)), reason)] = None
 
     def empty(self, shape: Sequence[Size], dtype: DType, order: Sequence[int] | None = None) -> Tensor:
-        """Fresh memory, for a written kernel to fill."""
+        """Fresh memory, for a template kernel to fill."""
         return in_buffer(Buffer("activation", dtype, multiply_all(shape)), shape, order)
 
     def store(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
@@ -126,10 +126,10 @@ class Builder:
     def pending_results(self, left: Tensor) -> list[Tensor]:
         """The earliest products of `left` that are not made yet."""
         pending = self._pending[left]
-        while made := [node for node, each in itertools.islice(pending.items(), _MOST_SIBLINGS_SEEN) if each.view]:
+        while made := [node for node, each in itertools.islice(pending.items(), _MAX_SIBLINGS_SEEN) if each.view]:
             for node in made:
                 del pending[node]
-        return list(itertools.islice(pending.values(), _MOST_SIBLINGS_SEEN))
+        return list(itertools.islice(pending.values(), _MAX_SIBLINGS_SEEN))
 
     def materialize(self, tensor: Tensor) -> None:
         """Make sure that reading an element costs only a load, for a kernel that reads each many times."""
@@ -214,14 +214,14 @@ class Builder:
         shared_bytes: int = 0,
         nodes: Sequence[ir.Node] = (),
     ) -> None:
-        """Add a kernel written by hand, for `nodes` or the node being lowered. `WrittenKernel` explains the rest."""
+        """Add a kernel written by hand, for `nodes` or the node being lowered. `TemplateKernel` explains the rest."""
         expanded = tuple(map(self._expand_argument, arguments))
         for pointer in (each for each in arguments if isinstance(each, Pointer) and each.written):
             if pointer.read or pointer.tensor in self._filled:
                 self._written.clear()  # from here on, the same expression may have another value
             self._filled.add(pointer.tensor)
         behind = tuple(nodes) or self._nodes_of(())
-        self.steps.append(WrittenKernel(header, function, expanded, blocks, threads, behind, shared_bytes))
+        self.steps.append(TemplateKernel(header, function, expanded, blocks, threads, behind, shared_bytes))
 
     def _expand_argument(self, argument: Argument) -> Argument:
         if isinstance(argument, Scalar):
@@ -275,7 +275,7 @@ class Builder:
         inliner.commit()
         order = inherited_order(value, axes) if order is None else order
         view = View(buffer, dense_strides(tensor.shape, order))
-        if buffer.kind == "activation" and not may_change and example_of(buffer.size) <= _MOST_KEPT_FOR_REUSE:
+        if buffer.kind == "activation" and not may_change and example_of(buffer.size) <= _MAX_KEPT_FOR_REUSE:
             earlier = self._written.setdefault((value, tensor.dtype, axes, view.strides), view)
             if earlier is not view:
                 return earlier

@@ -67,7 +67,7 @@ Argument: TypeAlias = Elements | ElementFunction | Pointer | Scalar | Size
 
 
 @dataclass(frozen=True, eq=False)
-class WrittenKernel:
+class TemplateKernel:
     """Calls a `__device__` function of a header in `kernels_cuda/`, in every thread.
 
     The grid may have fewer blocks than `blocks`, so the function must stride by it.

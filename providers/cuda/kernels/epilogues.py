@@ -13,7 +13,7 @@ from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.conv.channel_padding import ChannelPadded, Fill, padded_form, trimmed
 from onnx_gpu.providers.cuda.kernels.conv.depthwise import finish_stencils
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Product
+from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
 from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, LibraryUse, PointwiseCall
 from onnx_gpu.providers.cuda.libraries.problems import Activation
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
@@ -22,7 +22,7 @@ from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last, dense_s
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array
 from onnx_gpu.providers.cuda.values.views import reshape
 
-_Pending: TypeAlias = GemmCall | ConvCall | Product
+_Pending: TypeAlias = GemmCall | ConvCall | Gemm
 
 
 def fuse_epilogue(operation: Operation, arguments: Sequence[Any], builder: Builder) -> Tensor | None:
@@ -97,7 +97,7 @@ def _with_addend(call: _Pending, result: Tensor, addend: Tensor, builder: Builde
     return dataclasses.replace(call, residual=residual, bias=_bias_for_epilogue(call, result))
 
 
-def is_bias(addend: Tensor, result: Tensor, call: GemmCall | Product, builder: Builder) -> bool:
+def is_bias(addend: Tensor, result: Tensor, call: GemmCall | Gemm, builder: Builder) -> bool:
     """Whether it is a weight with one value for each column of the product."""
     if not 0 < addend.rank <= result.rank or addend.is_lazy or addend.call:
         return False

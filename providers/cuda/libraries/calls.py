@@ -142,7 +142,7 @@ class ConvCall(LazyCall):
     groups: int
     transposed: bool
     allow_tf32: bool
-    most_workspace_bytes: int
+    max_workspace_bytes: int
     residual: Buffer | None = None
     bias: Buffer | None = None
     relu: bool = False
@@ -183,7 +183,7 @@ class ConvCall(LazyCall):
             bias=self.bias is not None,
             relu=self.relu,
             allow_tf32=self.allow_tf32,
-            most_workspace_bytes=self.most_workspace_bytes,
+            max_workspace_bytes=self.max_workspace_bytes,
         )
         operands = _whole(x=self.x, w=self.w, y=self.out, residual=self.residual, bias=self.bias)
         return BoundCall(plan_conv(problem, device), operands)

@@ -74,8 +74,8 @@ class ConvPlan:
 
 def plan_conv(problem: ConvProblem, device: Device) -> ConvPlan:
     """Raises LibraryRefusal if cuDNN is missing, failed its known-answer check, or has no engine."""
-    most_bytes = min(problem.most_workspace_bytes, device.properties.memory_bytes // _WORKSPACES_IN_A_CARD)
-    return _planner.plan(problem._replace(most_workspace_bytes=most_bytes), device)
+    most_bytes = min(problem.max_workspace_bytes, device.properties.memory_bytes // _WORKSPACES_IN_A_CARD)
+    return _planner.plan(problem._replace(max_workspace_bytes=most_bytes), device)
 
 
 def _check_known_answer(handles: LibraryHandles) -> None:

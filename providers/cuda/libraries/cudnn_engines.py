@@ -19,8 +19,8 @@ from onnx_gpu.providers.cuda.libraries.native import StatusError, Unsupported
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, LibraryRefusal
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32
 
-_MOST_NOTES = 32
-_MOST_KNOBS = 16
+_MAX_NOTES = 32
+_MAX_KNOBS = 16
 _BASE_WORKSPACE_BYTES = 32 << 20
 
 
@@ -97,7 +97,7 @@ def _try_config(config: Descriptor, engine: Descriptor | None, problem: ConvProb
 
 
 def _is_acceptable(engine: Descriptor, problem: ConvProblem) -> bool:
-    if BehaviorNote.RUNTIME_COMPILATION in engine.read(Attribute.ENGINE_BEHAVIOR_NOTE, _MOST_NOTES):
+    if BehaviorNote.RUNTIME_COMPILATION in engine.read(Attribute.ENGINE_BEHAVIOR_NOTE, _MAX_NOTES):
         return False
     # TF32 engines carry only the tensor-core note. Down-converting goes to 16 bits, so it is never allowed.
     unwanted = {
@@ -107,13 +107,13 @@ def _is_acceptable(engine: Descriptor, problem: ConvProblem) -> bool:
     }
     if problem.dtype == FLOAT32 and not problem.allow_tf32:
         unwanted.add(NumericalNote.TENSOR_CORE)
-    return unwanted.isdisjoint(engine.read(Attribute.ENGINE_NUMERICAL_NOTE, _MOST_NOTES))
+    return unwanted.isdisjoint(engine.read(Attribute.ENGINE_NUMERICAL_NOTE, _MAX_NOTES))
 
 
 def _workspace_limit(problem: ConvProblem) -> int:
     """Room for padded or transposed copies of the operands, but not for the gigabytes that FFT engines can ask for."""
     elements = sum(map(math.prod, (problem.x_shape, problem.w_shape, problem.y_shape)))
-    return min(_BASE_WORKSPACE_BYTES + 2 * elements * problem.dtype.itemsize, problem.most_workspace_bytes)
+    return min(_BASE_WORKSPACE_BYTES + 2 * elements * problem.dtype.itemsize, problem.max_workspace_bytes)
 
 
 def _engine_of(config: Descriptor) -> Descriptor:
@@ -130,7 +130,7 @@ def _choice_of(config: Descriptor) -> _Choice | None:
         (global_index,) = _engine_of(config).read(Attribute.ENGINE_GLOBAL_INDEX)
         knobs = tuple(
             (knob.read(Attribute.KNOB_CHOICE_KNOB_TYPE)[0], knob.read(Attribute.KNOB_CHOICE_KNOB_VALUE)[0])
-            for knob in config.read_descriptors(Attribute.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MOST_KNOBS)
+            for knob in config.read_descriptors(Attribute.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MAX_KNOBS)
         )
     except StatusError:  # only a shortcut is lost
         return None

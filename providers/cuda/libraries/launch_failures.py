@@ -12,7 +12,7 @@ from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
 
 LibraryPlan: TypeAlias = GemmPlan | ConvPlan
 
-_MOST_CHOICES_TRIED = 8  # each costs a run's launches up to that call
+_MAX_CHOICES_TRIED = 8  # each costs a run's launches up to that call
 
 
 class LaunchFailures:
@@ -40,7 +40,7 @@ class LaunchFailures:
         if not self._reasons or plan.choice not in (reasons := self._reasons.get(plan.problem, {})):
             return plan
         failure = f"{reasons[plan.choice]}, and none of its other choices runs"
-        if len(reasons) >= _MOST_CHOICES_TRIED:
+        if len(reasons) >= _MAX_CHOICES_TRIED:
             raise LibraryRefusal(failure)
         try:
             return plan.alternative(self._device, *reasons)

@@ -74,4 +74,4 @@ class ConvProblem(NamedTuple):
     bias: bool = False
     relu: bool = False
     allow_tf32: bool = False
-    most_workspace_bytes: int = sys.maxsize
+    max_workspace_bytes: int = sys.maxsize

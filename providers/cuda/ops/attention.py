@@ -16,7 +16,7 @@ from onnx_gpu.operators.attention import (
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.attention.flash import can_fuse_attention, fused_attention, why_not_trusted
+from onnx_gpu.providers.cuda.kernels.attention.flash import can_fuse_attention, flash_attention, why_not_trusted
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.layout import concat
 from onnx_gpu.providers.cuda.ops.matrices import matmul
@@ -164,7 +164,7 @@ def _can_fuse(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
 
 
 def _attend_fused(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, builder: Builder, node: ir.Node) -> Tensor:
-    return fused_attention(
+    return flash_attention(
         q,
         k,
         v,

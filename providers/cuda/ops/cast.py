@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.casts import bit_cast_target, check_round_mode, is_float8
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Product
+from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import (
@@ -68,7 +68,7 @@ def _may_be_scores(x: Tensor) -> bool:
     if any(each.formula and not isinstance(each.formula.body, Read) for each in lazy_ancestry(x)):
         return False
     source, *others = lazy_sources(x)
-    if others or source.view or source.dtype != x.dtype or not isinstance(source.call, Product):
+    if others or source.view or source.dtype != x.dtype or not isinstance(source.call, Gemm):
         return False
     return not all(each.view and each.view.buffer.kind == "weight" for each in lazy_sources(source.call.right))
 

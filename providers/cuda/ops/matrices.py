@@ -15,8 +15,8 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Pointer
 from onnx_gpu.providers.cuda.kernels.attention.match import as_attention
 from onnx_gpu.providers.cuda.kernels.epilogues import is_bias
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Product, libraries_have, pending_product
-from onnx_gpu.providers.cuda.kernels.gemm.simt import own_product
+from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm, lazy_gemm, libraries_have
+from onnx_gpu.providers.cuda.kernels.gemm.simt import simt_gemm
 from onnx_gpu.providers.cuda.libraries.calls import LibraryUse
 from onnx_gpu.providers.cuda.ops.reductions import sum_over, without_axes
 from onnx_gpu.providers.cuda.registry import operators
@@ -48,7 +48,7 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Shape, Size, Shap
 
 @operators.register("MatMul")
 def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
-    """The product as numpy defines it. Unless our own kernel must compute it, its `call` is a `Product`."""
+    """The product as numpy defines it. Unless our own kernel must compute it, its `call` is a `Gemm`."""
     left, right, batch, k, shape = as_matrices(a, b)
     m, n = left.shape[-2], right.shape[-1]
     if left.is_empty or right.is_empty:
@@ -58,13 +58,13 @@ def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
     if libraries_have(a.dtype, builder) and builder.library_use(node) != LibraryUse.NONE:
         if attention := as_attention(left, right, batch, builder, node):
             return reshape(attention, shape)
-        return pending_product(Product((node,), left, right, batch, k), shape, builder)
+        return lazy_gemm(Gemm((node,), left, right, batch, k), shape, builder)
     for operand in (a, b):
         builder.materialize(operand)  # the kernel reads each element once for every tile
     batches = math.prod(batch)
     left = reshape(broadcast_to(left, (*batch, m, k)), (batches, m, k))
     right = reshape(broadcast_to(right, (*batch, k, n)), (batches, k, n))
-    return elementwise(lambda value: value, reshape(own_product(left, right, builder), shape), dtype=a.dtype)
+    return elementwise(lambda value: value, reshape(simt_gemm(left, right, builder), shape), dtype=a.dtype)
 
 
 @operators.register("Gemm")
@@ -88,7 +88,7 @@ def gemm(
     if c is not None:
         check_broadcasts_to(c.shape, product.shape)
     addend = None if beta == 0 else c
-    if not isinstance(product.call, Product):
+    if not isinstance(product.call, Gemm):
         return _scaled_sum(product, alpha, addend, beta)
     call = dataclasses.replace(product.call, alpha=alpha)
     if addend is not None:

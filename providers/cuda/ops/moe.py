@@ -7,7 +7,7 @@ from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.kernels.gemm.simt import own_product
+from onnx_gpu.providers.cuda.kernels.gemm.simt import simt_gemm
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.reductions import sum_over
 from onnx_gpu.providers.cuda.registry import operators
@@ -17,7 +17,7 @@ from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, at_least, c
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import elementwise, reshape, swap_last_axes
 
-_TILE_ROWS = 64  # of `own_product`
+_TILE_ROWS = 64  # of `simt_gemm`
 _THREADS = 256
 
 # With fewer choices than this for each group, tiles would be mostly empty, so each choice reads its matrix itself.
@@ -78,7 +78,7 @@ def _product_by_group(x: Tensor, weights: Tensor, groups: Tensor, builder: Build
         return weights[(as_index(group_of_tile[index[:1]], group_count), *index[1:])]
 
     rows, matrices = define((tiles, _TILE_ROWS, k), x.dtype, row_element), define((tiles, k, n), x.dtype, weight)
-    product = own_product(rows, matrices, builder)
+    product = simt_gemm(rows, matrices, builder)
 
     def element(index: Coordinates) -> Scalar:
         return product[(*divide(as_index(slot_of_choice[index[:2]], tiles * _TILE_ROWS), _TILE_ROWS), index[2])]
@@ -111,7 +111,7 @@ def _sorted_into_tiles(groups: Tensor, group_count: int, builder: Builder) -> tu
     next_slot = builder.copy(elementwise(lambda tile: tile * _TILE_ROWS, first_tile))
     pointers = [Pointer(each, written=True) for each in (choice_in_slot, next_slot)]
     builder.launch(
-        "buckets.cuh",
+        "moe_routing.cuh",
         "fill_buckets",
         [Pointer(slot_of_choice, read=False, written=True), *pointers, Elements(choices), groups.size],
         blocks=ceil_div(groups.size, _THREADS),

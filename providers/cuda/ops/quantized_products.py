@@ -1,4 +1,4 @@
-"""Products and convolutions of 8-bit codes, summed exactly in int32 by cuBLASLt or else by `byte_gemm.cuh`."""
+"""Products and convolutions of 8-bit codes, summed exactly in int32 by cuBLASLt or else by `int8_gemm.cuh`."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from onnx_gpu.operators.sizes import Shape, ceil_div
 from onnx_gpu.operators.windows import convolution_kernel, sliding_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.kernels.conv.implicit_gemm import convolve_by_product
-from onnx_gpu.providers.cuda.kernels.gemm.int8 import library_product
+from onnx_gpu.providers.cuda.kernels.conv.implicit_gemm import implicit_gemm_conv
+from onnx_gpu.providers.cuda.kernels.gemm.int8 import library_int8_gemm
 from onnx_gpu.providers.cuda.ops.cast import to_small_float
 from onnx_gpu.providers.cuda.ops.matrices import as_matrices, matmul
 from onnx_gpu.providers.cuda.ops.quantization import round_to_code
@@ -49,7 +49,7 @@ def matmul_integer(
     row_zeros, column_zeros = _aligned(a_zero, a, is_left=True), _aligned(b_zero, b, is_left=False)
     if left.is_empty or right.is_empty:
         return define(shape, INT32, lambda _: 0)
-    if b.rank == 2 and not _is_tiny(b) and (fast := library_product(left, b, row_zeros, column_zeros, builder, node)):
+    if b.rank == 2 and not _is_tiny(b) and (fast := library_int8_gemm(left, b, row_zeros, column_zeros, builder, node)):
         return reshape(fast, shape)
     builder.materialize(a)
     right = swap_last_axes(builder.dense(swap_last_axes(right)))  # the kernel reads both operands along k
@@ -122,7 +122,7 @@ def conv_integer(
 
     # Channels come last along k, so in this order a word is one load.
     image, filters = (builder.dense(each, channels_last(x.rank)) for each in (x, w))
-    convolve_by_product(result, image, filters, window, group, builder, multiply, padding)
+    implicit_gemm_conv(result, image, filters, window, group, builder, multiply, padding)
     return result
 
 
@@ -210,8 +210,8 @@ def _centered_product(a: Tensor, b: Tensor, row_zeros: Tensor, column_zeros: Ten
     rows, columns = (1 if size <= _TILE_SIDE else 4 for size in (m, n))
     operands = _in_words(a), _in_words(swap_last_axes(b)), row_zeros, column_zeros
     builder.launch(
-        "byte_gemm.cuh",
-        f"byte_gemm<{_TILE_SIDE}, {rows}, {columns}>",
+        "int8_gemm.cuh",
+        f"int8_gemm<{_TILE_SIDE}, {rows}, {columns}>",
         [Pointer(result, read=False, written=True), *map(Elements, operands), batches, m, n, k],
         blocks=batches * ceil_div(m, _TILE_SIDE * rows) * ceil_div(n, _TILE_SIDE * columns),
         threads=_TILE_SIDE**2,

@@ -11,7 +11,7 @@ from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, n
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.kernels.gemm.gemv import ROWS_AT_ONCE, WeightLayout, multiply_few_rows
+from onnx_gpu.providers.cuda.kernels.gemm.gemv import ROWS_AT_ONCE, GemvTiling, few_rows_gemm
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.registry import operators
@@ -72,9 +72,9 @@ def matmul_nbits(
     if a.is_empty or b.is_empty:
         product = define((*a.shape[:-1], N), a.dtype, lambda _: 0)
     elif suits_kernel and rows <= _FEW_ROWS:
-        layout = _packed_layout(b, by_column(scales), zero_points and by_column(zero_points), bits, block_size)
+        tiling = _packed_tiling(b, by_column(scales), zero_points and by_column(zero_points), bits, block_size)
         x, addend = reshape(a, (rows, K)), bias and reshape(bias, [N])
-        return reshape(multiply_few_rows(x, layout, N, addend, builder=builder, nodes=[node]), (*a.shape[:-1], N))
+        return reshape(few_rows_gemm(x, tiling, N, addend, builder=builder, nodes=[node]), (*a.shape[:-1], N))
     elif not suits_kernel and rows <= _FEW_ROWS_BY_FORMULA:
         product = _product_of_few_rows(a, weight, N, builder)
     else:
@@ -88,9 +88,7 @@ def _is_whole_weight(codes: Tensor) -> bool:
     return view is not None and view.buffer.kind == "weight" and view == View(view.buffer, dense_strides(codes.shape))
 
 
-def _packed_layout(
-    codes: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int, block_size: int
-) -> WeightLayout:
+def _packed_tiling(codes: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int, block_size: int) -> GemvTiling:
     """Zero points that are integers stay so, which saves the kernel an addition for each weight."""
     if zero_points is None:
         zeros = define(scales.shape, INT32, lambda _: 1 << (bits - 1))
@@ -98,9 +96,9 @@ def _packed_layout(
         zeros = define(scales.shape, INT32, lambda index: _unpacked(zero_points, index, bits))
     else:
         zeros = zero_points
-    return WeightLayout(
-        "packed_matrix_vector.cuh",
-        "packed_matrix_vector",
+    return GemvTiling(
+        "packed_gemv.cuh",
+        "packed_gemv",
         (bits, block_size),
         (Pointer(codes), Elements(scales), Elements(zeros)),
         tile=_TILE_COLUMNS,
@@ -133,20 +131,20 @@ def gather_block_quantized(
     """An index out of range gives zeros, as in onnxruntime."""
     is_bytes = data.dtype == UINT8
     shapes = data.shape, scales.shape, shapes_of(zero_points)[0]
-    layout = block_gather(*shapes, is_bytes, bits, block_size, gather_axis, quantize_axis)
-    axis, blocked, after = layout.gathered, layout.blocked, layout.gathered + indices.rank
-    scales, zeros = broadcast_to(scales, layout.grid), zero_points and broadcast_to(zero_points, layout.zero_grid)
+    tiling = block_gather(*shapes, is_bytes, bits, block_size, gather_axis, quantize_axis)
+    axis, blocked, after = tiling.gathered, tiling.blocked, tiling.gathered + indices.rank
+    scales, zeros = broadcast_to(scales, tiling.grid), zero_points and broadcast_to(zero_points, tiling.zero_grid)
 
     def element(index: Coordinates) -> Scalar:
-        given, size = cast(indices[index[axis:after]], INT64), value_of(layout.shape[axis])
+        given, size = cast(indices[index[axis:after]], INT64), value_of(tiling.shape[axis])
         is_valid = (given >= -size) & (given < size)
-        row = as_index(select(is_valid, select(given < 0, given + size, given), 0), layout.shape[axis])
+        row = as_index(select(is_valid, select(given < 0, given + size, given), 0), tiling.shape[axis])
         source = (*index[:axis], row, *index[after:])
-        block = (*source[:blocked], floor_divide(source[blocked], layout.block_size), *source[blocked + 1 :])
+        block = (*source[:blocked], floor_divide(source[blocked], tiling.block_size), *source[blocked + 1 :])
         zero = _code(zeros, block, bits) if zeros else 1 << (bits - 1) if is_bytes else 0
         return select(is_valid, (_code(data, source, bits) - zero) * scales[block], 0)
 
-    shape = (*layout.shape[:axis], *indices.shape, *layout.shape[axis + 1 :])
+    shape = (*tiling.shape[:axis], *indices.shape, *tiling.shape[axis + 1 :])
     return define(shape, scales.dtype, lambda index: 0 if data.is_empty else element(index))
 
 

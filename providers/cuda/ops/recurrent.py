@@ -41,7 +41,7 @@ _MAX_THREADS = 1024
 _SHARED_BYTES = 48 << 10  # what a kernel may declare on every GPU
 _VECTORS_BESIDE_GATES = 3  # in a `RowMemory`
 _ACTIVATION_SLOTS = 3
-_MOST_INPUTS = 8
+_MAX_INPUTS = 8
 
 # Each block reads all of R at each step. Where R outgrows a multiprocessor's cache, many rows had better share a block.
 _CACHED_WEIGHT_BYTES = 64 << 10
@@ -89,7 +89,7 @@ def run_cell(
     """Y, and then the last value of each state. `inputs` are in LSTM's order, as far as the node has them."""
     count = len(cell.ways)
     sizes = recurrent_sizes(cell.op_type, shapes_of(*inputs), count, hidden_size, layout)
-    x, w, r, bias, lengths, initial_h, initial_c, peepholes = [*inputs, *[None] * _MOST_INPUTS][:_MOST_INPUTS]
+    x, w, r, bias, lengths, initial_h, initial_c, peepholes = [*inputs, *[None] * _MAX_INPUTS][:_MAX_INPUTS]
     assert x is not None and w is not None and r is not None
     steps, batch, hidden, real = sizes.steps, sizes.batch, int(sizes.hidden), compute_type(x.dtype)
     states = [initial_h, initial_c] if cell.op_type == "LSTM" else [initial_h]

@@ -124,7 +124,7 @@ def non_max_suppression(
     threshold = from_array(np.array([most_overlap], np.float32))  # in memory, so that another value compiles nothing
     results = Pointer(kept, written=True), Pointer(counts, read=False, written=True)
     builder.launch(
-        "suppression.cuh",
+        "nms.cuh",
         f"suppress_boxes<{str(bool(center_point_box)).lower()}, {_NMS_THREADS}>",
         [
             *results,

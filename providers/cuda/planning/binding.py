@@ -1,4 +1,4 @@
-"""A plan bound to one run's sizes: its layout, its parameters and the shapes of its outputs."""
+"""A plan bound to one run's sizes: its bucket, its parameters and the shapes of its outputs."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,9 @@ from onnx_gpu.device.device import Device
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.operators.failures import index_out_of_range, node_failure
 from onnx_gpu.providers.cuda.codegen.kernel_text import Parameter
+from onnx_gpu.providers.cuda.planning.buckets import ShapeBuckets
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
 from onnx_gpu.providers.cuda.planning.description import describe_plan
-from onnx_gpu.providers.cuda.planning.layouts import Layouts
 from onnx_gpu.providers.cuda.planning.lowering import Output
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.signature import Signature
@@ -26,10 +26,10 @@ from onnx_gpu.providers.cuda.values.memory import Buffer
 class Binder:
     """What all bindings of a plan share. It, and a `Binding`, raise CallsRefused if a library cannot take the sizes."""
 
-    def __init__(self, plan: Plan, signature: Signature, device: Device, most_spare_bytes: int) -> None:
+    def __init__(self, plan: Plan, signature: Signature, device: Device, max_spare_bytes: int) -> None:
         self.plan = plan
         self.calls = CallGroups(plan.library_calls, signature.sizes, device)
-        self.layouts = Layouts(plan, self.calls, device, most_spare_bytes)
+        self.buckets = ShapeBuckets(plan, self.calls, device, max_spare_bytes)
         # What is the same in every run is filled in for each binding. Addresses and draws are left for each run.
         numbers: dict[Parameter, int] = {node: number for number, node in enumerate(plan.checked_nodes, 1)}
         numbers |= {site: number for number, site in enumerate(plan.overflow_sites, 1)}
@@ -54,7 +54,7 @@ class Binding:
     def __init__(self, binder: Binder, signature: Signature) -> None:
         self.plan, self.input_shapes = binder.plan, signature.shapes
         self._binder, self._sizes = binder, signature.sizes
-        self.layout = binder.layouts.layout_for(self._sizes)
+        self.bucket = binder.buckets.bucket_for(self._sizes)
         parameters, self.input_bytes, self.output_shapes, self.output_bytes = binder.evaluate(self._sizes)
         self.parameters = np.array(parameters, np.int64)
 
@@ -70,11 +70,11 @@ class Binding:
     def nbytes(self, buffer: Buffer) -> int:
         return self.evaluate(buffer.size) * buffer.dtype.itemsize
 
-    def room_of(self, buffer: Buffer) -> int:
+    def capacity_of(self, buffer: Buffer) -> int:
         """The bytes that a library may touch, which are more than `nbytes` where it is given spare rows."""
         if buffer.kind != "activation":
             return self.nbytes(buffer)
-        return self.layout.room.nbytes[self.plan.activation_sizes.index(buffer.nbytes)]
+        return self.bucket.capacity.nbytes[self.plan.activation_sizes.index(buffer.nbytes)]
 
     def host_output(self, output: Output) -> NDArray[Any]:
         assert output.values is not None
@@ -95,5 +95,5 @@ class Binding:
         return node_failure(node, shapes, index_out_of_range(index, max(size, ~size), from_end=size >= 0))
 
     def explain(self) -> dict[str, Any]:
-        described = describe_plan(self.plan, self.evaluate, self.layout.slab)
-        return described | {"workspace_bytes": self.layout.workspace_bytes}
+        described = describe_plan(self.plan, self.evaluate, self.bucket.slab)
+        return described | {"workspace_bytes": self.bucket.workspace_bytes}

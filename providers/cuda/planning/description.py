@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from onnx_gpu.execution.provider import Part
 from onnx_gpu.providers.cuda.fusion.kernels import Refusal
-from onnx_gpu.providers.cuda.planning.memory_plan import SlabLayout
+from onnx_gpu.providers.cuda.planning.memory_plan import SlabOffsets
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.sizes.polynomial import Operand
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
 
-def describe_plan(plan: Plan, evaluate: Callable[[Operand], int], slab: SlabLayout) -> dict[str, Any]:
+def describe_plan(plan: Plan, evaluate: Callable[[Operand], int], slab: SlabOffsets) -> dict[str, Any]:
     numbers = {buffer: number for number, buffer in enumerate(plan.activations)}
 
     def nbytes(buffer: Buffer | None) -> int:

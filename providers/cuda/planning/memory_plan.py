@@ -13,8 +13,8 @@ from onnx_gpu.device.arena import align
 _TOLERATED_WASTE = 1.03  # beyond this much over the peak of live bytes, another arrangement is tried
 _MAX_RETRIES = 6
 _RETRY_BUDGET = 2000  # buffers times retries
-_MOST_OVERLAPS = 1_000_000  # pairs of buffers that are alive together; a search takes time for each
-_MOST_OVERLAPS_PER_BUFFER = 32  # more pairs than that are searched only if each buffer is in so few
+_MAX_OVERLAPS = 1_000_000  # pairs of buffers that are alive together; a search takes time for each
+_MAX_OVERLAPS_PER_BUFFER = 32  # more pairs than that are searched only if each buffer is in so few
 
 
 class Lifetime(NamedTuple):
@@ -24,7 +24,7 @@ class Lifetime(NamedTuple):
     last: int
 
 
-class SlabLayout(NamedTuple):
+class SlabOffsets(NamedTuple):
     offsets: Sequence[int]
     nbytes: int
 
@@ -41,11 +41,11 @@ class _Stacking:
         self._levels = [*levels, frozenset((level, kinds[buffer]) for buffer, level in level_of.items())]
         self._by_buffer = picker([level_of[buffer] for buffer in range(len(offsets))])
 
-    def lay_out(self, sizes: Sequence[int]) -> SlabLayout:
+    def lay_out(self, sizes: Sequence[int]) -> SlabOffsets:
         heights: list[int] = []
         for below in self._levels:
             heights.append(max([heights[level] + sizes[kind] for level, kind in below]) if below else 0)
-        return SlabLayout(self._by_buffer(heights), heights[-1])
+        return SlabOffsets(self._by_buffer(heights), heights[-1])
 
 
 class SlabPlanner:
@@ -64,7 +64,7 @@ class SlabPlanner:
     def peak_live_bytes(self, nbytes: Sequence[int]) -> int:
         return max([sum(crowd(nbytes)) for crowd in self._crowds], default=0)
 
-    def lay_out(self, nbytes: Sequence[int]) -> SlabLayout:
+    def lay_out(self, nbytes: Sequence[int]) -> SlabOffsets:
         sizes = list(map(align, nbytes))
         least = self.peak_live_bytes(sizes)
         kept = self._stacking and self._stacking.lay_out(sizes)
@@ -145,15 +145,15 @@ class SlotPlanner:
     def peak_live_bytes(self, nbytes: Sequence[int]) -> int:
         return max(_live_bytes(self._lifetimes, [nbytes[kind] for kind in self._kinds]), default=0)
 
-    def lay_out(self, nbytes: Sequence[int]) -> SlabLayout:
+    def lay_out(self, nbytes: Sequence[int]) -> SlabOffsets:
         starts = [0, *itertools.accumulate(align(nbytes[kind]) for kind in self._slot_kinds)]
-        return SlabLayout(self._by_buffer(starts), starts[-1])
+        return SlabOffsets(self._by_buffer(starts), starts[-1])
 
 
 def planner_for(lifetimes: Sequence[Lifetime], kinds: Sequence[int]) -> SlabPlanner | SlotPlanner:
     firsts, lasts = sorted(life.first for life in lifetimes), sorted(life.last for life in lifetimes)
     overlaps = sum(born - bisect.bisect_left(lasts, first) for born, first in enumerate(firsts))
-    is_crowded = overlaps > max(_MOST_OVERLAPS, _MOST_OVERLAPS_PER_BUFFER * len(lifetimes))
+    is_crowded = overlaps > max(_MAX_OVERLAPS, _MAX_OVERLAPS_PER_BUFFER * len(lifetimes))
     return (SlotPlanner if is_crowded else SlabPlanner)(lifetimes, kinds)
 
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, Saturation
-from onnx_gpu.providers.cuda.fusion.kernels import ElementFunction, FusedKernel, WrittenKernel
+from onnx_gpu.providers.cuda.fusion.kernels import ElementFunction, FusedKernel, TemplateKernel
 from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, LibraryCall
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.division import floor_divide, ravel, unravel
@@ -25,7 +25,7 @@ from onnx_gpu.providers.cuda.values.tensor import coordinates, new_variables
 # A probed result stays in memory until its probe has run. Beyond about this much, probes get launches of their own.
 _MAX_HELD_BYTES = 64 << 20
 
-Source: TypeAlias = FusedKernel | WrittenKernel | LibraryCall
+Source: TypeAlias = FusedKernel | TemplateKernel | LibraryCall
 
 
 class NotFinite(InvalidArgument):

@@ -14,7 +14,7 @@ from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array, from_host_values, in_buffer
 
-_MOST_SYMBOLS_IN_A_VALUE = 16
+_MAX_SYMBOLS_IN_A_VALUE = 16
 _VARIES = "cuda.varies"
 _AXIS_NAMES = "cuda.axis_names"
 _ELEMENT_NAMES = "cuda.element_names"
@@ -120,7 +120,7 @@ def _array(value: ir.Value, shape: tuple[int, ...], content: bytes) -> np.ndarra
 
 
 def _holds_sizes(array: np.ndarray[Any, Any]) -> bool:
-    return array.dtype.kind == "i" and array.size <= _MOST_SYMBOLS_IN_A_VALUE
+    return array.dtype.kind == "i" and array.size <= _MAX_SYMBOLS_IN_A_VALUE
 
 
 def _element_names(value: ir.Value, count: int) -> list[Hashable]:

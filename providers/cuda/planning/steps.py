@@ -10,9 +10,9 @@ from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, Over
 from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
 from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, write_probe_kernel, write_probes, write_saturation
 from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
-from onnx_gpu.providers.cuda.codegen.written_kernel import write_entry_point
+from onnx_gpu.providers.cuda.codegen.template_kernel import write_entry_point
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, WrittenKernel
+from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateKernel
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.planning.lowering import Output
@@ -53,7 +53,7 @@ class StepWriter:
             return source
         text = self._new_text(source.nodes)
         write_probes(probes, text)
-        if isinstance(source, WrittenKernel):
+        if isinstance(source, TemplateKernel):
             return write_entry_point(source, text)
         has_rows = row_reductions([store.value for store in source.stores])
         return write_row_kernel(source, text) if has_rows else write_map_kernel(source, text)

@@ -1,4 +1,4 @@
-"""Joins tensors along an axis, and cuts one along an axis, in a single launch of `pieces.cuh`.
+"""Joins tensors along an axis, and cuts one along an axis, in a single launch of `concat_split.cuh`.
 
 The kernel finds the pieces in a table, so neither their number nor their shapes are compiled into it.
 """
@@ -18,7 +18,7 @@ from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
 from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, load_kernels
-from onnx_gpu.providers.cuda.planning.layouts import block_limit
+from onnx_gpu.providers.cuda.planning.buckets import block_limit
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
 
 _THREADS = 256
@@ -95,7 +95,7 @@ def _kernel_source(unit: int, joining: bool) -> KernelSource:
     name = "join_pieces" if joining else "cut_pieces"
     lines = [
         "using index_t = long long;",
-        headers_text(("pieces.cuh",)),
+        headers_text(("concat_split.cuh",)),
         f'extern "C" __global__ void __launch_bounds__({_THREADS})',
         f"{name}(int64_t whole, const int64_t* __restrict__ table, index_t count, index_t rows) {{",
         f"  copy_pieces<{unit}, {str(joining).lower()}>(whole, table, count, rows);",

@@ -9,7 +9,7 @@ from onnx_gpu.providers.cuda.running.resources import Resources
 
 # This many outputs of one size, from a run that was given as many device tensors, are the layers of a cache. They live
 # and die together, so they share an allocation.
-_LEAST_IN_ONE_ALLOCATION = 8
+_MIN_IN_ONE_ALLOCATION = 8
 _SIZES_PER_DOUBLING = 8
 
 
@@ -22,7 +22,7 @@ def allocate_outputs(
     outputs, shapes, device_id = binding.plan.outputs, binding.output_shapes, resources.device.id
     tensors = {}
     for nbytes, alike in by_size.items():
-        if not _LEAST_IN_ONE_ALLOCATION <= len(alike) <= device_inputs:
+        if not _MIN_IN_ONE_ALLOCATION <= len(alike) <= device_inputs:
             blocks = [resources.allocate(nbytes) for _ in alike]
         else:
             blocks = resources.allocate(_rounded_up(len(alike) * align(nbytes))).split(len(alike), nbytes)

@@ -21,7 +21,7 @@ from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run_state import RunState
 from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner, draw
-from onnx_gpu.providers.cuda.running.staging import Destination, StagingLayout
+from onnx_gpu.providers.cuda.running.staging import Destination, Staging
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
@@ -53,23 +53,23 @@ class DirectRun:
             resources.raise_earlier_faults()
             facts = runner.facts_of_arrays(arrays)
             executable = runner.plans.executable_for(facts)
-            layout = executable.staging(self._on_device, self._destinations)
+            staging = executable.staging(self._on_device, self._destinations)
             state = resources.take_state()
             try:
                 try:
-                    state.begin(state.stream, executable.binding.layout.slab_bytes, layout.nbytes)
+                    state.begin(state.stream, executable.binding.bucket.slab_bytes, staging.nbytes)
                 except OutOfMemory:
                     state.drop_memory()
                     executable = runner.plans.exact_executable_for(facts)
-                    layout = executable.staging(self._on_device, self._destinations)
-                    state.begin(state.stream, executable.binding.layout.slab_bytes, layout.nbytes, is_exact=True)
+                    staging = executable.staging(self._on_device, self._destinations)
+                    state.begin(state.stream, executable.binding.bucket.slab_bytes, staging.nbytes, is_exact=True)
                 self._statistics.latest_activity = {None: executable.binding}
-                staged = state.staged.get(layout) or state.staged_for(
-                    layout,
-                    layout.pinned_bytes,
-                    functools.partial(_Staged, executable, layout, self._destinations, state),
+                staged = state.staged.get(staging) or state.staged_for(
+                    staging,
+                    staging.pinned_bytes,
+                    functools.partial(_Staged, executable, staging, self._destinations, state),
                 )
-                return self._run(executable, layout, staged, arrays, drawn, state)
+                return self._run(executable, staging, staged, arrays, drawn, state)
             except LaunchFailed as failure:
                 runner.plans.recover(executable, failure)
                 return None
@@ -79,7 +79,7 @@ class DirectRun:
     def _run(
         self,
         executable: Executable,
-        layout: StagingLayout,
+        staging: Staging,
         staged: "_Staged",
         arrays: Sequence[NDArray[Any]],
         drawn: dict[PerRun, int],
@@ -92,12 +92,12 @@ class DirectRun:
             view[...] = arrays[position]
         staged.error_record.fill(0)
 
-        device, pinned, queue, start = state.staging.address, staged.pinned.address, stream.ptr, layout.download_start
+        device, pinned, queue, start = state.staging.address, staged.pinned.address, stream.ptr, staging.download_start
         try:
-            driver.copy_to_device(device, pinned, layout.upload_bytes, queue)
+            driver.copy_to_device(device, pinned, staging.upload_bytes, queue)
             self._runner.submitter.submit(executable, staged.external_addresses, state, stream)
-            if layout.download_bytes:
-                driver.copy_to_host(pinned + start, device + start, layout.download_bytes, queue)
+            if staging.download_bytes:
+                driver.copy_to_host(pinned + start, device + start, staging.download_bytes, queue)
             driver.wait_for_stream(queue)
         except BaseException:  # something may still be queued that uses this memory
             work = Work(stream)
@@ -117,18 +117,18 @@ class _Staged:
     def __init__(
         self,
         executable: Executable,
-        layout: StagingLayout,
+        staging: Staging,
         destinations: Sequence[Destination],
         state: RunState,
         block: Block,
     ) -> None:
         self.pinned = block
-        binding, offsets = executable.binding, layout.offsets
+        binding, offsets = executable.binding, staging.offsets
         plan, pinned = binding.plan, host_bytes(block)
         self._external = {buffer: state.staging.address + offset for buffer, offset in offsets.items()}
         self.parameter_values = binding.parameters_with(self._external)
         self.parameters = np.ndarray(binding.parameters.shape, np.int64, pinned)
-        self.error_record = np.ndarray(plan.error_fields, np.int64, pinned, layout.download_start)
+        self.error_record = np.ndarray(plan.error_fields, np.int64, pinned, staging.download_start)
         self.inputs = [
             (position, np.ndarray(binding.input_shapes[position], buffer.dtype, pinned, offsets[buffer]))
             for position, buffer in enumerate(plan.inputs)

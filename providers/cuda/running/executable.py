@@ -10,7 +10,7 @@ from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed, LoadedPlan
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run_state import RunState, Submission
-from onnx_gpu.providers.cuda.running.staging import Destination, StagingLayout
+from onnx_gpu.providers.cuda.running.staging import Destination, Staging
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
@@ -21,17 +21,17 @@ _FIRST_PAUSE = 2
 class Executable:
     def __init__(self, binding: Binding, loaded: LoadedPlan) -> None:
         self.binding, self.loaded = binding, loaded
-        self._stagings: dict[tuple[tuple[bool, ...], tuple[Destination, ...]], StagingLayout] = {}
+        self._stagings: dict[tuple[tuple[bool, ...], tuple[Destination, ...]], Staging] = {}
 
-    def staging(self, inputs_on_device: tuple[bool, ...], destinations: tuple[Destination, ...]) -> StagingLayout:
+    def staging(self, inputs_on_device: tuple[bool, ...], destinations: tuple[Destination, ...]) -> Staging:
         key = inputs_on_device, destinations
         if key not in self._stagings:
-            self._stagings[key] = StagingLayout(self.binding, inputs_on_device, destinations)
+            self._stagings[key] = Staging(self.binding, inputs_on_device, destinations)
         return self._stagings[key]
 
 
 class Submitter:
-    """The first run of a layout launches directly, which also warms up the libraries. The second captures."""
+    """The first run of a bucket launches directly, which also warms up the libraries. The second captures."""
 
     def __init__(self, resources: Resources, statistics: Statistics) -> None:
         self._resources, self._statistics = resources, statistics
@@ -51,20 +51,20 @@ class Submitter:
         Raises LaunchFailed with some of the launches queued.
         """
         binding, loaded = executable.binding, executable.loaded
-        layout = binding.layout
+        bucket = binding.bucket
 
         def launches(issues: list[launch.Issue] | None = None) -> launch.Launches:
-            issues = loaded.issues(layout, state) if issues is None else issues
+            issues = loaded.issues(bucket, state) if issues is None else issues
             return launch.Launches(issues, lambda: loaded.describe(binding, state, external()))
 
-        submission = state.submission_of(layout) or state.remember(layout, Submission(loaded.issues(layout, state)))
+        submission = state.submission_of(bucket) or state.remember(bucket, Submission(loaded.issues(bucket, state)))
         if profiler and profiler.is_recording:
             nodes = [step.nodes for step in binding.plan.steps]
             launch.issue_profiled(launches(submission.issues), nodes, stream, profiler)
-            layout.has_run = True
+            bucket.has_run = True
             return
         why_not_captured = None
-        if submission.graph is None and layout.has_run and self._captures and submission.issues:
+        if submission.graph is None and bucket.has_run and self._captures and submission.issues:
             if self._runs_before_capture > 0:
                 self._runs_before_capture -= 1
             else:
@@ -73,7 +73,7 @@ class Submitter:
             submission.graph.replay(stream, launches)
             return
         launch.issue_all(launches(submission.issues), stream)
-        layout.has_run = True
+        bucket.has_run = True
         if why_not_captured:  # only now, since a call that also fails by itself is not the capture's fault
             self._pause_capturing(why_not_captured)
 

@@ -16,7 +16,7 @@ from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.libraries.launch_failures import LibraryPlan
 from onnx_gpu.providers.cuda.libraries.native import StatusError
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
-from onnx_gpu.providers.cuda.planning.layouts import Layout
+from onnx_gpu.providers.cuda.planning.buckets import ShapeBucket
 from onnx_gpu.providers.cuda.planning.steps import Step
 from onnx_gpu.providers.cuda.running.run_state import RunState
 from onnx_gpu.providers.cuda.running.weights import LoadedWeights
@@ -24,8 +24,8 @@ from onnx_gpu.providers.cuda.values.memory import Buffer
 
 _PARAMETER_BYTES = 8
 
-# Makes one launch from a layout, a run state, and the table of addresses as integers and as kernel arguments.
-_Template: TypeAlias = Callable[[Layout, RunState, list[int], list[np.uint64]], Issue]
+# Makes one launch from a bucket, a run state, and the table of addresses as integers and as kernel arguments.
+_Template: TypeAlias = Callable[[ShapeBucket, RunState, list[int], list[np.uint64]], Issue]
 
 
 class LaunchFailed(Exception):
@@ -50,31 +50,31 @@ class LoadedPlan:
             for step in plan.steps
         ]
 
-    def issues(self, layout: Layout, state: RunState) -> list[Issue]:
-        moving = self._moving_addresses(layout, state)
+    def issues(self, bucket: ShapeBucket, state: RunState) -> list[Issue]:
+        moving = self._moving_addresses(bucket, state)
         addresses, arguments = moving + self._weight_addresses, [*np.array(moving, np.uint64), *self._weight_arguments]
-        return [template(layout, state, addresses, arguments) for template in self._templates]
+        return [template(bucket, state, addresses, arguments) for template in self._templates]
 
     def describe(
         self, binding: Binding, state: RunState, external: Mapping[Buffer, int]
     ) -> list[tuple[str, tuple[Region, ...]]]:
         """The name of each launch, and the memory that it may touch in this run."""
-        layout = binding.layout
-        addresses = self._moving_addresses(layout, state) + self._weight_addresses
+        bucket = binding.bucket
+        addresses = self._moving_addresses(bucket, state) + self._weight_addresses
 
         def regions(step: Step) -> tuple[Region, ...]:
             found = [
                 Region(
                     external[buffer] if buffer in external else addresses[self._places[buffer]],
-                    binding.nbytes(buffer) if isinstance(step, Kernel) else binding.room_of(buffer),
+                    binding.nbytes(buffer) if isinstance(step, Kernel) else binding.capacity_of(buffer),
                     buffer in step.reads,
                     buffer in step.writes,
                 )
                 for buffer in dict.fromkeys((*step.reads, *step.writes))
             ]
             if not isinstance(step, Kernel):
-                if nbytes := layout.calls[self.binder.calls.group_of[step]].plan.workspace_bytes:
-                    found.append(Region(state.slab.address + layout.slab.nbytes, nbytes, read=True, written=True))
+                if nbytes := bucket.calls[self.binder.calls.group_of[step]].plan.workspace_bytes:
+                    found.append(Region(state.slab.address + bucket.slab.nbytes, nbytes, read=True, written=True))
             elif step.parameters:
                 start = addresses[self._places[step.parameters]]
                 found.append(Region(start, _PARAMETER_BYTES * len(step.parameters), read=True, written=False))
@@ -82,9 +82,9 @@ class LoadedPlan:
 
         return [(step.name, regions(step)) for step in self._plan.steps]
 
-    def _moving_addresses(self, layout: Layout, state: RunState) -> list[int]:
+    def _moving_addresses(self, bucket: ShapeBucket, state: RunState) -> list[int]:
         slab, staging = state.slab.address, state.staging.address
-        return [slab + offset for offset in layout.slab.offsets] + [staging + at for at in self._parameter_offsets]
+        return [slab + offset for offset in bucket.slab.offsets] + [staging + at for at in self._parameter_offsets]
 
     def _kernel(self, kernel: Kernel, loaded: Any) -> _Template:
         passed = (*kernel.buffers, kernel.parameters) if kernel.parameters else kernel.buffers
@@ -92,8 +92,8 @@ class LoadedPlan:
         grid, threads = self._plan.grids[kernel.blocks, kernel.threads], kernel.threads
         launch_kernel = functools.partial(driver.launch_kernel, loaded, shared_bytes=kernel.source.shared_bytes)
 
-        def template(layout: Layout, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:
-            return functools.partial(launch_kernel, layout.room.blocks[grid], threads, own_arguments(arguments))
+        def template(bucket: ShapeBucket, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:
+            return functools.partial(launch_kernel, bucket.capacity.blocks[grid], threads, own_arguments(arguments))
 
         return template
 
@@ -101,10 +101,10 @@ class LoadedPlan:
         group = self.binder.calls.group_of[call]
         places = [(name, self._places[buffer]) for name, buffer in self.binder.calls.buffers_of[call].items()]
 
-        def template(layout: Layout, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:
-            plan, operands = layout.calls[group]
+        def template(bucket: ShapeBucket, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:
+            plan, operands = bucket.calls[group]
             pointers = {name: addresses[place] + operands[name][1] for name, place in places}
-            issue = plan.prepare(state.handles, workspace=state.slab.address + layout.slab.nbytes, **pointers)
+            issue = plan.prepare(state.handles, workspace=state.slab.address + bucket.slab.nbytes, **pointers)
             return functools.partial(_issue_call, plan, issue)
 
         return template

@@ -30,7 +30,7 @@ _MAX_PLANS = 32
 _MAX_EXECUTABLES = 256
 
 # The room that a slab may leave for sizes to grow: this much, or this share of the session's memory limit.
-_MOST_SPARE_BYTES = 256 << 20
+_MAX_SPARE_BYTES = 256 << 20
 _SPARE_SHARE = 1 / 16
 
 _WORKSPACE_SHARE = 1 / 4  # of that limit, for a convolution
@@ -63,7 +63,7 @@ class PlanCache:
         loaded = executable.loaded
         with self._making:
             loaded.binder.calls.failures.note(failure.plan, failure.error)
-            loaded.binder.layouts.forget()
+            loaded.binder.buckets.forget()
             with self._looking_up:
                 for facts in [facts for facts, each in self._executables.items() if each.loaded is loaded]:
                     del self._executables[facts]
@@ -88,7 +88,7 @@ class PlanCache:
                 loaded = self._plans[plan] if plan else self._load(self._lower(signature), signature)
                 binding = Binding(loaded.binder, signature)
                 if is_exact:
-                    binding.layout = loaded.binder.layouts.exact(signature.sizes)
+                    binding.bucket = loaded.binder.buckets.exact(signature.sizes)
             except CallsRefused as refused:
                 if plan:
                     del self._plans[plan]
@@ -103,7 +103,7 @@ class PlanCache:
 
     def _load(self, plan: Plan, signature: Signature) -> LoadedPlan:
         device, limit = self._resources.device, self._resources.options.gpu_mem_limit
-        binder = Binder(plan, signature, device, min(_MOST_SPARE_BYTES, int(limit * _SPARE_SHARE)))
+        binder = Binder(plan, signature, device, min(_MAX_SPARE_BYTES, int(limit * _SPARE_SHARE)))
         kernels = load_kernels((kernel.source for kernel in plan.kernels), device)
         self._statistics.kernels.update(kernels)
         return LoadedPlan(binder, kernels, self._weights.load(plan.weights))

@@ -12,7 +12,7 @@ from onnx_gpu.errors import OutOfMemory
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 
-_MAX_LAYOUTS = 256
+_MAX_BUCKETS = 256
 _GROWTH = 1.25  # a block that must grow gets this much more, since moving it costs every graph
 _SPARE_STAGING_BYTES = 64 << 10  # for an attention mask that grows by a token in each run
 
@@ -20,14 +20,14 @@ _SPARE_STAGING_BYTES = 64 << 10  # for an attention mask that grows by a token i
 _MAX_QUEUED_RUNS = 256
 _MAX_QUEUED_BYTES = 512 << 20
 
-_MOST_KEPT_PINNED_BYTES = 4 << 20
+_MAX_KEPT_PINNED_BYTES = 4 << 20
 
 _Staged = TypeVar("_Staged")
 
 
 @dataclass
 class Submission:
-    """A layout's launches at this state's addresses, and their graph once it has been captured."""
+    """A bucket's launches at this state's addresses, and their graph once it has been captured."""
 
     issues: list[launch.Issue]
     graph: launch.Graph | None = None
@@ -72,25 +72,25 @@ class RunState:
         self._queued.append((work, pinned_bytes))
         self._queued_bytes += pinned_bytes
 
-    def submission_of(self, layout: Hashable) -> Submission | None:
-        if found := self._submissions.get(layout):
-            self._submissions.move_to_end(layout)
+    def submission_of(self, bucket: Hashable) -> Submission | None:
+        if found := self._submissions.get(bucket):
+            self._submissions.move_to_end(bucket)
         return found
 
-    def remember(self, layout: Hashable, submission: Submission) -> Submission:
-        self._submissions[layout] = submission
-        if len(self._submissions) > _MAX_LAYOUTS:
+    def remember(self, bucket: Hashable, submission: Submission) -> Submission:
+        self._submissions[bucket] = submission
+        if len(self._submissions) > _MAX_BUCKETS:
             self._submissions.popitem(last=False)
         return submission
 
     def staged_for(self, key: Hashable, pinned_bytes: int, stage: Callable[[Block], _Staged]) -> _Staged:
         """What `stage` makes of a pinned block, for a run that waits. A small block is kept, and the result with it."""
-        if pinned_bytes > _MOST_KEPT_PINNED_BYTES:
+        if pinned_bytes > _MAX_KEPT_PINNED_BYTES:
             return stage(self._device.allocate_pinned(pinned_bytes))
         if pinned_bytes > self._pinned.nbytes:
             self._forget_pinned()
             self._pinned = self._device.allocate_pinned(1 << (pinned_bytes - 1).bit_length())
-        if len(self.staged) >= _MAX_LAYOUTS:
+        if len(self.staged) >= _MAX_BUCKETS:
             del self.staged[next(iter(self.staged))]
         staged = self.staged[key] = stage(self._pinned)
         return staged

@@ -25,7 +25,7 @@ from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed
 from onnx_gpu.providers.cuda.running.plan_cache import PlanCache
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
-from onnx_gpu.providers.cuda.running.staging import Destination, StagingLayout
+from onnx_gpu.providers.cuda.running.staging import Destination, Staging
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.memory import Buffer
@@ -93,16 +93,16 @@ class SegmentRunner:
             state.drop_memory()
             executable = self.plans.exact_executable_for(facts)
             memory = self._claim_memory(executable, inputs, on_device, destinations, targets, aligned, run, True)
-        layout, read, written = memory
+        staging, read, written = memory
         binding = run.activity[id(self)] = executable.binding
         plan = binding.plan
 
-        external = {buffer: state.staging.address + offset for buffer, offset in layout.offsets.items()}
+        external = {buffer: state.staging.address + offset for buffer, offset in staging.offsets.items()}
         external |= {buffer: tensor.ptr for buffer, tensor in read.items()}
         external |= {plan.stored_outputs[position]: tensor.ptr for position, tensor in written.items()}
-        pinned = self._resources.device.allocate_pinned(layout.pinned_bytes)
+        pinned = self._resources.device.allocate_pinned(staging.pinned_bytes)
         pinned_bytes = host_bytes(pinned)
-        _fill(pinned_bytes, binding, layout, inputs, external, drawn)
+        _fill(pinned_bytes, binding, staging, inputs, external, drawn)
 
         sources = [inputs[position]._block for position, _ in facts[3]]
         sources += [tensor._block for tensor in read.values()]
@@ -113,15 +113,15 @@ class SegmentRunner:
             ]
         read_fault = None
         try:
-            driver.copy_to_device(state.staging.address, pinned.address, layout.upload_bytes, stream.ptr)
+            driver.copy_to_device(state.staging.address, pinned.address, staging.upload_bytes, stream.ptr)
             self.submitter.submit(executable, lambda: external, state, stream, run.profiler)
-            if layout.download_bytes:
-                start = layout.download_start
+            if staging.download_bytes:
+                start = staging.download_start
                 driver.copy_to_host(
-                    pinned.address + start, state.staging.address + start, layout.download_bytes, stream.ptr
+                    pinned.address + start, state.staging.address + start, staging.download_bytes, stream.ptr
                 )
             if plan.can_fail:
-                read_fault = functools.partial(_read_fault, binding, pinned, layout)
+                read_fault = functools.partial(_read_fault, binding, pinned, staging)
         except LaunchFailed as failure:
             self.plans.recover(executable, failure)
             return None
@@ -129,14 +129,14 @@ class SegmentRunner:
             work = run.record_work(
                 [*sources, pinned, *executable.loaded.weights.blocks],
                 [tensor._block for tensor in written.values()],
-                pinned_bytes=layout.pinned_bytes,
+                pinned_bytes=staging.pinned_bytes,
                 read_fault=read_fault,
                 spared=[written[position]._block for position in plan.spared_outputs if position in written],
             )
-        if layout.has_host_outputs:
+        if staging.has_host_outputs:
             work.wait()
         return [
-            written[position] if position in written else _host_output(binding, position, layout, pinned_bytes)
+            written[position] if position in written else _host_output(binding, position, staging, pinned_bytes)
             for position in range(len(plan.outputs))
         ]
 
@@ -150,10 +150,10 @@ class SegmentRunner:
         aligned: Mapping[int, DeviceTensor],
         run: Run,
         is_exact: bool = False,
-    ) -> tuple[StagingLayout, dict[Buffer, DeviceTensor], dict[int, DeviceTensor]]:
-        """The staging layout, and the device tensors that are to be read and written. Nothing is written yet."""
+    ) -> tuple[Staging, dict[Buffer, DeviceTensor], dict[int, DeviceTensor]]:
+        """The staging, and the device tensors that are to be read and written. Nothing is written yet."""
         binding = executable.binding
-        plan, layout = binding.plan, executable.staging(on_device, destinations)
+        plan, staging = binding.plan, executable.staging(on_device, destinations)
         read = {
             buffer: each for buffer, each, is_on in zip(plan.inputs, inputs, on_device, strict=True) if buffer and is_on
         }
@@ -162,8 +162,8 @@ class SegmentRunner:
         written = self._claim_targets(plan, aligned, inputs, read, run) if aligned else {}
         fresh = [at for at in plan.stored_outputs if destinations[at] == "device" and at not in written]
         written |= allocate_outputs(binding, fresh, sum(on_device), self._resources)
-        run.state.begin(run.stream, binding.layout.slab_bytes, layout.nbytes, is_exact)
-        return layout, read, written
+        run.state.begin(run.stream, binding.bucket.slab_bytes, staging.nbytes, is_exact)
+        return staging, read, written
 
     def _facts(
         self, inputs: Sequence[Any], on_device: Sequence[bool], targets: Mapping[int, DeviceTensor], stream: Stream
@@ -213,7 +213,7 @@ def draw(parameters: NDArray[np.int64], plan: Plan, drawn: dict[PerRun, int]) ->
 def _fill(
     pinned: NDArray[np.uint8],
     binding: Binding,
-    layout: StagingLayout,
+    staging: Staging,
     inputs: Sequence[Any],
     external: Mapping[Buffer, int],
     drawn: dict[PerRun, int],
@@ -222,18 +222,18 @@ def _fill(
     parameters[:] = binding.parameters_with(external)
     draw(parameters, binding.plan, drawn)
     for input_buffer, array in zip(binding.plan.inputs, inputs, strict=True):
-        if input_buffer is not None and input_buffer in layout.offsets:
-            np.ndarray(array.shape, array.dtype, pinned, layout.offsets[input_buffer])[...] = array
-    pinned[layout.download_start : layout.upload_bytes] = 0
+        if input_buffer is not None and input_buffer in staging.offsets:
+            np.ndarray(array.shape, array.dtype, pinned, staging.offsets[input_buffer])[...] = array
+    pinned[staging.download_start : staging.upload_bytes] = 0
 
 
-def _host_output(binding: Binding, position: int, layout: StagingLayout, pinned: NDArray[np.uint8]) -> NDArray[Any]:
+def _host_output(binding: Binding, position: int, staging: Staging, pinned: NDArray[np.uint8]) -> NDArray[Any]:
     output = binding.plan.outputs[position]
     if output.buffer is None:
         return binding.host_output(output)
-    return np.ndarray(binding.output_shapes[position], output.dtype, pinned, layout.offsets[output.buffer]).copy()
+    return np.ndarray(binding.output_shapes[position], output.dtype, pinned, staging.offsets[output.buffer]).copy()
 
 
-def _read_fault(binding: Binding, pinned: Block, layout: StagingLayout) -> OnnxGpuError | None:
-    record = np.ndarray(binding.plan.error_fields, np.int64, host_bytes(pinned), layout.download_start)
+def _read_fault(binding: Binding, pinned: Block, staging: Staging) -> OnnxGpuError | None:
+    record = np.ndarray(binding.plan.error_fields, np.int64, host_bytes(pinned), staging.download_start)
     return binding.fault_of(record.tolist())

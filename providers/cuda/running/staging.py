@@ -19,7 +19,7 @@ from onnx_gpu.providers.cuda.values.memory import Buffer
 Destination: TypeAlias = Literal["host", "device", "nowhere"]
 
 
-class StagingLayout:
+class Staging:
     def __init__(self, binding: Binding, inputs_on_device: Sequence[bool], destinations: Sequence[Destination]) -> None:
         plan = binding.plan
         self.offsets: dict[Buffer, int] = {}

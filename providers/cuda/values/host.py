@@ -22,7 +22,7 @@ from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Constant, IndexValue, Scalar
 from onnx_gpu.providers.cuda.values.tensor import Tensor, define, from_host_values
 
-_MOST_SYMBOLIC_NODES = 64  # in a tensor of floats, beyond which its sizes are pinned
+_MAX_SYMBOLIC_NODES = 64  # in a tensor of floats, beyond which its sizes are pinned
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -59,12 +59,12 @@ def host_values(tensor: Tensor, guards: Guards, *, floats_as_sizes: bool = False
 
 def host_tensor(tensor: Tensor, guards: Guards) -> Tensor:
     """`host_values` as a tensor. Floats that follow from sizes stay formulas, since they may become sizes again."""
-    if tensor.dtype.kind == "f" and tensor.formula and tensor.size <= _MOST_SYMBOLIC_NODES:
+    if tensor.dtype.kind == "f" and tensor.formula and tensor.size <= _MAX_SYMBOLIC_NODES:
         shape, evaluation = tuple(map(int, tensor.shape)), _Evaluation({}, guards)
         entries = [evaluation.scalar(tensor[index]) for index in np.ndindex(shape)]
         if not all(isinstance(each, Constant) for each in entries):
             entries = [scalars.cast(each, tensor.dtype) for each in entries]
-            if len(list(scalars.walk(entries))) <= _MOST_SYMBOLIC_NODES:
+            if len(list(scalars.walk(entries))) <= _MAX_SYMBOLIC_NODES:
                 return define(shape, tensor.dtype, lambda index: scalars.lookup(entries, ravel(index, shape)))
     return from_host_values(host_values(tensor, guards), tensor.dtype)
 

@@ -263,7 +263,7 @@ class PerRun(Scalar):
 
 
 class Supplied(Scalar):
-    """A value that a written kernel has in its registers, and hands to one of its element functions."""
+    """A value that a template kernel has in its registers, and hands to one of its element functions."""
 
 
 class Indirect(Atom):

@@ -1,4 +1,4 @@
-"""Attention as one kernel that never stores its scores, or as two when decoding. See docs/attention.md."""
+"""FlashAttention: one kernel that stores no scores, or two with split-KV when decoding. See docs/attention.md."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,7 +19,7 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, i
 from onnx_gpu.providers.cuda.values.views import broadcast_to, narrow, reshape, transpose
 
 _LARGEST_HEAD = 256
-_MOST_DECODED_QUERIES = 8
+_MAX_DECODED_QUERIES = 8
 _DECODING_BLOCKS = 256  # about two for each multiprocessor of an H100
 _TILES_NOT_WORTH_SPLITTING = 4  # about what a second launch costs
 _MERGE_THREADS = 128
@@ -36,7 +36,7 @@ def why_not_trusted(dtype: DType, builder: Builder) -> str | None:
     return None
 
 
-def fused_attention(
+def flash_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -67,7 +67,7 @@ def fused_attention(
             row, query = divide(index[2], queries)
             return score(product, (row, index[1], query, index[3]))
 
-        stacked = fused_attention(
+        stacked = flash_attention(
             reshape(transpose(q, (1, 0, 2, 3)), (1, heads, batch * queries, head_size)),
             narrow(k, 0, 0, 1),
             narrow(v, 0, 0, 1),
@@ -80,7 +80,7 @@ def fused_attention(
         return transpose(reshape(stacked, (heads, batch, queries, value_size)), (1, 0, 2, 3))
 
     head_size, value_size, group = int(head_size), int(value_size), heads // kv_heads
-    is_decoding = plain(queries) != plain(keys) and queries <= _MOST_DECODED_QUERIES
+    is_decoding = plain(queries) != plain(keys) and queries <= _MAX_DECODED_QUERIES
     problems, rows = batch * kv_heads, queries * group
     tiling = choose_tiling(q.dtype, head_size, value_size, problems, rows, is_decoding=is_decoding, builder=builder)
     if tiling.on_tensor_cores:

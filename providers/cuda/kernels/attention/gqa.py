@@ -1,4 +1,4 @@
-"""Finds keys and values that a model repeats for several heads or for the whole batch, so that they are read once."""
+"""Grouped-query attention (GQA): finds keys and values that a model repeats, so that they are read only once."""
 
 from onnx_gpu.providers.cuda.sizes.polynomial import plain, variables_of
 from onnx_gpu.providers.cuda.values.tensor import Tensor, coordinates, define, new_variables

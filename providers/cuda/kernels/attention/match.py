@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.attention.flash import can_fuse_attention, fused_attention, why_not_trusted
+from onnx_gpu.providers.cuda.kernels.attention.flash import can_fuse_attention, flash_attention, why_not_trusted
 from onnx_gpu.providers.cuda.kernels.attention.scores import Scores, find_scores, has_stored_weights, may_be_weights
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Product
+from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
 from onnx_gpu.providers.cuda.sizes.division import Quotient, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import (
     Index,
@@ -39,7 +39,7 @@ from onnx_gpu.providers.cuda.values.views import broadcast_read, broadcast_to, c
 _Variables = Sequence[Variable | None]
 
 _FIRST_HEAD_SIZES = "cuda.first_head_sizes"
-_MOST_MOVED_FACTOR = 1e6  # beyond it, or its inverse, the product of unscaled operands might leave float32's range
+_MAX_MOVED_FACTOR = 1e6  # beyond it, or its inverse, the product of unscaled operands might leave float32's range
 
 
 class _Elements(NamedTuple):
@@ -92,7 +92,7 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
         product = Rewriter(positions).scalar(_with_epilogue(dot_product * found.scale, found.scores.product))
         return replaced(found.scores.logit, found.scores.product, product, positions)
 
-    result = fused_attention(
+    result = flash_attention(
         operand(found.q, (row, head, query, depth), queries, head_size),
         operand(found.k, (row, head, key, depth), keys, head_size),
         operand(found.v, (row, head, key, value_depth), keys, value_size),
@@ -100,7 +100,7 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
         hidden_rows_are_zero=found.scores.nan_weights_are_zero,
         nan_weights_are_zero=found.scores.nan_weights_are_zero,
         builder=builder,
-        nodes=tuple(dict.fromkeys((*_product_of(found.scores.product).nodes, *found.scores.nodes, node))),
+        nodes=tuple(dict.fromkeys((*_gemm_of(found.scores.product).nodes, *found.scores.nodes, node))),
     )
     return convert(reshape(result, (*batch, *result.shape[2:])), values.dtype)
 
@@ -122,7 +122,7 @@ def _trace(weights: Tensor, values: Tensor, rows: Size, heads: Size) -> _Element
     scores = find_scores(weights, (*at, query, key))
     if isinstance(scores, str):
         return scores
-    product, (*product_at, m, n) = _product_of(scores.product), scores.product.indices
+    product, (*product_at, m, n) = _gemm_of(scores.product), scores.product.indices
     depths = product.k, values.shape[-1]
     depth_variables = new_variables(depths)
     depth, value_depth = coordinates(depth_variables)
@@ -169,7 +169,7 @@ def _unscaled(element: Scalar, dtype: DType) -> tuple[Scalar, Scalar]:
 
 def _is_moderate(factor: Scalar) -> bool:
     known = known_value(factor)
-    return known is None or bool(1 / _MOST_MOVED_FACTOR <= abs(known) <= _MOST_MOVED_FACTOR)
+    return known is None or bool(1 / _MAX_MOVED_FACTOR <= abs(known) <= _MAX_MOVED_FACTOR)
 
 
 def _folded_heads(found: _Elements) -> int:
@@ -184,15 +184,15 @@ def _folded_heads(found: _Elements) -> int:
 
 
 def _with_epilogue(dot_product: Scalar, element: Read) -> Scalar:
-    product = _product_of(element)
+    product = _gemm_of(element)
     scaled = dot_product if product.alpha == 1 else dot_product * constant(product.alpha, FLOAT32)
     if product.bias is None:
         return scaled
     return scaled + in_buffer(product.bias, element.tensor.shape[-1:])[element.indices[-1:]]
 
 
-def _product_of(element: Read) -> Product:
-    assert isinstance(element.tensor.call, Product)
+def _gemm_of(element: Read) -> Gemm:
+    assert isinstance(element.tensor.call, Gemm)
     return element.tensor.call
 
 

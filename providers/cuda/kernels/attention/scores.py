@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Product
+from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, variables_of
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType, compute_type
@@ -22,7 +22,7 @@ from onnx_gpu.providers.cuda.values.tracing import expanded, known_value, tensor
 class Scores(NamedTuple):
     """How one weight comes about: it is the softmax over the keys of `logit`, which is a function of `product`."""
 
-    product: Read  # of a tensor whose call is a pending `Product`
+    product: Read  # of a tensor whose call is a pending `Gemm`
     has_keys_as_rows: bool  # whether that multiplies keys by queries
     logit: Scalar
     nan_weights_are_zero: bool
@@ -92,7 +92,7 @@ def _products_behind(
     (query, key), (query_count, key_count) = index[-2:], weights.shape[-2:]
     for source in lazy_sources(logits):
         product = source.call
-        if source.view or not isinstance(product, Product) or product.c or product.activation:
+        if source.view or not isinstance(product, Gemm) or product.c or product.activation:
             continue
         if compute_type(source.dtype) != FLOAT32 or source.rank != len(product.batch) + 2:
             continue

@@ -29,7 +29,7 @@ from onnx_gpu.providers.cuda.values.views import narrow
 _TENSOR_CORE_BYTES = 16
 
 # Beyond this, as for a one-channel mask, writing the padding would cost more than tensor cores save.
-_MOST_COPIES = 3
+_MAX_COPIES = 3
 
 
 class Fill(enum.Enum):
@@ -50,7 +50,7 @@ class ChannelPadded(Tensor):
 
 def output_width(channels: int, dtype: DType, builder: Builder) -> int:
     width = _tensor_core_width(channels, dtype, builder)
-    return width if width <= _MOST_COPIES * channels else channels
+    return width if width <= _MAX_COPIES * channels else channels
 
 
 def trimmed(padded: ChannelPadded, channels: Size) -> Tensor:

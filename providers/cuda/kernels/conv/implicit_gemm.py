@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from onnx_gpu.operators.windows import Window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.gemm.simt import own_product
+from onnx_gpu.providers.cuda.kernels.gemm.simt import simt_gemm
 from onnx_gpu.providers.cuda.sizes.division import divide, ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values.reductions import reduce_window
@@ -13,14 +13,14 @@ from onnx_gpu.providers.cuda.values.scalars import Scalar, all_of, choose, withi
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 
 
-def convolve_by_product(
+def implicit_gemm_conv(
     result: Tensor,
     x: Tensor,
     w: Tensor,
     window: Window,
     groups: int,
     builder: Builder,
-    multiply: Callable[[Tensor, Tensor, Builder], Tensor] = own_product,
+    multiply: Callable[[Tensor, Tensor, Builder], Tensor] = simt_gemm,
     padding: Scalar | int = 0,
 ) -> None:
     builder.materialize(x)
@@ -69,7 +69,7 @@ def transposed_gemm_conv(result: Tensor, x: Tensor, w: Tensor, window: Window, g
         return w[(index[0] * inputs + index[1], output, *tap)]
 
     pixels = define((groups, math.prod(places), inputs), x.dtype, pixel)
-    products = own_product(pixels, define((groups, inputs, math.prod(columns)), w.dtype, weight), builder)
+    products = simt_gemm(pixels, define((groups, inputs, math.prod(columns)), w.dtype, weight), builder)
 
     def element(index: Coordinates) -> Scalar:
         group, output = unravel(index[1], (groups, outputs))

@@ -24,7 +24,7 @@ from onnx_gpu.providers.cuda.kernels.conv.channel_padding import (
     trimmed,
 )
 from onnx_gpu.providers.cuda.kernels.conv.depthwise import convolve_depthwise
-from onnx_gpu.providers.cuda.kernels.conv.implicit_gemm import convolve_by_product, transposed_gemm_conv
+from onnx_gpu.providers.cuda.kernels.conv.implicit_gemm import implicit_gemm_conv, transposed_gemm_conv
 from onnx_gpu.providers.cuda.kernels.gemm.lazy import libraries_have
 from onnx_gpu.providers.cuda.libraries.calls import ConvCall, LibraryUse, PointwiseCall
 from onnx_gpu.providers.cuda.sizes.division import divide, ravel, unravel
@@ -36,7 +36,7 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import elementwise, reshape, transpose
 
 _MAX_LIBRARY_RANK = 5
-_MOST_COLOURS = 4
+_MAX_COLOURS = 4
 
 
 def convolve(
@@ -59,7 +59,7 @@ def convolve(
     elif groups > 1 and not transposed and w.shape[1] == 1:
         return convolve_depthwise(x, w, bias, window, groups, builder)
     elif use == LibraryUse.NONE or not suits_library or pads_after is None:
-        (transposed_gemm_conv if transposed else convolve_by_product)(result, x, w, window, groups, builder)
+        (transposed_gemm_conv if transposed else implicit_gemm_conv)(result, x, w, window, groups, builder)
     elif is_tiled and transposed and bias is not None:
         _spread_tiles(result, x, w, window, builder, node)
     elif is_tiled and not transposed and _is_an_image(x, w):
@@ -117,7 +117,7 @@ def _library_convolution(
         groups=groups,
         transposed=transposed,
         allow_tf32=builder.allow_tf32,
-        most_workspace_bytes=builder.most_workspace_bytes,
+        max_workspace_bytes=builder.max_workspace_bytes,
         bias=None if bias is None else builder.library_buffer(bias),
     )
     return trimmed(result, channels) if isinstance(result, ChannelPadded) else result
@@ -133,7 +133,7 @@ def _tiles_its_input(window: Window) -> bool:
 def _is_an_image(x: Tensor, w: Tensor) -> bool:
     """Whether it has only a few channels, and needs a kernel before a library can read it."""
     needs_a_kernel = x.view.buffer.kind == "external" if x.view else x.is_lazy and not padded_form(x)
-    return needs_a_kernel and w.shape[1] <= _MOST_COLOURS
+    return needs_a_kernel and w.shape[1] <= _MAX_COLOURS
 
 
 def _convolve_tiles(

@@ -1,4 +1,4 @@
-"""Products of a few rows with large weights, as in decoding, by `matrix_vector.cuh`. They run at memory's speed."""
+"""GEMV: products of a few rows with large weights, as in decoding, by `gemv.cuh`. They run at memory's speed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from onnx_gpu.providers.cuda.values.tensor import Tensor, fused_cost, lazy_ances
 
 ROWS_AT_ONCE = 4
 
-_LEAST_WEIGHTS = 1 << 16  # with fewer, any kernel's time is that of its launch
+_MIN_WEIGHTS = 1 << 16  # with fewer, any kernel's time is that of its launch
 _LINES = 8  # that a lane of `FloatWeights` loads at once
 _WARP = 32
 _SHARED_BYTES = 48 << 10
@@ -24,15 +24,15 @@ _SHARED_BYTES = 48 << 10
 # About one block for each of an H100's 132 multiprocessors, and enough warps that each of those holds 32.
 _ENOUGH_TILES = 128
 _ENOUGH_WARPS = 32 * _ENOUGH_TILES
-_FEWEST_WARPS, _MOST_WARPS = 4, 16  # in a block
+_MIN_WARPS, _MAX_WARPS = 4, 16  # in a block
 
 # Every tile computes x anew. While it waits for float weights, it has time for about a gated activation.
 _COST_HIDDEN_BY_LOADS = 3 * SLOW
 
 
 @dataclass(frozen=True)
-class WeightLayout:
-    """How a kernel that is built on `multiply_few_rows` reads its weights."""
+class GemvTiling:
+    """How a kernel that is built on `few_rows_gemm` reads its weights."""
 
     header: str
     function: str
@@ -43,16 +43,14 @@ class WeightLayout:
     free_cost: int  # of a formula for one row of x that is better computed by the kernel than stored first
 
 
-def suits_matrix_vector(rows: Size, weights: Tensor, builder: Builder) -> bool:
-    """Whether `matrix_vector_product` can take the weights, and should for that many rows."""
+def suits_gemv(rows: Size, weights: Tensor, builder: Builder) -> bool:
+    """Whether `gemv` can take the weights, and should for that many rows."""
     if weights.dtype not in (FLOAT16, BFLOAT16, FLOAT32) or _lines_of(weights) is None:
         return False
-    return weights.size >= _LEAST_WEIGHTS and builder.guards.wrap(rows) <= ROWS_AT_ONCE
+    return weights.size >= _MIN_WEIGHTS and builder.guards.wrap(rows) <= ROWS_AT_ONCE
 
 
-def matrix_vector_product(
-    x: Tensor, weights: Tensor, bias: Tensor | None, *, builder: Builder, nodes: Sequence[ir.Node]
-) -> Tensor:
+def gemv(x: Tensor, weights: Tensor, bias: Tensor | None, *, builder: Builder, nodes: Sequence[ir.Node]) -> Tensor:
     """[rows, k] times [k, n], plus a bias of [n]. The weights are read as they lie, so a library can share them."""
     lines = _lines_of(weights)
     assert lines is not None and weights.view is not None
@@ -61,34 +59,34 @@ def matrix_vector_product(
     run, owned = (width, _LINES) if is_column_major else (_LINES, width)
     # Row-major tiles are from one sector of memory to one cache line wide: the widest that still fill the GPU.
     across = 2 if is_column_major else next((lanes for lanes in (8, 4) if n >= lanes * owned * _ENOUGH_TILES), 2)
-    layout = WeightLayout(
-        "matrix_vector.cuh",
-        "matrix_vector",
+    tiling = GemvTiling(
+        "gemv.cuh",
+        "gemv",
         (int(is_column_major), across),
         (Pointer(weights), builder.guards.wrap(weights.view.offset), stride),
         tile=across * owned,
         span=_WARP // across * run,
         free_cost=_COST_HIDDEN_BY_LOADS,
     )
-    return multiply_few_rows(x, layout, n, bias, builder=builder, nodes=nodes)
+    return few_rows_gemm(x, tiling, n, bias, builder=builder, nodes=nodes)
 
 
-def multiply_few_rows(
-    x: Tensor, layout: WeightLayout, n: int, bias: Tensor | None, *, builder: Builder, nodes: Sequence[ir.Node]
+def few_rows_gemm(
+    x: Tensor, tiling: GemvTiling, n: int, bias: Tensor | None, *, builder: Builder, nodes: Sequence[ir.Node]
 ) -> Tensor:
     """There is one kernel for a single row, and one for any other number."""
     k = int(x.shape[1])
     rows, at_once = (1, 1) if x.shape[0] <= 1 else (x.shape[0], ROWS_AT_ONCE)
-    if not _is_cheap(x, layout.free_cost // at_once):
+    if not _is_cheap(x, tiling.free_cost // at_once):
         builder.materialize(x)
     result = builder.empty((x.shape[0], n), x.dtype)
     addend = constant(0, FLOAT32) if bias is None else Pointer(builder.dense(bias))
-    tiles = int(ceil_div(n, layout.tile))
-    warps = _warp_count(layout, tiles, k, at_once)
+    tiles = int(ceil_div(n, tiling.tile))
+    warps = _warp_count(tiling, tiles, k, at_once)
     builder.launch(
-        layout.header,
-        f"{layout.function}<{', '.join(map(str, (at_once, warps, *layout.template_arguments)))}>",
-        [Pointer(result, read=False, written=True), Elements(x), addend, rows, n, k, *layout.arguments],
+        tiling.header,
+        f"{tiling.function}<{', '.join(map(str, (at_once, warps, *tiling.template_arguments)))}>",
+        [Pointer(result, read=False, written=True), Elements(x), addend, rows, n, k, *tiling.arguments],
         blocks=tiles * ceil_div(rows, at_once),
         threads=warps * _WARP,
         nodes=nodes,
@@ -118,9 +116,9 @@ def _is_cheap(x: Tensor, limit: int) -> bool:
     return not reduces and fused_cost(ancestry) <= limit
 
 
-def _warp_count(layout: WeightLayout, tiles: int, k: int, rows: int) -> int:
+def _warp_count(tiling: GemvTiling, tiles: int, k: int, rows: int) -> int:
     """Few tiles need many warps each to keep memory busy. The warps get equal shares of the spans, as far as may be."""
-    shared_bytes = FLOAT32.itemsize * rows * (layout.span + layout.span // 8 + layout.tile)  # of one warp
-    wanted = min(max(_ENOUGH_WARPS // tiles, _FEWEST_WARPS), _MOST_WARPS, _SHARED_BYTES // shared_bytes)
-    spans = ceil_div(k, layout.span)
-    return int(max(ceil_div(spans, ceil_div(spans, wanted)), ceil_div(layout.tile, _WARP)))
+    shared_bytes = FLOAT32.itemsize * rows * (tiling.span + tiling.span // 8 + tiling.tile)  # of one warp
+    wanted = min(max(_ENOUGH_WARPS // tiles, _MIN_WARPS), _MAX_WARPS, _SHARED_BYTES // shared_bytes)
+    spans = ceil_div(k, tiling.span)
+    return int(max(ceil_div(spans, ceil_div(spans, wanted)), ceil_div(tiling.tile, _WARP)))

@@ -1,4 +1,4 @@
-"""Puts the weights of several products side by side, each padded to whole 16-byte accesses."""
+"""Horizontal (QKV) fusion: the weights of several GEMMs side by side, each padded to whole 16-byte accesses."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

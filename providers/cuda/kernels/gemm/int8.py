@@ -36,7 +36,7 @@ class _SignedCodes(Tensor):
     """Unsigned codes less 128, in memory. No formula reads it but the one that gives those codes back."""
 
 
-def library_product(
+def library_int8_gemm(
     a: Tensor, b: Tensor, row_zeros: Tensor, column_zeros: Tensor, builder: Builder, node: ir.Node
 ) -> Tensor | None:
     """[..., m, k] times [k, n], less zero points that broadcast to the result; or None if the library will not do."""

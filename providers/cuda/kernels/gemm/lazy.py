@@ -1,4 +1,4 @@
-"""A matrix product that has not been made yet, so it may still gain an epilogue, join others, or become attention."""
+"""A GEMM that has not been made yet, so it may still gain an epilogue, join others, or become attention."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_gpu.device.device import AMPERE
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder, UndecidedCall
-from onnx_gpu.providers.cuda.kernels.gemm.gemv import matrix_vector_product, suits_matrix_vector
+from onnx_gpu.providers.cuda.kernels.gemm.gemv import gemv, suits_gemv
 from onnx_gpu.providers.cuda.kernels.gemm.horizontal_fusion import Columns, join_biases, join_weights, padded_width
 from onnx_gpu.providers.cuda.kernels.gemm.operands import library_matrices, stored_operand
 from onnx_gpu.providers.cuda.libraries.calls import GemmCall, LibraryUse
@@ -23,12 +23,12 @@ from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer, in_view, la
 from onnx_gpu.providers.cuda.values.views import reshape
 
 # All results of a joined product are alive at once, so not every layer's keys and values of one encoder should be.
-_MOST_JOINED = 4
-_LEAST_PADDED_WIDTH = 64
+_MAX_JOINED = 4
+_MIN_PADDED_WIDTH = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Product(UndecidedCall):
+class Gemm(UndecidedCall):
     """`activation(alpha * left @ right + beta * c + bias)`, with operands of [*batch, m, k] and [*batch, k, n]."""
 
     nodes: tuple[ir.Node, ...]  # the product first, then those fused after it
@@ -68,7 +68,7 @@ class Product(UndecidedCall):
         left, right, batch, m = self.left, self.right, self.batch, self.left.shape[-2]
         if self.is_tall:
             batch, m = (), math.prod(left.shape[:-1])
-            if (product := self._as_matrix_vector(m, builder)) is not None:
+            if (product := self._as_gemv(m, builder)) is not None:
                 return builder.store(product).buffer
             a = library_matrices(left, left.shape, 0, builder)
             b = library_matrices(right, right.shape, right.rank - 2, builder)
@@ -83,28 +83,28 @@ class Product(UndecidedCall):
         builder.steps.append(dataclasses.replace(call, c=self.c, bias=self.bias, activation=self.activation, out=out))
         return out
 
-    def _as_matrix_vector(self, rows: Size, builder: Builder) -> Tensor | None:
+    def _as_gemv(self, rows: Size, builder: Builder) -> Tensor | None:
         weights = _weight_matrix(self.right, builder)
         if weights is None or self.alpha != 1 or self.c or self.activation:
             return None
-        if not suits_matrix_vector(rows, weights, builder):
+        if not suits_gemv(rows, weights, builder):
             return None
         bias = in_buffer(self.bias, weights.shape[1:]) if self.bias else None
         x = reshape(self.left, (rows, self.left.shape[-1]))
-        return matrix_vector_product(x, weights, bias, builder=builder, nodes=self.nodes)
+        return gemv(x, weights, bias, builder=builder, nodes=self.nodes)
 
 
-def pending_product(product: Product, shape: Shape, builder: Builder) -> Tensor:
+def lazy_gemm(product: Gemm, shape: Shape, builder: Builder) -> Tensor:
     """Whatever the operands wait for is made now, or making the last of a long chain would recurse through it all."""
     weights = _weight_matrix(product.right, builder)
-    if weights and suits_matrix_vector(math.prod(product.left.shape[:-1]), weights, builder):
+    if weights and suits_gemv(math.prod(product.left.shape[:-1]), weights, builder):
         for source in lazy_sources(product.left):  # that kernel may compute the operand itself
             builder.store(source)
     elif weights:
         stored_operand(product.left, product.left.rank, builder)
     else:
         for source in lazy_sources(product.left) + lazy_sources(product.right):
-            if isinstance(source.call, Product) and not _weight_matrix(source.call.right, builder):
+            if isinstance(source.call, Gemm) and not _weight_matrix(source.call.right, builder):
                 builder.store(source)
     result = Tensor(shape, product.left.dtype)
     result.call = product
@@ -126,7 +126,7 @@ def _weight_matrix(right: Tensor, builder: Builder) -> Tensor | None:
 def _columns_of(result: Tensor, builder: Builder) -> Columns | None:
     """What a product would bring to a joined one."""
     product = result.call
-    if not isinstance(product, Product) or product.c or builder.library_use(product.nodes[0]) != LibraryUse.FUSED:
+    if not isinstance(product, Gemm) or product.c or builder.library_use(product.nodes[0]) != LibraryUse.FUSED:
         return None
     weights = _weight_matrix(product.right, builder)
     if weights is None or result.rank == 0 or plain(result.shape[-1]) != product.n:
@@ -137,18 +137,18 @@ def _columns_of(result: Tensor, builder: Builder) -> Columns | None:
 
 def _siblings_of(result: Tensor, builder: Builder) -> dict[Tensor, Columns]:
     """Other products of the same left operand, such as an attention's keys and values beside its queries."""
-    own = _product_of(result)
+    own = _gemm_of(result)
     siblings: dict[Tensor, Columns] = {}
     for tensor in builder.pending_results(own.left):
         other = tensor.call
-        if tensor is result or not isinstance(other, Product) or other.left is not own.left:
+        if tensor is result or not isinstance(other, Gemm) or other.left is not own.left:
             continue
         if (other.alpha, other.activation) != (own.alpha, own.activation):
             reason = "they differ in scale or activation"
         elif not (columns := _columns_of(tensor, builder)):
             reason = "one of them is not a plain product with constant weights"
-        elif len(siblings) + 1 >= _MOST_JOINED:
-            reason = f"at most {_MOST_JOINED} are joined, since all their results are alive at once"
+        elif len(siblings) + 1 >= _MAX_JOINED:
+            reason = f"at most {_MAX_JOINED} are joined, since all their results are alive at once"
         else:
             siblings[tensor] = columns
             continue
@@ -162,19 +162,19 @@ def _wants_padding(columns: Columns, builder: Builder) -> bool:
     uses_tensor_cores = is_narrow(dtype) or (dtype == FLOAT32 and builder.allow_tf32)
     source = columns.view.buffer.key
     is_tied = isinstance(source, ir.Value) and len(source.uses()) > 1  # an embedding table would be held twice
-    return uses_tensor_cores and not is_tied and _LEAST_PADDED_WIDTH <= columns.width < padded_width(columns)
+    return uses_tensor_cores and not is_tied and _MIN_PADDED_WIDTH <= columns.width < padded_width(columns)
 
 
 def _make_together(members: dict[Tensor, Columns], builder: Builder) -> None:
     """One product with the weights side by side. Each result is a slice of its columns."""
     # In the model's order, whichever was needed first, so that every plan shares one upload.
-    pending = builder.pending_results(_product_of(next(iter(members))).left)
+    pending = builder.pending_results(_gemm_of(next(iter(members))).left)
     order = [tensor for tensor in pending if tensor in members]
     order += [tensor for tensor in members if tensor not in order]
-    columns, first = [members[tensor] for tensor in order], _product_of(order[0])
+    columns, first = [members[tensor] for tensor in order], _gemm_of(order[0])
     weights = join_weights(columns)
-    nodes = tuple(node for tensor in order for node in _product_of(tensor).nodes)
-    joined = Product(
+    nodes = tuple(node for tensor in order for node in _gemm_of(tensor).nodes)
+    joined = Gemm(
         nodes, first.left, weights, (), first.k, first.alpha, bias=join_biases(columns), activation=first.activation
     )
     buffer, offset = joined._into_new_buffer(builder), 0
@@ -184,8 +184,8 @@ def _make_together(members: dict[Tensor, Columns], builder: Builder) -> None:
         offset += padded_width(own)
 
 
-def _product_of(tensor: Tensor) -> Product:
-    assert isinstance(tensor.call, Product)
+def _gemm_of(tensor: Tensor) -> Gemm:
+    assert isinstance(tensor.call, Gemm)
     return tensor.call
 
 

@@ -9,14 +9,14 @@ from onnx_gpu.providers.cuda.values.views import widened
 _TILE_SIDE = 16  # threads
 
 
-def own_product(a: Tensor, b: Tensor, builder: Builder) -> Tensor:
+def simt_gemm(a: Tensor, b: Tensor, builder: Builder) -> Tensor:
     """[batches, m, k] times [batches, k, n], in the compute type. The operands' formulas are fused into the kernel."""
     (batches, m, k), n = a.shape, b.shape[2]
     result = builder.empty((batches, m, n), widened(a).dtype)
     span = 1 if any(isinstance(size, int) and size <= _TILE_SIDE for size in (m, n)) else 4
     builder.launch(
         "gemm.cuh",
-        f"tiled_gemm<{_TILE_SIDE}, {span}>",
+        f"simt_gemm<{_TILE_SIDE}, {span}>",
         [Pointer(result, read=False, written=True), Elements(a), Elements(b), batches, m, n, k],
         blocks=batches * ceil_div(m, _TILE_SIDE * span) * ceil_div(n, _TILE_SIDE * span),
         threads=_TILE_SIDE**2,

@@ -1,5 +1,5 @@
 // The product of a few rows with weights that are quantised in blocks. The codes are unpacked in registers.
-#include "matrix_vector.cuh"
+#include "gemv.cuh"
 
 // Each column is a line of codes along k, lowest bits first, and a whole number of 16 bytes long. A weight is
 // (code - zero(column, block)) * scale(column, block). A lane loads 16 bytes from each of four columns.
@@ -68,8 +68,8 @@ template <int CodeBits, int BlockSize, class Scale, class Zero> struct PackedWei
 };
 
 template <int Rows, int Warps, int CodeBits, int BlockSize, class Out, class X, class Bias, class Scale, class Zero>
-INLINE void packed_matrix_vector(Out* out, X x, Bias bias, index_t rows, index_t n, index_t k, const uint8_t* codes,
+INLINE void packed_gemv(Out* out, X x, Bias bias, index_t rows, index_t n, index_t k, const uint8_t* codes,
                                  Scale scale, Zero zero) {
   const PackedWeights<CodeBits, BlockSize, Scale, Zero> layout{codes, scale, zero};
-  multiply_few_rows<Rows, Warps>(out, x, bias, layout, rows, n, k);
+  few_rows_gemm<Rows, Warps>(out, x, bias, layout, rows, n, k);
 }

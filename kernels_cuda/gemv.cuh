@@ -1,4 +1,4 @@
-// The product of a few rows with a large matrix of weights, which takes as long as reading the weights does.
+// GEMV: the product of a few rows with a large matrix of weights, which takes as long as reading the weights does.
 //
 // A block computes a tile of columns over the whole of k, so no sum crosses blocks. Its warps take turns at spans of k,
 // and meet only to add up their sums. A layout of weights says how a warp covers a span of a tile: its lanes form a
@@ -77,7 +77,7 @@ INLINE float bias_of(float bias, index_t) { return bias; }
 
 // out[row][column] = bias[column] + sum over k of x(row, k) * weights[k][column], for `Rows` rows at a time.
 template <int Rows, int Warps, class Out, class X, class Bias, class Weights>
-INLINE void multiply_few_rows(Out* out, X x, Bias bias, Weights weights, index_t rows, index_t n, index_t k) {
+INLINE void few_rows_gemm(Out* out, X x, Bias bias, Weights weights, index_t rows, index_t n, index_t k) {
   constexpr int Along = Weights::Along, Across = Weights::Across, Run = Weights::Run, Owned = Weights::Owned;
   constexpr int Span = Along * Run, Tile = Across * Owned;
   static_assert(Span % 32 == 0 && Tile <= 32 * Warps);
@@ -151,8 +151,8 @@ INLINE void multiply_few_rows(Out* out, X x, Bias bias, Weights weights, index_t
 }
 
 template <int Rows, int Warps, bool ColumnMajor, int Across, class Out, class X, class Bias, class T>
-INLINE void matrix_vector(Out* out, X x, Bias bias, index_t rows, index_t n, index_t k, const T* weights,
+INLINE void gemv(Out* out, X x, Bias bias, index_t rows, index_t n, index_t k, const T* weights,
                           index_t offset, index_t stride) {
   const FloatWeights<T, ColumnMajor, Across> layout{weights + offset, stride};
-  multiply_few_rows<Rows, Warps>(out, x, bias, layout, rows, n, k);
+  few_rows_gemm<Rows, Warps>(out, x, bias, layout, rows, n, k);
 }

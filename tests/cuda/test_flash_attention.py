@@ -15,7 +15,7 @@ from onnx_gpu.providers.cuda.codegen import kernel_text
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import compile_options
 from onnx_gpu.providers.cuda.kernels.attention import tiling as attention_tiling
-from onnx_gpu.providers.cuda.kernels.attention.flash import fused_attention
+from onnx_gpu.providers.cuda.kernels.attention.flash import flash_attention
 from onnx_gpu.providers.cuda.ops import attention
 from tests.cuda.attention_cases import (
     VARIANTS,
@@ -140,7 +140,7 @@ def test_a_fixed_length_is_split_only_if_long(keys, launches):
 )
 def test_rows_that_softmax_finds_hard(monkeypatch, variant, queries, hidden_rows_are_zero, nan_weights_are_zero):
     flags = {"hidden_rows_are_zero": hidden_rows_are_zero, "nan_weights_are_zero": nan_weights_are_zero}
-    monkeypatch.setattr(attention, "fused_attention", lambda *given, **named: fused_attention(*given, **named | flags))
+    monkeypatch.setattr(attention, "flash_attention", lambda *given, **named: flash_attention(*given, **named | flags))
     q, k, v = operands(variant, 1, 1, 1, queries, 300, 16)
     mask, lowest = np.zeros((queries, 300), q.dtype), ml_dtypes.finfo(q.dtype).min
     mask[0] = -np.inf

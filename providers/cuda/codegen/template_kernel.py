@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
 from onnx_gpu.providers.cuda.codegen.printer import SUPPLIED_NAME, Printer
-from onnx_gpu.providers.cuda.fusion.kernels import Argument, ElementFunction, Pointer, WrittenKernel
+from onnx_gpu.providers.cuda.fusion.kernels import Argument, ElementFunction, Pointer, TemplateKernel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import c_type
 from onnx_gpu.providers.cuda.values.scalars import Scalar
 
 
-def write_entry_point(kernel: WrittenKernel, text: KernelText) -> Kernel:
+def write_entry_point(kernel: TemplateKernel, text: KernelText) -> Kernel:
     text.headers.append(kernel.header)
     write_call(kernel.function, kernel.arguments, text)
     name = kernel.function.partition("<")[0] + "_kernel"

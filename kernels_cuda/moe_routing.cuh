@@ -1,4 +1,4 @@
-// Puts items into buckets whose places are known. The order within a bucket differs from run to run.
+// MoE routing: puts items into buckets whose places are known. The order within a bucket differs from run to run.
 #include "generated.cuh"
 
 // `next_slot` starts as each bucket's first slot. Slots that stay empty keep what `item_in_slot` held.

@@ -80,7 +80,7 @@ def check_rows(product, row_counts, kernel):
     ],
 )
 def test_float_weights(k, n, dtype, column_major):
-    check_rows(float_product(k, n, dtype, column_major), (1, 3), "matrix_vector_kernel")
+    check_rows(float_product(k, n, dtype, column_major), (1, 3), "gemv_kernel")
 
 
 @pytest.mark.parametrize(
@@ -94,20 +94,20 @@ def test_float_weights(k, n, dtype, column_major):
     ],
 )
 def test_packed_weights(k, dtype, bits, block_size, zero_points):
-    check_rows(packed_product(k, 21, dtype, bits, block_size, zero_points), (1, 6), "packed_matrix_vector_kernel")
+    check_rows(packed_product(k, 21, dtype, bits, block_size, zero_points), (1, 6), "packed_gemv_kernel")
 
 
 @pytest.mark.parametrize("blocks", [1, 50])
 def test_any_grid_does_all_the_work(monkeypatch, blocks):
     launch = Builder.launch
     monkeypatch.setattr(Builder, "launch", lambda *given, **details: launch(*given, **details | {"blocks": blocks}))
-    check_rows(float_product(579, 136, np.float16, False), (1, 3), "matrix_vector_kernel")
-    check_rows(packed_product(384, 21, np.float32, 4, 128, None), (1, 6), "packed_matrix_vector_kernel")
+    check_rows(float_product(579, 136, np.float16, False), (1, 3), "gemv_kernel")
+    check_rows(packed_product(384, 21, np.float32, 4, 128, None), (1, 6), "packed_gemv_kernel")
 
 
 def test_row_counts_share_two_plans():
     product = float_product(579, 136, np.float16, False)
-    check_rows(product, (3, 1, 2, 4, 1), "matrix_vector_kernel")
+    check_rows(product, (3, 1, 2, 4, 1), "gemv_kernel")
     assert product[0].explain()["parts"][0]["lowerings"] == 2
 
 
@@ -131,7 +131,7 @@ def test_a_cheap_formula_for_the_row_needs_no_launch():
     )
     session = open_session(model, CUDA)
     assert_rounded_once(session.run(None, {"x": x})[0], np.maximum(x, 0), codes.reshape(8, 64).T - 128.0)
-    assert launch_names(session)[0] == "packed_matrix_vector_kernel"
+    assert launch_names(session)[0] == "packed_gemv_kernel"
 
 
 REFUSE_SPILLS = ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"]
@@ -151,7 +151,7 @@ def test_weights_are_loaded_wide_and_nothing_spills(emulator, layout, rows):
     session, weights, bias = make()
     session.run(None, {"in0": np.zeros((rows, len(weights)), bias.dtype)})
     sources = session._executor.stages[0].compiled._statistics.kernels
-    (source,) = (each for each in sources if "matrix_vector" in each.name)
+    (source,) = (each for each in sources if "gemv" in each.name)
     ptx = nvrtc.compile_ptx(source.text, ["--gpu-architecture=compute_90", "--std=c++17"])
     before_the_first_wait = ptx.partition("bar.warp.sync")[0]
     assert len(re.findall(r"ld\.global\.nc\.(?:v4\.[ubf]32|v2\.[ub]64)", before_the_first_wait)) == loads_in_flight

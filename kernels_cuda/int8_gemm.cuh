@@ -23,7 +23,7 @@ template <int Lanes> INLINE int32_t sum_over_lanes(int32_t value) {
 // point does not fit a byte, so the codes themselves are multiplied, and the sums of A's rows and B's columns make up
 // the difference. A block of Side * Side threads computes a tile, with Rows * Columns results in each thread.
 template <int Side, int Rows, int Columns, class A, class B, class AZero, class BZero>
-INLINE void byte_gemm(int32_t* out, A a, B b, AZero a_zero, BZero b_zero, index_t batches, index_t m, index_t n,
+INLINE void int8_gemm(int32_t* out, A a, B b, AZero a_zero, BZero b_zero, index_t batches, index_t m, index_t n,
                       index_t k) {
   using AWord = decltype(a(0, 0, 0));
   using BWord = decltype(b(0, 0, 0));

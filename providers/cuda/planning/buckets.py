@@ -1,0 +1,174 @@
+"""A shape bucket is all that a capture freezes: slab offsets, grids and library plans. Its shapes share a graph."""
+
+import operator
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from onnx_gpu.device.arena import align
+from onnx_gpu.device.device import Device
+from onnx_gpu.providers.cuda.libraries.calls import BoundCall
+from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
+from onnx_gpu.providers.cuda.planning.memory_plan import SlabOffsets
+from onnx_gpu.providers.cuda.planning.plan import Plan
+from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes
+
+# Enough blocks to fill the GPU this many times over even out their run times. More only cost scheduling.
+_MAX_WAVES = 8
+
+# A growing size gets a power of two as its capacity. With the headroom, sizes that are a token apart get the same one.
+_HEADROOM = 1.25
+_MIN_CAPACITIES = (256, 1)  # the first that is affordable
+_MAX_WASTE = 2 * _HEADROOM
+_FREE_BYTES = 4 << 20  # too little to count as waste
+_FREE_BLOCKS = 256  # likewise, for each grid
+_MAX_GROWING_BUCKETS = 16
+
+# Once this many shapes have come, a length is rounded up to the first of these steps that adds few enough rows.
+_SHAPES_BEFORE_PADDING = 4
+_LENGTH_STEPS = (32, 16, 8, 4, 2)
+_FREE_ROWS, _PADDED_SHARE, _MAX_PADDED_ROWS = 32, 1 / 8, 256
+
+
+class Footprint(NamedTuple):
+    library_sizes: tuple[int, ...]
+    nbytes: tuple[int, ...]  # for each of the plan's `activation_sizes`
+    blocks: tuple[int, ...]  # for each of its `grids`
+
+
+class ShapeBucket:
+    def __init__(self, capacity: Footprint, slab: SlabOffsets, calls: list[BoundCall]) -> None:
+        self.capacity, self.slab, self.calls = capacity, slab, calls
+        self.workspace_bytes: int = max([call.plan.workspace_bytes for call in calls], default=0)
+        self.slab_bytes = slab.nbytes + self.workspace_bytes  # the workspace lies after the activations
+        self.has_run = False
+
+
+class ShapeBuckets:
+    """A bucket is exact, but for two cases in which one with room to spare serves many shapes.
+
+    Sizes that no library sees may grow, as a KV cache does. And lengths may keep changing, as an encoder's do,
+    where libraries see only the number of rows: they then multiply a few more, which nothing reads.
+    """
+
+    def __init__(self, plan: Plan, calls: CallGroups, device: Device, max_spare_bytes: int) -> None:
+        self._plan, self._calls, self._max_spare_bytes = plan, calls, max_spare_bytes
+        self._evaluate = compile_sizes((calls.sizes, plan.activation_sizes, [blocks for blocks, _ in plan.grids]))
+        self._block_limits = [block_limit(device, threads) for _, threads in plan.grids]
+        self._by_capacity: WeakValueDictionary[Footprint, ShapeBucket] = WeakValueDictionary()
+        self._growing: deque[ShapeBucket] = deque(maxlen=_MAX_GROWING_BUCKETS)
+        self._first_sizes: Sequence[int] = ()
+        self._shape_count = 0
+        self._latest: tuple[Sequence[int], ShapeBucket] | None = None
+
+    def bucket_for(self, sizes: Sequence[int]) -> ShapeBucket:
+        needs = self._needs(sizes)
+        bucket = self._large_enough(needs) or self._grown(sizes, needs)
+        if bucket is None:
+            bucket = self._with_capacity(self._padded(sizes, needs))
+        self._first_sizes, self._latest = self._first_sizes or sizes, (sizes, bucket)
+        self._shape_count += 1
+        return bucket
+
+    def exact(self, sizes: Sequence[int]) -> ShapeBucket:
+        """For when memory is short."""
+        return self._with_capacity(self._needs(sizes))
+
+    def forget(self) -> None:
+        """For when the library plans that they hold may no longer be used."""
+        self._by_capacity.clear()
+        self._growing.clear()
+        self._latest = None
+
+    def _with_capacity(self, capacity: Footprint) -> ShapeBucket:
+        bucket = self._by_capacity.get(capacity)
+        if bucket is None:
+            slab = self._plan.slab_planner.lay_out(capacity.nbytes)
+            bucket = self._by_capacity[capacity] = ShapeBucket(capacity, slab, self._calls.bind(capacity.library_sizes))
+        return bucket
+
+    def _needs(self, sizes: Sequence[int]) -> Footprint:
+        library_sizes, nbytes, blocks = self._evaluate(sizes)
+        return Footprint(
+            library_sizes, nbytes, tuple([max(count, 1) for count in map(min, blocks, self._block_limits)])
+        )
+
+    def _large_enough(self, needs: Footprint) -> ShapeBucket | None:
+        alike = [bucket for bucket in self._growing if bucket.capacity.library_sizes == needs.library_sizes]
+        fitting = [
+            bucket for bucket in alike if _holds(bucket.capacity, needs) and self._affords(bucket.capacity, needs)
+        ]
+        return min(fitting, key=lambda bucket: (bucket.slab.nbytes, bucket.capacity.blocks), default=None)
+
+    def _grown(self, sizes: Sequence[int], needs: Footprint) -> ShapeBucket | None:
+        if self._latest is None:
+            return None
+        earlier_sizes, earlier = self._latest
+        if earlier.capacity.library_sizes != needs.library_sizes or any(map(operator.lt, sizes, earlier_sizes)):
+            return None
+        for least in _MIN_CAPACITIES:
+            pairs = zip(sizes, earlier_sizes, strict=True)
+            capacity = self._grown_capacity(
+                [size if size == before else _capacity(size, least) for size, before in pairs], needs
+            )
+            if capacity == needs:  # what grows is only read by kernels, as a loop's counter is
+                return None
+            if capacity and self._affords(capacity, needs):
+                bucket = ShapeBucket(capacity, self._plan.slab_planner.lay_out(capacity.nbytes), earlier.calls)
+                bucket.has_run = earlier.has_run  # its kernels and library plans have, so it can be captured at once
+                self._growing.append(bucket)
+                return bucket
+        return None
+
+    def _padded(self, sizes: Sequence[int], needs: Footprint) -> Footprint:
+        if self._shape_count < _SHAPES_BEFORE_PADDING or not any(self._calls.counts_rows):
+            return needs
+        varying = [size if size != first else 0 for size, first in zip(sizes, self._first_sizes, strict=True)]
+        length = max(varying)
+        for step in _LENGTH_STEPS if length > 0 else ():
+            rounded = align(length, step)
+            capacities = [rounded if own == length else size for size, own in zip(sizes, varying, strict=True)]
+            if self._plan.guards_hold(capacities) and self._only_adds_rows(capacity := self._needs(capacities), needs):
+                return capacity
+        return needs
+
+    def _only_adds_rows(self, capacity: Footprint, needs: Footprint) -> bool:
+        for counts_rows, given, needed in zip(
+            self._calls.counts_rows, capacity.library_sizes, needs.library_sizes, strict=True
+        ):
+            allowed = max(_FREE_ROWS, min(needed * _PADDED_SHARE, _MAX_PADDED_ROWS)) if counts_rows else 0
+            if not 0 <= given - needed <= allowed:
+                return False
+        return _holds(capacity, needs) and self._affords(capacity, needs)
+
+    def _grown_capacity(self, capacities: Sequence[int], needs: Footprint) -> Footprint | None:
+        """The capacities may break the plan's guards, and a size may shrink as they grow."""
+        try:
+            _, nbytes, blocks = self._needs(capacities)
+        except (ArithmeticError, ValueError):
+            return None
+        return Footprint(
+            needs.library_sizes, tuple(map(max, nbytes, needs.nbytes)), tuple(map(max, blocks, needs.blocks))
+        )
+
+    def _affords(self, capacity: Footprint, needs: Footprint) -> bool:
+        held, needed = map(self._plan.slab_planner.peak_live_bytes, (capacity.nbytes, needs.nbytes))
+        return (
+            held - needed <= self._max_spare_bytes
+            and held <= _MAX_WASTE * needed + _FREE_BYTES
+            and sum(capacity.blocks) <= _MAX_WASTE * sum(needs.blocks) + _FREE_BLOCKS * len(needs.blocks)
+        )
+
+
+def _holds(capacity: Footprint, needs: Footprint) -> bool:
+    return all(map(operator.ge, capacity.nbytes + capacity.blocks, needs.nbytes + needs.blocks))
+
+
+def _capacity(size: int, least: int) -> int:
+    return max(1 << (int(size * _HEADROOM) - 1).bit_length(), least)
+
+
+def block_limit(device: Device, threads: int) -> int:
+    properties = device.properties
+    return _MAX_WAVES * properties.multiprocessors * max(properties.threads_per_multiprocessor // threads, 1)
