@@ -27,6 +27,7 @@ class DeviceProperties:
     architecture: int  # 90 for compute capability 9.0
     multiprocessors: int
     threads_per_multiprocessor: int
+    shared_bytes: int  # the most that a block may ask for
     memory_bytes: int
 
 
@@ -86,6 +87,7 @@ class Device:
             architecture=10 * found["major"] + found["minor"],
             multiprocessors=found["multiProcessorCount"],
             threads_per_multiprocessor=found["maxThreadsPerMultiProcessor"],
+            shared_bytes=found["sharedMemPerBlockOptin"],
             memory_bytes=found["totalGlobalMem"],
         )
         self.pinned_arena = Arena("pinned host memory", self._reserve_pinned, self._unreserve_pinned)

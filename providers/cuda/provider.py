@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_gpu.device.device import AMPERE, why_cuda_is_unusable
+from onnx_gpu.device.device import why_cuda_is_unusable
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.execution.provider import CUDA, CompiledPart, Part
 from onnx_gpu.ir.structure import describe, present_outputs, subgraphs, values_read
@@ -41,11 +41,11 @@ class CudaProvider:
         self.options: Mapping[str, str] = parsed.as_strings()
         self._resources = Resources(parsed)
         self._narrow_type = NARROW_TYPES.get(parsed.precision)
-        architecture = self._resources.device.properties.architecture
-        if self._narrow_type == BFLOAT16 and architecture < AMPERE:
+        target = self._resources.target
+        if self._narrow_type == BFLOAT16 and not target.has_bfloat16:
             raise InvalidArgument(
                 f"the CUDA option precision is bf16, which needs compute capability 8.0, and GPU {parsed.device_id} "
-                f"has {architecture / 10}; use fp16"
+                f"has {target.architecture / 10}; use fp16"
             )
 
     @staticmethod

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS, Printer
+from onnx_gpu.providers.cuda.codegen.printer import Printer
 from onnx_gpu.providers.cuda.fusion.kernels import Store
 from onnx_gpu.providers.cuda.sizes.division import unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
@@ -31,7 +32,7 @@ def lane_count(printer: Printer, stores: Sequence[Store], extent: Index, worth_a
 
 
 def widest_lanes(buffers: Iterable[Buffer]) -> int:
-    return min(_MAX_LANES, WIDEST_ACCESS // min(buffer.dtype.itemsize for buffer in buffers))
+    return min(_MAX_LANES, VECTOR_BYTES // min(buffer.dtype.itemsize for buffer in buffers))
 
 
 def dividing_lanes(printer: Printer, extent: Index, lanes: int, may_guard: bool) -> int:

@@ -12,6 +12,7 @@ from onnx_gpu.providers.cuda.codegen.kernel_text import KernelText
 from onnx_gpu.providers.cuda.fusion.kernels import Store
 from onnx_gpu.providers.cuda.sizes.division import Division, Quotient
 from onnx_gpu.providers.cuda.sizes.polynomial import Atom, Index, Variable, exact_quotient, from_terms, terms_of
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import FLOAT16, DType, c_type, is_narrow
 from onnx_gpu.providers.cuda.values.memory import Buffer
@@ -19,7 +20,6 @@ from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Load, Scalar
 
-WIDEST_ACCESS = 16  # bytes
 MAX_UNROLLED_TAPS = 16
 SUPPLIED_NAME = "supplied"
 
@@ -302,7 +302,7 @@ def _is_dot_term(node: Scalar) -> bool:
 
 
 def _widths(buffer: Buffer) -> list[int]:
-    return [width for width in (16, 8, 4, 2) if width * buffer.dtype.itemsize <= WIDEST_ACCESS]
+    return [width for width in (16, 8, 4, 2) if width * buffer.dtype.itemsize <= VECTOR_BYTES]
 
 
 def literal(value: Any) -> str:

@@ -14,12 +14,12 @@ from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.fusion.loops import main_strides, row_reductions
 from onnx_gpu.providers.cuda.sizes.division import floor_divide, ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, multiply_all, variables_of
+from onnx_gpu.providers.cuda.target import WARP
 from onnx_gpu.providers.cuda.values.element_types import c_type
 from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar
 
-_WARP = 32
 _BLOCK = 128  # threads, when several short rows share a block
 _MAX_GROUP = 512
 _MAX_UNROLLED_STEPS = 4
@@ -44,15 +44,15 @@ def write_row_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
 def _choose_geometry(length: Size, interleaved: bool) -> _Geometry:
     """`length` counts what a thread takes in one step, which is all its lanes."""
     if interleaved:
-        return _Geometry(16 if example_of(length) > 64 else 4, _WARP, None, interleaved=True)
+        return _Geometry(16 if example_of(length) > 64 else 4, WARP, None, interleaved=True)
     if isinstance(length, int):
         half = ceil_div(length, 2)
-        group = 1 << (half - 1).bit_length() if half <= _WARP else min(ceil_div(half, _WARP) * _WARP, _MAX_GROUP)
+        group = 1 << (half - 1).bit_length() if half <= WARP else min(ceil_div(half, WARP) * WARP, _MAX_GROUP)
         steps = ceil_div(length, group)
     else:
         fitting = (bucket[1:] for bucket in _LENGTH_BUCKETS if length <= bucket[0])
         group, steps = next(fitting, (_MAX_GROUP, _MAX_UNROLLED_STEPS + 1))
-    return _Geometry(group, _BLOCK // group if group <= _WARP else 1, steps if steps <= _MAX_UNROLLED_STEPS else None)
+    return _Geometry(group, _BLOCK // group if group <= WARP else 1, steps if steps <= _MAX_UNROLLED_STEPS else None)
 
 
 class _TakeOutReductions(Rewriter):

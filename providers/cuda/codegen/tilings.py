@@ -9,6 +9,7 @@ from onnx_gpu.providers.cuda.codegen.printer import MAX_UNROLLED_TAPS, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.fusion.loops import iteration_count, main_strides
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient, example_of
+from onnx_gpu.providers.cuda.target import WARP
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 
 # With four outputs in a row, a 3x3 window takes half the loads. More would save little, and leave few threads.
@@ -19,7 +20,6 @@ _MAX_UNROLLED_NODES = 1200
 _SMALLEST_TILED_TRANSPOSE = 1 << 10
 _LARGE_TRANSPOSE = 1 << 16
 _THREADS_FOR_A_CACHE_LINE = 8  # with 16 bytes each
-_WARP = 32
 _WHOLE_IN_A_THREAD = 4
 
 
@@ -97,7 +97,7 @@ def _transposing_tiling(kernel: FusedKernel, nodes: Sequence[Scalar], printer: P
     down_lanes = _side_lanes(read, elements, widest, room // across_lanes, printer)
     # A warp must fill whole 32-byte sectors on both sides, and a side that has single elements needs more of it.
     across = _side(written, across_lanes, _THREADS_FOR_A_CACHE_LINE // (2 if across_lanes > down_lanes == 1 else 1))
-    down = _side(read, down_lanes, _WARP if down_lanes == 1 else _THREADS_FOR_A_CACHE_LINE)
+    down = _side(read, down_lanes, WARP if down_lanes == 1 else _THREADS_FOR_A_CACHE_LINE)
     return Tiling(tuple(variable for variable in order if variable not in (*read, *written)), down, across)
 
 

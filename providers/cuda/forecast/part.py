@@ -21,13 +21,14 @@ from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Operand, example_of, plain
+from onnx_gpu.providers.cuda.target import Target
 
 
 class ForecastPart:
     """A segment is planned when it is first reached, so a loop's body has the shapes of its first iteration."""
 
-    def __init__(self, part: Part, architecture: int, allow_tf32: bool, monitor: OverflowMonitor | None = None) -> None:
-        self._part, self._architecture, self._allow_tf32 = part, architecture, allow_tf32
+    def __init__(self, part: Part, target: Target, monitor: OverflowMonitor | None = None) -> None:
+        self._part, self._target = part, target
         bound = BoundNodes(part.nodes)
         self._cutter = Cutter(bound, part.inputs, monitor)
         self._pieces: dict[ir.Graph | None, list[Piece]] = {}
@@ -102,7 +103,7 @@ class ForecastPart:
             known = [at for at, value in enumerate(segment.inputs) if value in segment.host_values]
             contents = tuple((at, arrays[at].tobytes()) for at in known)
             signature = Signature(segment.inputs, (tuple(array.shape for array in arrays), contents, (), ()))
-            builder = Builder(Guards(), self._architecture, self._allow_tf32, {})
+            builder = Builder(Guards(), self._target, {})
             plan = self._plans[id(segment)] = Plan(segment, signature, SizeHistory(), builder)
             evaluate = functools.partial(_evaluate, signature.sizes)
             slab = plan.slab_planner.lay_out(list(map(evaluate, plan.activation_sizes)))

@@ -30,6 +30,7 @@ from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall, LibraryUse
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
+from onnx_gpu.providers.cuda.target import Target
 from onnx_gpu.providers.cuda.values.element_types import INT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, as_index, value_of
@@ -67,15 +68,13 @@ class Builder:
     def __init__(
         self,
         guards: Guards,
-        architecture: int,
-        allow_tf32: bool,
+        target: Target,
         library_use: Mapping[ir.Node, LibraryUse],
         max_workspace_bytes: int = sys.maxsize,
         untrusted: Container[KernelFamily] = (),
     ) -> None:
         self.guards = guards
-        self.architecture = architecture
-        self.allow_tf32 = allow_tf32
+        self.target = target
         self.max_workspace_bytes = max_workspace_bytes
         self.untrusted = untrusted
         self.kernel_families: set[KernelFamily] = set()  # to be checked on the card before the plan runs

@@ -72,7 +72,7 @@ def _with_operation(
     if operation.node.op_type == "Gelu":
         if operation.keywords["approximate"] != "tanh":
             return "the libraries have no exact GELU"
-        if made.dtype == FLOAT32 and not builder.allow_tf32:
+        if made.dtype == FLOAT32 and not builder.target.allow_tf32:
             return "the library's GELU may be only as precise as TF32"
         return _with_activation(call, made, "gelu_tanh")
     tensor, addend = arguments[position], arguments[1 - position]

@@ -10,6 +10,7 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.kernels.scatter import inverse_permutation
 from onnx_gpu.providers.cuda.sizes.division import divide
+from onnx_gpu.providers.cuda.target import WARP
 from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type
 from onnx_gpu.providers.cuda.values.positions import position_type
 from onnx_gpu.providers.cuda.values.scalars import (
@@ -29,7 +30,6 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import convert, reshape
 
 _THREADS = 256
-_WARP = 32
 _SPAN = 4  # elements for each thread in a step
 
 # A group of threads walks along a row. A few long rows would leave most of the GPU idle, so they are cut into pieces.
@@ -94,12 +94,12 @@ def _scan_in_pieces(x: Tensor, how: Accumulation, builder: Builder) -> Tensor:
 def _scan_whole_rows(x: Tensor, how: Accumulation, builder: Builder) -> Tensor:
     outer, length, inner = x.shape
     is_interleaved = inner >= _WIDE_ENOUGH_TO_INTERLEAVE
-    if isinstance(length, int) and length <= _WARP:
+    if isinstance(length, int) and length <= WARP:
         group_size = 1
     elif is_interleaved:
-        group_size = _THREADS // _WARP
+        group_size = _THREADS // WARP
     else:
-        group_size = _WARP if length <= _THREADS * _SPAN else _THREADS
+        group_size = WARP if length <= _THREADS * _SPAN else _THREADS
     rows = _THREADS // group_size
     result = builder.empty(x.shape, compute_type(x.dtype))
     identity = constant(how.identity, result.dtype)

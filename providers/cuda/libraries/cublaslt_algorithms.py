@@ -10,7 +10,6 @@ from onnx_gpu.providers.cuda.libraries.cublaslt_api import Algorithm, HeuristicR
 from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import (
     FULL_ALIGNMENT,
     MAX_WORKSPACE_BYTES,
-    WIDEST_ACCESS,
     Arithmetic,
     Layouts,
     address_alignments,
@@ -19,6 +18,7 @@ from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import (
 )
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 
 _choices: Choices[Algorithm] = Choices()
 
@@ -62,7 +62,7 @@ def _size_class(problem: GemmProblem) -> Hashable:
     and it would pass one whose accesses are needlessly narrow.
     """
     m, n, k, a, b, c = problem.m, problem.n, problem.k, problem.a, problem.b, problem.c
-    lanes = WIDEST_ACCESS // problem.dtype.itemsize
+    lanes = VECTOR_BYTES // problem.dtype.itemsize
     return (
         problem.dtype,
         magnitude(problem.batch),

@@ -24,6 +24,7 @@ from onnx_gpu.providers.cuda.libraries.cublaslt_api import (
     ReductionScheme,
 )
 from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal, MatrixLayout
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 
 INT8: DType = np.dtype(np.int8)
@@ -35,7 +36,6 @@ DATA_TYPES = {
     FLOAT64: DataType.R_64F,
     INT8: DataType.R_8I,
 }
-WIDEST_ACCESS = 16  # bytes
 FULL_ALIGNMENT = 256
 MAX_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 
@@ -156,5 +156,5 @@ def _describe_layout(data_type: DataType, layout: MatrixLayout, batch: int, rows
 def _address_alignment(layout: MatrixLayout, batch: int, itemsize: int) -> int:
     """Between the widest access and full alignment there is no step, since each would be a search of its own."""
     if batch > 1:
-        return math.gcd(WIDEST_ACCESS, layout.alignment, layout.batch_stride * itemsize)
-    return FULL_ALIGNMENT if layout.alignment >= FULL_ALIGNMENT else min(layout.alignment, WIDEST_ACCESS)
+        return math.gcd(VECTOR_BYTES, layout.alignment, layout.batch_stride * itemsize)
+    return FULL_ALIGNMENT if layout.alignment >= FULL_ALIGNMENT else min(layout.alignment, VECTOR_BYTES)

@@ -14,10 +14,10 @@ from onnx_gpu.providers.cuda.libraries.cudnn_api import (
     PointwiseMode,
 )
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32
 
 DATA_TYPES = {FLOAT32: DataType.FLOAT, FLOAT16: DataType.HALF, BFLOAT16: DataType.BFLOAT16}
-_ALIGNMENT_BYTES = 16
 
 
 class Operand(IntEnum):
@@ -172,7 +172,7 @@ def _tensor(unique_id: int, shape: tuple[int, ...], data_type: DataType, *, virt
             Attribute.TENSOR_DATA_TYPE: data_type,
             Attribute.TENSOR_DIMENSIONS: shape,
             Attribute.TENSOR_STRIDES: _channels_last_strides(shape),
-            Attribute.TENSOR_BYTE_ALIGNMENT: _ALIGNMENT_BYTES,
+            Attribute.TENSOR_BYTE_ALIGNMENT: VECTOR_BYTES,
             Attribute.TENSOR_IS_VIRTUAL: virtual or (),  # each attribute costs a call, and false is the default
         },
     )

@@ -12,13 +12,13 @@ from onnx_gpu.providers.cuda.ops.activations import sigmoid_of
 from onnx_gpu.providers.cuda.ops.layout import concat
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
+from onnx_gpu.providers.cuda.target import WARP
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
 from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, narrow, reshape
 
-_WARP = 32
 _THREADS = 128
 _STATE_PER_THREAD = 16
 
@@ -65,7 +65,7 @@ def linear_attention(
         builder.empty(state_shape, state_type),
     )
     trajectory = builder.empty((batch, steps, *state_shape[1:]), state_type)
-    lanes = min(1 << (ceil_div(key_size, _STATE_PER_THREAD) - 1).bit_length(), _WARP)
+    lanes = min(1 << (ceil_div(key_size, _STATE_PER_THREAD) - 1).bit_length(), WARP)
     arguments: list[Argument] = [
         Pointer(y, read=False, written=True),
         Pointer(last, read=False, written=True),

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
-from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.kernels.gemm.gemv import ROWS_AT_ONCE, GemvTiling, few_rows_gemm
@@ -17,6 +16,7 @@ from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, UINT8
 from onnx_gpu.providers.cuda.values.memory import View, dense_strides
 from onnx_gpu.providers.cuda.values.reductions import reduce
@@ -67,7 +67,7 @@ def matmul_nbits(
         return (_code(by_column(b), (column, at), bits) - zero) * by_column(scales)[column, block]
 
     rows = math.prod(a.shape[:-1])
-    has_whole_packs = block_count * block_size * bits % (8 * WIDEST_ACCESS) == 0
+    has_whole_packs = block_count * block_size * bits % (8 * VECTOR_BYTES) == 0
     suits_kernel = has_whole_packs and group_indices is None and _is_whole_weight(b)
     if a.is_empty or b.is_empty:
         product = define((*a.shape[:-1], N), a.dtype, lambda _: 0)
@@ -102,7 +102,7 @@ def _packed_tiling(codes: Tensor, scales: Tensor, zero_points: Tensor | None, bi
         (bits, block_size),
         (Pointer(codes), Elements(scales), Elements(zeros)),
         tile=_TILE_COLUMNS,
-        span=_LANES_ALONG * WIDEST_ACCESS * 8 // bits,
+        span=_LANES_ALONG * VECTOR_BYTES * 8 // bits,
         free_cost=ROWS_AT_ONCE,  # a cast, but no more: unpacking leaves no time to spare
     )
 

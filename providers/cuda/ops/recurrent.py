@@ -22,6 +22,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
 from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.ops.quantization import dynamic_quantize_linear
 from onnx_gpu.providers.cuda.registry import operators
+from onnx_gpu.providers.cuda.target import STATIC_SHARED_BYTES, WARP
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, INT64, DType, c_type, compute_type
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
@@ -36,9 +37,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import elementwise, narrow, reshape, swap_last_axes, transpose, widened
 
-_WARP = 32
 _MAX_THREADS = 1024
-_SHARED_BYTES = 48 << 10  # what a kernel may declare on every GPU
 _VECTORS_BESIDE_GATES = 3  # in a `RowMemory`
 _ACTIVATION_SLOTS = 3
 _MAX_INPUTS = 8
@@ -169,7 +168,7 @@ def _launch_steps(cell: Cell, operands: Sequence[Argument], y: Tensor, has_peeph
     tile = _ROW_TILE if gates * hidden * y.dtype.itemsize > _CACHED_WEIGHT_BYTES and batch >= _MANY_ROWS else 1
     # One scale quantises the states of the whole batch, so a block must see them all.
     rows_per_block: Size = batch if cell.quantizes_state else tile
-    fits = isinstance(rows_per_block, int) and rows_per_block * row_elements * real.itemsize <= _SHARED_BYTES
+    fits = isinstance(rows_per_block, int) and rows_per_block * row_elements * real.itemsize <= STATIC_SHARED_BYTES
     scratch = [] if fits else [Pointer(builder.empty((count, batch, row_elements), real), written=True)]
 
     pairs = zip(_all_activations(cell.ways[0]), _all_activations(cell.ways[-1]), strict=True)
@@ -181,7 +180,7 @@ def _launch_steps(cell: Cell, operands: Sequence[Argument], y: Tensor, has_peeph
         f"recurrent_steps<{', '.join(map(str, template))}>",
         [*operands, steps, count, batch, rows_per_block, *scratch],
         blocks=count * ceil_div(batch, rows_per_block),
-        threads=ceil_div(gates, gates_per_thread * _WARP) * _WARP,
+        threads=ceil_div(gates, gates_per_thread * WARP) * WARP,
     )
 
 

@@ -16,10 +16,10 @@ from onnx_gpu.device.arena import align
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
-from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, load_kernels
 from onnx_gpu.providers.cuda.planning.buckets import block_limit
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 
 _THREADS = 256
 
@@ -37,8 +37,8 @@ def cut(run: Run, tensor: AnyTensor, shapes: Sequence[tuple[int, ...]], axis: in
     """The pieces that `join` would make the tensor from. All are aligned, so that one plan serves for all."""
     whole, rows = run.on_device(tensor), math.prod(tensor.shape[:axis])
     sizes = [math.prod(shape) * whole.dtype.itemsize for shape in shapes]
-    *offsets, total = itertools.accumulate((align(size, WIDEST_ACCESS) for size in sizes), initial=0)
-    in_place = not total or (rows == 1 and total == whole.nbytes and whole.ptr % WIDEST_ACCESS == 0)
+    *offsets, total = itertools.accumulate((align(size, VECTOR_BYTES) for size in sizes), initial=0)
+    in_place = not total or (rows == 1 and total == whole.nbytes and whole.ptr % VECTOR_BYTES == 0)
     memory = whole if in_place else run.allocate((total,), np.dtype(np.uint8))
     pieces = [memory.view(shape, whole.dtype, byte_offset=at) for shape, at in zip(shapes, offsets, strict=True)]
     if not in_place:
@@ -61,7 +61,7 @@ def _uploaded_together(run: Run, pieces: Sequence[AnyTensor]) -> list[DeviceTens
 def _copy(run: Run, whole: DeviceTensor, pieces: Sequence[DeviceTensor], rows: int, *, joining: bool) -> None:
     device = run.resources.device
     widths, addresses = [piece.nbytes // rows for piece in pieces], [piece.ptr for piece in pieces]
-    unit = math.gcd(WIDEST_ACCESS, whole.ptr, *widths, *addresses)
+    unit = math.gcd(VECTOR_BYTES, whole.ptr, *widths, *addresses)
     columns = itertools.accumulate((width // unit for width in widths), initial=0)
     table = run.on_device(np.array([*columns, *addresses], np.int64))
 

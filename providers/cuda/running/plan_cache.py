@@ -110,10 +110,9 @@ class PlanCache:
 
     def _lower(self, signature: Signature) -> Plan:
         self._statistics.lowerings += 1
-        architecture = self._resources.device.properties.architecture
         options = self._resources.options
         workspace_bytes = int(options.gpu_mem_limit * _WORKSPACE_SHARE)
-        builder = Builder(Guards(), architecture, options.use_tf32, self._library_use, workspace_bytes, self._untrusted)
+        builder = Builder(Guards(), self._resources.target, self._library_use, workspace_bytes, self._untrusted)
         # Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time.
         with collection_paused():
             plan = Plan(self._segment, signature, self._history, builder)

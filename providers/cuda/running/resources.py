@@ -9,6 +9,7 @@ from onnx_gpu.errors import InvalidArgument, warn_of_fallback
 from onnx_gpu.providers.cuda.options import CudaOptions
 from onnx_gpu.providers.cuda.planning.overflow import NotFinite
 from onnx_gpu.providers.cuda.running.run_state import RunState
+from onnx_gpu.providers.cuda.target import Target
 
 _MAX_CONCURRENT_RUNS = 8  # each has a slab of its own
 
@@ -17,6 +18,7 @@ class Resources:
     def __init__(self, options: CudaOptions) -> None:
         self.options = options
         self.device = get_device(options.device_id)
+        self.target = Target.of(self.device.properties, options.use_tf32)
         self.unchecked = WorkQueue()  # runs that nobody waited for
         self.budget = Budget(options.gpu_mem_limit)
         self._idle: list[RunState] = []

@@ -14,7 +14,6 @@ from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import OnnxGpuError, OutOfMemory
 from onnx_gpu.execution.targets import check_target_shape, lying_on, overlapping
-from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
@@ -28,6 +27,7 @@ from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.staging import Destination, Staging
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
 
@@ -58,7 +58,7 @@ class SegmentRunner:
         """
         on_device = tuple([isinstance(tensor, DeviceTensor) for tensor in inputs])
         # Kernels take their outputs to be aligned. For any other target, the executor copies the result.
-        aligned = {at: each for at, each in targets.items() if each.ptr % WIDEST_ACCESS == 0} if targets else {}
+        aligned = {at: each for at, each in targets.items() if each.ptr % VECTOR_BYTES == 0} if targets else {}
         facts = self._facts(inputs, on_device, aligned, run.stream)
         if facts[3] and run.last_work and run.last_work.may_fail:
             run.last_work.wait()  # this segment's kernels cannot see that an earlier one has failed
@@ -173,7 +173,7 @@ class SegmentRunner:
             for at in self._host_inputs
         )
         addresses = [(at, tensor.ptr) for at, tensor in enumerate(inputs) if on_device[at]]
-        unaligned = tuple([at for at, address in addresses if address % WIDEST_ACCESS])
+        unaligned = tuple([at for at, address in addresses if address % VECTOR_BYTES])
         written_at = {(tensor.ptr, tensor.shape, tensor.dtype): position for position, tensor in targets.items()}
         overwritten = tuple(
             (at, written_at[memory])

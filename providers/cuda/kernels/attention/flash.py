@@ -9,9 +9,10 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
 from onnx_gpu.providers.cuda.kernels.attention.gqa import is_same_for_the_batch, without_repeated_heads
 from onnx_gpu.providers.cuda.kernels.attention.known_answer import TensorCoreAttention
-from onnx_gpu.providers.cuda.kernels.attention.tiling import CHUNK_BYTES, Tiling, choose_tiling, uses_tensor_cores
+from onnx_gpu.providers.cuda.kernels.attention.tiling import Tiling, choose_tiling
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import exact_quotient, from_terms, plain, terms_of
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, INT64, DType
 from onnx_gpu.providers.cuda.values.memory import View
 from onnx_gpu.providers.cuda.values.scalars import Scalar, Supplied, clamp, value_of
@@ -20,7 +21,7 @@ from onnx_gpu.providers.cuda.values.views import broadcast_to, narrow, reshape, 
 
 _LARGEST_HEAD = 256
 _MAX_DECODED_QUERIES = 8
-_DECODING_BLOCKS = 256  # about two for each multiprocessor of an H100
+_DECODING_WAVES = 2
 _TILES_NOT_WORTH_SPLITTING = 4  # about what a second launch costs
 _MERGE_THREADS = 128
 
@@ -31,7 +32,10 @@ def can_fuse_attention(dtype: DType, head_size: Size, value_size: Size) -> bool:
 
 
 def why_not_trusted(dtype: DType, builder: Builder) -> str | None:
-    if uses_tensor_cores(dtype, builder) and TensorCoreAttention(dtype, builder.architecture) in builder.untrusted:
+    if (
+        builder.target.uses_tensor_cores(dtype)
+        and TensorCoreAttention(dtype, builder.target.architecture) in builder.untrusted
+    ):
         return "the attention kernel failed its known-answer check on this card"
     return None
 
@@ -82,9 +86,11 @@ def flash_attention(
     head_size, value_size, group = int(head_size), int(value_size), heads // kv_heads
     is_decoding = plain(queries) != plain(keys) and queries <= _MAX_DECODED_QUERIES
     problems, rows = batch * kv_heads, queries * group
-    tiling = choose_tiling(q.dtype, head_size, value_size, problems, rows, is_decoding=is_decoding, builder=builder)
+    tiling = choose_tiling(
+        q.dtype, head_size, value_size, problems, rows, is_decoding=is_decoding, target=builder.target
+    )
     if tiling.on_tensor_cores:
-        builder.kernel_families.add(TensorCoreAttention(q.dtype, builder.architecture))
+        builder.kernel_families.add(TensorCoreAttention(q.dtype, builder.target.architecture))
     blocks = problems * ceil_div(rows, tiling.rows)
     splits = _split_count(blocks, keys, tiling, builder) if is_decoding else 1
 
@@ -118,7 +124,7 @@ def flash_attention(
         all_rows = batch * queries * heads
         records = builder.empty((all_rows, splits, tiling.record_size), FLOAT32)
         attend(f"split_attention<{tiling.c_type}>", Pointer(records, read=False, written=True), splits)
-        warps = all_rows * ceil_div(value_size * q.dtype.itemsize, 4 * CHUNK_BYTES)
+        warps = all_rows * ceil_div(value_size * q.dtype.itemsize, 4 * VECTOR_BYTES)
         builder.launch(
             "attention_partials.cuh",
             f"merge_attention<{value_size}, {zeros}>",
@@ -142,7 +148,7 @@ def _in_memory(x: Tensor, builder: Builder) -> Tensor:
 def _split_count(blocks: Size, keys: Size, tiling: Tiling, builder: Builder) -> Size:
     """Enough to fill the GPU. A length that varies has no say, so a growing cache keeps its plan and its grid."""
     # The 4 keeps the splits of very few blocks, and so the work of merging them, in bounds.
-    splits = builder.guards.wrap(1 + floor_divide(_DECODING_BLOCKS, blocks + 4))
+    splits = builder.guards.wrap(1 + floor_divide(_DECODING_WAVES * builder.target.wave, blocks + 4))
     if not isinstance(keys, int):
         return splits
     tiles = ceil_div(keys, tiling.keys)
@@ -171,7 +177,7 @@ def _input_arguments(x: Tensor, builder: Builder) -> tuple[Argument, Argument]:
 
 def _has_aligned_rows(view: View, size: Size) -> bool:
     """Whether every row is whole chunks, at every shape. `size` is pinned, so its multiples count though symbolic."""
-    width = CHUNK_BYTES // view.buffer.dtype.itemsize
+    width = VECTOR_BYTES // view.buffer.dtype.itemsize
     if not view.buffer.is_aligned or view.strides[3] != 1 or int(size) % width:
         return False
     uneven = (

@@ -3,25 +3,22 @@
 import dataclasses
 from dataclasses import dataclass
 
-from onnx_gpu.device.device import AMPERE
 from onnx_gpu.operators.sizes import Size, ceil_div
-from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
-from onnx_gpu.providers.cuda.values.element_types import FLOAT16, FLOAT32, DType, c_type
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES, Target
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType, c_type
 
-CHUNK_BYTES = 16
 _FRAGMENT = 16  # rows, keys and columns all come in multiples of it
 _RECORD_PADDING = 8
 _WARPS = 4
 
-# What every card from Ampere on grants a block. An H100 has more, but is better used by two such blocks.
-_SHARED_BYTES = 99 << 10
-_TURING_SHARED_BYTES = 64 << 10
+# A card that grants a block more is better used by two such blocks.
+_MAX_SHARED_BYTES = 99 << 10
 
-# Up to this many rows in all, blocks of 64 would leave over half of an H100 idle.
-_FEW_ROWS = 4096
-# From this many, even blocks of 128 are two for each multiprocessor.
-_MANY_ROWS = 32768
+# For each multiprocessor: up to this many rows, blocks of 64 would leave over half of the card idle.
+_FEW_ROWS = 32
+# From this many, even blocks of 128 are two for each.
+_MANY_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        key, value = (_padded(size) * self.dtype.itemsize + CHUNK_BYTES for size in (self.head_size, self.value_size))
+        key, value = (_padded(size) * self.dtype.itemsize + VECTOR_BYTES for size in (self.head_size, self.value_size))
         tiles = self.rows * key + self.stages * self.keys * (key + value)
         return max(tiles, self.key_warps * self.rows * self.record_size * FLOAT32.itemsize)
 
@@ -69,26 +66,22 @@ class Tiling:
         return f"AttentionTiling<{', '.join(map(str, arguments))}>"
 
 
-def uses_tensor_cores(dtype: DType, builder: Builder) -> bool:
-    return dtype == FLOAT16 or (builder.architecture >= AMPERE and (dtype != FLOAT32 or builder.allow_tf32))
-
-
 def choose_tiling(
-    dtype: DType, head_size: int, value_size: int, problems: Size, rows: Size, *, is_decoding: bool, builder: Builder
+    dtype: DType, head_size: int, value_size: int, problems: Size, rows: Size, *, is_decoding: bool, target: Target
 ) -> Tiling:
     """For `problems` key heads in all, each with `rows` queries. Unless it `is_decoding`, this records one guard."""
-    is_modern = builder.architecture >= AMPERE
-    on_tensor_cores = uses_tensor_cores(dtype, builder)
-    if is_decoding or problems * rows <= _FEW_ROWS:
+    on_tensor_cores = target.uses_tensor_cores(dtype)
+    if is_decoding or problems * rows <= _FEW_ROWS * target.wave:
         warps, warp_rows, warp_keys = (1, _WARPS), _FRAGMENT, 32 if on_tensor_cores else 16
     else:
         # Twice the rows halve the reads of shared memory. Either serves any size well, so it is not worth a guard.
-        is_large = example_of(problems * rows) >= _MANY_ROWS and example_of(rows) > 96
+        is_large = example_of(problems * rows) >= _MANY_ROWS * target.wave and example_of(rows) > 96
         warp_rows = _FRAGMENT * (2 if is_large and max(head_size, value_size) <= 64 else 1)
         has_spare_registers = on_tensor_cores and dtype != FLOAT32 and value_size <= 128
         warps, warp_keys = (_WARPS, 1), 64 if has_spare_registers else 32
-    tiling = Tiling(on_tensor_cores, dtype, head_size, value_size, *warps, warp_rows, warp_keys, 2 if is_modern else 1)
-    while tiling.shared_bytes > (_SHARED_BYTES if is_modern else _TURING_SHARED_BYTES):
+    stages = 2 if target.has_async_copies else 1
+    tiling = Tiling(on_tensor_cores, dtype, head_size, value_size, *warps, warp_rows, warp_keys, stages)
+    while tiling.shared_bytes > min(target.shared_bytes, _MAX_SHARED_BYTES):
         tiling = _smaller(tiling)
     return tiling
 

@@ -15,18 +15,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_gpu.device.device import AMPERE
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.sizes.division import divide
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import View, channels_last, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, choose, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, derived_weight, in_buffer, lazy_ancestry
 from onnx_gpu.providers.cuda.values.views import narrow
-
-_TENSOR_CORE_BYTES = 16
 
 # Beyond this, as for a one-channel mask, writing the padding would cost more than tensor cores save.
 _MAX_COPIES = 3
@@ -115,8 +113,7 @@ def _stored_with_padding(x: Tensor, width: int, fill: Fill, builder: Builder) ->
 
 
 def _tensor_core_width(channels: int, dtype: DType, builder: Builder) -> int:
-    uses_tensor_cores = dtype.itemsize == 2 or (builder.allow_tf32 and builder.architecture >= AMPERE)
-    multiple = _TENSOR_CORE_BYTES // dtype.itemsize if uses_tensor_cores else 1
+    multiple = VECTOR_BYTES // dtype.itemsize if builder.target.uses_tensor_cores(dtype) else 1
     return int(ceil_div(channels, multiple)) * multiple
 
 

@@ -116,7 +116,7 @@ def _library_convolution(
         dilations=lacking + window.dilations,
         groups=groups,
         transposed=transposed,
-        allow_tf32=builder.allow_tf32,
+        allow_tf32=builder.target.allow_tf32,
         max_workspace_bytes=builder.max_workspace_bytes,
         bias=None if bias is None else builder.library_buffer(bias),
     )

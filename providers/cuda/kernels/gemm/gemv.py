@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import Size, ceil_div
-from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
+from onnx_gpu.providers.cuda.target import STATIC_SHARED_BYTES, VECTOR_BYTES, WARP, Target
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32
 from onnx_gpu.providers.cuda.values.primitives import SLOW
 from onnx_gpu.providers.cuda.values.scalars import Reduction, constant
@@ -18,12 +18,8 @@ ROWS_AT_ONCE = 4
 
 _MIN_WEIGHTS = 1 << 16  # with fewer, any kernel's time is that of its launch
 _LINES = 8  # that a lane of `FloatWeights` loads at once
-_WARP = 32
-_SHARED_BYTES = 48 << 10
 
-# About one block for each of an H100's 132 multiprocessors, and enough warps that each of those holds 32.
-_ENOUGH_TILES = 128
-_ENOUGH_WARPS = 32 * _ENOUGH_TILES
+_WARPS_FOR_EACH_MULTIPROCESSOR = 32
 _MIN_WARPS, _MAX_WARPS = 4, 16  # in a block
 
 # Every tile computes x anew. While it waits for float weights, it has time for about a gated activation.
@@ -55,17 +51,18 @@ def gemv(x: Tensor, weights: Tensor, bias: Tensor | None, *, builder: Builder, n
     lines = _lines_of(weights)
     assert lines is not None and weights.view is not None
     is_column_major, stride = lines
-    n, width = int(weights.shape[1]), WIDEST_ACCESS // weights.dtype.itemsize
+    n, width = int(weights.shape[1]), VECTOR_BYTES // weights.dtype.itemsize
     run, owned = (width, _LINES) if is_column_major else (_LINES, width)
     # Row-major tiles are from one sector of memory to one cache line wide: the widest that still fill the GPU.
-    across = 2 if is_column_major else next((lanes for lanes in (8, 4) if n >= lanes * owned * _ENOUGH_TILES), 2)
+    wave = builder.target.wave
+    across = 2 if is_column_major else next((lanes for lanes in (8, 4) if n >= lanes * owned * wave), 2)
     tiling = GemvTiling(
         "gemv.cuh",
         "gemv",
         (int(is_column_major), across),
         (Pointer(weights), builder.guards.wrap(weights.view.offset), stride),
         tile=across * owned,
-        span=_WARP // across * run,
+        span=WARP // across * run,
         free_cost=_COST_HIDDEN_BY_LOADS,
     )
     return few_rows_gemm(x, tiling, n, bias, builder=builder, nodes=nodes)
@@ -82,13 +79,13 @@ def few_rows_gemm(
     result = builder.empty((x.shape[0], n), x.dtype)
     addend = constant(0, FLOAT32) if bias is None else Pointer(builder.dense(bias))
     tiles = int(ceil_div(n, tiling.tile))
-    warps = _warp_count(tiling, tiles, k, at_once)
+    warps = _warp_count(tiling, tiles, k, at_once, builder.target)
     builder.launch(
         tiling.header,
         f"{tiling.function}<{', '.join(map(str, (at_once, warps, *tiling.template_arguments)))}>",
         [Pointer(result, read=False, written=True), Elements(x), addend, rows, n, k, *tiling.arguments],
         blocks=tiles * ceil_div(rows, at_once),
-        threads=warps * _WARP,
+        threads=warps * WARP,
         nodes=nodes,
     )
     return result
@@ -101,7 +98,7 @@ def _lines_of(weights: Tensor) -> tuple[bool, int] | None:
         return None
     is_column_major = view.strides[0] == 1
     inner = 0 if is_column_major else 1
-    stride, width = view.strides[1 - inner], WIDEST_ACCESS // weights.dtype.itemsize
+    stride, width = view.strides[1 - inner], VECTOR_BYTES // weights.dtype.itemsize
     if view.strides[inner] != 1 or not isinstance(stride, int) or not isinstance(weights.size, int):
         return None
     is_aligned = all(
@@ -116,9 +113,13 @@ def _is_cheap(x: Tensor, limit: int) -> bool:
     return not reduces and fused_cost(ancestry) <= limit
 
 
-def _warp_count(tiling: GemvTiling, tiles: int, k: int, rows: int) -> int:
+def _warp_count(tiling: GemvTiling, tiles: int, k: int, rows: int, target: Target) -> int:
     """Few tiles need many warps each to keep memory busy. The warps get equal shares of the spans, as far as may be."""
     shared_bytes = FLOAT32.itemsize * rows * (tiling.span + tiling.span // 8 + tiling.tile)  # of one warp
-    wanted = min(max(_ENOUGH_WARPS // tiles, _MIN_WARPS), _MAX_WARPS, _SHARED_BYTES // shared_bytes)
+    wanted = min(
+        max(_WARPS_FOR_EACH_MULTIPROCESSOR * target.wave // tiles, _MIN_WARPS),
+        _MAX_WARPS,
+        STATIC_SHARED_BYTES // shared_bytes,
+    )
     spans = ceil_div(k, tiling.span)
-    return int(max(ceil_div(spans, ceil_div(spans, wanted)), ceil_div(tiling.tile, _WARP)))
+    return int(max(ceil_div(spans, ceil_div(spans, wanted)), ceil_div(tiling.tile, WARP)))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_gpu.device.arena import align
-from onnx_gpu.providers.cuda.codegen.printer import WIDEST_ACCESS
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.memory import Buffer, View
 from onnx_gpu.providers.cuda.values.tensor import Tensor, derived_weight, in_buffer
 
@@ -33,7 +33,7 @@ class Columns(NamedTuple):
 
 
 def padded_width(columns: Columns) -> int:
-    return align(columns.width, WIDEST_ACCESS // columns.weights.dtype.itemsize)
+    return align(columns.width, VECTOR_BYTES // columns.weights.dtype.itemsize)
 
 
 def join_weights(parts: Sequence[Columns]) -> Tensor:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_gpu.device.device import AMPERE
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder, UndecidedCall
 from onnx_gpu.providers.cuda.kernels.gemm.gemv import gemv, suits_gemv
@@ -17,7 +16,7 @@ from onnx_gpu.providers.cuda.kernels.gemm.operands import library_matrices, stor
 from onnx_gpu.providers.cuda.libraries.calls import GemmCall, LibraryUse
 from onnx_gpu.providers.cuda.libraries.problems import Activation
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all, plain
-from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, is_narrow
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer, in_view, lazy_sources
 from onnx_gpu.providers.cuda.values.views import reshape
@@ -78,7 +77,7 @@ class Gemm(UndecidedCall):
         batches, rows = multiply_all(batch), plain(m)
         out = Buffer("activation", left.dtype, multiply_all((batches, rows, self.n)))
         call = GemmCall(
-            self.nodes, batches, rows, self.n, plain(self.k), a, b, builder.allow_tf32, self.alpha, self.beta
+            self.nodes, batches, rows, self.n, plain(self.k), a, b, builder.target.allow_tf32, self.alpha, self.beta
         )
         builder.steps.append(dataclasses.replace(call, c=self.c, bias=self.bias, activation=self.activation, out=out))
         return out
@@ -159,7 +158,7 @@ def _siblings_of(result: Tensor, builder: Builder) -> dict[Tensor, Columns]:
 def _wants_padding(columns: Columns, builder: Builder) -> bool:
     """Tensor cores run at full speed only on rows that start at multiples of 16 bytes."""
     dtype = columns.weights.dtype
-    uses_tensor_cores = is_narrow(dtype) or (dtype == FLOAT32 and builder.allow_tf32)
+    uses_tensor_cores = builder.target.uses_tensor_cores(dtype)
     source = columns.view.buffer.key
     is_tied = isinstance(source, ir.Value) and len(source.uses()) > 1  # an embedding table would be held twice
     return uses_tensor_cores and not is_tied and _MIN_PADDED_WIDTH <= columns.width < padded_width(columns)
@@ -191,5 +190,5 @@ def _gemm_of(tensor: Tensor) -> Gemm:
 
 def libraries_have(dtype: DType, builder: Builder) -> bool:
     if dtype == BFLOAT16:
-        return builder.architecture >= AMPERE
+        return builder.target.has_bfloat16
     return dtype in (FLOAT16, FLOAT32, FLOAT64)
