@@ -29,7 +29,7 @@ help:
 	@echo "make ray-check   serve and predict on a local Ray instance, in an environment of its own"
 	@echo "make soak        20,000 runs and 500 sessions on the emulator, which must leave memory flat"
 	@echo "make mma-check   hold the emulator's tensor cores to PTX from Triton's compiler"
-	@echo "make lint        ruff and mypy"
+	@echo "make lint        ruff, mypy and the order of the layers"
 	@echo "make gpu-report  check and time a real GPU within nine minutes, and print a page to paste"
 	@echo "make gpu-check   check a real GPU, within four minutes"
 	@echo "make gpu-bench   time onnx_gpu beside other runtimes; ROW=... picks the rows"
@@ -55,31 +55,32 @@ test-models: .venv-models/builders.installed
 	.venv-models/bin/python -m tests.models.build
 
 clients:
-	$(PYTHON) -m tests.clients $(ARGS)
+	$(PYTHON) -m tests.system.clients $(ARGS)
 
 serve-check: .venv/test.installed
 	$(BIN)/python -m tests.models.build --check || $(MAKE) test-models
-	$(BIN)/python -m tests.triton_client $(ARGS)
+	$(BIN)/python -m tests.system.triton_client $(ARGS)
 
 serve-bench: .venv/test.installed
 	$(BIN)/python -m benchmarks.serve
 
 image-check: .venv/test.installed
-	$(BIN)/python -m tests.image $(ARGS)
+	$(BIN)/python -m tests.system.image $(ARGS)
 
 ray-check:
-	$(PYTHON) -m tests.ray_check $(ARGS)
+	$(PYTHON) -m tests.system.ray_check $(ARGS)
 
 soak: .venv/test.installed
-	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.system.soak $(ARGS)
 
 mma-check: .venv/test.installed
-	$(BIN)/python -m tests.mma_check
+	$(BIN)/python -m tests.system.mma_check
 
 lint: .venv/test.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
 
 # These three install nothing, so that they run on a host that is offline. The benchmarks need torch, which .venv lacks,
 # so the report takes .venv only if no PYTHON was given.

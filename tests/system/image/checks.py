@@ -15,8 +15,8 @@ import onnx
 import pytest
 
 from tests.cuda.small_models import image_feed, residual_network
-from tests.image.engines import REPOSITORY, find_engine
 from tests.support import assert_same, run_onnxruntime
+from tests.system.image.engines import REPOSITORY, find_engine
 
 FEED = image_feed(8)
 STRANGER = "4321:4321"  # a user that the image does not know
@@ -36,7 +36,7 @@ def mounts():
         (models / "network" / "1").mkdir(parents=True)
         onnx.save(residual_network(), models / "network" / "1" / "model.onnx")
         np.savez(models / "feed.npz", **FEED)
-        for package in "emulator", "image":
+        for package in "emulator", "system/image":
             shutil.copytree(REPOSITORY / "tests" / package, code / "tests" / package)
         subprocess.run(["chmod", "-R", "a+rX", scratch], check=True)
         yield {"/models:ro": models, "/code:ro": code}
@@ -143,7 +143,7 @@ def test_the_run_command_finds_a_model_in_the_mounted_folder(engine, mounts):
 
 
 def use_cuda(engine, mounts, user=None):
-    arguments = "-m", "tests.image.inside", "network/1/model.onnx", "feed.npz"
+    arguments = "-m", "tests.system.image.inside", "network/1/model.onnx", "feed.npz"
     command = engine.command(
         *arguments, entrypoint="python", user=user, variables={"PYTHONPATH": "/code"}, mounts=mounts
     )

@@ -1,4 +1,4 @@
-"""`python -m tests.ray_check [PYTEST'S ARGUMENTS]`. It downloads packages, and keeps the environment in `build/`."""
+"""`python -m tests.system.ray_check [PYTEST'S ARGUMENTS]`. It downloads packages, and keeps them in `build/`."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ import tomllib
 import venv
 from pathlib import Path
 
-REPOSITORY = Path(__file__).resolve().parents[2]
+REPOSITORY = Path(__file__).resolve().parents[3]
 REQUIREMENTS = "--editable", ".[cuda12,ray]", "httpx", "psutil", "pytest"
 
 # A network that has only loopback, and a process tree that ends with the check.

@@ -1,4 +1,4 @@
-"""`python -m tests.triton_client [cpu|cuda]`, in the test environment, after `make test-models`.
+"""`python -m tests.system.triton_client [cpu|cuda]`, in the test environment, after `make test-models`.
 
 tritonclient pins ml_dtypes, so it is installed in an environment of its own, under `build/`.
 """
@@ -22,7 +22,7 @@ from tests.support import CPU, parse_model
 
 REQUIREMENT = "tritonclient[http]==2.75.0"
 REAL_MODELS = "minilm", "resnet50_dynamo"
-SERVERS = {"cpu": "onnx_gpu", "cuda": "tests.triton_client.cuda_server"}
+SERVERS = {"cpu": "onnx_gpu", "cuda": "tests.system.triton_client.cuda_server"}
 SMALL_MODELS = {
     "strings": "g (string[n, m] x) => (string[n, m] y) { y = Identity(x) }",
     "bfloat16": "g (bfloat16[n,m] x) => (bfloat16[n,m] y, bfloat16[n,m] twice) { y = Identity(x) twice = Add(x, x) }",
@@ -72,7 +72,7 @@ def check(provider, python, folder):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m tests.triton_client", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tests.system.triton_client", description=__doc__)
     parser.add_argument("provider", nargs="?", choices=SERVERS, help="default: both")
     chosen = parser.parse_args().provider
     python, statuses = client_python(), {}

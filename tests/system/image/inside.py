@@ -1,4 +1,4 @@
-"""Runs in the image: `python -m tests.image.inside MODEL FEED`. Prints, as JSON, what the CUDA provider used.
+"""Runs in the image: `python -m tests.system.image.inside MODEL FEED`. Prints, as JSON, what the CUDA provider used.
 
 The emulator stands in for the driver. It only counts, since running a kernel would need the compiler that the image
 must lack. NVRTC, the kernel cache, cuBLASLt's descriptors and cuDNN's planning are the image's own.

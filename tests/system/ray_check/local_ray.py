@@ -51,7 +51,7 @@ def local_ray():
 def _variables(home):
     return {
         "HOME": home,
-        "PYTHONPATH": str(Path(__file__).resolve().parents[2]),
+        "PYTHONPATH": str(Path(__file__).resolve().parents[3]),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(GPUS))),
         "RAY_USAGE_STATS_ENABLED": "0",
         # Despite its name this holds on Linux, where Ray would swap 127.0.0.1 for the address that routes outside.

@@ -1,4 +1,4 @@
-"""`python -m tests.image`. It downloads packages, and needs about 10 GB of disk while it runs."""
+"""`python -m tests.system.image`. It downloads packages, and needs about 10 GB of disk while it runs."""
 
 import argparse
 import sys
@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.image.engines import find_engine
+from tests.system.image.engines import find_engine
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m tests.image", description=__doc__, epilog="The rest goes to pytest.")
+    parser = argparse.ArgumentParser(
+        "python -m tests.system.image", description=__doc__, epilog="The rest goes to pytest."
+    )
     parser.add_argument("--cuda", choices=["12", "13"], default="12")
     parser.add_argument("--base", help="the base image (default: the Dockerfile's, or with buildah a new Debian)")
     parser.add_argument("--keep", action="store_true", help="leave the image in place afterwards")

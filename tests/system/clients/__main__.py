@@ -1,4 +1,4 @@
-"""`python -m tests.clients [NAME...]`. It downloads packages and models, and keeps the environments in `build/`."""
+"""`python -m tests.system.clients [NAME...]`. It downloads packages and models, and keeps them in `build/`."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 from typing import NamedTuple
 
-REPOSITORY = Path(__file__).resolve().parents[2]
+REPOSITORY = Path(__file__).resolve().parents[3]
 
 
 class Client(NamedTuple):
@@ -43,7 +43,7 @@ def environment_of(name, client):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m tests.clients", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tests.system.clients", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"one of {', '.join(CLIENTS)} (default: all)")
     names = parser.parse_args().names or list(CLIENTS)
     if not set(names) <= set(CLIENTS):
@@ -54,7 +54,7 @@ def main():
         for device in ("cpu", "cuda") if CLIENTS[name].cuda_extra else ("cpu",):
             print(f"== {name} on {device}", flush=True)
             hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-            command = [python, "-m", "tests.clients.inside", script, f"--{device}"]
+            command = [python, "-m", "tests.system.clients.inside", script, f"--{device}"]
             outcomes[name, device] = subprocess.run(command, cwd=REPOSITORY, env=os.environ | hidden).returncode
     for (name, device), status in outcomes.items():
         print(f"{name:12} {device:5} {'failed' if status else 'passed'}")

@@ -1,4 +1,4 @@
-"""`python -m tests.clients.inside SCRIPT [--cuda]`: runs a program under `compat.install()`, in its own environment."""
+"""`python -m tests.system.clients.inside SCRIPT [--cuda]`: runs a program under `compat.install()`."""
 
 import importlib.util
 import runpy

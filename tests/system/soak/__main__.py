@@ -104,7 +104,7 @@ def soak(title: str, one_round: Callable[[], None], gpu: EmulatedGpu, deadline: 
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.system.soak", description=__doc__)
     parser.add_argument("--runs", type=int, default=20_000)
     parser.add_argument("--shapes", type=int, default=500)
     parser.add_argument("--sessions", type=int, default=500)

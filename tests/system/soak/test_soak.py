@@ -5,7 +5,7 @@ import math
 import pytest
 
 from onnx_gpu import DeviceTensor, Stream
-from tests.soak import __main__ as soak
+from tests.system.soak import __main__ as soak
 
 pytestmark = pytest.mark.usefixtures("emulator")
 

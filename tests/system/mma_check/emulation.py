@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_gpu.providers.cuda.launch import Region
 from tests.emulator import cache, execution, toolchain
-from tests.mma_check.wrong_layouts import plant
+from tests.system.mma_check.wrong_layouts import plant
 
 
 def is_right(case, ptx, shared_bytes):

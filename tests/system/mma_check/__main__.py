@@ -1,4 +1,4 @@
-"""`python -m tests.mma_check` holds the emulator's `mma` and `ldmatrix` to PTX that Triton's compiler wrote.
+"""`python -m tests.system.mma_check` holds the emulator's `mma` and `ldmatrix` to PTX that Triton's compiler wrote.
 
 Our kernels and the emulator come from one reading of the PTX manual, so they could share a mistake. Triton's
 kernels run on real cards, and it compiles them without one. It is installed in an environment of its own, in `build/`.
@@ -14,11 +14,11 @@ import venv
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tests.mma_check.cases import all_cases
-from tests.mma_check.emulation import failures
-from tests.mma_check.wrong_layouts import WRONG_LAYOUTS
+from tests.system.mma_check.cases import all_cases
+from tests.system.mma_check.emulation import failures
+from tests.system.mma_check.wrong_layouts import WRONG_LAYOUTS
 
-REPOSITORY = Path(__file__).resolve().parents[2]
+REPOSITORY = Path(__file__).resolve().parents[3]
 FOLDER = REPOSITORY / "build" / "mma-check"
 REQUIREMENTS = "triton==3.2.0", "setuptools"  # its later versions leave Turing's tensor cores unused
 

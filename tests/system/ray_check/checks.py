@@ -17,8 +17,8 @@ import pytest
 
 from onnx_gpu.errors import InvalidArgument
 from tests.emulator import installed
-from tests.ray_check.local_ray import EMULATED, GPUS, local_ray
 from tests.support import assert_same, parse_model, random_array
+from tests.system.ray_check.local_ray import EMULATED, GPUS, local_ray
 
 WEIGHTS = random_array((4, 3))
 MODEL = parse_model(
