@@ -8,8 +8,10 @@ import pytest
 
 from tests import operator_table
 from tests.cuda.small_models import encoder, encoder_feed
+from tests.support import CUDA, open_session, parse_model, random_array
 
 ROOT = Path(__file__).parents[1]
+SOURCE_FOLDERS = "onnx_gpu", "providers", "kernels_cuda", "tests", "benchmarks", "examples", "docker"
 
 
 @pytest.mark.skipif(not onnx.__version__.startswith(operator_table.ONNX_VERSION), reason="made for another onnx")
@@ -38,6 +40,26 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     assert examples
     for example in examples:
         exec(example, names)
+
+
+@pytest.mark.cuda
+def test_the_worked_example_shows_the_real_kernel():
+    page = (ROOT / "docs/architecture.md").read_text()
+    nodes, shown = (re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("onnx", "cuda"))
+    weights = {"w": random_array((64, 64)), "bias": random_array((64,))}
+    session = open_session(parse_model(f"g (float[n, 64] x) => (y) {{ {nodes} }}", **weights), CUDA)
+    assert len(session.explain({"x": random_array((8, 64))})["parts"][0]["launches"]) == 3
+    pieces = re.split(r" *//.*\n", shown)
+    assert any(
+        all(piece in each.text for piece in pieces) for each in session._executor.stages[0].compiled._statistics.kernels
+    )
+
+
+def test_the_files_that_the_manual_names_exist():
+    files = [path.as_posix() for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*")]
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name in re.findall(r"`([\w/]+/\w+\.py|[\w/]+\.cuh)`", page.read_text()):
+            assert any(path.endswith(f"/{name}") for path in files), f"{page.name} names {name}"
 
 
 def test_links_between_pages_lead_somewhere():

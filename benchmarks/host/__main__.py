@@ -19,7 +19,7 @@ class Row(NamedTuple):
 ROWS = {
     "minilm-replayed": Row(measurements.replayed_minilm, "onnxruntime's run of one node", 3),
     "minilm-first-seen": Row(measurements.first_seen_minilm, "an uncaptured run at a known shape", 3),
-    "ocr6_det-first-seen": Row(measurements.first_seen_detector, "planning every convolution afresh", 0.1),
+    "ocr6_det-first-seen": Row(measurements.first_seen_detector),
     "smollm2-decode-step": Row(measurements.decode_step),
 }
 

@@ -2,14 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from onnx_gpu import InferenceSession
-from onnx_gpu.providers.cuda.libraries import caches, cudnn
-from onnx_gpu.providers.cuda.libraries.problems import ConvProblem
 from tests.models.catalog import model_path, read_feeds
 from tests.support import CPU, CUDA, node_model
 
@@ -61,7 +59,7 @@ def first_seen_detector() -> Times:
     sides = np.random.default_rng(0).permutation([(h, w) for h in range(320, 641, 32) for w in range(320, 641, 32)])
     session.run(None, {"x": np.zeros((1, 3, 640, 640), np.float32)})
     ours = [_once(session, {"x": np.zeros((1, 3, height, width), np.float32)}) for height, width in sides[:60]]
-    return Times(statistics.mean(ours), statistics.mean(_planning_afresh(*each) for each in sides[:5]))
+    return Times(statistics.mean(ours), None)
 
 
 def decode_step() -> Times:
@@ -75,21 +73,6 @@ def decode_step() -> Times:
         mask = np.pad(feed["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
         feed |= {"attention_mask": mask, **dict(zip(names, cache, strict=True))}
     return Times(statistics.median(times), None)
-
-
-def _planning_afresh(height: int, width: int) -> float:
-    """cuDNN's heuristic and plan for each distinct convolution of the detector, with nothing remembered."""
-    from benchmarks.host.convolutions import convolutions_of
-    from onnx_gpu.device.device import get_device
-    from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
-
-    problems: Iterable[ConvProblem] = convolutions_of(model_path("ocr6_det"), (1, 3, int(height), int(width)))
-    device = get_device()
-    handles, start = LibraryHandles(device), time.thread_time_ns()
-    for problem in problems:
-        caches.forget_plans()
-        cudnn.plan_conv(problem, device).prepare(handles, x=256, w=256, y=256, bias=256, workspace=256)
-    return (time.thread_time_ns() - start) / 1000
 
 
 def _once(session: InferenceSession, feed: Feed) -> float:
