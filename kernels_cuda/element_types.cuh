@@ -40,6 +40,8 @@ INLINE float round_to_odd(double x) {
 
 // A narrow type is only stored: `widen` gives the type that it is computed in, and `nearest` rounds to it.
 
+constexpr float largest_float16 = 65504.0f;
+
 struct Float16 {
   uint16_t bits;
   static INLINE Float16 nearest(float x) {

@@ -1,8 +1,6 @@
 // Finds float16 values that are not finite, for `planning/overflow.py`.
 #include "generated.cuh"
 
-constexpr float largest_float16 = 65504.0f;
-
 // Reports to the run's error record as its thread ends: node -1, and a flag for the site after the first three fields.
 // One that `Locates` reports only what overflows at this site, and lets the run go on with finite numbers.
 template <bool Locates> struct OverflowWatch {
@@ -43,6 +41,16 @@ template <bool Locates> struct OverflowWatch {
 INLINE void saturate_overflows(OverflowWatch<true>& watch, Float16* data, index_t count) {
   for (index_t i = first_thread(); i < count; i += threads())
     if (!(fabsf(widen(data[i])) <= largest_float16)) data[i] = watch.saturated(data[i]);
+}
+
+// For the few operands that no probe can vouch for.
+INLINE void scan_whole(OverflowWatch<false>& watch, const Float16* data, index_t count, index_t start) {
+  const index_t own = floor_mod(first_thread() - start, threads()), packs = count / 8;
+  for (index_t at = own; at < packs; at += threads()) {
+    const Pack<Float16, 8> pack = load_pack<8>(data + at * 8);
+    for (const Float16 x : pack.lane) watch.moved(x);
+  }
+  if (own < count % 8) watch.moved(data[packs * 8 + own]);
 }
 
 // Looks behind a library's fused ReLU, which may turn NaN into 0. An operand that is not finite makes its whole row of

@@ -51,6 +51,12 @@ template <class T> INLINE T power(T base, T exponent) {
   }
 }
 
+// Rounded as float16 would hold it, unless it is too large for that.
+INLINE float with_float16_precision(float x) {
+  const float rounded = widen(Float16::nearest(x));
+  return fabsf(rounded) <= largest_float16 ? rounded : x;
+}
+
 // Unlike CUDA's min and max, these pass a NaN on.
 template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }

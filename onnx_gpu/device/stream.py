@@ -325,6 +325,11 @@ class WorkQueue:
                 self._collect_finished()
             self._pending.append(work)
 
+    @property
+    def may_fail(self) -> bool:
+        with self._lock:
+            return any(work.may_fail and not work.reported for work in (*self._pending, *self._faulty))
+
     def raise_finished_faults(self) -> None:
         if not (self._pending or self._faulty or self._lock.locked()):
             return

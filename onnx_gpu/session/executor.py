@@ -188,6 +188,8 @@ class _Delivery:
             for value in fresh:
                 if isinstance(value, DeviceTensor) and (write := value._block.last_write) and write.may_fail:
                     write.wait()
+            if self._stream._unchecked.may_fail:
+                self._stream.synchronize()
         fill_targets([(name, value, out[name]) for name, value in named if name in out], self._stream)
         return [out.get(name, value) for name, value in named]
 

@@ -136,3 +136,52 @@ def test_group_query_attention_past_the_end_of_its_buffer():
             None, feed | {"past_k": keys, "past_v": values}, out={"present_k": keys, "present_v": values}
         )
     assert_same([keys.numpy(), values.numpy()], [PAST, PAST], rtol=0, atol=0)
+
+
+def test_a_cache_of_one_slot():
+    model = parse_model(
+        """g (float[2, 1, 8] past, float[2, 1, 8] new, int64[2] at) => (present) {
+            present = TensorScatter(past, new, at)
+        }""",
+        opset=24,
+    )
+    cache = DeviceTensor.from_numpy(before := random_array((2, 1, 8)))
+    with pytest.raises(InvalidArgument, match="TensorScatter"):
+        open_session(model, CUDA).run(
+            None, {"past": cache, "new": -before, "at": np.int64([0, 1])}, out={"present": cache}
+        )
+    assert_same(cache.numpy(), before, rtol=0, atol=0)
+
+
+def test_steps_that_are_queued_behind_the_one_that_fails():
+    model = parse_model(
+        """g (float[2, 2, 4, 8] past, float[2, 2, 1, 8] new, int64[2] at) => (present, next) {
+            present = TensorScatter(past, new, at)  after = Add(at, one)  next = Mod(after, five)
+        }""",
+        opset=24,
+        one=np.int64(1),
+        five=np.int64(5),
+    )
+    session, stream, cache = open_session(model, CUDA), Stream(), DeviceTensor.from_numpy(PAST)
+    feed = feed_at(3, 3) | {"past": cache}
+    with pytest.raises(InvalidArgument, match="TensorScatter"):
+        for _ in range(3):  # at 3, past the end, and at 0
+            _, feed["at"] = session.run(None, feed, stream=stream, device_outputs=True, out={"present": cache})
+        stream.synchronize()
+    assert_same(cache.numpy(), np.concatenate([PAST[:, :, :3], feed["new"]], axis=2), rtol=0, atol=0)
+
+
+def test_one_value_that_is_written_to_two_states():
+    model = parse_model(
+        """g (float[2, 2, 4, 8] a, float[2, 2, 4, 8] b, int64[2] at) => (p, q) {
+            e = Gather(table, at)  s = Add(a, b)  p = Add(s, e)  q = Identity(p)
+        }""",
+        table=random_array((4, 2, 1, 8)),
+    )
+    a, b, stream = DeviceTensor.from_numpy(PAST), DeviceTensor.from_numpy(-PAST), Stream()
+    with pytest.raises(InvalidArgument, match="Gather"):
+        open_session(model, CUDA).run(
+            None, {"a": a, "b": b, "at": np.int64([4, 4])}, stream=stream, out={"p": a, "q": b}
+        )
+        stream.synchronize()
+    assert_same([a.numpy(), b.numpy()], [PAST, -PAST], rtol=0, atol=0)

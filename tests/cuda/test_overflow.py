@@ -144,6 +144,66 @@ def test_rows_of_zeros_are_no_alarm(case):
     assert not y.numpy().any()
 
 
+def test_an_overflow_in_the_right_operand_behind_a_relu():
+    """A graph convolution. One column of the features is spoilt, and the others are right in every row."""
+    w = np.eye(16, dtype=np.float32)
+    w[5, 5] = -1000
+    model = named(
+        parse_model(
+            "g (float[24, 16] x, float[8, 24] links) => (y) { h = MatMul(x, w)  s = MatMul(links, h)  y = Relu(s) }",
+            w=w,
+        )
+    )
+    feed = {"x": np.ones((24, 16), np.float32), "links": np.full((8, 24), 0.01, np.float32)}
+    feed["x"][:, 5], feed["x"][3, 5] = -10, 70
+    with pytest.warns(FallbackWarning, match="'h'"):
+        got = open_session(model, CUDA, precision="fp16").run(None, feed)
+    assert_same(got, open_session(model, CPU).run(None, feed), rtol=5e-3)
+
+
+@pytest.mark.parametrize("pixels", [4, 5])
+def test_a_residual_below_the_range_that_a_relu_would_make_zero(pixels):
+    gains = np.eye(8, dtype=np.float32).reshape(8, 8, 1, 1)
+    model = named(
+        parse_model(
+            f"""g (float[1, 8, 1, {pixels}] x) => (y) {{
+                a = Conv(x, up)  b = Conv(x, down)  s = Add(a, b)  y = Relu(s)
+            }}""",
+            up=1000 * gains,
+            down=-900 * gains,
+        )
+    )
+    x = np.ones((1, 8, 1, pixels), np.float32)
+    x[0, -1, 0, -1] = 100
+    with pytest.warns(FallbackWarning, match="'b'"):
+        got = open_session(model, CUDA, precision="fp16").run(None, {"x": x})
+    assert_same(got, [100 * x], rtol=5e-3)
+
+
+def test_an_infinite_input_that_the_model_turns_into_an_overflow():
+    model = dense_chain(
+        "h = MatMul(x, ones)  s = Sigmoid(h)  a = MatMul(s, large)  y = Sqrt(a)",
+        ones=np.ones((64, 64), np.float32),
+        large=np.full((64, 64), 1500, np.float32),
+    )
+    x = np.zeros(ROWS, np.float32)
+    x[0, 0] = np.inf
+    assert_right(open_session(model, CUDA, precision="fp16").run(None, {"x": x}), model, {"x": x})
+
+
+def test_the_models_own_float16_is_no_alarm():
+    model = parse_model(
+        """g (float[8, 64] x, float16[8, 64] mask, float[4] lowest) => (y, narrow) {
+            h = MatMul(x, w)  m = Cast<to = 1>(mask)  s = Add(h, m)  y = Softmax(s)  narrow = Cast<to = 10>(lowest)
+        }""",
+        w=weights(64, 64),
+    )
+    mask = np.where(np.arange(64) < 50, 0, -np.inf).astype(np.float16) * np.ones((8, 1), np.float16)
+    feed = {"x": inputs(ROWS, False), "mask": mask, "lowest": np.full(4, -1e9, np.float32)}
+    y, narrow = open_session(model, CUDA, precision="fp16").run(None, feed, stream=Stream(), device_outputs=True)
+    assert_same([y.numpy(), narrow.numpy()], open_session(model, CPU).run(None, feed), rtol=5e-3)
+
+
 def test_a_key_that_attention_would_give_no_weight():
     """The key's first element overflows to -inf, but meets so small a query that the key has most of the weight."""
     model = named(
@@ -186,7 +246,7 @@ def test_a_run_that_does_not_wait_reports_it_and_the_next_is_right(told_by):
         return session.run(None, feed, stream=stream, device_outputs=True)[0]
 
     failed = queue(feed)
-    with pytest.raises(InvalidArgument, match="overflowed float16"):
+    with pytest.raises(InvalidArgument, match="overflowed float16 or was not finite, near node 'a'"):
         if told_by == "next_run":
             Stream.from_pointer(stream.ptr).synchronize()
             queue(feed)

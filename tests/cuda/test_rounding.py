@@ -76,8 +76,32 @@ def test_a_softmax_of_scaled_logits_that_are_all_masked(provider, shape, axis):
 
 
 @on_both_providers
-def test_equal_products_have_no_difference(provider):
-    model = model_of("least = ReduceMin(x, image)  p = Mul(x, k)  q = Mul(least, k)  y = Sub(p, q)")
+def test_a_shared_float16_that_overflows_keeps_its_size(provider):
+    model = model_of("e = Exp(x)  total = ReduceSum(e, last)  y = Div(e, total)", "float16")
+    x = np.float16([[[1, 12, 13, 3]]])
+    want = np.exp(x.astype(np.float64) - 13)
+    assert_same(open_session(model, provider).run(None, {"x": x}), [np.float16(want / want.sum())], rtol=2e-3)
+
+
+@on_both_providers
+def test_a_size_in_floats_is_the_same_as_a_shape_and_as_data(provider):
+    model = parse_model(
+        """g (float[n] x) => (filled, whole) {
+            size = Shape(x)  real = Cast<to = 1>(size)  p = Mul(real, share)  s = Sub(p, seven)  whole = Floor(s)
+            count = Cast<to = 7>(whole)  length = Add(count, two)  filled = ConstantOfShape(length)
+        }""",
+        share=np.float32(0.7),
+        seven=np.float32(7),
+        two=np.int64(2),
+    )
+    filled, whole = open_session(model, provider).run(None, {"x": np.zeros(10, np.float32)})
+    assert (len(filled), whole.tolist()) == (2, [0])
+
+
+@on_both_providers
+@pytest.mark.parametrize("difference", ["y = Sub(p, q)", "n = Neg(q)  y = Add(p, n)"])
+def test_equal_products_have_no_difference(provider, difference):
+    model = model_of(f"least = ReduceMin(x, image)  p = Mul(x, k)  q = Mul(least, k)  {difference}")
     (got,) = open_session(model, provider).run(None, {"x": images((16, 4, 8))})
     assert got.min(axis=(1, 2)).tolist() == [0] * 16
 

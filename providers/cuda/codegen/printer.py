@@ -137,7 +137,8 @@ class Printer:
         return f"{function}({self._value(node)})"
 
     def _watched(self, method: str, buffer: Buffer, code: str) -> str:
-        is_watched = buffer.dtype == FLOAT16 and buffer.kind != "weight" and self.text.overflow_site
+        """An input is the model's own float16, or was watched by the segment that wrote it."""
+        is_watched = buffer.dtype == FLOAT16 and buffer.kind == "activation" and self.text.overflow_site
         return f"{self.text.watch()}.{method}({code})" if is_watched else code
 
     def _reinterpreted(self, node: scalars.Reinterpret) -> str:

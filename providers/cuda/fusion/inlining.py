@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, example_of, multiply_all
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.contraction import contracted
-from onnx_gpu.providers.cuda.values.element_types import is_float
+from onnx_gpu.providers.cuda.values.element_types import FLOAT16, DType, is_float
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import FALSE, TRUE, Reduction, Scalar
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, element_count, fused_cost, lazy_ancestry
@@ -61,7 +61,7 @@ class Inliner:
         if not is_float(tensor.dtype) or scalars.is_held_as(value, tensor.dtype):
             return value
         if tensor.readers > 1 and not tensor.is_read_unrounded:  # one of them may need it in memory
-            return scalars.cast(value, tensor.dtype)
+            return _with_precision_of(tensor.dtype, value)
         if tensor not in self._roots:
             self.unrounded.append(tensor)
         return value
@@ -87,6 +87,14 @@ class Inliner:
         # What follows from a row's reduction is broadcast too, but a row kernel computes it only once for the row.
         is_costly = fused_cost(ancestry) > _COST_WORTH_BROADCASTING and not any(map(_is_row_reduction, ancestry))
         return "it is costly, and its reader would compute each element many times over" if is_costly else None
+
+
+def _with_precision_of(dtype: DType, value: Scalar) -> Scalar:
+    """A float16 that overflows keeps its size until it is stored, as `Exp(x)` must for a softmax that is spelt out."""
+    if dtype != FLOAT16:
+        return scalars.cast(value, dtype)
+    is_rounded = isinstance(value, scalars.Apply) and value.name == "float16_precision"
+    return value if is_rounded else scalars.apply("float16_precision", value)
 
 
 def _is_row_reduction(tensor: Tensor) -> bool:

@@ -23,6 +23,7 @@ from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.ops.reductions import max_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide
+from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, INT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
@@ -293,7 +294,8 @@ def tensor_scatter(
         )
 
     result = define(cache.shape, cache.dtype, element)
-    result.patch = Patch(cache, update, place)
+    if plain(size) != 1:  # or the position would drop out of the address, and its check with it
+        result.patch = Patch(cache, update, place)
     return result
 
 

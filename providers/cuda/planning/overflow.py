@@ -4,14 +4,15 @@ Our kernels watch every float16 that they load or round. A library hands an infi
 its fused ReLU hides it. So behind that a few elements of each row are probed, by a kernel that runs anyway.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import onnx_ir as ir
 
 from onnx_gpu.errors import InvalidArgument
-from onnx_gpu.ir.structure import describe
-from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, Saturation
+from onnx_gpu.ir.structure import describe, is_operator
+from onnx_gpu.ir.types import has_type, type_of
+from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, Scan
 from onnx_gpu.providers.cuda.fusion.kernels import ElementFunction, FusedKernel, TemplateKernel
 from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, LibraryCall
 from onnx_gpu.providers.cuda.sizes.dim import Guards
@@ -19,7 +20,7 @@ from onnx_gpu.providers.cuda.sizes.division import floor_divide, ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, add_all, example_of, multiply_all
 from onnx_gpu.providers.cuda.values.element_types import FLOAT16
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.scalars import TRUE, Scalar, all_of, at_least, load, select, within
+from onnx_gpu.providers.cuda.values.scalars import TRUE, Scalar, all_of, load, within
 from onnx_gpu.providers.cuda.values.tensor import coordinates, new_variables
 
 # A probed result stays in memory until its probe has run. Beyond about this much, probes get launches of their own.
@@ -35,100 +36,125 @@ class NotFinite(InvalidArgument):
 class OverflowMonitor:
     """What the plans of one program have found. If it `locates`, they check every step, and go on past an overflow."""
 
-    def __init__(self, locates: bool) -> None:
-        self.locates = locates
+    def __init__(self, converted: Collection[ir.Node], locates: bool) -> None:
+        """`converted` has the nodes that mixed precision narrowed, and the casts that it added."""
+        self._converted, self.locates = converted, locates
         self.sites: list[tuple[ir.Node, ...]] = []  # the nodes of each step that the latest failed run flagged
+
+    def watches(self, nodes: Sequence[ir.Node]) -> bool:
+        """Not a step on the model's own float16 values, such as a mask of -inf."""
+        values = (value for node in nodes for value in (*node.inputs, *node.outputs) if value and has_type(value))
+        return any(node in self._converted for node in nodes) or all(
+            type_of(each).leaf_dtype != FLOAT16 for each in values
+        )
 
     def report(self, sites: list[tuple[ir.Node, ...]]) -> NotFinite:
         self.sites = sites
-        where = f", at or before {describe(sites[0][0])}" if sites[0] else ""
+        node = next((node for node in sites[0] if node in self._converted), None)
+        if node and is_operator(node, "Cast") and node.inputs[0]:  # which is not the model's
+            node = node.inputs[0].producer()
+        where = f", near {describe(node)}" if node else ""
         return NotFinite(
             f"with precision fp16, a value overflowed float16 or was not finite{where}. The run did not wait, so it "
-            "could not be repeated in float32. Run it again: runs now wait until the nodes at fault are found"
+            "could not be repeated. Run it again: runs now wait until the cause is found"
         )
 
 
-def place_probes(steps: Sequence[Source], guards: Guards) -> dict[int, list[Probe]]:
+def place_probes(steps: Sequence[Source], monitor: OverflowMonitor, guards: Guards) -> dict[int, list[Probe | Scan]]:
     """The probes to run before the step at each position. A generated kernel there takes them in."""
-    unwatched = {buffer for step in steps for buffer in narrowed_unseen(step)}
+    unwatched = {buffer: step for step in steps for buffer in narrowed_unseen(step, monitor)}
     probes = {
-        position: _probe(step)
+        position: found
         for position, step in enumerate(steps)
-        if isinstance(step, LibraryCall) and _may_hide(step, unwatched)
+        if isinstance(step, LibraryCall) and _has_activation(step) and (found := list(_probes(step, unwatched)))
     }
-    held = add_all([probe.nbytes for probe in probes.values()])
+    held = add_all([probe.nbytes for found in probes.values() for probe in found])
     launches = 1
     while guards.wrap(held) > launches * _MAX_HELD_BYTES and launches < len(probes):
         launches *= 2
-    placed: dict[int, list[Probe]] = {}
-    pending: list[Probe] = []
+    placed: dict[int, list[Probe | Scan]] = {}
+    pending: list[Probe | Scan] = []
     for position, step in enumerate(steps):
         is_due = launches > 1 and sum(example_of(probe.nbytes) for probe in pending) * launches >= example_of(held)
         if pending and (isinstance(step, FusedKernel) or is_due):
             placed[position], pending = pending, []
-        pending += [probes[position]] if position in probes else []
+        pending += probes.get(position, [])
     assert not pending  # only a generated kernel can write an output
     return placed
 
 
-def saturations(step: Source) -> Iterator[Saturation]:
-    return (Saturation(buffer, step.nodes) for buffer in narrowed_unseen(step))
-
-
-def narrowed_unseen(step: Source) -> list[Buffer]:
+def narrowed_unseen(step: Source, monitor: OverflowMonitor) -> list[Buffer]:
     """The float16 buffers that the step fills without watching."""
-    return [] if isinstance(step, FusedKernel) else [buffer for buffer in step.writes if buffer.dtype == FLOAT16]
+    filled = [] if isinstance(step, FusedKernel) else [buffer for buffer in step.writes if buffer.dtype == FLOAT16]
+    return filled if filled and monitor.watches(step.nodes) else []
 
 
-def _may_hide(call: LibraryCall, unwatched: set[Buffer]) -> bool:
-    has_activation = call.relu if isinstance(call, ConvCall) else call.activation is not None
-    return has_activation and not unwatched.isdisjoint(call.reads)
+def _has_activation(step: Source) -> bool:
+    return step.relu if isinstance(step, ConvCall) else isinstance(step, GemmCall) and step.activation is not None
 
 
-def _probe(call: LibraryCall) -> Probe:
-    """The call as rows of a product. A residual's row follows the operand's."""
-    out, residual = call.out, call.residual if isinstance(call, ConvCall) else call.c
+def _probes(call: LibraryCall, unwatched: Mapping[Buffer, Source]) -> Iterator[Probe | Scan]:
+    """A residual that has been through a ReLU needs none, since +inf survives this one too. But -inf would not."""
+    if isinstance(call, ConvCall):
+        if call.x in unwatched:
+            yield _convolution_probe(call)
+        scanned = [call.w, call.bias]
+    else:
+        yield from (_gemm_probe(call, side) for side, each in enumerate((call.a, call.b)) if each.buffer in unwatched)
+        scanned = []
+    residual = call.residual if isinstance(call, ConvCall) else call.c
+    if residual and residual in unwatched and not _has_activation(unwatched[residual]):
+        scanned.append(residual)
+    yield from (Scan(buffer, call.nodes) for buffer in scanned if buffer and buffer in unwatched)
+
+
+def _gemm_probe(call: GemmCall, side: int) -> Probe:
+    """The left operand spoils rows of the result, and the right one columns."""
+    matrices, (lines, across) = (call.a, call.b)[side], ((call.m, call.n), (call.n, call.m))[side]
+
+    def result(line: Index, at: Index) -> Index:
+        batch, own = unravel(line, (call.batch, lines))
+        return ravel((batch, at, own) if side else (batch, own, at), (call.batch, call.m, call.n))
+
+    def operand(line: Index, at: Index) -> Scalar:
+        batch, own = unravel(line, (call.batch, lines))
+        outer, inner = (at, own) if matrices.transposed != bool(side) else (own, at)
+        position = matrices.offset + batch * matrices.batch_stride + outer * matrices.leading + inner
+        return load(matrices.buffer, position, TRUE)
+
+    return _probe(call, call.batch * lines, across, call.k, result, operand)
+
+
+def _convolution_probe(call: ConvCall) -> Probe:
+    """A row is one group of one pixel."""
+    (images, channels, *sizes), (outputs, inputs, *kernel) = call.x_shape, call.w_shape
+    row_shape, columns = (images, *call.y_shape[2:], call.groups), floor_divide(outputs, call.groups)
+
+    def operand(row: Index, at: Index) -> Scalar:
+        (image, *place, group), (*tap, channel) = unravel(row, row_shape), unravel(at, (*kernel, inputs))
+        window = zip(place, tap, call.strides, call.dilations, call.pads_before, strict=True)
+        source = [pixel * stride + offset * dilation - before for pixel, offset, stride, dilation, before in window]
+        position = ravel((image, *source, group * inputs + channel), (images, *sizes, channels))
+        return load(call.x, position, all_of(list(map(within, source, sizes))))
+
+    depth = multiply_all((*kernel, inputs))
+    return _probe(call, multiply_all(row_shape), columns, depth, lambda row, at: row * columns + at, operand)
+
+
+def _probe(
+    call: LibraryCall,
+    rows: Index,
+    columns: Index,
+    depth: Index,
+    position_in_result: Callable[[Index, Index], Index],
+    operand: Callable[[Index, Index], Scalar],
+) -> Probe:
+    out = call.out
     assert out is not None
-    rows, columns, depth, operand = _convolution_rows(call) if isinstance(call, ConvCall) else _gemm_rows(call)
-
-    def operands(row: Index, at: Index) -> Scalar:
-        if residual is None:
-            return operand(row, at, TRUE)
-        is_added = at_least(at, depth)
-        return select(is_added, load(residual, row * columns + at - depth, is_added), operand(row, at, ~is_added))
-
-    depths = depth + columns if residual else depth
-    result = _function(rows, columns, lambda row, column: load(out, row * columns + column, TRUE))
-    return Probe(result, _function(rows, depths, operands), rows, columns, depths, out.nbytes, call.nodes)
+    result = _function(rows, columns, lambda row, at: load(out, position_in_result(row, at), TRUE))
+    return Probe(result, _function(rows, depth, operand), rows, columns, depth, out.nbytes, call.nodes)
 
 
 def _function(rows: Index, columns: Index, element: Callable[[Index, Index], Scalar]) -> ElementFunction:
     variables = new_variables((rows, columns))
     return ElementFunction(variables, element(*coordinates(variables)))
-
-
-_Rows: TypeAlias = tuple[Index, Index, Index, Callable[[Index, Index, Scalar], Scalar]]
-
-
-def _gemm_rows(call: GemmCall) -> _Rows:
-    def operand(row: Index, at: Index, mask: Scalar) -> Scalar:
-        (batch, m), a = unravel(row, (call.batch, call.m)), call.a
-        within_matrix = at * a.leading + m if a.transposed else m * a.leading + at
-        return load(a.buffer, a.offset + batch * a.batch_stride + within_matrix, mask)
-
-    return call.batch * call.m, call.n, call.k, operand
-
-
-def _convolution_rows(call: ConvCall) -> _Rows:
-    """A row is one group of one pixel."""
-    (images, channels, *sizes), (outputs, inputs, *kernel) = call.x_shape, call.w_shape
-    row_shape = images, *call.y_shape[2:], call.groups
-
-    def operand(row: Index, at: Index, mask: Scalar) -> Scalar:
-        (image, *place, group), (*tap, channel) = unravel(row, row_shape), unravel(at, (*kernel, inputs))
-        window = zip(place, tap, call.strides, call.dilations, call.pads_before, strict=True)
-        source = [pixel * stride + offset * dilation - before for pixel, offset, stride, dilation, before in window]
-        position = ravel((image, *source, group * inputs + channel), (images, *sizes, channels))
-        return load(call.x, position, mask & all_of(list(map(within, source, sizes))))
-
-    return multiply_all(row_shape), floor_divide(outputs, call.groups), multiply_all((*kernel, inputs)), operand

@@ -8,7 +8,13 @@ import onnx_ir as ir
 
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, OverflowSite
 from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
-from onnx_gpu.providers.cuda.codegen.overflow_checks import Probe, write_probe_kernel, write_probes, write_saturation
+from onnx_gpu.providers.cuda.codegen.overflow_checks import (
+    Probe,
+    Scan,
+    write_probe_kernel,
+    write_probes,
+    write_saturation,
+)
 from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
 from onnx_gpu.providers.cuda.codegen.template_kernel import write_entry_point
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -16,7 +22,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateK
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.planning.lowering import Output
-from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor, Source, place_probes, saturations
+from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor, Source, narrowed_unseen, place_probes
 from onnx_gpu.providers.cuda.sizes.polynomial import Variable
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import TRUE, load
@@ -48,10 +54,10 @@ class StepWriter:
                 needed.update(live[-1][1].reads)
         return live[::-1]
 
-    def _write(self, source: Source, probes: Sequence[Probe] = ()) -> Step:
+    def _write(self, source: Source, probes: Sequence[Probe | Scan] = ()) -> Step:
         if isinstance(source, LibraryCall):
             return source
-        text = self._new_text(source.nodes)
+        text = self._new_text((*source.nodes, *(probe.nodes[0] for probe in probes)))
         write_probes(probes, text)
         if isinstance(source, TemplateKernel):
             return write_entry_point(source, text)
@@ -61,15 +67,19 @@ class StepWriter:
     def _with_overflow_checks(self, live: Sequence[tuple[Source, Step]]) -> Iterator[Step]:
         """Those that the kernels do not make as they load and round."""
         monitor = self._monitor
-        placed = place_probes([source for source, _ in live], self._guards) if monitor and not monitor.locates else {}
+        placed = (
+            place_probes([source for source, _ in live], monitor, self._guards)
+            if monitor and not monitor.locates
+            else {}
+        )
         for position, (source, step) in enumerate(live):
             if (probes := placed.get(position)) and isinstance(source, FusedKernel):
                 step = self._write(source, probes)
             elif probes:
                 yield write_probe_kernel(probes, self._new_text(probes[-1].nodes))
             yield step
-            for each in saturations(source) if monitor and monitor.locates else ():
-                yield write_saturation(each, self._new_text(each.nodes))
+            for buffer in narrowed_unseen(source, monitor) if monitor and monitor.locates else ():
+                yield write_saturation(buffer, source.nodes, self._new_text(source.nodes))
 
     def spare(self, output: Output, given: Buffer | None) -> bool:
         """Whether a failed run leaves the input `given` as it was, though `output` lies on it.
@@ -89,7 +99,11 @@ class StepWriter:
 
     def _new_text(self, watched: tuple[ir.Node, ...] | None = None) -> KernelText:
         monitor = self._monitor
-        site = OverflowSite(watched, monitor.locates) if monitor and watched is not None else None
+        site = (
+            OverflowSite(watched, monitor.locates)
+            if monitor and watched is not None and monitor.watches(watched)
+            else None
+        )
         text = KernelText(self._guards, self._error_record, site)
         for size in self._huge_sizes:
             text.must_index(size)

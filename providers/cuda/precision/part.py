@@ -66,6 +66,7 @@ class MixedPrecisionPart:
 
     def __init__(self, part: Part, resources: Resources, dtype: DType) -> None:
         self.budget, self._statistics = resources.budget, Statistics()
+        self._in_float32: _Program | None = None
         self._compile = functools.partial(
             _Program, resources=resources, weights=WeightStore(resources), statistics=self._statistics
         )
@@ -96,7 +97,6 @@ class MixedPrecisionPart:
 
     def _adopt(self, conversion: Conversion) -> None:
         self._locating: _Program | None = None
-        self._unwatched: _Program | None = None
         self._program = self._latest = self._compile(conversion, monitor=conversion.new_monitor())
 
     def _until_finite(
@@ -111,19 +111,23 @@ class MixedPrecisionPart:
             with self._recovering:
                 if program is not self._program or self._keep_culprits(inputs, context or RunContext()):
                     continue
-                # Nothing overflows, so the inputs brought the infinity or NaN, and float32 would have had it too.
-                program = self._unwatched = self._unwatched or self._compile(program.conversion, monitor=None)
+                # No node is at fault, as when an input is not finite. Only float32 is then sure to be right.
+                program = self._in_float32 = self._in_float32 or self._compile(
+                    program.conversion.in_float32(), monitor=None
+                )
             self._latest = program
             return attempt(program)
 
     def _keep_culprits(self, inputs: Sequence[Any], context: RunContext) -> bool:
         """Whether any node overflows for these inputs. All that do are float32 from now on."""
         conversion, culprits = self._program.conversion, []
-        locating = self._locating = self._locating or self._compile(conversion, monitor=OverflowMonitor(locates=True))
+        locating = self._locating = self._locating or self._compile(
+            conversion, monitor=conversion.new_monitor(locates=True)
+        )
         while found := _overflowing_nodes(locating, inputs, context):
             culprits += found
             conversion = conversion.keeping(found)
-            locating = self._compile(conversion, monitor=OverflowMonitor(locates=True))
+            locating = self._compile(conversion, monitor=conversion.new_monitor(locates=True))
         if culprits:
             self._adopt(conversion)
             message = (
@@ -136,7 +140,8 @@ class MixedPrecisionPart:
 
 def _overflowing_nodes(program: _Program, inputs: Sequence[Any], context: RunContext) -> list[ir.Node]:
     """From a run that writes to nothing of the caller's."""
-    assert program.monitor is not None
+    if program.monitor is None:  # every node is float32 by now
+        return []
     program.monitor.sites = []
     try:
         on_device = [True] * len(program.conversion.part.outputs)

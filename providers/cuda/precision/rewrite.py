@@ -20,6 +20,7 @@ from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, has_role, varia
 from onnx_gpu.providers.cuda.values.element_types import FLOAT16, DType
 
 _OPSET_OF_CASTS = 21
+_IS_ADDED = "cuda.is_added_cast"
 
 
 class Conversion:
@@ -33,16 +34,21 @@ class Conversion:
         narrowed = Choice(flow, dtype, self._kept).nodes
         self._narrowed = [node for node in flow.operations if node in narrowed]
         self._originals: dict[ir.Node, ir.Node] = {}  # of the copies that are narrowed
+        self._converted: set[ir.Node] = set()
         if narrowed:
             graph = _GraphCopy(flow, narrowed, dtype, self._originals).copy([], original.nodes, original.outputs)
+            self._converted = {*self._originals, *(node for node in graph.all_nodes() if node.meta.get(_IS_ADDED))}
             self.part = Part(tuple(graph), original.inputs, tuple(graph.outputs))
 
     def keeping(self, nodes: Collection[ir.Node]) -> Conversion:
         return Conversion(self.original, self._dtype, (), self._kept.union(nodes))
 
-    def new_monitor(self) -> OverflowMonitor | None:
+    def in_float32(self) -> Conversion:
+        return self.keeping(self._narrowed)
+
+    def new_monitor(self, locates: bool = False) -> OverflowMonitor | None:
         """bfloat16 has the range of float32."""
-        return OverflowMonitor(locates=False) if self._narrowed and self._dtype == FLOAT16 else None
+        return OverflowMonitor(self._converted, locates) if self._narrowed and self._dtype == FLOAT16 else None
 
     def culprits(self, sites: Iterable[Sequence[ir.Node]]) -> list[ir.Node]:
         """The model's nodes to keep in float32, given the nodes of each step that overflowed."""
@@ -146,5 +152,6 @@ class _GraphCopy:
         result = ir.Value(name=f"{inputs[0].name} (as {dtype.name})")
         set_type(result, tensor_type(dtype))
         node = ir.Node("", op_type, inputs, attributes, outputs=[result], version=_OPSET_OF_CASTS, name=result.name)
+        node.meta[_IS_ADDED] = True
         self._nodes.append(node)
         return result

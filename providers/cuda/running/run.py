@@ -72,6 +72,12 @@ class Run:
             if work:
                 work.order_before(self.stream)
 
+    def raise_inherited_faults(self, read: Iterable[Block]) -> None:
+        """Before an update in place, whose kernels cannot see that the work behind their inputs has failed."""
+        for work in {self.last_work, *[block.last_write for block in read]}:
+            if work and work.may_fail:
+                work.wait()
+
     def record_work(
         self,
         read: Collection[Block],

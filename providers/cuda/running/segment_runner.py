@@ -60,8 +60,6 @@ class SegmentRunner:
         # Kernels take their outputs to be aligned. For any other target, the executor copies the result.
         aligned = {at: each for at, each in targets.items() if each.ptr % VECTOR_BYTES == 0} if targets else {}
         facts = self._facts(inputs, on_device, aligned, run.stream)
-        if facts[3] and run.last_work and run.last_work.may_fail:
-            run.last_work.wait()  # this segment's kernels cannot see that an earlier one has failed
         inputs, drawn, outputs = list(inputs), dict[PerRun, int](), None
         while outputs is None:
             outputs = self._attempt(facts, inputs, on_device, destinations, targets, aligned, drawn, run)
@@ -111,6 +109,8 @@ class SegmentRunner:
             inputs[:] = [
                 read.get(buffer, each) if buffer else each for buffer, each in zip(plan.inputs, inputs, strict=True)
             ]
+        if facts[3]:  # as late as can be, so that the host's work on this run still overlaps the one before
+            run.raise_inherited_faults(sources)
         read_fault = None
         try:
             driver.copy_to_device(state.staging.address, pinned.address, staging.upload_bytes, stream.ptr)

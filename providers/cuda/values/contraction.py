@@ -64,6 +64,17 @@ def _as_product(node: Scalar) -> _Product | None:
     return _Product(factors, tuple(tensors)) if (factors := _factors(node)) else None
 
 
+def _is_negated_product(node: Scalar) -> bool:
+    if isinstance(node, Read) and node.tensor.is_lazy and node.tensor.formula:
+        body = node.tensor.formula.body
+        return (isinstance(body, Read) or _is_negation(body)) and _is_negated_product(body)
+    return _is_negation(node) and _as_product(node.operands[0]) is not None
+
+
+def _is_negation(node: Scalar) -> bool:
+    return isinstance(node, Apply) and node.name == "negate"
+
+
 def _factors(node: Scalar) -> tuple[Scalar, ...] | None:
     if isinstance(node, Apply) and node.name == "power" and not node.operands[1].variables:
         return (node.operands[0],) * 2 if known_value(node.operands[1]) == 2 else None
@@ -85,7 +96,8 @@ class _Contraction(Rewriter):
                 return interned(Reduction, "add", apply("dot_term", *factors), node.over, node.origin)
             return super().visit(node)
         subtracts = isinstance(node, Apply) and node.name == "subtract"
-        if subtracts and all(products):  # or two equal products would differ by the rounding error of one
+        # Or two equal products would differ by the rounding error of one.
+        if all(products) if subtracts else any(map(_is_negated_product, node.operands)):
             return super().visit(node)
         for side, (operand, product) in enumerate(zip(node.operands, products, strict=True)):
             is_broadcast = isinstance(operand, Read) and operand.variables != node.variables  # so better computed once

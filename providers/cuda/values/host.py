@@ -16,6 +16,7 @@ from onnx_gpu.providers.cuda.sizes.dim import Dim, Guards
 from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
 from onnx_gpu.providers.cuda.values import scalars
+from onnx_gpu.providers.cuda.values.contraction import round_every_product
 from onnx_gpu.providers.cuda.values.element_types import BOOL, DType, highest, lowest
 from onnx_gpu.providers.cuda.values.float_sizes import size_of, with_sizes
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
@@ -65,7 +66,9 @@ def host_tensor(tensor: Tensor, guards: Guards) -> Tensor:
         if not all(isinstance(each, Constant) for each in entries):
             entries = [scalars.cast(each, tensor.dtype) for each in entries]
             if len(list(scalars.walk(entries))) <= _MAX_SYMBOLIC_NODES:
-                return define(shape, tensor.dtype, lambda index: scalars.lookup(entries, ravel(index, shape)))
+                result = define(shape, tensor.dtype, lambda index: scalars.lookup(entries, ravel(index, shape)))
+                round_every_product(result)  # in a kernel too, as the host does
+                return result
     return from_host_values(host_values(tensor, guards), tensor.dtype)
 
 

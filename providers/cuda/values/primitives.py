@@ -34,6 +34,11 @@ def _power(base: Any, exponent: Any) -> Any:
     return base ** (exponent & 1) if abs(int(base)) == 1 else 0
 
 
+def _with_float16_precision(value: Any) -> Any:
+    rounded = np.float16(value)
+    return value if np.isinf(rounded) else rounded
+
+
 def _philox(key: Any, counter: Any) -> int:
     low = 0xFFFFFFFF
     words = int(counter) & low, int(counter) >> 32, 0, 0
@@ -86,6 +91,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "floor": Primitive("floor({})", np.floor),
     "ceil": Primitive("ceil({})", np.ceil),
     "round": Primitive("rint({})", np.rint),
+    "float16_precision": Primitive("with_float16_precision({})", _with_float16_precision),
     "equal": Primitive("{} == {}", operator.eq, gives_bool=True),
     "less": Primitive("{} < {}", operator.lt, gives_bool=True),
     "less_equal": Primitive("{} <= {}", operator.le, gives_bool=True),
