@@ -32,10 +32,6 @@ def build_size() -> int:
         return 0
 
 
-def supported_architectures() -> tuple[int, ...]:
-    return tuple(_binding().getSupportedArchs())
-
-
 def compile_cubin(source: str, options: Sequence[str]) -> bytes:
     # CuPy takes the cubin for a C string, and drops its last byte.
     return _compile(source, options, _binding().getCUBIN) + b"\0"

@@ -39,7 +39,7 @@ def run_degraded(model, feed, warning):
 def test_without_an_algorithm_for_its_epilogue_a_product_runs_plain(monkeypatch):
     refuse(monkeypatch, "plan_gemm", lambda problem: problem.bias)
     session = run_degraded(encoder(), encoder_feed(2, 7), "cuBLASLt refused .* without its fused epilogue")
-    assert "tiled_gemm_kernel" not in launch_names(session)
+    assert "simt_gemm_kernel" not in launch_names(session)
 
 
 def test_without_cublaslt_products_run_on_our_own_kernel(monkeypatch):

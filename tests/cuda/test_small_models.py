@@ -113,5 +113,5 @@ def run_on_sm_75():
         for model, feed in (encoder(dtype), encoder_feed(2, 9)), (residual_network(dtype), image_feed(2, dtype=dtype)):
             session = open_session(model, CUDA)
             check(session, model, feed, tolerance)
-            assert ("tiled_gemm_kernel" in launch_names(session)) == (dtype == BFLOAT16)
+            assert ("simt_gemm_kernel" in launch_names(session)) == (dtype == BFLOAT16)
             assert not cuda_part(session)["fallbacks"]

@@ -4,12 +4,22 @@ import numpy as np
 import pytest
 
 from onnx_gpu.device import nvrtc
+from onnx_gpu.device.device import get_device
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda.kernel_cache import compile_options
 from onnx_gpu.providers.cuda.launch import Region
+from tests.emulator import installed
 from tests.emulator_tests.harness import PRELUDE, Written, record, run
 
 SLOW = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def leave_no_work_queued():
+    """These tests launch behind the arena's back, so a later test that frees its memory would meet their kernels."""
+    yield
+    if installed():
+        get_device().synchronize()
 
 
 @pytest.fixture(

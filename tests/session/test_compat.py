@@ -77,7 +77,7 @@ def test_exec_works_from_a_checkout_that_is_not_installed(tmp_path):
     environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
     command = [sys.executable, "-S", "-m", "onnx_gpu", "exec", "-S", tmp_path / "script.py"]
     finished = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True, timeout=300)
-    assert finished.stdout == "onnx_gpu.session\n", finished.stderr
+    assert finished.stdout == "onnx_gpu.session.inference_session\n", finished.stderr
 
 
 def test_exec_names_a_script_that_is_not_there(tmp_path):

@@ -17,7 +17,7 @@ from onnx_gpu.providers.cuda.values.element_types import DType
 class Buffer:
     """A flat run of elements.
 
-    An activation has a slot in the slab, and a weight an allocation of its own. An external buffer (an input, an
+    An activation has a slot in the slab, and a weight one in a block of weights. An external buffer (an input, an
     output, the error record) moves between runs, so kernels read its address from the parameter block, and libraries
     cannot touch it.
     """
