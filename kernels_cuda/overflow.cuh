@@ -43,9 +43,16 @@ INLINE void saturate_overflows(OverflowWatch<true>& watch, Float16* data, index_
     if (!(fabsf(widen(data[i])) <= largest_float16)) data[i] = watch.saturated(data[i]);
 }
 
+// Checks that share a kernel start at different threads.
+INLINE index_t thread_from(index_t start) {
+  const index_t shifted = first_thread() - unsigned_mod(start, threads());
+  return shifted < 0 ? shifted + threads() : shifted;
+}
+
 // For the few operands that no probe can vouch for.
 INLINE void scan_whole(OverflowWatch<false>& watch, const Float16* data, index_t count, index_t start) {
-  const index_t own = floor_mod(first_thread() - start, threads()), packs = count / 8;
+  const index_t own = thread_from(start), packs = count / 8;
+#pragma unroll 1
   for (index_t at = own; at < packs; at += threads()) {
     const Pack<Float16, 8> pack = load_pack<8>(data + at * 8);
     for (const Float16 x : pack.lane) watch.moved(x);
@@ -55,13 +62,15 @@ INLINE void scan_whole(OverflowWatch<false>& watch, const Float16* data, index_t
 
 // Looks behind a library's fused ReLU, which may turn NaN into 0. An operand that is not finite makes its whole row of
 // the product so, which leaves only 0 and infinity. So any other element clears the row, and nearly always one of the
-// first does. Only a row of zeros has its operands read. Probes that share a kernel start at different threads.
+// first does. Only a row of zeros has its operands read.
 template <class Result, class Operand>
 INLINE void probe_rows(Result result, Operand operand, index_t rows, index_t columns, index_t depth, index_t start) {
-  for (index_t row = floor_mod(first_thread() - start, threads()); row < rows; row += threads()) {
+#pragma unroll 1  // a kernel may hold fifty probes
+  for (index_t row = thread_from(start); row < rows; row += threads()) {
     index_t column = 0;
+#pragma unroll 1
     while (column < columns && result(row, column) == 0.0f) ++column;
-    if (column == columns)
-      for (index_t at = 0; at < depth; ++at) operand(row, at);
+#pragma unroll 1
+    for (index_t at = column == columns ? 0 : depth; at < depth; ++at) operand(row, at);
   }
 }
