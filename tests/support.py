@@ -66,8 +66,7 @@ def run_node(provider, op_type, inputs, **details):
 
 
 def run_onnxruntime(model, feed):
-    import onnxruntime
-
+    onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1

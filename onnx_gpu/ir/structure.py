@@ -69,7 +69,10 @@ def reads_only_shape(node: ir.Node) -> bool:
 
 def element_reader_count(value: ir.Value) -> int:
     """If it is above one, a 16-bit float is rounded for all its readers, so that they see one number."""
-    return sum(not reads_only_shape(use.node) for use in value.uses()) + value.is_graph_output()
+    ignoring = (
+        reads_only_shape(use.node) or (use.idx == 1 and is_operator(use.node, "CastLike")) for use in value.uses()
+    )
+    return reader_count(value) - sum(ignoring)
 
 
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:

@@ -250,7 +250,7 @@ for variant, queries, size in ("float16", 70, 64), ("float16", 1, 128), ("bfloat
 
 
 @pytest.mark.slow
-def test_a_t4_has_less_shared_memory_and_fewer_types():
+def test_a_t4_has_less_shared_memory_and_fewer_types(emulator):
     root = Path(__file__).parents[2]
     finished = subprocess.run([sys.executable, "-c", ON_A_T4], cwd=root, capture_output=True, text=True, timeout=300)
     assert finished.returncode == 0, finished.stderr

@@ -136,7 +136,7 @@ assert_generic_route_runs()
 
 
 @pytest.mark.slow
-def test_turings_own_mma_is_checked():
+def test_turings_own_mma_is_checked(emulator):
     root = Path(__file__).parents[2]
     finished = subprocess.run([sys.executable, "-c", ON_A_T4], cwd=root, capture_output=True, text=True, timeout=300)
     assert finished.returncode == 0, finished.stderr

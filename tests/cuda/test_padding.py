@@ -163,7 +163,7 @@ def test_the_last_span_of_a_matrix_vector_product(dtype):
     assert "gemv_kernel" in launch_names(session)
 
 
-def test_spare_rows_of_a_shared_layout_reach_no_result():
+def test_spare_rows_of_a_shared_bucket_reach_no_result():
     """Each run leaves NaN in rows that the next, shorter one has to spare."""
     lengths = [3, 4, 5, 6, 30, 29, 20, 9]
     feeds = [{"x": with_value(random_array((length, 8)), -1, np.nan)} for length in lengths]

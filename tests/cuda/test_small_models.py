@@ -101,8 +101,8 @@ def test_the_slab_is_little_more_than_what_is_alive_and_no_live_buffers_overlap(
 
 
 @pytest.mark.slow
-def test_models_run_on_an_emulated_sm_75_card():
-    """In a process of its own, which emulates even where there is a GPU. A T4 has no library support for bfloat16."""
+def test_models_run_on_an_emulated_sm_75_card(emulator):
+    """In a process of its own. A T4 has no library support for bfloat16."""
     script = f"import {__name__} as tests_here; tests_here.run_on_sm_75()"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 

@@ -2,7 +2,6 @@
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import TensorProto
 
@@ -11,6 +10,8 @@ from onnx_gpu import DeviceTensor, InvalidArgument, OrtDevice, OrtValue
 from onnx_gpu.ir.types import numpy_dtype
 from tests.device.other_library import Library, Memory
 from tests.support import CPU, CUDA, assert_same, open_session, parse_model, random_array
+
+onnxruntime = pytest.importorskip("onnxruntime")
 
 X = random_array((2, 3))
 MODEL = parse_model("""

@@ -14,7 +14,7 @@ from tests.gpu_check.sample import take_sample
 
 # After the sample comes what depends most on the real driver and libraries. The rest is arithmetic, which the emulator
 # has run.
-_MAX_IMPORTANT_FIRST = [
+_MOST_IMPORTANT_FIRST = [
     "tests/device/",
     "tests/cuda/libraries/",
     "tests/cuda/",
@@ -42,8 +42,8 @@ def pytest_configure(config):
 
 
 def importance(test_id):
-    ranks = (rank for rank, folder in enumerate(_MAX_IMPORTANT_FIRST) if test_id.startswith(folder))
-    return next(ranks, len(_MAX_IMPORTANT_FIRST))
+    ranks = (rank for rank, folder in enumerate(_MOST_IMPORTANT_FIRST) if test_id.startswith(folder))
+    return next(ranks, len(_MOST_IMPORTANT_FIRST))
 
 
 @pytest.hookimpl(trylast=True)

@@ -127,6 +127,13 @@ def test_what_a_fused_relu_makes_of_nan_is_reported_and_is_no_failure(emulator, 
 
 
 @pytest.mark.slow
+def test_without_onnxruntime_the_device_tests_are_still_collected():
+    script = "import sys, pytest; sys.modules['onnxruntime'] = None; sys.exit(pytest.main(['--co', 'tests/device']))"
+    code, output = run_limited([sys.executable, "-c", script], AMPLE_S, {})
+    assert code == pytest.ExitCode.OK, output
+
+
+@pytest.mark.slow
 def test_without_the_serve_extra_the_servers_tests_are_left_out():
     script = "import sys, pytest; sys.modules['starlette'] = None; sys.exit(pytest.main(['--co', 'tests/serve']))"
     code, output = run_limited([sys.executable, "-c", script], AMPLE_S, {})

@@ -56,7 +56,7 @@ def assert_nested(events):
 
 
 def test_the_format_is_onnxruntimes():
-    import onnxruntime
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     traces = []
     for runtime in (onnx_gpu, onnxruntime):

@@ -64,7 +64,7 @@ def _cast_tensor(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Ten
 
 
 def _may_be_scores(x: Tensor) -> bool:
-    """Whether it is a pending product of two activations. Attention would keep that in float32, where it fits."""
+    """Whether it is a lazy GEMM of two activations. Attention would keep that in float32, where it fits."""
     if any(each.formula and not isinstance(each.formula.body, Read) for each in lazy_ancestry(x)):
         return False
     source, *others = lazy_sources(x)

@@ -20,7 +20,7 @@ from onnx_gpu.providers.cuda.planning.signature import expect_to_vary
 # A model input declared with at most this many elements may take part in shape arithmetic.
 _SMALL_INPUT = 8
 
-MAX_HOST_ELEMENTS = 64  # the host takes one element at a time, so a condition over more is left to the device
+MAX_STEERING_ELEMENTS = 64  # the host takes one element at a time, so a condition over more is left to the device
 
 _Sources: TypeAlias = dict[ir.Value, Sequence[ir.Value]]
 
@@ -168,7 +168,7 @@ def _may_be_large(operation: Operation) -> bool:
     """Lowering would go through all the elements on the host, where a host formula can leave them to the device."""
     constants = (array for array in map(constant_of, operation.inputs) if array is not None)
     generates = is_operator(operation.node, "Range", "ConstantOfShape", "Expand", "Tile")
-    return generates or any(array.size > MAX_HOST_ELEMENTS for array in constants)
+    return generates or any(array.size > MAX_STEERING_ELEMENTS for array in constants)
 
 
 def _is_tensor(value: ir.Value) -> bool:

@@ -16,7 +16,7 @@ from onnx_gpu.ir.structure import constant_of, reads_only_shape
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
-from onnx_gpu.providers.cuda.planning.host_knowledge import MAX_HOST_ELEMENTS
+from onnx_gpu.providers.cuda.planning.host_knowledge import MAX_STEERING_ELEMENTS
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
 from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
 from onnx_gpu.providers.cuda.running.staging import Destination
@@ -46,7 +46,7 @@ class HostFormulaRunner:
         results = None
         if self._reads_only_shape:
             results = self._results_for(*(_Given(tensor.shape, None) for tensor in inputs))
-        elif all(math.prod(tensor.shape) <= MAX_HOST_ELEMENTS for tensor in inputs):
+        elif all(math.prod(tensor.shape) <= MAX_STEERING_ELEMENTS for tensor in inputs):
             results = self._results_for(*(_Given(tensor.shape, run.on_host(tensor).tobytes()) for tensor in inputs))
         return self._on_device.run(inputs, self._destinations, run) if results is None else results
 
@@ -76,7 +76,7 @@ class _Formula(NamedTuple):
                 ]
             )
             wanted = [results[position] for position, value in enumerate(operation.outputs) if value.name]
-            if any(tensor.size > MAX_HOST_ELEMENTS for tensor in wanted):
+            if any(tensor.size > MAX_STEERING_ELEMENTS for tensor in wanted):
                 return None
             arrays = tuple(np.array(host_values(tensor, guards)) for tensor in wanted)
         except OPERATOR_ERRORS as error:

@@ -88,7 +88,7 @@ def _is_only_at(variable: Index, index: Sequence[Index], axis: int) -> bool:
 def _products_behind(
     logits: Tensor, at: Sequence[Index], index: Coordinates, weights: Tensor
 ) -> Iterator[tuple[Read, bool, Scalar]]:
-    """Each pending product of which the logit needs only the element of its own query and key."""
+    """Each lazy GEMM of which the logit needs only the element of its own query and key."""
     (query, key), (query_count, key_count) = index[-2:], weights.shape[-2:]
     for source in lazy_sources(logits):
         product = source.call
