@@ -1,9 +1,9 @@
-"""Two helpers that belong to no layer."""
+"""Helpers that belong to no layer."""
 
 import operator
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +16,17 @@ def picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
         (key,) = keys
         return lambda items: (items[key],)
     return lambda items: ()
+
+
+def slicer(positions: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
+    """A `picker` for a tuple or a list that never runs Python code, which a run would notice."""
+    start = positions[0] if positions else 0
+    return picker(positions) if len(positions) > 1 else operator.itemgetter(slice(start, start + len(positions)))
+
+
+def positions_in(items: Iterable[Hashable], among: Iterable[Hashable]) -> list[int]:
+    position_of = {item: position for position, item in enumerate(among)}
+    return [position_of[item] for item in items]
 
 
 def lock_that_forks_wait_for() -> AbstractContextManager[object]:

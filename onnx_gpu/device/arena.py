@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import operator
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -23,6 +24,7 @@ _MAX_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a 
 _MAX_QUARANTINED_BYTES = 256 << 20  # taking it back waits for the device too
 _MAX_QUARANTINED_BLOCKS = 1024  # each holds on to events
 _STREAMS_BEFORE_PRUNING = 32
+_fit_order = operator.attrgetter("nbytes", "address")
 _BORROWER = None  # among a block's last uses, where every other key is a stream
 
 
@@ -79,7 +81,7 @@ class LastUses(dict["StreamId | None", "Fence"]):
     __slots__ = ()
 
     def note(self, work: Work) -> None:
-        self[work.stream_id] = work.event._fence
+        self[work.stream_id] = work.fence
         if len(self) > _STREAMS_BEFORE_PRUNING:
             self._forget_finished()
 
@@ -145,6 +147,16 @@ class Block:
         if self._lease:
             arena, span = self._lease
             arena._retired.append(span)
+
+
+def mark_all_used(blocks: Iterable[Block], work: Work) -> None:
+    """As `mark_used`, without a call for each block."""
+    stream_id, fence = work.stream_id, work.fence
+    for block in blocks:
+        uses = block.last_uses
+        uses[stream_id] = fence
+        if len(uses) > _STREAMS_BEFORE_PRUNING:
+            uses._forget_finished()
 
 
 class Arena:
@@ -251,7 +263,7 @@ class Arena:
         wanted = align(max(nbytes, 1))
         with self._lock:
             self._reclaim(wait=False)
-            if budget:
+            if budget and budget.in_use_bytes + wanted > budget.limit_bytes:
                 self._check_budget(budget, wanted)
             if self._quarantined and self._is_quarantine_full(wanted):
                 self._end_quarantine()
@@ -270,8 +282,7 @@ class Arena:
             return block
 
     def _check_budget(self, budget: Budget, wanted: int) -> None:
-        if budget.in_use_bytes + wanted > budget.limit_bytes:
-            self._reclaim(wait=True)
+        self._reclaim(wait=True)
         if budget.in_use_bytes + wanted > budget.limit_bytes:
             self._drop_idle_memory(budget)
             self._reclaim(wait=True)
@@ -341,15 +352,15 @@ class Arena:
                 continue
             if span.fence_borrower:
                 self._last_uses[span][_BORROWER], span.fence_borrower = span.fence_borrower(), None
-            fences = self._last_uses[span].values()
-            if wait:
-                for fence in fences:
+            for fence in self._last_uses[span].values():
+                if wait:
                     fence.wait()
-            if all(fence.done for fence in fences):
+                if not fence.done:
+                    self._retired.rotate(-1)
+                    break
+            else:
                 del self._last_uses[self._retired.popleft()]
                 self._release(span)
-            else:
-                self._retired.rotate(-1)
         if wait and self._quarantined:
             self._end_quarantine()
 
@@ -378,10 +389,6 @@ class Arena:
 
     def _take_from_free_list(self, span: _Span) -> None:
         del self._free[bisect.bisect_left(self._free, _fit_order(span), key=_fit_order)]
-
-
-def _fit_order(span: _Span) -> tuple[int, int]:
-    return span.nbytes, span.address
 
 
 def _merge(first: _Span, second: _Span) -> _Span:

@@ -33,9 +33,7 @@ class DeviceProperties:
 
 class _Selection:
     __slots__ = ("_device", "_previous")
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    _device: Device
 
     def __enter__(self) -> None:
         device = self._device
@@ -47,7 +45,7 @@ class _Selection:
         if self._previous != device._context:
             driver.bind_context(device._context)
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         # To the runtime, no context means GPU 0. So that one's may stay, which spares the thread two calls each time.
         if self._previous != self._device._context and (self._previous or self._device.id):
             driver.bind_context(self._previous)
@@ -98,7 +96,9 @@ class Device:
 
     def current(self) -> _Selection:
         """Make this the thread's device, and afterwards restore the context that other CUDA code had, or none."""
-        return _Selection(self)
+        selection = _Selection()
+        selection._device = self  # an `__init__` would be one more call in every use of the device
+        return selection
 
     def synchronize(self) -> None:
         """Wait for every stream, those of other libraries too."""
@@ -126,11 +126,12 @@ class Device:
 
     def take_event(self) -> int:
         """An event without timing. The device must be current."""
-        with suppress(IndexError):  # another thread may take the last
+        try:
             while len(self.spare_events) > _MAX_SPARE_EVENTS:
                 driver.destroy_event(self.spare_events.pop())
             return self.spare_events.pop()
-        return driver.create_event(timing=False)
+        except IndexError:  # there is none, or another thread has taken the last
+            return driver.create_event(timing=False)
 
     def allocate(self, nbytes: int, budget: Budget | None = None) -> Block:
         return self.arena._allocate(nbytes, budget or _charging.budget)

@@ -81,18 +81,20 @@ os.register_at_fork(after_in_child=_libcuda.cache_clear)
 
 
 def _translated(call: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """The commonest calls spell this out, since the wrapper costs more than their own Python."""
+
     @functools.wraps(call)
     def translating(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         try:
             return call(*args, **kwargs)
         except RuntimeError as error:  # the base of CuPy's runtime and driver errors
-            message = f"CUDA could not {call.__name__.replace('_', ' ')}: {error}"
-            raise _failure(message, getattr(error, "status", None)) from error
+            raise _translation(call.__name__, error) from error
 
     return translating
 
 
-def _failure(message: str, status: int | None) -> OnnxGpuError:
+def _translation(call: str, error: RuntimeError) -> OnnxGpuError:
+    message, status = f"CUDA could not {call.replace('_', ' ')}: {error}", getattr(error, "status", None)
     if status in health.POISONING_STATUSES:
         raise_if_poisoned(message)
     if status == _STATUS_NOT_INITIALISED:  # as it is after a fork, if only another library had used CUDA
@@ -196,11 +198,11 @@ def _driver_device(device_id: int) -> int:
     return device.value
 
 
-@_translated
 def read_context() -> int:
     """The context that is current in this thread, or 0."""
     context = ctypes.c_void_p()
-    _check(_libcuda().cuCtxGetCurrent(context))
+    if status := _libcuda().cuCtxGetCurrent(context):
+        raise _translation("read_context", _runtime().CUDARuntimeError(status))
     return context.value or 0
 
 
@@ -232,14 +234,18 @@ def free_pinned_memory(address: int) -> None:
         _runtime().freeHost(address)
 
 
-@_translated
 def copy_to_device(target: int, source: int, nbytes: int, stream: int) -> None:
-    _runtime().memcpyAsync(target, source, nbytes, _runtime().memcpyHostToDevice, stream)
+    try:
+        _runtime().memcpyAsync(target, source, nbytes, _runtime().memcpyHostToDevice, stream)
+    except RuntimeError as error:
+        raise _translation("copy_to_device", error) from error
 
 
-@_translated
 def copy_to_host(target: int, source: int, nbytes: int, stream: int) -> None:
-    _runtime().memcpyAsync(target, source, nbytes, _runtime().memcpyDeviceToHost, stream)
+    try:
+        _runtime().memcpyAsync(target, source, nbytes, _runtime().memcpyDeviceToHost, stream)
+    except RuntimeError as error:
+        raise _translation("copy_to_host", error) from error
 
 
 @_translated
@@ -257,9 +263,11 @@ def destroy_stream(stream: int) -> None:
     _runtime().streamDestroy(stream)
 
 
-@_translated
 def wait_for_stream(stream: int) -> None:
-    _runtime().streamSynchronize(stream)
+    try:
+        _runtime().streamSynchronize(stream)
+    except RuntimeError as error:
+        raise _translation("wait_for_stream", error) from error
 
 
 @_translated
@@ -277,9 +285,11 @@ def destroy_event(event: int) -> None:
     _runtime().eventDestroy(event)
 
 
-@_translated
 def record_event(event: int, stream: int) -> None:
-    _runtime().eventRecord(event, stream)
+    try:
+        _runtime().eventRecord(event, stream)
+    except RuntimeError as error:
+        raise _translation("record_event", error) from error
 
 
 @_translated
@@ -319,9 +329,11 @@ def capture_graph(stream: int, issue_work: Callable[[], None]) -> int:
             _runtime().graphDestroy(graph)
 
 
-@_translated
 def launch_graph(graph: int, stream: int) -> None:
-    _runtime().graphLaunch(graph, stream)
+    try:
+        _runtime().graphLaunch(graph, stream)
+    except RuntimeError as error:
+        raise _translation("launch_graph", error) from error
 
 
 @_translated

@@ -114,7 +114,7 @@ class Fence:
 class Event:
     """A point in a stream. Make one with `Stream.record`."""
 
-    _stream: Stream | None = None  # not for a `Work`'s event: the stream holds that, and a cycle would keep both
+    _stream: Stream | None = None  # whose faults it raises, if that made it
 
     def __init__(self, stream: Stream, *, timing: bool = False) -> None:
         self._timing = timing
@@ -229,6 +229,9 @@ def default_stream(device_id: int) -> Stream:
 # Work that reads a failed run's results shares its fault, and one report serves for all of it.
 _reported_faults: weakref.WeakSet[OnnxGpuError] = weakref.WeakSet()
 
+# Once one thread has read an error record, its memory serves another run. So no other thread may still be reading it.
+_settling = threading.RLock()
+
 
 class Work:
     """All that has been queued on a stream up to now.
@@ -245,10 +248,10 @@ class Work:
         stream: Stream,
         read_fault: Callable[[], OnnxGpuError | None] | None = None,
         keep_alive: object = None,
-        follows: Iterable[Work | None] = (),
+        follows: Iterable[Work] = (),
     ) -> None:
         try:
-            self.event = Event(stream)
+            self.fence = Fence(stream, timing=False)
         except BaseException:
             stream._drain()
             raise
@@ -258,9 +261,9 @@ class Work:
         self._serial = next(self._serials)
         self._read_fault = read_fault
         self._keep_alive = keep_alive
-        self._suspects = tuple(work for work in dict.fromkeys(follows) if work and work.may_fail)
+        self._suspects = [work for work in follows if work.may_fail] if follows else []
         self._fault: OnnxGpuError | None = None
-        if self.may_fail or keep_alive is not None:
+        if read_fault or self._suspects or keep_alive is not None:
             stream._unchecked.add(self)
 
     @property
@@ -279,7 +282,7 @@ class Work:
 
     def order_before(self, stream: Stream) -> None:
         if stream._id != self.stream_id:
-            self.event._fence.order_before(stream)
+            self.fence.order_before(stream)
 
     def finish(self) -> OnnxGpuError | None:
         """Wait for the work, and return its fault."""
@@ -296,11 +299,14 @@ class Work:
         return self._fault
 
     def _settle(self) -> None:
-        self.event._wait()
-        read_fault, inherited = self._read_fault, next((work._fault for work in self._suspects if work._fault), None)
-        if fault := inherited or (read_fault() if read_fault else None):
-            self._fault = self._fault or fault
-        self._read_fault, self._keep_alive, self._suspects = None, None, ()
+        self.fence.wait()
+        if self._read_fault or self._suspects:
+            with _settling:
+                inherited = [work._fault for work in self._suspects if work._fault]
+                if fault := inherited[0] if inherited else self._read_fault and self._read_fault():
+                    self._fault = self._fault or fault
+                self._read_fault, self._suspects = None, []
+        self._keep_alive = None
 
     def wait(self) -> None:
         """Wait for the work, and raise its fault. Every call raises it, so that no reader trusts the results."""
@@ -321,8 +327,10 @@ class WorkQueue:
 
     def add(self, work: Work) -> None:
         with self._lock:
-            with contextlib.suppress(OnnxGpuError):  # the work is queued by now, and its maker must go on to note that
+            try:  # noqa: SIM105  (`suppress` costs three calls)
                 self._collect_finished()
+            except OnnxGpuError:
+                pass  # the work is queued by now, and its maker must go on to note that
             self._pending.append(work)
 
     @property
@@ -343,7 +351,7 @@ class WorkQueue:
     def _collect_finished(self) -> None:
         while self._faulty and self._faulty[0].reported:
             self._faulty.popleft()
-        while self._pending and self._pending[0].event.done:
+        while self._pending and self._pending[0].fence.done:
             work = self._pending[0]
             if work.finish() and not work.reported:
                 self._faulty.append(work)

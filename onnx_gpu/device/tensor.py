@@ -27,9 +27,9 @@ class DeviceTensor:
     It remembers the work that wrote it, so a run or a host read on any stream is ordered after that work.
     """
 
-    __slots__ = ("__weakref__", "_block", "_device_id", "_dtype", "_offset", "_shape")
+    __slots__ = ("__weakref__", "_block", "_device_id", "_dtype", "_ptr", "_shape")
     _block: Block
-    _offset: int
+    _ptr: int
     _device_id: int
     _shape: tuple[int, ...]
     _dtype: np.dtype[Any]
@@ -42,7 +42,7 @@ class DeviceTensor:
         cls, block: Block, shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int, offset: int = 0
     ) -> DeviceTensor:
         tensor = cls.__new__(cls)
-        tensor._block, tensor._offset, tensor._device_id = block, offset, device_id
+        tensor._block, tensor._ptr, tensor._device_id = block, block.address + offset, device_id
         tensor._shape, tensor._dtype = shape, dtype
         return tensor
 
@@ -151,7 +151,7 @@ class DeviceTensor:
     @property
     def ptr(self) -> int:
         """The device address of the first element."""
-        return self._block.address + self._offset
+        return self._ptr
 
     @property
     def device_id(self) -> int:
@@ -164,7 +164,7 @@ class DeviceTensor:
         if byte_offset < 0 or end > self.nbytes:
             raise InvalidArgument(f"a view of bytes {byte_offset} to {end} does not fit a tensor of {self.nbytes}")
         check_alignment(self.ptr + byte_offset, dtype)
-        return self._over(self._block, shape, dtype, self._device_id, self._offset + byte_offset)
+        return self._over(self._block, shape, dtype, self._device_id, self._ptr - self._block.address + byte_offset)
 
     def numpy(self, *, stream: Stream | None = None, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Wait for the run that writes this tensor, and for `stream`; raise any error it met; and return a copy.
@@ -202,7 +202,7 @@ class DeviceTensor:
             with get_device(self._device_id).current():
                 driver.copy_within_device(target.ptr, self.ptr, self.nbytes, queue.ptr)
         owners = [block.owner for block in (self._block, target._block) if block.owner is not None]
-        work = Work(queue, keep_alive=owners or None, follows=[source_write])
+        work = Work(queue, keep_alive=owners or None, follows=[source_write] if source_write else [])
         self._block.mark_used(work)
         target._block.mark_written(work)
         if stream is None:
@@ -236,7 +236,7 @@ class DeviceTensor:
         if stream is not None and (not isinstance(stream, int) or stream < dlpack.NO_STREAM):
             raise TypeError(f"stream must be the address of a CUDA stream, -1 or None, not {stream!r}")
         health.check(self._device_id)
-        if (write := self._block.last_write) and write.may_fail and write.event.done:
+        if (write := self._block.last_write) and write.may_fail and write.fence.done:
             write.wait()
         tensor = self.copy() if copy else self
         block = tensor._block

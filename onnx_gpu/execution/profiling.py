@@ -60,12 +60,15 @@ class Profiler:
 
     @contextlib.contextmanager
     def span(self, name: str) -> Iterator[None]:
-        """A Session event."""
         start_ns = time.perf_counter_ns()
         try:
             yield
         finally:
-            self._add(_Event("Session", name, threading.get_native_id(), start_ns, time.perf_counter_ns(), {}))
+            self.record_span(name, start_ns)
+
+    def record_span(self, name: str, start_ns: int) -> None:
+        """A Session event that ends now."""
+        self._add(_Event("Session", name, threading.get_native_id(), start_ns, time.perf_counter_ns(), {}))
 
     def record_nodes(
         self, nodes: Sequence[ir.Node], provider: str, start_ns: int, inputs: Sequence[Any], outputs: Sequence[Any]

@@ -1,8 +1,8 @@
 """What a session needs from an execution provider."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import onnx_ir as ir
 
@@ -16,6 +16,8 @@ CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
 
 BUILT_IN_PROVIDERS = CUDA, CPU  # the preferred one first
+
+MAX_OUTPUT_CHOICES = 64  # the ways of asking for outputs for which what follows from them is kept
 
 
 @dataclass(frozen=True)
@@ -36,19 +38,21 @@ class Part:
         return cls(tuple(graph), (*graph.inputs, *captured), tuple(graph.outputs))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RunContext:
     """Without a `stream`, or if it `waits`, a run has finished when it returns. Otherwise it may only have been queued.
 
-    A part may write an output to its tensor among the `targets`, and return that, even if it is also an input. It
-    calls `check_stop` between its steps, and in each iteration of a loop.
+    A part may write an output to its tensor among the `targets`, and return that, even if it is also an input. It may
+    give None for an `unwanted` one. Both go by position. It calls `check_stop` between its steps, and in each iteration
+    of a loop.
     """
 
     stream: Stream | None = None
-    targets: Mapping[ir.Value, DeviceTensor] | None = None
+    targets: Mapping[int, DeviceTensor] | None = None
     check_stop: StopCheck | None = None
     profiler: Profiler | None = None
     waits: bool = False
+    unwanted: frozenset[int] = frozenset()
 
 
 class CompiledPart(Protocol):
@@ -57,30 +61,12 @@ class CompiledPart(Protocol):
 
         A tensor is an array, a sequence a list, a map a dict, and an empty optional None. A provider with a device
         also takes `DeviceTensor`s, and gives one for each output that `on_device` marks. Inputs are never changed, but
-        an output may share memory with one, with a constant, or with another output.
+        an output may share memory with one, with a constant, or with another output, unless the part has a
+        true attribute `gives_fresh_outputs`.
         """
 
     def explain(self) -> dict[str, Any]:
         """Plain data about the part and its latest run."""
-
-
-class DirectRun(Protocol):
-    """Takes an array for each of `inputs`, waits, and gives a fresh array for each of `outputs`."""
-
-    @property
-    def inputs(self) -> Sequence[ir.Value]: ...
-
-    @property
-    def outputs(self) -> Sequence[ir.Value]: ...
-
-    def __call__(self, arrays: Sequence[Any]) -> list[Any]: ...
-
-
-@runtime_checkable
-class RunsDirectly(Protocol):
-    """A compiled part that may have a shorter way for a run that stays on the host at both ends."""
-
-    def direct_run(self, wanted: Collection[ir.Value]) -> DirectRun | None: ...
 
 
 class Provider(Protocol):

@@ -3,14 +3,17 @@
 import dataclasses
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onnx_gpu.device.arena import Budget
-from onnx_gpu.device.device import Device, get_device
+from onnx_gpu.device.device import ChargedTo, Device, get_device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.execution.provider import CPU, CUDA, Provider
 from onnx_gpu.graph.passes import optimize
 from onnx_gpu.graph.resolve import resolve
@@ -18,8 +21,9 @@ from onnx_gpu.ir.node_names import check_names, split_names
 from onnx_gpu.ir.structure import make_constant
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.model.loader import LoadedModel, ModelFile
-from onnx_gpu.session.executor import Executor, ShortRun
-from onnx_gpu.session.feeds import FeedChecker
+from onnx_gpu.operators.failures import reporting_exhaustion
+from onnx_gpu.session.executor import Executor
+from onnx_gpu.session.feeds import FeedChecker, adopt_targets
 from onnx_gpu.session.options import (
     GraphOptimizationLevel,
     RunOptions,
@@ -27,6 +31,8 @@ from onnx_gpu.session.options import (
     check_cpu_options,
     is_fallback_disabled,
     saved_data_file,
+    shrinks_gpu_arena,
+    skips_waiting,
 )
 from onnx_gpu.session.provider_selection import (
     ProviderRequest,
@@ -34,8 +40,6 @@ from onnx_gpu.session.provider_selection import (
     report_cpu_fallback,
     requested_options,
 )
-
-_MAX_OUTPUT_CHOICES = 64
 
 
 class CompiledModel:
@@ -72,7 +76,7 @@ class CompiledModel:
         ]
         self._output_positions = {argument.name: position for position, argument in enumerate(self.outputs)}
         self.feed_checker = FeedChecker(self.inputs, self.overridable, self.device_id)
-        self._direct_runs: dict[tuple[str, ...], ShortRun | None] = {}
+        self._all_outputs = tuple(range(len(self.outputs)))
 
         # Many exporters list every weight as an input, and hardly any feed overrides one. So they are compiled as
         # constants, and the model is compiled again for a feed that does.
@@ -87,7 +91,51 @@ class CompiledModel:
             vars(self).clear()  # first, so that the arena has the blocks back
             device.trim()
 
-    def executor_for(self, feed: Mapping[str, Any]) -> Executor:
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None,
+        profiler: Profiler | None,
+        device_outputs: bool = False,
+        stream: Stream | None = None,
+        out: Mapping[str, Any] | None = None,
+        waits: bool = False,
+    ) -> list[Any]:
+        """`waits` says that the caller will wait for the stream. The parts then do, and can mend what they find."""
+        wanted = self._all_outputs if output_names is None else self.positions_of(output_names)
+        if device_outputs or stream is not None or out:
+            self._check_device_request(stream)
+        queue, executor, start_ns = stream or self.user_stream, self.executor, 0
+        waits = waits or (queue is not stream and not skips_waiting(run_options))
+        try:
+            if (feeds := self.feed_checker.ready_inputs(input_feed)) is None:
+                executor, feeds = self._convert(input_feed, queue)
+            targets = {} if out is None else adopt_targets(out, self.outputs, wanted, self.device_id, queue)
+            route = executor.route(wanted, self.device_id if device_outputs else None, (*targets,) if out else ())
+            start_ns = time.perf_counter_ns() if profiler else 0
+            results = route.run(feeds, queue, targets, run_options, profiler, waits, self.budget)
+            if waits and queue and queue is not stream:
+                queue.synchronize()
+        except MemoryError as error:
+            feeds = None  # they and the frames hold memory that a handler which tries a smaller input needs
+            traceback.clear_frames(error.__traceback__)
+            with reporting_exhaustion("running the model"):
+                raise
+        finally:
+            if profiler and start_ns:
+                profiler.record_span("model_run", start_ns)
+        if run_options and self._device and shrinks_gpu_arena(run_options):
+            self._device.arena.shrink()
+        return list(map(out.get, route.names, results)) if out else results
+
+    def _convert(self, input_feed: Mapping[str, Any], stream: Stream | None) -> tuple[Executor, list[Any]]:
+        with ChargedTo(self.budget):
+            feed = self.feed_checker.check(input_feed, stream)
+        executor = self._executor_for(feed)
+        return executor, [feed[value.name or ""] for value in executor.inputs]
+
+    def _executor_for(self, feed: Mapping[str, Any]) -> Executor:
         if len(feed) == len(self.inputs):
             return self.executor
         names = frozenset(argument.name for argument in self.overridable if argument.name in feed)
@@ -98,37 +146,19 @@ class CompiledModel:
                 self._overriding = {names: self._compile(self._model_file.load(), names)}
             return self._overriding[names]
 
-    def run_directly(
-        self, output_names: Sequence[str] | None, feed: Mapping[str, Any], run_options: RunOptions | None
-    ) -> list[Any] | None:
-        """None, with nothing done, unless the run can take the short way."""
-        run = self.direct_run(output_names)
-        arrays = self.feed_checker.plain_arrays(feed) if run else None
-        return run(arrays, run_options) if run and arrays is not None else None
-
-    def direct_run(self, output_names: Sequence[str] | None) -> ShortRun | None:
-        if isinstance(output_names, str) or self.user_stream:
-            return None
-        key = tuple(output_names) if output_names else ()
-        if key not in self._direct_runs:
-            if len(self._direct_runs) >= _MAX_OUTPUT_CHOICES:
-                return None
-            self._direct_runs[key] = self.executor.direct_run(self.positions_of(key))
-        return self._direct_runs[key]
-
-    def positions_of(self, output_names: Sequence[str] | None) -> Sequence[int]:
+    def positions_of(self, output_names: Sequence[str] | None) -> tuple[int, ...]:
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list of names or None; write [{output_names!r}]")
         if not output_names:
-            return range(len(self.outputs))
+            return self._all_outputs
         for name in output_names:
             if name not in self._output_positions:
                 raise InvalidArgument(
                     f"the model has no output {name!r}; its outputs are {list(self._output_positions)}"
                 )
-        return [self._output_positions[name] for name in output_names]
+        return tuple(map(self._output_positions.__getitem__, output_names))
 
-    def check_device_request(self, stream: Stream | None) -> None:
+    def _check_device_request(self, stream: Stream | None) -> None:
         if self.device_id is None:
             causes = "".join(f"; {name} is not available: {why}" for name, why in self.unavailable.items())
             raise InvalidArgument(

@@ -3,24 +3,23 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu._util import picker
+from onnx_gpu._util import slicer
 from onnx_gpu.device.arena import Budget
+from onnx_gpu.device.device import ChargedTo
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.execution.profiling import Profiler
-from onnx_gpu.execution.provider import CompiledPart, Part, Provider, RunContext, RunsDirectly
+from onnx_gpu.execution.provider import MAX_OUTPUT_CHOICES, CompiledPart, Part, Provider, RunContext
 from onnx_gpu.execution.targets import clear_of, fill_targets, lying_on
 from onnx_gpu.graph.partitioner import partition, place_nodes
 from onnx_gpu.ir.structure import constant_of
 from onnx_gpu.ir.types import STRING
 from onnx_gpu.session.options import RunOptions, raise_if_terminated
-
-ShortRun: TypeAlias = Callable[[Sequence[Any], RunOptions | None], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -29,127 +28,141 @@ class Stage:
     part: Part
     compiled: CompiledPart
     read_on_host: frozenset[ir.Value]  # those of its outputs that a later stage on the host reads
-    last_reads: tuple[ir.Value, ...]
 
 
 class Executor:
     def __init__(self, graph: ir.Graph, output_names: Sequence[str], providers: Sequence[Provider]) -> None:
-        self._output_names = output_names
+        self.output_names = output_names
         self.inputs = tuple(graph.inputs)
         self.outputs = tuple(graph.outputs)
         self.placements = place_nodes(graph, providers)
-        self.stages = _compile_stages(partition(graph, self.placements), self.outputs)
-        self._constant_outputs = {value: array for value in self.outputs if (array := constant_of(value)) is not None}
+        self.stages = _compile_stages(partition(graph, self.placements))
+        self._routes: dict[object, Route] = {}
 
     @property
     def budget(self) -> Budget | None:
         """That of the parts on a GPU, which all share one."""
         return next(filter(None, (getattr(stage.compiled, "budget", None) for stage in self.stages)), None)
 
-    def direct_run(self, wanted: Sequence[int]) -> ShortRun | None:
-        """A function from an array for each input to the `wanted` outputs, if one part can do it all by itself."""
-        results = [self.outputs[position] for position in wanted]
-        if len(self.stages) != 1 or len(set(results)) < len(results):
-            return None
-        (stage,) = self.stages
-        if not set(results) <= set(stage.part.outputs):
-            return None
-        if stage.provider.device_id is None:
-            return self._run_on_host(stage, results)
-        run = stage.compiled.direct_run(dict.fromkeys(results)) if isinstance(stage.compiled, RunsDirectly) else None
-        if run is None:
-            return None
-        arguments = picker(_positions(run.inputs, self.inputs))
-        in_order = picker(_positions(results, run.outputs))
-        return lambda arrays, run_options: list(in_order(run(arguments(arrays))))
+    def route(self, wanted: tuple[int, ...], device_id: int | None, targeted: tuple[str, ...]) -> "Route":
+        """To the outputs at the `wanted` positions: in targets, on the GPU `device_id`, or else on the host."""
+        if (route := self._routes.get((wanted, device_id, targeted))) is None:
+            if len(self._routes) >= MAX_OUTPUT_CHOICES:
+                self._routes.clear()
+            route = self._routes[wanted, device_id, targeted] = Route(self, wanted, device_id, targeted)
+        return route
 
-    def _run_on_host(self, stage: Stage, results: Sequence[ir.Value]) -> ShortRun:
-        arguments = picker(_positions(stage.part.inputs, self.inputs))
-        in_order = picker(_positions(results, stage.part.outputs))
-        on_device, plain = [False] * len(stage.part.outputs), RunContext()
 
-        def run(arrays: Sequence[Any], run_options: RunOptions | None) -> list[Any]:
-            context = plain if run_options is None else RunContext(None, None, _stop_check(run_options))
-            made, delivery = stage.compiled.run(arguments(arrays), on_device, context), _Delivery(arrays, None)
-            return [delivery.deliver(value, None) for value in in_order(made)]
+@dataclass(slots=True)
+class _Step:
+    compiled: CompiledPart
+    arguments: Callable[[list[Any]], Sequence[Any]]
+    is_on_host: bool
+    on_device: tuple[bool, ...]
+    plain: RunContext  # that of a run with no stream, targets, options or profiler
+    last_reads: list[int]
+    offered: dict[int, str]  # the names of the targets, by its outputs' positions
 
-        return run
+
+class Route:
+    """All that follows from which outputs are wanted, and where. A run's values lie in a list, in the order made."""
+
+    def __init__(
+        self, executor: Executor, wanted: Sequence[int], device_id: int | None, targeted: Sequence[str]
+    ) -> None:
+        stages, results = executor.stages, [executor.outputs[at] for at in wanted]
+        self._device_id, self.names = device_id, [executor.output_names[at] for at in wanted]
+        targets = {value: name for value, name in zip(results, self.names, strict=True) if name in targeted}
+        for_host = set(results).difference(targets) if device_id is None else set()
+        self._waits = bool(for_host)
+        constants = {value: array for value in results if (array := constant_of(value)) is not None}
+        self._constants = list(constants.values())
+        values = [*executor.inputs, *constants, *(value for stage in stages for value in stage.part.outputs)]
+        slots = {value: slot for slot, value in enumerate(values)}
+        self._results = slicer([slots[value] for value in results])
+
+        # A target may be an input too, so it is offered only to a stage after which no input is read.
+        final = stages[-1] if stages and set(results) <= set(stages[-1].part.outputs) else None
+        passed = set(final.part.inputs if final and len(stages) > 1 else executor.inputs)
+        self._not_passed = [at for at, value in enumerate(executor.inputs) if value not in passed]
+        self._steps: list[_Step] = []
+        read_later = set(results)
+        for stage in reversed(stages):
+            inputs, outputs = stage.part.inputs, stage.part.outputs
+            on_device = tuple(value not in for_host and value not in stage.read_on_host for value in outputs)
+            unwanted = frozenset(at for at, value in enumerate(outputs) if value not in read_later)
+            last_reads = [slots[value] for value in inputs if value not in read_later and value.producer() is not None]
+            offered = {at: targets[value] for at, value in enumerate(outputs) if value in targets and stage is final}
+            arguments, is_on_host = slicer([slots[value] for value in inputs]), stage.provider.device_id is None
+            plain = RunContext(waits=True, unwanted=unwanted)
+            self._steps.insert(0, _Step(stage.compiled, arguments, is_on_host, on_device, plain, last_reads, offered))
+            read_later.update(inputs)
+
+        self._places = list(enumerate(self.names))
+        gives_fresh = final and getattr(final.compiled, "gives_fresh_outputs", False)
+        self._is_fresh = gives_fresh and len(set(results)) == len(results)
+        self._fresh_type = np.ndarray if device_id is None else DeviceTensor
 
     def run(
         self,
         feeds: Sequence[Any],
-        wanted: Sequence[int],
-        device_id: int | None,
         stream: Stream | None,
         out: Mapping[str, DeviceTensor],
-        run_options: RunOptions | None = None,
-        profiler: Profiler | None = None,
-        waits: bool = False,
+        run_options: RunOptions | None,
+        profiler: Profiler | None,
+        waits: bool,
+        budget: Budget | None,
     ) -> list[Any]:
-        """The outputs at the `wanted` positions: in `out`, on the GPU `device_id`, or if that is None, on the host.
-
-        `waits` says that the caller will wait for the stream. The parts then do, and can mend what they find.
-        """
-        check_stop = None if run_options is None else _stop_check(run_options)
+        check_stop = None if run_options is None else functools.partial(raise_if_terminated, run_options)
         if check_stop:
             check_stop()
-        values = dict(zip(self.inputs, feeds, strict=True)) | self._constant_outputs
-        results = [self.outputs[position] for position in wanted]
-        targets = {self.outputs[at]: out[self._output_names[at]] for at in wanted if self._output_names[at] in out}
-        wanted_on_host = set(results).difference(targets) if device_id is None else set()
-        for stage in self.stages:
-            arguments = [values[value] for value in stage.part.inputs]
-            if stage.provider.device_id is None:
-                arguments = [_on_host(argument, stream) for argument in arguments]
-            on_device = [
-                value not in stage.read_on_host and value not in wanted_on_host for value in stage.part.outputs
-            ]
-            # A target may be an input too, so it is offered only to a stage after which no input is read.
-            is_final = bool(targets) and stage is self.stages[-1] and set(results) <= set(stage.part.outputs)
-            offered = targets if is_final else None
-            if offered and len(self.stages) > 1:
-                passed = set(stage.part.inputs)
-                offered = clear_of(
-                    offered, [feed for key, feed in zip(self.inputs, feeds, strict=True) if key not in passed]
-                )
-            context = RunContext(stream, offered, check_stop, profiler, waits or bool(wanted_on_host))
-            values.update(zip(stage.part.outputs, stage.compiled.run(arguments, on_device, context), strict=True))
-            for value in stage.last_reads:
-                del values[value]
+        values = [*feeds, *self._constants]
+        for step in self._steps:
+            context, arguments = step.plain, step.arguments(values)
+            if stream or out or check_stop or profiler:
+                targets = self._offer(step, feeds, out) if step.offered else None
+                context = RunContext(stream, targets, check_stop, profiler, waits or self._waits, context.unwanted)
+            if step.is_on_host:
+                arguments = _on_host(arguments, stream)
+            values += step.compiled.run(arguments, step.on_device, context)
+            for slot in step.last_reads:
+                values[slot] = None
+        results = [*self._results(values)]
+        if self._is_fresh:  # then only what is not where it is wanted needs any delivery
+            for at, name in self._places:
+                if (results[at] is not out[name]) if name in out else (type(results[at]) is not self._fresh_type):
+                    break
+            else:
+                return results
         delivery = _Delivery(feeds, stream)
-        if not out:
-            return [delivery.deliver(values[value], device_id) for value in results]
-        named = [(self._output_names[at], values[self.outputs[at]]) for at in wanted]
-        return delivery.deliver_with_targets(named, out, device_id)
+        if self._device_id is None and not out:
+            return list(map(delivery.deliver, results))
+        with ChargedTo(budget):
+            return delivery.deliver_with_targets(list(zip(self.names, results, strict=True)), out, self._device_id)
+
+    def _offer(self, step: _Step, feeds: Sequence[Any], out: Mapping[str, DeviceTensor]) -> dict[int, DeviceTensor]:
+        targets = {at: out[name] for at, name in step.offered.items()}
+        return clear_of(targets, [feeds[at] for at in self._not_passed]) if self._not_passed else targets
 
 
-def _stop_check(run_options: RunOptions) -> Callable[[], None]:
-    return functools.partial(raise_if_terminated, run_options)
-
-
-def _positions(values: Sequence[ir.Value], among: Sequence[ir.Value]) -> list[int]:
-    position_of = {value: position for position, value in enumerate(among)}
-    return [position_of[value] for value in values]
-
-
-def _compile_stages(parts: Sequence[tuple[Provider, Part]], outputs: Sequence[ir.Value]) -> list[Stage]:
+def _compile_stages(parts: Sequence[tuple[Provider, Part]]) -> list[Stage]:
     stages = []
-    read_later: set[ir.Value] = set(outputs)
     read_on_host: set[ir.Value] = set()
     for provider, part in reversed(parts):
-        last_reads = tuple(value for value in part.inputs if value not in read_later)
-        for_host = frozenset(read_on_host.intersection(part.outputs))
-        stages.append(Stage(provider, part, provider.compile(part), for_host, last_reads))
-        read_later.update(part.inputs)
+        stages.append(Stage(provider, part, provider.compile(part), frozenset(read_on_host.intersection(part.outputs))))
         if provider.device_id is None:
             read_on_host.update(part.inputs)
     return stages[::-1]
 
 
-def _on_host(value: Any, stream: Stream | None) -> Any:
-    if isinstance(value, DeviceTensor):
-        return value.numpy(stream=stream)
-    return [_on_host(item, stream) for item in value] if isinstance(value, list) else value
+def _on_host(values: Sequence[Any], stream: Stream | None) -> list[Any]:
+    moved = [*values]
+    for at, value in enumerate(values):
+        if isinstance(value, DeviceTensor):
+            moved[at] = value.numpy(stream=stream)
+        elif isinstance(value, list):
+            moved[at] = _on_host(value, stream)
+    return moved
 
 
 class _Delivery:
@@ -157,20 +170,23 @@ class _Delivery:
 
     def __init__(self, feeds: Sequence[Any], stream: Stream | None) -> None:
         self._stream, self._feeds = stream, feeds
-        items = [item for feed in feeds if type(feed) is list for item in feed]
-        self._taken = {*map(id, map(_memory, (*feeds, *items)))}
+        self._taken: set[int] = set()
+        for feed in feeds:
+            for tensor in feed if type(feed) is list else (feed,):
+                self._taken.add(id(_memory(tensor)))
 
-    def deliver(self, value: Any, device_id: int | None) -> Any:
+    def deliver(self, value: Any, device_id: int | None = None) -> Any:
         if isinstance(value, DeviceTensor):
             if device_id is None:
                 return value.numpy(stream=self._stream)
-            return value if self._claim(value) else value.copy(stream=self._stream)
+            return value if self._claim(value._block) else value.copy(stream=self._stream)
         if isinstance(value, list):
             return [self.deliver(item, device_id) for item in value]
         if isinstance(value, np.ndarray):
             if device_id is not None and value.dtype != STRING:
                 return DeviceTensor.from_numpy(value, device_id, stream=self._stream)
-            return value if _is_whole_and_writable(value) and self._claim(value) else value.copy()
+            memory = _memory(value)
+            return value if _is_whole_and_writable(value, memory) and self._claim(memory) else value.copy()
         return dict(value) if isinstance(value, dict) else value
 
     def deliver_with_targets(
@@ -193,10 +209,9 @@ class _Delivery:
         fill_targets([(name, value, out[name]) for name, value in named if name in out], self._stream)
         return [out.get(name, value) for name, value in named]
 
-    def _claim(self, tensor: Any) -> bool:
-        memory = id(_memory(tensor))
-        is_free = memory not in self._taken
-        self._taken.add(memory)
+    def _claim(self, memory: object) -> bool:
+        is_free = id(memory) not in self._taken
+        self._taken.add(id(memory))
         return is_free
 
 
@@ -208,7 +223,6 @@ def _memory(tensor: Any) -> object:
     return tensor
 
 
-def _is_whole_and_writable(array: np.ndarray[Any, Any]) -> bool:
-    memory = _memory(array)
+def _is_whole_and_writable(array: np.ndarray[Any, Any], memory: object) -> bool:
     is_whole = isinstance(memory, np.ndarray) and memory.flags.owndata and memory.nbytes == array.nbytes
     return is_whole and array.flags.writeable and array.flags.c_contiguous

@@ -1,7 +1,6 @@
 """Checks a run's inputs, and the tensors that its outputs are to be written to, against what the model declares."""
 
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_gpu._util import picker
+from onnx_gpu._util import slicer
 from onnx_gpu.device import foreign, pinned
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
@@ -27,18 +26,20 @@ class FeedChecker:
         self._optional = {each.name: None for each in required if each._type and each._type.kind == "optional"}
         self._required = {argument.name for argument in required} - self._optional.keys()
         self._device_id = device_id
-        self._in_order = picker([argument.name for argument in required])
         self._is_ready = {name: _readiness_test(argument, device_id) for name, argument in self._known.items()}
-        self._is_ready_on_host = [_readiness_test(argument, None) for argument in required]
+        self._tests_in_order = [(argument.name, self._is_ready[argument.name]) for argument in required]
 
-    def plain_arrays(self, feed: Mapping[str, Any]) -> tuple[NDArray[Any], ...] | None:
-        """The required inputs in order, if the feed has just those, as arrays that are right as they are."""
-        if type(feed) is not dict or feed.keys() != self._required or self._optional:
+    def ready_inputs(self, feed: Mapping[str, Any]) -> Sequence[Any] | None:
+        """The required inputs in order, if the feed has just those, as tensors that are right as they are."""
+        if type(feed) is not dict or len(feed) != len(self._inputs):
             return None
-        arrays = self._in_order(feed)
-        if pinned.large_arrays and self._device_id is not None and any(map(pinned.is_direct_feed, arrays)):
-            return None
-        return arrays if all(map(operator.call, self._is_ready_on_host, arrays)) else None
+        tensors = []
+        for name, is_ready in self._tests_in_order:
+            if not is_ready(tensor := feed.get(name)):
+                return None
+            tensors.append(tensor)
+        is_pinned = pinned.large_arrays and self._device_id is not None and any(map(pinned.is_direct_feed, tensors))
+        return None if is_pinned else tensors
 
     def check(self, feed: Mapping[str, Any], stream: Stream | None = None) -> dict[str, Any]:
         """The feed with each value in the form that providers take, and None for an optional input left out.
@@ -131,11 +132,11 @@ def _readiness_test(argument: NodeArg, device_id: int | None) -> Callable[[Any],
     if wanted is None or wanted.kind != "tensor" or wanted.leaf_dtype == STRING:
         return lambda value: False
     dtype, rank = wanted.leaf_dtype, None if declared is None else len(declared)
-    fixed_sizes = picker([axis for axis, size in enumerate(declared or ()) if isinstance(size, int)])
-    sizes = fixed_sizes(declared)
+    fixed_sizes = slicer([axis for axis, size in enumerate(declared or ()) if isinstance(size, int)])
+    sizes = fixed_sizes(declared or ())
 
     def is_ready(value: Any) -> bool:
-        if type(value) is np.ndarray or (type(value) is DeviceTensor and value.device_id == device_id):
+        if type(value) is np.ndarray or (type(value) is DeviceTensor and value._device_id == device_id):
             shape = value.shape
             return value.dtype == dtype and (rank is None or (len(shape) == rank and fixed_sizes(shape) == sizes))
         return False
@@ -199,12 +200,16 @@ def _element_name(dtype: np.dtype[Any]) -> str:
 
 
 def adopt_targets(
-    out: Mapping[str, Any], wanted: Sequence[NodeArg], device_id: int | None, stream: Stream | None
+    out: Mapping[str, Any],
+    outputs: Sequence[NodeArg],
+    wanted: Iterable[int],
+    device_id: int | None,
+    stream: Stream | None,
 ) -> dict[str, DeviceTensor]:
     """Each target as a `DeviceTensor`, checked in all but its shape, which only the run knows."""
     if not isinstance(out, Mapping):
         raise TypeError(f"out must map output names to GPU tensors, not be a {type(out).__name__}")
-    types = {argument.name: argument._type for argument in wanted}
+    types = {outputs[at].name: outputs[at]._type for at in wanted}
     targets = {}
     for name, given in out.items():
         if name not in types:
@@ -216,6 +221,8 @@ def adopt_targets(
             raise InvalidArgument(f"out[{name!r}] has element type {target.dtype}, but the output is {made}")
         if target._block.read_only:
             raise InvalidArgument(f"out[{name!r}] is read-only")
+    if len(targets) < 2:
+        return targets
     spans = sorted((each.ptr, each.ptr + nbytes, name) for name, each in targets.items() if (nbytes := each.nbytes))
     for (_, end, name), (start, _, other) in itertools.pairwise(spans):
         if start < end:

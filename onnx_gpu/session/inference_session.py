@@ -4,31 +4,25 @@ import contextlib
 import logging
 import os
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, Self
 
-from onnx_gpu.device.device import ChargedTo, get_arena
 from onnx_gpu.device.stream import Stream
-from onnx_gpu.errors import Fail, OutOfMemory
+from onnx_gpu.errors import Fail
 from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.model.loader import ModelFile, ModelSource, reopenable
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
-from onnx_gpu.operators.failures import reporting_exhaustion
 from onnx_gpu.session.compiled_model import CompiledModel
 from onnx_gpu.session.executor import Executor
 from onnx_gpu.session.explain import explain
-from onnx_gpu.session.feeds import adopt_targets
 from onnx_gpu.session.io_binding import IOBinding
 from onnx_gpu.session.options import (
     RunOptions,
     SessionOptions,
     check_session_keywords,
     external_data_folder,
-    shrinks_gpu_arena,
-    skips_waiting,
 )
 from onnx_gpu.session.ort_value import OrtValue
 from onnx_gpu.session.provider_selection import ProviderRequest
@@ -94,15 +88,7 @@ class InferenceSession:
         model = self._compiled_model or self._open_or_raise()
         if run_options is not None and not isinstance(run_options, RunOptions):
             raise TypeError(f"run_options must be an onnx_gpu.RunOptions, not {type(run_options).__name__}")
-        is_plain = run_options is None or not (run_options.terminate or run_options._config)
-        is_direct = is_plain and not device_outputs and stream is None and out is None and self._profiler is None
-        try:
-            if is_direct and (results := model.run_directly(output_names, input_feed, run_options)) is not None:
-                return results
-            return self._run(model, output_names, input_feed, run_options, device_outputs, stream, out)
-        except MemoryError:
-            with reporting_exhaustion("running the model"):
-                raise
+        return model.run(output_names, input_feed, run_options, self._profiler, device_outputs, stream, out)
 
     def run_with_ort_values(
         self,
@@ -132,7 +118,7 @@ class InferenceSession:
 
         def run_and_report() -> None:
             try:
-                results, problem = self._run(model, names, feed, run_options), ""
+                results, problem = model.run(names, feed, run_options, self._profiler), ""
             except Exception as error:
                 results, problem = [], str(error) or type(error).__name__
             try:
@@ -246,57 +232,6 @@ class InferenceSession:
     @property
     def _user_stream(self) -> Stream | None:
         return self._open_or_raise().user_stream
-
-    def _run(
-        self,
-        model: CompiledModel,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: RunOptions | None,
-        device_outputs: bool = False,
-        stream: Stream | None = None,
-        out: Mapping[str, Any] | None = None,
-        waits: bool = False,
-    ) -> list[Any]:
-        try:
-            with ChargedTo(model.budget):
-                return self._run_within_budget(
-                    model, output_names, input_feed, run_options, device_outputs, stream, out, waits
-                )
-        except OutOfMemory as error:
-            # They hold what the run had allocated, which a handler that tries a smaller input needs.
-            traceback.clear_frames(error.__traceback__)
-            raise
-
-    def _run_within_budget(
-        self,
-        model: CompiledModel,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: RunOptions | None,
-        device_outputs: bool,
-        stream: Stream | None,
-        out: Mapping[str, Any] | None,
-        waits: bool,
-    ) -> list[Any]:
-        wanted = model.positions_of(output_names)
-        if device_outputs or stream is not None or out:
-            model.check_device_request(stream)
-        queue = stream or model.user_stream
-        feed = model.feed_checker.check(input_feed, queue)
-        outputs = [] if out is None else [model.outputs[position] for position in wanted]
-        targets = {} if out is None else adopt_targets(out, outputs, model.device_id, queue)
-        executor = model.executor_for(feed)
-        feeds = [feed[value.name or ""] for value in executor.inputs]
-        device_id = model.device_id if device_outputs else None
-        waits = waits or (queue is not stream and not skips_waiting(run_options))
-        with self._span("model_run"):
-            results = executor.run(feeds, wanted, device_id, queue, targets, run_options, self._profiler, waits)
-            if waits and queue and queue is not stream:
-                queue.synchronize()
-        if run_options and model.device_id is not None and shrinks_gpu_arena(run_options):
-            get_arena(model.device_id).shrink()
-        return [out.get(each.name, result) for each, result in zip(outputs, results, strict=True)] if out else results
 
     def _open_or_raise(self) -> CompiledModel:
         if (model := self._compiled_model) is None:

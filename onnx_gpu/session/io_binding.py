@@ -166,11 +166,11 @@ class IOBinding:
         self._results = {}
         stream = self._stream_after_producers()
         try:
-            results = self._session._run(  # not `run`, which a subclass may have overridden
-                self._session._open_or_raise(),
+            results = self._session._open_or_raise().run(  # not the session's `run`, which a subclass may override
                 list(destinations),
                 self._feed,
                 run_options,
+                self._session._profiler,
                 device_outputs=any(fresh.values()),
                 stream=stream,
                 out=out or None,

@@ -41,7 +41,7 @@ class FakeFence:
 
 def use_on_stream(block, stream_id: int) -> FakeFence:
     event = FakeFence()
-    block.mark_used(SimpleNamespace(stream_id=stream_id, event=SimpleNamespace(_fence=event)))
+    block.mark_used(SimpleNamespace(stream_id=stream_id, fence=event))
     return event
 
 

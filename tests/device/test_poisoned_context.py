@@ -95,6 +95,8 @@ def test_a_library_that_keeps_failing_is_passed_over_by_that_session_alone(emula
 
 def test_a_library_that_is_out_of_memory_is_used_once_there_is_some(emulator):
     fail_planning_twice(emulator, statuses.OUT_OF_MEMORY)
+    for _ in range(2):  # and as often when the run tries again, having let go of its state's memory
+        emulator.fail_next("cublasLtMatmulAlgoGetHeuristic", statuses.OUT_OF_MEMORY)
     session = open_session(layer(), CUDA)
     with pytest.raises(OutOfMemory, match="ALLOC_FAILED"):
         session.run(None, FEED)

@@ -1,4 +1,5 @@
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -68,6 +69,29 @@ def test_a_fault_that_a_reader_has_seen_is_not_raised_by_the_stream():
     with pytest.raises(InvalidArgument, match="index 9"):
         Work(stream, bad_index).wait()
     stream.synchronize()
+
+
+def test_no_thread_is_still_reading_an_error_record_when_another_has_finished_with_it():
+    """The record's memory then serves another run."""
+    is_reading, may_end, reads = threading.Event(), threading.Event(), []
+
+    def read_fault():
+        reads.append(None)
+        if len(reads) == 1:
+            is_reading.set()
+            may_end.wait()
+
+    work = Work(Stream(), read_fault)
+    first, second = threading.Thread(target=work.finish), threading.Thread(target=work.finish)
+    first.start()
+    is_reading.wait()
+    second.start()
+    second.join(0.2)
+    overtook = not second.is_alive()
+    may_end.set()
+    first.join()
+    second.join()
+    assert (overtook, len(reads)) == (False, 1)
 
 
 def test_work_keeps_things_alive_until_it_has_run():

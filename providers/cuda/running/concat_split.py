@@ -85,9 +85,9 @@ def _copy(run: Run, whole: DeviceTensor, pieces: Sequence[DeviceTensor], rows: i
 def _submit(run: Run, record: launch.Launch, read: Sequence[DeviceTensor], written: Sequence[DeviceTensor]) -> None:
     sources = dict.fromkeys(tensor._block for tensor in read)
     run.state.begin(run.stream, slab_bytes=0, staging_bytes=0)  # which keeps the host from running too far ahead
-    run.order_after_writers(sources)
+    earlier = run.order_after_writers(sources)
     launch.issue_all([record], run.stream)
-    run.record_work(sources, [tensor._block for tensor in written])
+    run.record_work(sources, [tensor._block for tensor in written], earlier)
 
 
 @functools.cache

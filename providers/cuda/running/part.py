@@ -1,16 +1,14 @@
 """A compiled CUDA part: its segments and the host's steps between them, run one after another on one stream."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
-
 from onnx_gpu.execution.provider import Part, RunContext
-from onnx_gpu.execution.stopping import StopCheck, ctrl_c_deferred
+from onnx_gpu.execution.stopping import ctrl_c_deferred
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.planning.description import refusals_and_crossings
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
-from onnx_gpu.providers.cuda.running.direct_run import DirectRun
 from onnx_gpu.providers.cuda.running.program import ProgramBuilder
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
@@ -31,34 +29,26 @@ class CudaPart:
         self.budget = resources.budget
         self._weights, self._statistics = weights, statistics
         self._programs = ProgramBuilder(part, resources, weights, statistics, monitor)
+        self.gives_fresh_outputs = self._programs.outermost.is_one_segment
 
-    def direct_run(self, wanted: Collection[ir.Value]) -> DirectRun | None:
-        runner = self._programs.outermost.only_segment
-        return DirectRun(runner, wanted, self._resources, self._statistics) if runner else None
-
-    def run(self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext) -> list[Any]:
-        if not self._programs.has_loops:
-            return self._run(inputs, on_device, context, context.check_stop)
-        with ctrl_c_deferred(context.check_stop) as check_stop:
-            return self._run(inputs, on_device, context, check_stop)
-
-    def _run(
-        self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext, check_stop: StopCheck | None
+    def run(
+        self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext, defers_ctrl_c: bool = False
     ) -> list[Any]:
         resources, programs = self._resources, self._programs
-        for_host = {value for value, stays in zip(self._part.outputs, on_device, strict=True) if not stays}
+        if programs.has_loops and not defers_ctrl_c:
+            with ctrl_c_deferred(context.check_stop) as check_stop:
+                return self.run(inputs, on_device, dataclasses.replace(context, check_stop=check_stop), True)
         with resources.device.current():
-            resources.raise_earlier_faults()
             state = resources.take_state()
             try:
-                stream = context.stream or state.stream
-                run = Run(resources, self._statistics, state, stream, check_stop, context.profiler)
-                results = programs.outermost(inputs, run, for_host, context.targets)
-                results = programs.constants.unshared(results, run)
+                run = Run(resources, self._statistics, state, context)
+                results = programs.outermost.run(inputs, run, tuple(on_device), context.unwanted, context.targets)
+                if not self.gives_fresh_outputs:
+                    results = programs.constants.unshared(results, run)
             finally:
                 resources.give_back(state)
         self._statistics.latest_activity = run.activity
-        if run.last_work and (context.stream is None or context.waits or for_host):
+        if run.last_work and (context.stream is None or context.waits or not all(on_device)):
             run.last_work.wait()
         elif run.last_work and run.last_work.may_fail:
             resources.unchecked.add(run.last_work)

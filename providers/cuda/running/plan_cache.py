@@ -16,8 +16,8 @@ from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts, Signature, SizeHistory
 from onnx_gpu.providers.cuda.running.collector import collection_paused
-from onnx_gpu.providers.cuda.running.executable import Executable
 from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed, LoadedPlan
+from onnx_gpu.providers.cuda.running.prepared_call import Executable
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
@@ -40,6 +40,7 @@ class PlanCache:
     def __init__(self, segment: Segment, resources: Resources, weights: WeightStore, statistics: Statistics) -> None:
         self._segment, self._resources, self._weights, self._statistics = segment, resources, weights, statistics
         self._executables: OrderedDict[InputFacts, Executable] = OrderedDict()
+        self._latest: tuple[InputFacts, Executable] | None = None  # comparing facts costs less than hashing them
         self._plans: OrderedDict[Plan, LoadedPlan] = OrderedDict()
         self._history = SizeHistory()
         self._library_use: dict[ir.Node, LibraryUse] = {}
@@ -48,10 +49,15 @@ class PlanCache:
         self._making = threading.Lock()  # apart, so that a known shape never waits for the compiler
 
     def executable_for(self, facts: InputFacts) -> Executable:
-        if found := self._look_up(facts):
-            return found
-        with self._making:
-            return self._look_up(facts) or self._keep(facts, self._make(Signature(self._segment.inputs, facts)))
+        if (latest := self._latest) and latest[0] == facts:
+            return latest[1]
+        with self._looking_up:
+            if found := self._executables.get(facts):
+                self._executables.move_to_end(facts)
+                self._latest = facts, found
+                return found
+        with self._making:  # under which alone entries come and go
+            return self._executables.get(facts) or self._keep(facts, self._make(Signature(self._segment.inputs, facts)))
 
     def exact_executable_for(self, facts: InputFacts) -> Executable:
         """One whose slab has no room to spare. It serves these inputs from now on."""
@@ -65,21 +71,16 @@ class PlanCache:
             loaded.binder.calls.failures.note(failure.plan, failure.error)
             loaded.binder.buckets.forget()
             with self._looking_up:
+                self._latest = None
                 for facts in [facts for facts, each in self._executables.items() if each.loaded is loaded]:
                     del self._executables[facts]
 
     def _keep(self, facts: InputFacts, executable: Executable) -> Executable:
         with self._looking_up:
-            self._executables[facts] = executable
+            self._executables[facts], self._latest = executable, None
             if len(self._executables) > _MAX_EXECUTABLES:
                 self._executables.popitem(last=False)
         return executable
-
-    def _look_up(self, facts: InputFacts) -> Executable | None:
-        with self._looking_up:
-            if found := self._executables.get(facts):
-                self._executables.move_to_end(facts)
-            return found
 
     def _make(self, signature: Signature, is_exact: bool = False) -> Executable:
         while True:
@@ -99,7 +100,7 @@ class PlanCache:
             self._plans.move_to_end(binding.plan)
             if len(self._plans) > _MAX_PLANS:
                 self._plans.popitem(last=False)
-            return Executable(binding, loaded)
+            return Executable(binding, loaded, {})
 
     def _load(self, plan: Plan, signature: Signature) -> LoadedPlan:
         device, limit = self._resources.device, self._resources.options.gpu_mem_limit

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from onnx_gpu._util import positions_in, slicer
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import OnnxGpuError
-from onnx_gpu.execution.provider import CUDA, Part
+from onnx_gpu.execution.provider import CUDA, MAX_OUTPUT_CHOICES, Part
 from onnx_gpu.execution.targets import clear_of
 from onnx_gpu.ir.structure import constant_of, is_operator
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
@@ -26,6 +27,8 @@ from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
 from onnx_gpu.providers.cuda.running.staging import Destination
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
+
+_Destinations: TypeAlias = dict[SegmentRunner, tuple[Destination, ...]]
 
 
 class Program:
@@ -43,20 +46,46 @@ class Program:
         # Only a segment after which nothing is read may write to the caller's tensors, since they may be inputs too.
         last = steps[-1] if steps else None
         self._final = last if isinstance(last, SegmentRunner) and set(part.outputs) <= set(last.outputs) else None
-        self.only_segment = self._final if len(steps) == 1 else None
+        self.is_one_segment = len(steps) == 1 and last is self._final and set(steps[0].inputs) <= set(part.inputs)
+        self._destinations: dict[object, _Destinations] = {}
+        if self._final:
+            self._final_positions = positions_in(part.outputs, self._final.outputs)
+            self._results = slicer(self._final_positions)
+        if self.is_one_segment:
+            self._arguments = slicer(positions_in(steps[0].inputs, part.inputs))
 
-    def __call__(
+    def run(
         self,
         inputs: Sequence[Any],
         run: Run,
-        for_host: Collection[ir.Value] = (),
-        targets: Mapping[ir.Value, DeviceTensor] | None = None,
+        on_device: tuple[bool, ...] | None = None,
+        unwanted: frozenset[int] = frozenset(),
+        targets: Mapping[int, DeviceTensor] | None = None,
     ) -> list[Any]:
-        """A segment that makes one of the outputs `for_host` copies it back along with its error record."""
+        """The last three speak of the outputs, by position. By default all are wanted, and stay on the device."""
+        final = self._final
+        if (destinations := self._destinations.get((on_device, unwanted))) is None:
+            destinations = self._choose_destinations(on_device, unwanted)
+        targets = self._by_final_position(targets, destinations[final]) if targets and final else None
+        if not (final and self.is_one_segment):
+            return self._run_steps(inputs, run, destinations, targets)
+        if run.check_stop:
+            run.check_stop()
+        return [*self._results(final.run(self._arguments(inputs), destinations[final], run, targets))]
+
+    def _by_final_position(
+        self, targets: Mapping[int, DeviceTensor], destinations: Sequence[Destination]
+    ) -> dict[int, DeviceTensor]:
+        positions = self._final_positions
+        return {positions[at]: each for at, each in targets.items() if destinations[positions[at]] == "device"}
+
+    def _run_steps(
+        self, inputs: Sequence[Any], run: Run, destinations: _Destinations, targets: Mapping[int, DeviceTensor] | None
+    ) -> list[Any]:
+        final, check_stop = self._final, run.check_stop
         values = dict(zip(self.inputs, inputs, strict=True))
-        if targets and self._final and not self.only_segment:
-            targets = clear_of(targets, [value for key, value in values.items() if key not in self._final.inputs])
-        check_stop = run.check_stop
+        if targets and final:
+            targets = clear_of(targets, [value for key, value in values.items() if key not in final.inputs])
         if check_stop and not self._steps:  # a loop's body may be empty
             check_stop()
         for step, last_uses in self._steps.items():
@@ -64,17 +93,31 @@ class Program:
                 check_stop()
             arguments = self._look_up_all(step.inputs, values)
             if isinstance(step, SegmentRunner):
-                read_back = step.segment.read_back
-                destinations: list[Destination] = [
-                    "host" if value in for_host or value in read_back else "device" for value in step.outputs
-                ]
-                own = _usable_targets(step, destinations, targets) if targets and step is self._final else None
-                values.update(zip(step.outputs, step.run(arguments, tuple(destinations), run, own), strict=True))
+                own = targets if step is final else None
+                values.update(zip(step.outputs, step.run(arguments, destinations[step], run, own), strict=True))
             else:
                 values.update(zip(step.outputs, step.run(arguments, run), strict=True))
             for value in last_uses:
                 del values[value]
         return self._look_up_all(self._outputs, values)
+
+    def _choose_destinations(self, on_device: tuple[bool, ...] | None, unwanted: frozenset[int]) -> _Destinations:
+        """A segment that makes an output for the host copies it back along with its error record."""
+        places: dict[ir.Value, Destination] = {}
+        if self.is_one_segment:
+            places = {self._outputs[at]: "nowhere" for at in unwanted}
+        places |= {self._outputs[at]: "host" for at, stays in enumerate(on_device or ()) if not stays}
+        chosen: _Destinations = {
+            step: tuple(
+                "host" if each in step.segment.read_back else places.get(each, "device") for each in step.outputs
+            )
+            for step in self._steps
+            if isinstance(step, SegmentRunner)
+        }
+        if len(self._destinations) >= MAX_OUTPUT_CHOICES:
+            self._destinations.clear()
+        self._destinations[on_device, unwanted] = chosen
+        return chosen
 
     def _look_up_all(self, wanted: Sequence[ir.Value | None], values: dict[ir.Value, Any]) -> list[Any]:
         return [values[value] if value in values else self._constant(value) for value in wanted]
@@ -85,16 +128,6 @@ class Program:
         array = constant_of(value)
         assert array is not None
         return self._constants.tensor(value, array)
-
-
-def _usable_targets(
-    runner: SegmentRunner, destinations: Sequence[Destination], targets: Mapping[ir.Value, DeviceTensor]
-) -> dict[int, DeviceTensor]:
-    return {
-        position: targets[value]
-        for position, value in enumerate(runner.outputs)
-        if value in targets and destinations[position] == "device"
-    }
 
 
 class HostDriven:
@@ -115,7 +148,7 @@ class HostDriven:
         captured = iter(inputs[count:])
         keywords = {**operation.keywords, **dict.fromkeys(operation.needs, run)}
         for name, body in self._bodies.items():
-            keywords[name] = Subgraph(keywords[name], body, [next(captured) for _ in self._captured[name]], run)
+            keywords[name] = Subgraph(keywords[name], body.run, [next(captured) for _ in self._captured[name]], run)
         outer, run.node_name = run.node_name, operation.node.name
         start_ns = time.perf_counter_ns() if run.profiler else 0
         try:

@@ -31,15 +31,15 @@ class Resources:
     def allocate(self, nbytes: int) -> Block:
         return self.device.allocate(nbytes, self.budget)
 
-    def raise_earlier_faults(self) -> None:
-        """Those of runs that nobody waited for. The run that is starting must not take one for its own overflow."""
+    def take_state(self) -> RunState:
+        """Begins a run with the state used last, if it is free, since that one has the graphs. It must be given back.
+
+        First it raises the faults of runs that nobody waited for.
+        """
         try:
             self.unchecked.raise_finished_faults()
-        except NotFinite as earlier:
+        except NotFinite as earlier:  # which this run must not take for its own overflow
             raise InvalidArgument(earlier.reason) from None
-
-    def take_state(self) -> RunState:
-        """The state used last, if it is free, since that one has the graphs. It must be given back."""
         self._turns.get()
         try:
             return self._idle.pop()

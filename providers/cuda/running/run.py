@@ -12,15 +12,14 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu.device import transfer
-from onnx_gpu.device.arena import Block
-from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.arena import Block, mark_all_used
+from onnx_gpu.device.stream import Work
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import OnnxGpuError, OutOfMemory
-from onnx_gpu.execution.profiling import Profiler
-from onnx_gpu.execution.stopping import StopCheck
+from onnx_gpu.execution.provider import RunContext
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.resources import Resources
-from onnx_gpu.providers.cuda.running.run_state import RunState
+from onnx_gpu.providers.cuda.running.run_state import Pinned, RunState
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 
 # A tensor is an array if it came from the host or the host has worked it out, and otherwise it is on the device.
@@ -31,17 +30,13 @@ SMALL_BYTES = 1024
 
 
 class Run:
-    def __init__(
-        self,
-        resources: Resources,
-        statistics: Statistics,
-        state: RunState,
-        stream: Stream,
-        check_stop: StopCheck | None = None,
-        profiler: Profiler | None = None,
-    ) -> None:
-        self.resources, self.statistics, self.state, self.stream = resources, statistics, state, stream
-        self.check_stop, self.profiler = check_stop, profiler
+    def __init__(self, resources: Resources, statistics: Statistics, state: RunState, context: RunContext) -> None:
+        self.resources, self.statistics, self.state = resources, statistics, state
+        self.stream, self.check_stop, self.profiler = (
+            context.stream or state.stream,
+            context.check_stop,
+            context.profiler,
+        )
         # Each work takes on the fault of the one before, so the last tells of the whole run, and tells only once.
         self.last_work: Work | None = None
         self.node_name: str | None = None  # of the node that the host is driving
@@ -67,23 +62,26 @@ class Run:
     def on_host(self, tensor: AnyTensor) -> NDArray[Any]:
         return tensor.numpy(stream=self.stream) if isinstance(tensor, DeviceTensor) else tensor
 
-    def order_after_writers(self, read: Iterable[Block]) -> None:
-        for work in {block.last_write for block in read}:
+    def order_after_writers(self, read: Iterable[Block]) -> list[Work]:
+        """Gives the earlier work that may yet fail, of this run or behind the blocks."""
+        earlier = {self.last_work: None}
+        for block in read:
+            earlier[block.last_write] = None
+        suspects = []
+        for work in earlier:
             if work:
-                work.order_before(self.stream)
-
-    def raise_inherited_faults(self, read: Iterable[Block]) -> None:
-        """Before an update in place, whose kernels cannot see that the work behind their inputs has failed."""
-        for work in {self.last_work, *[block.last_write for block in read]}:
-            if work and work.may_fail:
-                work.wait()
+                if not work.fence.seen_done:
+                    work.order_before(self.stream)
+                if work.may_fail:
+                    suspects.append(work)
+        return suspects
 
     def record_work(
         self,
         read: Collection[Block],
         written: Collection[Block],
-        *,
-        pinned_bytes: int = 0,
+        follows: Iterable[Work],
+        pinned: Pinned | None = None,
         read_fault: Callable[[], OnnxGpuError | None] | None = None,
         spared: Collection[Block] = (),
     ) -> Work:
@@ -91,14 +89,16 @@ class Run:
 
         The `spared` blocks are among those written, and still hold what they did if the work fails.
         """
-        owners = [block.owner for block in (*read, *written) if block.owner is not None]
-        earlier = [self.last_work, *[block.last_write for block in read]]
-        work = self.last_work = Work(self.stream, read_fault, keep_alive=owners or None, follows=earlier)
-        self.state.end(work, pinned_bytes)
-        for block in read:
-            block.mark_used(work)
+        state = self.state
+        used = [*read, *written, state.slab, state.staging]
+        if pinned:
+            used.append(pinned.block)
+        owners = [block.owner for block in used if block.owner is not None]
+        work = self.last_work = Work(self.stream, read_fault, owners or None, follows)
+        mark_all_used(used, work)
+        state.end(work, pinned)
         for block in written:
-            block.mark_written(work)
+            block.last_write = work
         if spared and read_fault:
             harmless = work.without_own_fault(self.stream)
             for block in spared:

@@ -1,13 +1,14 @@
 """What one run at a time needs for itself: a stream, library handles, a slab, a staging block, and the graphs."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onnx_gpu.device.arena import Block, Budget
+from onnx_gpu.device.arena import Block, Budget, align
 from onnx_gpu.device.device import Device
 from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import OutOfMemory
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
@@ -20,9 +21,24 @@ _SPARE_STAGING_BYTES = 64 << 10  # for an attention mask that grows by a token i
 _MAX_QUEUED_RUNS = 256
 _MAX_QUEUED_BYTES = 512 << 20
 
-_MAX_KEPT_PINNED_BYTES = 4 << 20
+_MAX_KEPT_PINNED_BYTES = 4 << 20  # any more goes back to the arena as soon as its run has finished
 
-_Staged = TypeVar("_Staged")
+_Views = TypeVar("_Views")
+
+
+class Pinned:
+    """A pinned block that serves one run at a time, and the views of it that prepared calls have made."""
+
+    def __init__(self, block: Block) -> None:
+        self.block, self.bytes = block, host_bytes(block).data
+        self.words = self.bytes.cast("q")
+        self.views: dict[Hashable, Any] = {}
+
+    def remember(self, key: Hashable, views: _Views) -> _Views:
+        if len(self.views) >= _MAX_BUCKETS:
+            del self.views[next(iter(self.views))]
+        self.views[key] = views
+        return views
 
 
 @dataclass
@@ -40,19 +56,23 @@ class RunState:
         self.stream = Stream(device.id)
         self.handles = LibraryHandles(device)
         self.slab = self.staging = Block(0, 0)
-        self._pinned = Block(0, 0)
-        self.staged: dict[Hashable, Any] = {}
+        self._spare_pinned: list[Pinned] = []
         self._submissions: OrderedDict[Hashable, Submission] = OrderedDict()
-        self._queued: deque[tuple[Work, int]] = deque()
+        self._queued: deque[tuple[Work, int, Pinned | None]] = deque()
         self._queued_bytes = 0
 
     def begin(self, stream: Stream, slab_bytes: int, staging_bytes: int, is_exact: bool = False) -> None:
         """Make room for a run, and order it after the last one, which may have been on another stream."""
-        while self._queued and (self._is_far_ahead() or self._queued[0][0].event.done):
-            self._queued[0][0].finish()
-            self._queued_bytes -= self._queued.popleft()[1]
-        if self._queued:
-            self._queued[-1][0].order_before(stream)
+        queued = self._queued
+        while queued and (queued[0][0].fence.done or self._is_far_ahead()):
+            queued[0][0].finish()  # which reads its error record, before the block can serve another run
+            _, nbytes, pinned = queued.popleft()
+            self._queued_bytes -= nbytes
+            if pinned:
+                pinned.block.last_uses.clear()
+                self._spare_pinned.append(pinned)
+        if queued:
+            queued[-1][0].order_before(stream)
         if slab_bytes > self.slab.nbytes:
             held, self.slab = self.slab.nbytes, Block(0, 0)  # let go first, so that the arena can reuse it
             self.slab = self._replacement(held, slab_bytes)
@@ -63,14 +83,12 @@ class RunState:
     def drop_memory(self) -> None:
         """The blocks are sized for the largest run so far, which may be far more than this one needs."""
         self._submissions.clear()
-        self.staged.clear()
         self.slab = self.staging = Block(0, 0)
 
-    def end(self, work: Work, pinned_bytes: int) -> None:
-        self.slab.mark_used(work)
-        self.staging.mark_used(work)
-        self._queued.append((work, pinned_bytes))
-        self._queued_bytes += pinned_bytes
+    def end(self, work: Work, pinned: Pinned | None) -> None:
+        nbytes = pinned.block.nbytes if pinned else 0
+        self._queued_bytes += nbytes
+        self._queued.append((work, nbytes, pinned if self._queued_bytes <= _MAX_KEPT_PINNED_BYTES else None))
 
     def submission_of(self, bucket: Hashable) -> Submission | None:
         if found := self._submissions.get(bucket):
@@ -83,26 +101,18 @@ class RunState:
             self._submissions.popitem(last=False)
         return submission
 
-    def staged_for(self, key: Hashable, pinned_bytes: int, stage: Callable[[Block], _Staged]) -> _Staged:
-        """What `stage` makes of a pinned block, for a run that waits. A small block is kept, and the result with it."""
-        if pinned_bytes > _MAX_KEPT_PINNED_BYTES:
-            return stage(self._device.allocate_pinned(pinned_bytes))
-        if pinned_bytes > self._pinned.nbytes:
-            self._forget_pinned()
-            self._pinned = self._device.allocate_pinned(1 << (pinned_bytes - 1).bit_length())
-        if len(self.staged) >= _MAX_BUCKETS:
-            del self.staged[next(iter(self.staged))]
-        staged = self.staged[key] = stage(self._pinned)
-        return staged
+    def take_pinned(self, nbytes: int) -> Pinned:
+        """It comes back through `end`, or through `spare_pinned` once the device has finished with it."""
+        if nbytes > _MAX_KEPT_PINNED_BYTES:
+            return Pinned(self._device.allocate_pinned(align(nbytes)))
+        while self._spare_pinned:
+            if (pinned := self._spare_pinned.pop()).block.nbytes >= nbytes:
+                return pinned
+        return Pinned(self._device.allocate_pinned(1 << (nbytes - 1).bit_length()))
 
-    def cut_short(self, work: Work) -> None:
-        """Ends a run that was to wait but did not, so that its pinned block may still be in use."""
-        self._forget_pinned()
-        self.end(work, pinned_bytes=0)
-
-    def _forget_pinned(self) -> None:
-        self._pinned = Block(0, 0)
-        self.staged.clear()
+    def spare_pinned(self, pinned: Pinned) -> None:
+        if pinned.block.nbytes <= _MAX_KEPT_PINNED_BYTES:
+            self._spare_pinned.append(pinned)
 
     def _is_far_ahead(self) -> bool:
         return len(self._queued) >= _MAX_QUEUED_RUNS or (
@@ -111,7 +121,6 @@ class RunState:
 
     def _replacement(self, held: int, wanted: int) -> Block:
         self._submissions.clear()  # they hold the old addresses
-        self.staged.clear()
         if wanted < held * _GROWTH:
             try:
                 return self._device.allocate(int(held * _GROWTH), self._budget)

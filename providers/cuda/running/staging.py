@@ -9,7 +9,7 @@ A pinned block and a device block have the same layout, but for the last stretch
 The parameters come first because graphs freeze their address. The copy to the device also clears the error record.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias
 
 from onnx_gpu.device.arena import align
@@ -20,14 +20,15 @@ Destination: TypeAlias = Literal["host", "device", "nowhere"]
 
 
 class Staging:
-    def __init__(self, binding: Binding, inputs_on_device: Sequence[bool], destinations: Sequence[Destination]) -> None:
-        plan = binding.plan
+    def __init__(self, binding: Binding, inputs_on_device: Iterable[int], destinations: Sequence[Destination]) -> None:
+        plan, on_device = binding.plan, set(inputs_on_device)
         self.offsets: dict[Buffer, int] = {}
         self.nbytes = binding.parameters.nbytes
-        for buffer, nbytes, on_device in zip(plan.inputs, binding.input_bytes, inputs_on_device, strict=True):
-            if buffer and not on_device:
-                self._place(buffer, nbytes)
-        self._place(plan.error_record, binding.nbytes(plan.error_record))
+        for at, buffer in enumerate(plan.inputs):
+            if buffer and at not in on_device:
+                self._place(buffer, binding.input_bytes[at])
+        self.no_error = memoryview(bytes(binding.nbytes(plan.error_record))).cast("q")
+        self._place(plan.error_record, self.no_error.nbytes)
         self.upload_bytes, self.download_start = self.nbytes, self.offsets[plan.error_record]
         self._place_outputs(binding, destinations, "host")
         self.pinned_bytes = self.nbytes

@@ -1,33 +1,20 @@
-"""A loaded plan bound to one run's sizes, and how its launches reach the device."""
+"""How a plan's launches reach the device: one by one, or as a graph."""
 
+import functools
 from collections.abc import Callable, Mapping
 
-from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import EPFail, OutOfMemory
-from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed, LoadedPlan
 from onnx_gpu.providers.cuda.running.resources import Resources
+from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.run_state import RunState, Submission
-from onnx_gpu.providers.cuda.running.staging import Destination, Staging
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
 # After a capture has failed, this many runs go without one. Each further failure in a row doubles that.
 _FIRST_PAUSE = 2
-
-
-class Executable:
-    def __init__(self, binding: Binding, loaded: LoadedPlan) -> None:
-        self.binding, self.loaded = binding, loaded
-        self._stagings: dict[tuple[tuple[bool, ...], tuple[Destination, ...]], Staging] = {}
-
-    def staging(self, inputs_on_device: tuple[bool, ...], destinations: tuple[Destination, ...]) -> Staging:
-        key = inputs_on_device, destinations
-        if key not in self._stagings:
-            self._stagings[key] = Staging(self.binding, inputs_on_device, destinations)
-        return self._stagings[key]
 
 
 class Submitter:
@@ -39,24 +26,14 @@ class Submitter:
         self._runs_before_capture, self._next_pause = 0, _FIRST_PAUSE
 
     def submit(
-        self,
-        executable: Executable,
-        external: Callable[[], Mapping[Buffer, int]],
-        state: RunState,
-        stream: Stream,
-        profiler: Profiler | None = None,
+        self, binding: Binding, loaded: LoadedPlan, external: Callable[[], Mapping[Buffer, int]], run: Run
     ) -> None:
         """`external` gives the addresses of this run's inputs and outputs, for whoever checks the launches.
 
         Raises LaunchFailed with some of the launches queued.
         """
-        binding, loaded = executable.binding, executable.loaded
-        bucket = binding.bucket
-
-        def launches(issues: list[launch.Issue] | None = None) -> launch.Launches:
-            issues = loaded.issues(bucket, state) if issues is None else issues
-            return launch.Launches(issues, lambda: loaded.describe(binding, state, external()))
-
+        bucket, state, stream, profiler = binding.bucket, run.state, run.stream, run.profiler
+        launches = functools.partial(_launches, binding, loaded, state, external)
         submission = state.submission_of(bucket) or state.remember(bucket, Submission(loaded.issues(bucket, state)))
         if profiler and profiler.is_recording:
             nodes = [step.nodes for step in binding.plan.steps]
@@ -98,3 +75,14 @@ class Submitter:
         if message not in self._statistics.fallbacks:
             self._statistics.fallbacks.append(message)
         self._resources.warn_once("capture", message)
+
+
+def _launches(
+    binding: Binding,
+    loaded: LoadedPlan,
+    state: RunState,
+    external: Callable[[], Mapping[Buffer, int]],
+    issues: list[launch.Issue] | None = None,
+) -> launch.Launches:
+    issues = loaded.issues(binding.bucket, state) if issues is None else issues
+    return launch.Launches(issues, lambda: loaded.describe(binding, state, external()))
