@@ -1,6 +1,7 @@
 """`python -m benchmarks.host [ROW...]`, on the models that `make test-models` builds."""
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,8 +17,12 @@ class Row(NamedTuple):
     target: float | None = None  # the most that our time may be, over the other
 
 
+_ONE_NODE = "onnxruntime's run of one node"
+
 ROWS = {
-    "minilm-replayed": Row(measurements.replayed_minilm, "onnxruntime's run of one node", 3),
+    "minilm-replayed": Row(measurements.replayed_minilm, _ONE_NODE, 3),
+    "minilm-on-a-stream": Row(functools.partial(measurements.queued_minilm, into_targets=False), _ONE_NODE, 3),
+    "minilm-into-out": Row(functools.partial(measurements.queued_minilm, into_targets=True), _ONE_NODE, 3),
     "minilm-first-seen": Row(measurements.first_seen_minilm, "an uncaptured run at a known shape", 3),
     "ocr6_det-first-seen": Row(measurements.first_seen_detector),
     "smollm2-decode-step": Row(measurements.decode_step),
@@ -37,16 +42,17 @@ def main() -> None:
         measurements.open_and_warm_up(model)
     stubs.take_over()
 
-    lines, results = [["row", "ours, µs", "against", "µs", "ratio", "target", ""]], {}
+    lines, results = [["row", "ours, µs", "calls", "against", "µs", "ratio", "target", ""]], {}
     for name in names:
         row = ROWS[name]
-        ours, against = times = row.measure()
+        ours, against, calls = times = row.measure()
         results[name] = times._asdict()
+        line = [name, f"{ours:.1f}", str(calls or "")]
         if against is None or row.target is None:
-            lines.append([name, f"{ours:.1f}", *[""] * 5])
+            lines.append([*line, *[""] * 5])
         else:
             compared = [row.against, f"{against:.1f}", f"{ours / against:.3f}", f"{row.target:g}"]
-            lines.append([name, f"{ours:.1f}", *compared, verdict(ours <= row.target * against)])
+            lines.append([*line, *compared, verdict(ours <= row.target * against)])
     save_json(results_path("host-bench.json"), results)
     print(format_table(lines))
 
