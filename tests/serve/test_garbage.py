@@ -48,9 +48,10 @@ async def test_a_request_is_freed_without_the_collector(tmp_path, provider, conf
     try:
         for _ in range(4):
             assert await asyncio.gather(status_of(app, **request), status_of(app, **request)) == [status] * 2
+        app.stop()  # or a thread may still hold the last batch
         held = tracemalloc.get_traced_memory()[0]
         gc.collect()
-        assert held - tracemalloc.get_traced_memory()[0] < 4 * 8 * COUNT  # a thread may still be letting go of one
+        assert held - tracemalloc.get_traced_memory()[0] < 8 * COUNT
     finally:
         tracemalloc.stop()
         gc.enable()
