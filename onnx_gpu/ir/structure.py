@@ -69,10 +69,13 @@ def reads_only_shape(node: ir.Node) -> bool:
 
 def element_reader_count(value: ir.Value) -> int:
     """If it is above one, a 16-bit float is rounded for all its readers, so that they see one number."""
-    ignoring = (
-        reads_only_shape(use.node) or (use.idx == 1 and is_operator(use.node, "CastLike")) for use in value.uses()
-    )
-    return reader_count(value) - sum(ignoring)
+    return sum(_element_readers(use.node, use.idx) for use in value.uses()) + value.is_graph_output()
+
+
+def _element_readers(node: ir.Node, position: int) -> int:
+    if reads_only_shape(node) or (position == 1 and is_operator(node, "CastLike")):
+        return 0
+    return len(node.outputs) if position == 0 and is_operator(node, "Split") else 1  # each piece goes its own way
 
 
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:

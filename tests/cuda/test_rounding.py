@@ -169,3 +169,17 @@ def test_a_product_with_one_reader_is_fused(monkeypatch, lines, fuses):
     open_session(model_of(lines), CUDA).run(None, {"x": images((2, 4, 8))})
     (kernel,) = kernels
     assert ("fma.rn.f32" in nvrtc.compile_ptx(kernel.source.text, compile_options(90))) == fuses
+
+
+@on_both_providers
+def test_the_pieces_of_a_split_see_one_value(provider):
+    model = parse_model(
+        """g (float16[256] x) => (float16[256] y) {
+            s = Mul(x, tenth)  t = Tile(s, twice)  a, b = Split<num_outputs = 2>(t)  whole = Floor(a)  y = Sub(b, whole)
+        }""",
+        tenth=np.float16(0.1),
+        twice=np.int64([2]),
+    )
+    x = np.arange(256, dtype=np.float16)
+    s = x * np.float16(0.1)
+    assert_same(open_session(model, provider).run(None, {"x": x}), [s - np.floor(s)], rtol=0, atol=0)
