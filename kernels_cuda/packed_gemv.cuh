@@ -31,7 +31,8 @@ template <int CodeBits, int BlockSize, class Scale, class Zero> struct PackedWei
 #pragma unroll
       for (int group = 0; group < Groups; ++group) {
         const index_t block = unsigned_div(run * Run + group * Group, BlockSize);
-        loaded.scales[i][group] = scale(own_column, block);
+        const float given = scale(own_column, block);
+        loaded.scales[i][group] = at + group * Group < k ? given : 0.0f;  // or an infinite one would make NaN of 0
         loaded.zeros[i][group] = zero(own_column, block);
       }
     }
@@ -69,7 +70,7 @@ template <int CodeBits, int BlockSize, class Scale, class Zero> struct PackedWei
 
 template <int Rows, int Warps, int CodeBits, int BlockSize, class Out, class X, class Bias, class Scale, class Zero>
 INLINE void packed_gemv(Out* out, X x, Bias bias, index_t rows, index_t n, index_t k, const uint8_t* codes,
-                                 Scale scale, Zero zero) {
+                        Scale scale, Zero zero) {
   const PackedWeights<CodeBits, BlockSize, Scale, Zero> layout{codes, scale, zero};
   few_rows_gemm<Rows, Warps>(out, x, bias, layout, rows, n, k);
 }

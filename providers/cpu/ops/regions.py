@@ -40,9 +40,9 @@ def roi_align(
             continue
         patch = x[batch_indices[region], :, rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
         rows, columns = rows - rows.min(), columns - columns.min()
-        if mode == "avg":
-            by_rows = _weight_matrix(rows, row_weights / down) @ patch
-            y[region] = by_rows @ _weight_matrix(columns, column_weights / across).T
+        if mode == "avg":  # by taps, since the zeros of a dense matrix would spread an infinity to every bin
+            by_rows = np.einsum("cbtw,bt->cbw", patch[:, rows], row_weights / down)
+            y[region] = np.einsum("cbat,at->cba", by_rows[:, :, columns], column_weights / across)
         else:  # ONNX takes the largest weighted neighbour, not the largest interpolated value
             by_rows = (patch[:, rows] * row_weights[..., None]).max(axis=2)
             y[region] = (by_rows[:, :, columns] * column_weights).max(axis=3)
@@ -67,12 +67,6 @@ def _bin_taps(start: Array, extent: Array, bins: int, sampling_ratio: int, size:
     low = np.floor(places)
     pixels = np.hstack([low, np.minimum(low + 1, size - 1)]).astype(np.int64)
     return pixels, np.hstack([(1 - (places - low)) * is_inside, (places - low) * is_inside]), samples
-
-
-def _weight_matrix(pixels: Array, weights: Array) -> Array:
-    matrix = np.zeros((len(pixels), pixels.max() + 1), weights.dtype)
-    np.add.at(matrix, (np.arange(len(pixels))[:, None], pixels), weights)
-    return matrix
 
 
 @operators.register("MaxRoiPool")
