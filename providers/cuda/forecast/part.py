@@ -11,6 +11,7 @@ from onnx_gpu.device.arena import align
 from onnx_gpu.execution.provider import Part, RunContext
 from onnx_gpu.ir.structure import present_outputs, subgraphs
 from onnx_gpu.operators.registry import Operation
+from onnx_gpu.providers.cuda.choices import Choices
 from onnx_gpu.providers.cuda.forecast.on_cpu import Values, compile_nodes, drive, look_up
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.planning.description import describe_plan, refusals_and_crossings
@@ -103,7 +104,7 @@ class ForecastPart:
             known = [at for at, value in enumerate(segment.inputs) if value in segment.host_values]
             contents = tuple((at, arrays[at].tobytes()) for at in known)
             signature = Signature(segment.inputs, (tuple(array.shape for array in arrays), contents, (), ()))
-            builder = Builder(Guards(), self._target, {})
+            builder = Builder(Guards(), self._target, Choices())
             plan = self._plans[id(segment)] = Plan(segment, signature, SizeHistory(), builder)
             evaluate = functools.partial(_evaluate, signature.sizes)
             slab = plan.slab_planner.lay_out(list(map(evaluate, plan.activation_sizes)))

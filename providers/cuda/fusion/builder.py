@@ -5,13 +5,14 @@ import dataclasses
 import itertools
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
 
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnx_gpu.operators.sizes import Size
+from onnx_gpu.providers.cuda.choices import Choices
 from onnx_gpu.providers.cuda.fusion.inlining import Inliner, StoreFirst
 from onnx_gpu.providers.cuda.fusion.kept_values import RowSum, keep_row_sums, keep_shared_values, row_sums
 from onnx_gpu.providers.cuda.fusion.kernels import (
@@ -27,7 +28,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
 )
 from onnx_gpu.providers.cuda.fusion.loops import Splits, inherited_order, row_reductions, row_variables
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
-from onnx_gpu.providers.cuda.libraries.calls import LibraryCall, LibraryUse
+from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
 from onnx_gpu.providers.cuda.target import Target
@@ -45,6 +46,7 @@ from onnx_gpu.providers.cuda.values.tensor import (
     lazy_ancestry,
     new_variables,
 )
+from onnx_gpu.providers.cuda.values.weights import repacked
 
 _Result = TypeVar("_Result")
 
@@ -69,14 +71,13 @@ class Builder:
         self,
         guards: Guards,
         target: Target,
-        library_use: Mapping[ir.Node, LibraryUse],
+        choices: Choices,
         max_workspace_bytes: int = sys.maxsize,
-        untrusted: Container[KernelFamily] = (),
     ) -> None:
         self.guards = guards
         self.target = target
         self.max_workspace_bytes = max_workspace_bytes
-        self.untrusted = untrusted
+        self.choices = choices
         self.kernel_families: set[KernelFamily] = set()  # to be checked on the card before the plan runs
         self.steps: list[FusedKernel | TemplateKernel | LibraryCall] = []
         self.fused_sizes: dict[Index, None] = {}  # of the tensors that kernels index without storing them
@@ -84,16 +85,22 @@ class Builder:
         # Writes the node's result at some position if it is an output, so that the node itself can read it there.
         self.write_if_output: Callable[[int, Tensor], None] = lambda position, result: None
         self.refusals: dict[Refusal, None] = {}
-        self._library_use = library_use
+        self.candidates: tuple[str, ...] = ()  # for the problem being built, with the chosen one first
         self._axes: dict[tuple[Index, ...], tuple[Variable | None, ...]] = {}
         self._written: dict[Hashable, View] = {}
         self._filled: set[Tensor] = set()  # by template kernels
         self._pending: dict[Tensor, OrderedDict[ir.Node, Tensor]] = defaultdict(OrderedDict)  # by left operand
         self._copies: dict[tuple[Tensor, tuple[Index, ...]], Tensor] = {}
 
-    def library_use(self, node: ir.Node) -> LibraryUse:
-        """How much of a node may go to a library. It is less than all once a library has refused the node."""
-        return self._library_use.get(node, LibraryUse.FUSED)
+    @contextmanager
+    def choosing(self, candidates: Sequence[str]) -> Iterator[None]:
+        """Label the launches within. A choice within a choice takes the place of the outer one's first candidate."""
+        outer = self.candidates
+        self.candidates = tuple(dict.fromkeys((*candidates, *outer[1:])))
+        try:
+            yield
+        finally:
+            self.candidates = outer
 
     def note_refusal(self, kind: RefusalKind, reason: str, *nodes: ir.Node | None) -> None:
         """Tell `explain` of a fusion that was not made."""
@@ -111,7 +118,9 @@ class Builder:
                 self.steps.append(dataclasses.replace(tensor.call, out=buffer))
                 tensor.view = View(buffer, dense_strides(tensor.shape, tensor.call.order(tensor.rank)))
             elif isinstance(tensor.call, UndecidedCall):
+                outer, self.candidates = self.candidates, ()
                 tensor.call.make(tensor, self)
+                self.candidates = outer
             else:
                 tensor.view = self._write(tensor, buffer, order)
         assert tensor.view is not None
@@ -174,7 +183,7 @@ class Builder:
         if view.strides == strides and view.offset == 0 and not (for_library and view.buffer.kind == "external"):
             return in_buffer(view.buffer, tensor.shape, order)
         if (tensor, strides) not in self._copies:
-            self._copies[tensor, strides] = _repacked(tensor, view, order) or self.copy(tensor, order, may_change=False)
+            self._copies[tensor, strides] = repacked(tensor, view, order) or self.copy(tensor, order, may_change=False)
         return self._copies[tensor, strides]
 
     def library_buffer(self, tensor: Tensor, order: Sequence[int] | None = None) -> Buffer:
@@ -211,6 +220,7 @@ class Builder:
         blocks: Size,
         threads: int,
         shared_bytes: int = 0,
+        tensor_cores: bool = False,
         nodes: Sequence[ir.Node] = (),
     ) -> None:
         """Add a kernel written by hand, for `nodes` or the node being lowered. `TemplateKernel` explains the rest."""
@@ -220,7 +230,11 @@ class Builder:
                 self._written.clear()  # from here on, the same expression may have another value
             self._filled.add(pointer.tensor)
         behind = tuple(nodes) or self._nodes_of(())
-        self.steps.append(TemplateKernel(header, function, expanded, blocks, threads, behind, shared_bytes))
+        self.steps.append(
+            TemplateKernel(
+                header, function, expanded, blocks, threads, behind, shared_bytes, tensor_cores, self.candidates
+            )
+        )
 
     def _expand_argument(self, argument: Argument) -> Argument:
         if isinstance(argument, Scalar):
@@ -282,9 +296,9 @@ class Builder:
         loop_order = splits.loops([variable for axis in order if (variable := axes[axis]) is not None])
         kept = [*keep_shared_values(inliner, tensor, main, may_change), *keep_row_sums(sums)]
         stores = tuple(map(splits.store, (main, *kept)))
-        self.steps.append(
-            FusedKernel(splits.loops(variables), loop_order, rows, stores, self._nodes_of(inliner.inlined))
-        )
+        nodes = self._nodes_of(inliner.inlined)
+        candidates = next((each.candidates for each in inliner.inlined if each.candidates), ())
+        self.steps.append(FusedKernel(splits.loops(variables), loop_order, rows, stores, nodes, candidates=candidates))
         return view
 
     def _nodes_of(self, tensors: Iterable[Tensor]) -> tuple[ir.Node, ...]:
@@ -319,20 +333,3 @@ def _rearranges_memory(tensor: Tensor) -> bool:
             return False
         tensor = tensor.formula.body.tensor
     return True
-
-
-def _repacked(tensor: Tensor, view: View, order: Sequence[int]) -> Tensor | None:
-    """A weight in another layout. The host rearranges it once, as it uploads it."""
-    source, layout = view.buffer, (view.offset, *view.strides, *tensor.shape)
-    if source.kind != "weight" or not all(isinstance(size, int) for size in layout):
-        return None
-
-    def rearranged() -> NDArray[Any]:
-        return view.host_array(tensor.shape).transpose(order)
-
-    key = None if source.key is None else (source.key, layout, tuple(order))
-    if source.array is None:
-        packed = Buffer("weight", source.dtype, element_count(tensor), key=key, make_array=rearranged)
-    else:
-        packed = Buffer("weight", source.dtype, element_count(tensor), key=key, array=rearranged())
-    return in_buffer(packed, tensor.shape, order)

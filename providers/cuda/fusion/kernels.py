@@ -31,6 +31,7 @@ class FusedKernel:
     nodes: tuple[ir.Node, ...]
     # A map that writes to one of the run's inputs looks at the error record first.
     stores_when: Literal["always", "sound", "failed"] = "always"
+    candidates: tuple[str, ...] = ()  # as for a template kernel
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class TemplateKernel:
     threads: int
     nodes: tuple[ir.Node, ...] = ()
     shared_bytes: int = 0  # of dynamic shared memory
+    tensor_cores: bool = False
+    candidates: tuple[str, ...] = ()  # what could have run it, with the chosen one first; none if there was no choice
 
     @property
     def writes(self) -> tuple[Buffer, ...]:

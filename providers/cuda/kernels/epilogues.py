@@ -10,11 +10,12 @@ import numpy as np
 
 from onnx_gpu.ir.structure import is_operator
 from onnx_gpu.operators.registry import Operation
+from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.conv.channel_padding import ChannelPadded, Fill, padded_form, trimmed
 from onnx_gpu.providers.cuda.kernels.conv.depthwise import finish_stencils
 from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
-from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, LibraryUse, PointwiseCall
+from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, PointwiseCall
 from onnx_gpu.providers.cuda.libraries.problems import Activation
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, FLOAT64
@@ -56,7 +57,7 @@ def _why_no_epilogue(call: _Pending, result: Tensor, builder: Builder) -> str | 
         return "something else reads the result as it is"
     if result.dtype == FLOAT64:
         return "float64 calls take no epilogue"
-    if builder.library_use(call.nodes[0]) != LibraryUse.FUSED:
+    if not builder.choices.allows(call.nodes[0], LIBRARY_EPILOGUE):
         return "the library refused the fused call"
     return None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -22,14 +21,6 @@ from onnx_gpu.providers.cuda.values.tensor import LazyCall
 
 Evaluate: TypeAlias = Callable[[Index], int]
 Operands: TypeAlias = dict[str, tuple[Buffer, int]]
-
-
-class LibraryUse(enum.IntEnum):
-    """What is left to try for a node, as a library refuses first its fused form and then its plain one."""
-
-    NONE = 0
-    PLAIN = 1
-    FUSED = 2
 
 
 class BoundCall(NamedTuple):
@@ -78,6 +69,8 @@ class GemmCall(LazyCall):
     bias: Buffer | None = None
     activation: Activation | None = None
     out: Buffer | None = None
+    tensor_cores: bool = False  # whether the type lets the library use them
+    candidates: tuple[str, ...] = ()
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -147,6 +140,8 @@ class ConvCall(LazyCall):
     bias: Buffer | None = None
     relu: bool = False
     out: Buffer | None = None
+    tensor_cores: bool = False  # whether the type lets the library use them
+    candidates: tuple[str, ...] = ()
 
     @property
     def reads(self) -> tuple[Buffer, ...]:

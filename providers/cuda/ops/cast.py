@@ -25,8 +25,9 @@ from onnx_gpu.providers.cuda.values.element_types import (
 )
 from onnx_gpu.providers.cuda.values.memory import View, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, clamp, constant, reinterpret, select
-from onnx_gpu.providers.cuda.values.tensor import Tensor, derived_weight, element_count, lazy_ancestry, lazy_sources
+from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count, lazy_ancestry, lazy_sources
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, rounded
+from onnx_gpu.providers.cuda.values.weights import derived_weight
 
 _FLOAT64_MANTISSA = (1 << 52) - 1
 _E8M0_LARGEST = 2.0**127

@@ -11,13 +11,14 @@ import onnx_ir as ir
 from onnx_gpu.operators.einsum import parse_einsum
 from onnx_gpu.operators.shapes import broadcast_shapes, check_broadcasts_to, same_size, square_side
 from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Pointer
 from onnx_gpu.providers.cuda.kernels.attention.match import as_attention
 from onnx_gpu.providers.cuda.kernels.epilogues import is_bias
 from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm, lazy_gemm, libraries_have
 from onnx_gpu.providers.cuda.kernels.gemm.simt import simt_gemm
-from onnx_gpu.providers.cuda.libraries.calls import LibraryUse
+from onnx_gpu.providers.cuda.libraries.calls import GemmCall
 from onnx_gpu.providers.cuda.ops.reductions import sum_over, without_axes
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of, plain
@@ -55,7 +56,7 @@ def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
         return define(shape, a.dtype, lambda _: 0)
     if plain(k) == 1:
         return reshape(elementwise(Scalar.__mul__, left, right), shape)
-    if libraries_have(a.dtype, builder) and builder.library_use(node) != LibraryUse.NONE:
+    if libraries_have(a.dtype, builder) and builder.choices.allows(node, GemmCall.name):
         if attention := as_attention(left, right, batch, builder, node):
             return reshape(attention, shape)
         return lazy_gemm(Gemm((node,), left, right, batch, k), shape, builder)
@@ -92,7 +93,7 @@ def gemm(
         return _scaled_sum(product, alpha, addend, beta)
     call = dataclasses.replace(product.call, alpha=alpha)
     if addend is not None:
-        may_fuse = builder.library_use(node) == LibraryUse.FUSED and a.dtype != FLOAT64
+        may_fuse = builder.choices.allows(node, LIBRARY_EPILOGUE) and a.dtype != FLOAT64
         if beta == 1 and may_fuse and is_bias(addend, product, call, builder):
             call = dataclasses.replace(call, bias=builder.library_buffer(reshape(addend, [addend.size])))
         else:

@@ -1,15 +1,14 @@
 """Finds a segment's executable for a run's inputs: seen before, bound from a plan whose guards hold, or lowered."""
 
+import dataclasses
 import threading
 from collections import OrderedDict
 
-import onnx_ir as ir
-
 from onnx_gpu.ir.structure import describe
+from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE, Choices
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import load_kernels
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily, why_untrusted
-from onnx_gpu.providers.cuda.libraries.calls import LibraryUse
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.call_groups import CallsRefused
 from onnx_gpu.providers.cuda.planning.plan import Plan
@@ -43,8 +42,7 @@ class PlanCache:
         self._latest: tuple[InputFacts, Executable] | None = None  # comparing facts costs less than hashing them
         self._plans: OrderedDict[Plan, LoadedPlan] = OrderedDict()
         self._history = SizeHistory()
-        self._library_use: dict[ir.Node, LibraryUse] = {}
-        self._untrusted: set[KernelFamily] = set()
+        self._choices = Choices()
         self._looking_up = threading.Lock()
         self._making = threading.Lock()  # apart, so that a known shape never waits for the compiler
 
@@ -113,7 +111,7 @@ class PlanCache:
         self._statistics.lowerings += 1
         options = self._resources.options
         workspace_bytes = int(options.gpu_mem_limit * _WORKSPACE_SHARE)
-        builder = Builder(Guards(), self._resources.target, self._library_use, workspace_bytes, self._untrusted)
+        builder = Builder(Guards(), self._resources.target, self._choices, workspace_bytes)
         # Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time.
         with collection_paused():
             plan = Plan(self._segment, signature, self._history, builder)
@@ -122,7 +120,7 @@ class PlanCache:
     def _is_trusted(self, family: KernelFamily) -> bool:
         if (reason := why_untrusted(family, self._resources.device)) is None:
             return True
-        self._untrusted.add(family)
+        self._choices = dataclasses.replace(self._choices, untrusted=self._choices.untrusted | {family})
         message = f"{reason}, so slower kernels run in its place"
         if message not in self._statistics.fallbacks:
             self._statistics.fallbacks.append(message)
@@ -133,7 +131,8 @@ class PlanCache:
         messages = {}
         for call, refusal in refused.refusals:
             node = call.nodes[0]
-            self._library_use[node] = LibraryUse.PLAIN if call.has_epilogue else LibraryUse.NONE
+            barred = node, LIBRARY_EPILOGUE if call.has_epilogue else call.name
+            self._choices = dataclasses.replace(self._choices, barred=self._choices.barred | {barred})
             outcome = "without its fused epilogue" if call.has_epilogue else "on onnx_gpu's own, slower kernel"
             message = f"{call.library} refused {describe(node)}, which runs {outcome}: {refusal}"
             self._statistics.fallbacks.append(message)

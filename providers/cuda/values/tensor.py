@@ -74,6 +74,7 @@ class Tensor:
         self.readers = 1  # in the model's graph
         self.uses_in_formulas = 0  # an operator is one reader, but may use an element several times
         self.is_read_unrounded = False  # whether a kernel has computed with more bits of it than memory would hold
+        self.candidates: tuple[str, ...] = ()  # if its formula is the first of these ways to compute a problem
         self.prefers_memory = False  # if so, it is never fused into a kernel that reads it
 
     @property
@@ -157,11 +158,6 @@ def in_view(view: View, shape: Sequence[Size]) -> Tensor:
 def from_array(array: NDArray[Any], key: Hashable = None) -> Tensor:
     """A constant. It is uploaded only if a launch turns out to read it."""
     return in_buffer(Buffer("weight", array.dtype, array.size, array=array, key=key), array.shape)
-
-
-def derived_weight(shape: Sequence[int], dtype: DType, make_array: Callable[[], NDArray[Any]], key: Hashable) -> Tensor:
-    """A constant that is padded, joined or converted from others, as it is uploaded."""
-    return in_buffer(Buffer("weight", dtype, math.prod(shape), key=key, make_array=make_array), shape)
 
 
 def from_host_values(values: NDArray[Any], dtype: DType) -> Tensor:

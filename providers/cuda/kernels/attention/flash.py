@@ -34,7 +34,7 @@ def can_fuse_attention(dtype: DType, head_size: Size, value_size: Size) -> bool:
 def why_not_trusted(dtype: DType, builder: Builder) -> str | None:
     if (
         builder.target.uses_tensor_cores(dtype)
-        and TensorCoreAttention(dtype, builder.target.architecture) in builder.untrusted
+        and TensorCoreAttention(dtype, builder.target.architecture) in builder.choices.untrusted
     ):
         return "the attention kernel failed its known-answer check on this card"
     return None
@@ -112,6 +112,7 @@ def flash_attention(
             blocks=blocks * splits,
             threads=tiling.threads,
             shared_bytes=tiling.shared_bytes,
+            tensor_cores=tiling.on_tensor_cores,
             nodes=nodes,
         )
 

@@ -23,8 +23,9 @@ from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import View, channels_last, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, choose, within
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, derived_weight, in_buffer, lazy_ancestry
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, in_buffer, lazy_ancestry
 from onnx_gpu.providers.cuda.values.views import narrow
+from onnx_gpu.providers.cuda.values.weights import derived_weight
 
 # Beyond this, as for a one-channel mask, writing the padding would cost more than tensor cores save.
 _MAX_COPIES = 3

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_gpu.operators.shapes import aligned_at_axis
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.operators.windows import Window, sliding_window
+from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.conv.channel_padding import (
     ChannelPadded,
@@ -26,7 +27,7 @@ from onnx_gpu.providers.cuda.kernels.conv.channel_padding import (
 from onnx_gpu.providers.cuda.kernels.conv.depthwise import convolve_depthwise
 from onnx_gpu.providers.cuda.kernels.conv.implicit_gemm import implicit_gemm_conv, transposed_gemm_conv
 from onnx_gpu.providers.cuda.kernels.gemm.lazy import libraries_have
-from onnx_gpu.providers.cuda.libraries.calls import ConvCall, LibraryUse, PointwiseCall
+from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, PointwiseCall
 from onnx_gpu.providers.cuda.sizes.division import divide, ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64
@@ -51,21 +52,23 @@ def convolve(
 ) -> Tensor:
     result = Tensor((x.shape[0], w.shape[1] * groups if transposed else w.shape[0], *window.output), x.dtype)
     pads_after = _backward_padding(window) if transposed else window.pads_after
-    use = builder.library_use(node)
+    is_allowed = all(builder.choices.allows(node, each.name) for each in (ConvCall, GemmCall))
     suits_library = libraries_have(x.dtype, builder) and x.dtype != FLOAT64 and x.rank <= _MAX_LIBRARY_RANK
     is_tiled = groups == 1 and _tiles_its_input(window) and math.prod(window.kernel) > 1
     if result.is_empty or x.is_empty or w.is_empty:
         result.define(lambda _: 0)
     elif groups > 1 and not transposed and w.shape[1] == 1:
         return convolve_depthwise(x, w, bias, window, groups, builder)
-    elif use == LibraryUse.NONE or not suits_library or pads_after is None:
+    elif not is_allowed or not suits_library or pads_after is None:
         (transposed_gemm_conv if transposed else implicit_gemm_conv)(result, x, w, window, groups, builder)
     elif is_tiled and transposed and bias is not None:
         _spread_tiles(result, x, w, window, builder, node)
     elif is_tiled and not transposed and _is_an_image(x, w):
         return _convolve_tiles(x, w, bias, window, builder, node)
     else:
-        fused_bias, bias = (bias, None) if use == LibraryUse.FUSED and not transposed else (None, bias)
+        fused_bias, bias = (
+            (bias, None) if builder.choices.allows(node, LIBRARY_EPILOGUE) and not transposed else (None, bias)
+        )
         window = dataclasses.replace(window, pads_after=pads_after)
         result = _library_convolution(result, x, w, fused_bias, window, groups, transposed, builder, node)
     if bias is None:

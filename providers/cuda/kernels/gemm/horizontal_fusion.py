@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from onnx_gpu.device.arena import align
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.memory import Buffer, View
-from onnx_gpu.providers.cuda.values.tensor import Tensor, derived_weight, in_buffer
+from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer
+from onnx_gpu.providers.cuda.values.weights import derived_weight
 
 
 class Columns(NamedTuple):

@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.libraries.calls import GemmCall, LibraryUse, Matrices
+from onnx_gpu.providers.cuda.libraries.calls import GemmCall, Matrices
 from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import INT8
 from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
 from onnx_gpu.providers.cuda.values.element_types import INT32, UINT8, DType
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, cast
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, derived_weight
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_read, elementwise
+from onnx_gpu.providers.cuda.values.weights import derived_weight
 
 _UNSIGNED_OFFSET = 128
 _K_MULTIPLE = 4  # which the library demands
@@ -41,7 +42,7 @@ def library_int8_gemm(
 ) -> Tensor | None:
     """[..., m, k] times [k, n], less zero points that broadcast to the result; or None if the library will not do."""
     weights = builder.view_of(b)
-    if weights is None or weights.buffer.kind != "weight" or builder.library_use(node) == LibraryUse.NONE:
+    if weights is None or weights.buffer.kind != "weight" or not builder.choices.allows(node, GemmCall.name):
         return None
     k, n = map(int, b.shape)
     if k % _K_MULTIPLE or k >= _K_LIMIT:

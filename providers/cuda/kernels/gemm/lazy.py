@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE
 from onnx_gpu.providers.cuda.fusion.builder import Builder, UndecidedCall
 from onnx_gpu.providers.cuda.kernels.gemm.gemv import gemv, suits_gemv
 from onnx_gpu.providers.cuda.kernels.gemm.horizontal_fusion import Columns, join_biases, join_weights, padded_width
 from onnx_gpu.providers.cuda.kernels.gemm.operands import library_matrices, stored_operand
-from onnx_gpu.providers.cuda.libraries.calls import GemmCall, LibraryUse
+from onnx_gpu.providers.cuda.libraries.calls import GemmCall
 from onnx_gpu.providers.cuda.libraries.problems import Activation
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
@@ -125,7 +126,7 @@ def _weight_matrix(right: Tensor, builder: Builder) -> Tensor | None:
 def _columns_of(result: Tensor, builder: Builder) -> Columns | None:
     """What a product would bring to a joined one."""
     product = result.call
-    if not isinstance(product, Gemm) or product.c or builder.library_use(product.nodes[0]) != LibraryUse.FUSED:
+    if not isinstance(product, Gemm) or product.c or not builder.choices.allows(product.nodes[0], LIBRARY_EPILOGUE):
         return None
     weights = _weight_matrix(product.right, builder)
     if weights is None or result.rank == 0 or plain(result.shape[-1]) != product.n:

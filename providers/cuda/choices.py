@@ -1,0 +1,27 @@
+"""The table that says which candidate runs a node, where the default is not wanted or not possible."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
+
+# Barred like a candidate, for a node whose call a library takes only without an epilogue.
+LIBRARY_EPILOGUE = "library_epilogue"
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Lowering only reads it. To try another candidate, lower again with another table."""
+
+    # Taken wherever they can run. A node may make several choices, as a convolution that becomes a GEMM does.
+    preferred: Mapping[ir.Node, Collection[str]] = field(default_factory=dict)
+    barred: frozenset[tuple[ir.Node, str]] = frozenset()  # what a library has refused
+    untrusted: frozenset[KernelFamily] = frozenset()  # what has failed its known-answer check
+
+    def prefers(self, node: ir.Node, candidate: str) -> bool:
+        return candidate in self.preferred.get(node, ())
+
+    def allows(self, node: ir.Node, candidate: str) -> bool:
+        return (node, candidate) not in self.barred

@@ -1,0 +1,38 @@
+"""The ways to compute a problem, such as a GEMM, and how one of them is chosen."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import onnx_ir as ir
+
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.values.tensor import Tensor
+
+Problem = TypeVar("Problem")
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[Problem]):
+    """`can_run` launches nothing, and holds for every shape of the plan. So may `is_default`, by recording a guard."""
+
+    name: str
+    can_run: Callable[[Problem, Builder], bool]
+    build: Callable[[Problem, Builder], Tensor]
+    is_default: Callable[[Problem, Builder], bool] = lambda problem, builder: True  # unless an earlier one is
+
+
+def ranked(
+    candidates: Sequence[Candidate[Problem]], problem: Problem, node: ir.Node, builder: Builder
+) -> list[Candidate[Problem]]:
+    """Those that can run the problem, with the chosen one first: the table's, or else the first default."""
+    choices = builder.choices
+    able = [each for each in candidates if choices.allows(node, each.name) and each.can_run(problem, builder)]
+    preferred = next((each for each in able if choices.prefers(node, each.name)), None)
+    chosen = preferred or next((each for each in able if each.is_default(problem, builder)), able[0])
+    return [chosen, *(each for each in able if each is not chosen)]
+
+
+def build_first(candidates: Sequence[Candidate[Problem]], problem: Problem, builder: Builder) -> Tensor:
+    with builder.choosing([each.name for each in candidates]):
+        return candidates[0].build(problem, builder)
