@@ -1,15 +1,28 @@
 """Whether onnx_gpu gives onnxruntime's outputs at every run, and ends up launching one graph for each."""
 
 import importlib.util
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-from unittest import mock
 
+from benchmarks.gpu.device_timing import observed_by
 from benchmarks.gpu.job import Job
 from benchmarks.gpu.measurement import AGREES, PASSES_BEFORE_CHECK, compare, worst
 from benchmarks.gpu.run_onnx_gpu import describe_session, open_session
 from benchmarks.processes import FAILED, NotRun, Outcome
-from onnx_gpu.device import driver
-from onnx_gpu.providers.cuda import launch
+from onnx_gpu import Stream
+from onnx_gpu.providers.cuda.launch import Issue, Launch, Observer
+
+
+class _SubmissionCounter(Observer):
+    graphs = lists = 0
+
+    def issuing(self, launches: Sequence[Launch], stream: Stream) -> Sequence[Launch]:
+        self.lists += 1
+        return launches
+
+    def replaying(self, graph: Issue, stands_for: Callable[[], Iterable[Launch]]) -> Issue:
+        self.graphs += 1
+        return graph
 
 
 def check_agreement(job: Job) -> Outcome:
@@ -19,12 +32,10 @@ def check_agreement(job: Job) -> Outcome:
     session, comparisons = open_session(job), []
 
     def run(call: int) -> tuple[int, int]:
-        with (
-            mock.patch.object(driver, "launch_graph", wraps=driver.launch_graph) as graphs,
-            mock.patch.object(launch, "issue_all", wraps=launch.issue_all) as lists,
-        ):
+        counter = _SubmissionCounter()
+        with observed_by(counter):
             comparisons.append(compare(session.run(None, feeds[call]), expected[call], job.tolerance))
-        return graphs.call_count, lists.call_count
+        return counter.graphs, counter.lists
 
     for call in [*job.calls] * PASSES_BEFORE_CHECK:
         run(call)

@@ -1,4 +1,4 @@
-"""Device time, between CUDA events. It has to reach into onnx_gpu's internals."""
+"""Device time, between CUDA events."""
 
 import contextlib
 import functools
@@ -21,31 +21,34 @@ def time_copy(target: DeviceTensor, source: DeviceTensor, effort: Effort) -> flo
 
 
 @contextlib.contextmanager
-def timing_launches(labels: Sequence[Hashable], effort: Effort) -> Iterator[list[tuple[str, float]]]:
-    """Collects the name and time of each launch that a session without CUDA graphs makes meanwhile.
+def observed_by(observer: launch.Observer) -> Iterator[None]:
+    launch.observers.append(observer)
+    try:
+        yield
+    finally:
+        launch.observers.remove(observer)
+
+
+class LaunchTimer(launch.Observer):
+    """Collects the name and time of each launch that a session without CUDA graphs makes.
 
     Launches that have the same label and buffers of the same sizes are taken to be alike.
     """
-    issue_all = launch.issue_all
-    timed: list[tuple[str, float]] = []
 
-    def time_and_issue(launches: Iterable[launch.Launch], stream: Stream) -> None:
-        records = list(launches)
+    def __init__(self, labels: Sequence[Hashable], effort: Effort) -> None:
+        self._labels, self._effort = labels, effort
+        self.timed: list[tuple[str, float]] = []
 
+    def issuing(self, launches: Sequence[launch.Launch], stream: Stream) -> Sequence[launch.Launch]:
         def issue(positions: Iterable[int]) -> None:
-            issue_all([records[position] for position in positions], stream)
+            for position in positions:
+                launches[position].issue(stream)
 
-        labelled = zip(records, labels[len(timed) : len(timed) + len(records)], strict=True)
+        labelled = zip(launches, self._labels[len(self.timed) : len(self.timed) + len(launches)], strict=True)
         likenesses = [(label, *((r.nbytes, r.read, r.written) for r in each.regions)) for each, label in labelled]
-        times = _time_each(likenesses, issue, stream, effort)
-        timed.extend((each.name, milliseconds) for each, milliseconds in zip(records, times, strict=True))
-        issue_all(records, stream)  # repeating has spoilt the activations, so this run is the one that counts
-
-    launch.issue_all = time_and_issue
-    try:
-        yield timed
-    finally:
-        launch.issue_all = issue_all
+        times = _time_each(likenesses, issue, stream, self._effort)
+        self.timed.extend((each.name, milliseconds) for each, milliseconds in zip(launches, times, strict=True))
+        return launches  # repeating has spoilt the activations, so the run that follows is the one that counts
 
 
 def _time_each(

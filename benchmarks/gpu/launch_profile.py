@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmarks.gpu.device_timing import timing_launches
+from benchmarks.gpu.device_timing import LaunchTimer, observed_by
 from benchmarks.gpu.job import Job, Tensors
 from benchmarks.gpu.measurement import AGREES, compare
 from benchmarks.gpu.node_costs import NodeCost, read_node_costs
@@ -28,15 +28,16 @@ def profile_launches(job: Job) -> Outcome:
     explained = [each for part in session.explain()["parts"] for each in part["launches"]]
 
     labels = [(each["name"], *(cost.op_type for cost in _costs_behind(each, costs))) for each in explained]
-    with timing_launches(labels, job.effort) as timed:
+    timer = LaunchTimer(labels, job.effort)
+    with observed_by(timer):
         runner.run_and_wait(call)
-    if [name for name, _ in timed] != [each["name"] for each in explained]:
+    if [name for name, _ in timer.timed] != [each["name"] for each in explained]:
         raise ValueError("the launches that were timed are not those that the session explains")
     outcome = compare(runner.read_outputs(), job.export.read_expected(call), job.tolerance)
     if outcome["status"] != AGREES:
         return outcome
     # An emulated time must not even decide which launch a product belongs to.
-    times = [0.0 if job.emulate else milliseconds for _, milliseconds in timed]
+    times = [0.0 if job.emulate else milliseconds for _, milliseconds in timer.timed]
     return outcome | describe_launches(explained, times, costs)
 
 

@@ -26,22 +26,15 @@ class StubbedDevice:
     """Make it before the emulator is installed. That still loads kernels, and lets cuDNN plan."""
 
     def __init__(self) -> None:
-        self._unhooked = [
-            (owner, name, getattr(owner, name))
-            for owner, name in (
-                (launch, "issue_all"),
-                (launch.Graph, "replay"),
-                (Arena, "_allocate"),
-                (Arena, "_release"),
-            )
-        ]
+        self._unhooked = {name: getattr(Arena, name) for name in ("_allocate", "_release")}
 
     def take_over(self) -> None:
         """From here on nothing is computed, not even the libraries' checks at first use."""
         from tests.emulator.modules import Kernel
 
-        for owner, name, original in self._unhooked:
-            setattr(owner, name, original)
+        launch.observers.clear()
+        for name, original in self._unhooked.items():
+            setattr(Arena, name, original)
         Kernel.__call__ = _nothing
         handles = itertools.count(1 << 32)
         for runtime in (cupy.cuda.runtime, driver._runtime()):

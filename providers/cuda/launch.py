@@ -43,7 +43,24 @@ class Launches:
         return (Launch(*record, issue) for record, issue in zip(self._describe(), self.issues, strict=True))
 
 
+class Observer:
+    """Sees what every thread launches, for as long as it is in `observers`. Each method gives what is to be issued."""
+
+    def issuing(self, launches: Sequence[Launch], stream: Stream) -> Sequence[Launch]:
+        """These are about to be queued one by one, or captured."""
+        return launches
+
+    def replaying(self, graph: Issue, stands_for: Callable[[], Iterable[Launch]]) -> Issue:
+        """`stands_for` builds the launches that the graph replaces: its arguments, with the regions of this run."""
+        return graph
+
+
+observers: list[Observer] = []  # each is given what the one before gave
+
+
 def issue_all(launches: Iterable[Launch], stream: Stream) -> None:
+    for observer in observers:
+        launches = observer.issuing(list(launches), stream)
     for issue in _issues_of(launches):
         issue(stream)
 
@@ -73,9 +90,12 @@ class Graph:
         destroy_with(self, driver.destroy_graph, self._handle)
 
     def replay(self, stream: Stream, stands_for: Callable[[], Iterable[Launch]]) -> None:
-        """`stands_for` builds the direct launches that this replay replaces.
+        if not observers:
+            return driver.launch_graph(self._handle, stream.ptr)
+        graph: Issue = self._launch
+        for observer in observers:
+            graph = observer.replaying(graph, stands_for)
+        return graph(stream)
 
-        They state the caller's promise: the same arguments as were captured, and the regions of this run, which differ
-        where an address comes from the parameter block. Building them costs what replay saves, so only checkers do.
-        """
+    def _launch(self, stream: Stream) -> None:
         driver.launch_graph(self._handle, stream.ptr)

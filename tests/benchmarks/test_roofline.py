@@ -94,9 +94,9 @@ def test_like_launches_take_turns_and_share_their_mean(monkeypatch):
     def record(name):
         return launch.Launch(name, (), lambda stream: issued.append(name))
 
-    before = launch.issue_all
-    with device_timing.timing_launches(["like", "other", "like"], REHEARSAL._replace(fewest_calls=4)) as times:
+    timer = device_timing.LaunchTimer(["like", "other", "like"], REHEARSAL._replace(fewest_calls=4))
+    with device_timing.observed_by(timer):
         launch.issue_all(list(map(record, "abc")), Stream())
-    assert times == [("a", 3.0), ("b", 3.0), ("c", 3.0)]
+    assert timer.timed == [("a", 3.0), ("b", 3.0), ("c", 3.0)]
     assert "".join(issued) == "abc" + "acac" + "a" + "bbbb" + "abc"
-    assert launch.issue_all is before
+    assert timer not in launch.observers

@@ -50,6 +50,7 @@ def installed() -> EmulatedGpu | None:
 
 def _take_over(architecture: int) -> EmulatedGpu:
     # Imported here because they import CuPy, which takes a second and which CPU tests do without.
+    from onnx_gpu.providers.cuda import launch
     from tests.emulator import compilations, contexts, cuda_runtime, hooks, libraries, modules, nvml
     from tests.emulator.gpu import EmulatedGpu
 
@@ -58,7 +59,7 @@ def _take_over(architecture: int) -> EmulatedGpu:
     contexts.replace_library(gpu)
     modules.replace_modules(gpu)
     compilations.remember_compilations(gpu)
-    hooks.watch_launches(gpu)
+    launch.observers.append(hooks.LaunchChecker(gpu))
     hooks.watch_arenas(gpu)
     libraries.install(gpu)
     libraries.fail_with(gpu)

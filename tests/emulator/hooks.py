@@ -1,38 +1,42 @@
-"""Listens to the product for what a driver is never told: each launch's regions, and where the arena's blocks lie.
+"""Listens to the product for what a driver is never told: each launch's regions, and where the arena's blocks lie."""
 
-Every hook calls the code that it wraps.
-"""
-
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 from onnx_gpu.device.arena import Arena, Block, Budget, _Span
 from onnx_gpu.device.stream import Stream
-from onnx_gpu.providers.cuda import launch
+from onnx_gpu.providers.cuda.launch import Issue, Launch, Observer
 from tests.emulator.gpu import EmulatedGpu
 from tests.emulator.streams import Command
 
 
-def watch_launches(gpu: EmulatedGpu) -> None:
-    issue_all, replay = launch.issue_all, launch.Graph.replay
+class LaunchChecker(Observer):
+    """Holds each launch to its regions, and each replay to the launches that it stands for."""
 
-    def issue_with_regions(launches: Sequence[launch.Launch], stream: Stream) -> None:
-        for record in launches:
-            try:
-                with gpu.thread_state(launch=record):
-                    issue_all((record,), stream)
-            finally:
-                gpu.raise_reported_fault()  # before the product can take a library's status as a reason to fall back
+    def __init__(self, gpu: EmulatedGpu) -> None:
+        self._gpu = gpu
 
-    def replay_checked(graph: launch.Graph, stream: Stream, stands_for: Callable[[], Sequence[launch.Launch]]) -> None:
-        direct_launches: list[Command] | None = None
-        if not gpu.count_only:
-            launches, direct_launches = stands_for(), []
-            with gpu.thread_state(dry_run=direct_launches):
-                issue_with_regions(launches, stream)
-        with gpu.thread_state(replay_stands_for=direct_launches):
-            replay(graph, stream, stands_for)
+    def issuing(self, launches: Sequence[Launch], stream: Stream) -> Sequence[Launch]:
+        return [each._replace(issue=functools.partial(self._issue, each)) for each in launches]
 
-    launch.issue_all, launch.Graph.replay = issue_with_regions, replay_checked
+    def replaying(self, graph: Issue, stands_for: Callable[[], Iterable[Launch]]) -> Issue:
+        return graph if self._gpu.count_only else functools.partial(self._replay, graph, stands_for)
+
+    def _issue(self, record: Launch, stream: Stream) -> None:
+        try:
+            with self._gpu.thread_state(launch=record):
+                record.issue(stream)
+        finally:
+            self._gpu.raise_reported_fault()  # before the product can take a library's status as a reason to fall back
+
+    def _replay(self, graph: Issue, stands_for: Callable[[], Iterable[Launch]], stream: Stream) -> None:
+        direct_launches: list[Command] = []
+        launches = stands_for()
+        with self._gpu.thread_state(dry_run=direct_launches):
+            for record in launches:
+                self._issue(record, stream)
+        with self._gpu.thread_state(replay_stands_for=direct_launches):
+            graph(stream)
 
 
 def watch_arenas(gpu: EmulatedGpu) -> None:

@@ -61,7 +61,7 @@ class DeviceCase:
     def run(self) -> np.ndarray:
         stream = Stream()
         with get_device().current():
-            launch.issue_all([self.launch], stream)  # looked up now, as the emulator wraps it
+            launch.issue_all([self.launch], stream)
         stream.synchronize()
         return self.output()
 
