@@ -56,7 +56,7 @@ class ForecastPart:
     def explain(self) -> dict[str, Any]:
         """The keys of a real part. What only a library or a run can tell is None."""
         plans, described = self._plans.values(), self._described
-        weights = {each if each.key is None else each.key: each for plan in plans for each in plan.weights}
+        weights = {each.recipe if each.is_shared else each: each for plan in plans for each in plan.weights}
         return {
             "segments": sum(isinstance(piece, Segment) for pieces in self._pieces.values() for piece in pieces),
             "launches": [launch for segment in described for launch in segment["launches"]],

@@ -132,6 +132,6 @@ def _bias_for_epilogue(call: ConvCall, result: Tensor) -> Buffer | None:
     if call.bias or isinstance(call, PointwiseCall):
         return call.bias
     channels = int(result.shape[1])
-    view = from_array(np.zeros(channels, result.dtype), key=("zeros", channels, result.dtype)).view
+    view = from_array(np.zeros(channels, result.dtype), "zeros").view
     assert view is not None
     return view.buffer

@@ -93,7 +93,7 @@ def _rotations(count: int, sign: int, dtype: DType) -> Tensor:
     roots = np.array([1, 1j, -1, -1j])[quarters] * np.exp(0.5j * np.pi * rest / count)
     cos, sin = roots.real, sign * roots.imag
     matrices = np.stack([cos, sin, -sin, cos], axis=1).reshape(count, 2, 2)
-    return from_array(matrices.astype(dtype), key=("rotations", count, sign, dtype))
+    return from_array(matrices.astype(dtype), "rotations")
 
 
 def _by_convolution(signal: Tensor, sign: int, builder: Builder) -> Tensor:

@@ -1,11 +1,8 @@
 """Operators that change the element type."""
 
 import math
-from typing import Any
 
 import ml_dtypes
-import numpy as np
-from numpy.typing import NDArray
 
 from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.casts import bit_cast_target, check_round_mode, is_float8
@@ -24,6 +21,7 @@ from onnx_gpu.providers.cuda.values.element_types import (
     DType,
 )
 from onnx_gpu.providers.cuda.values.memory import View, dense_strides
+from onnx_gpu.providers.cuda.values.recipes import Derived
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, clamp, constant, reinterpret, select
 from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count, lazy_ancestry, lazy_sources
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, rounded
@@ -76,7 +74,7 @@ def _may_be_scores(x: Tensor) -> bool:
 
 def _is_large_weight(x: Tensor) -> bool:
     """Whether it is the whole of a constant, which plans share."""
-    if x.view is None or x.view.buffer.key is None or x.view != View(x.view.buffer, dense_strides(x.shape)):
+    if x.view is None or not x.view.buffer.is_shared or x.view != View(x.view.buffer, dense_strides(x.shape)):
         return False
     size = element_count(x)
     return isinstance(size, int) and size == x.view.buffer.size and size >= LARGE_WEIGHT
@@ -84,14 +82,9 @@ def _is_large_weight(x: Tensor) -> bool:
 
 def _converted_at_upload(weight: Tensor, dtype: DType) -> Tensor:
     """The formula stays beside the view, for the host to look up single elements."""
-    assert weight.view is not None
-    source, result = weight.view.buffer, convert(weight, dtype)
-
-    def converted() -> NDArray[Any]:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return source.host_array().astype(dtype)
-
-    result.view = derived_weight(list(map(int, weight.shape)), dtype, converted, ("cast", source.key, dtype)).view
+    assert weight.view is not None and weight.view.buffer.recipe is not None
+    result, recipe = convert(weight, dtype), Derived("cast", (weight.view.buffer.recipe,), (dtype,))
+    result.view = derived_weight(list(map(int, weight.shape)), dtype, recipe).view
     return result
 
 

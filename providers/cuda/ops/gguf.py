@@ -88,11 +88,11 @@ def _scaled(scale: Scalar, *factors: Scalar | float) -> Scalar:
 
 
 def _level(table: Sequence[int], code: Scalar) -> Scalar:
-    return from_array(np.array(table, np.int8), key=tuple(table))[[as_index(code, len(table))]]
+    return from_array(np.array(table, np.int8), "levels")[[as_index(code, len(table))]]
 
 
 def _entry(name: str, code: Scalar, position: Index) -> Scalar:
-    entries = from_array(codebook(name), key=("codebook", name))
+    entries = from_array(codebook(name), name)
     return cast(entries[as_index(code, entries.shape[0]), remainder(position, entries.shape[1])], INT32)
 
 

@@ -118,7 +118,7 @@ class Lowering:
         if value not in self._tensors:
             array = constant_of(value)
             assert array is not None
-            self._tensors[value] = from_array(array, key=value)
+            self._tensors[value] = from_array(array, value.name or "", is_tied=len(value.uses()) > 1)
         return self._tensors[value]
 
     def _record(self, value: ir.Value, tensor: Tensor, node: ir.Node) -> None:

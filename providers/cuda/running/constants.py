@@ -11,6 +11,7 @@ from onnx_gpu.providers.cuda.running.concat_split import join
 from onnx_gpu.providers.cuda.running.run import SMALL_BYTES, AnyTensor, Run, map_tensors
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.recipes import Given
 
 
 class Constants:
@@ -25,7 +26,7 @@ class Constants:
         if array.nbytes <= SMALL_BYTES:
             return array
         if value not in self._tensors:
-            weight = Buffer("weight", array.dtype, array.size, array=array, key=value)
+            weight = Buffer("weight", array.dtype, array.size, recipe=Given(array, value.name or ""))
             loaded = self._weights.load([weight])
             (block,) = loaded.blocks
             self._blocks.add(block)

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from onnx_gpu.device import transfer
 from onnx_gpu.device.arena import Block, align
@@ -11,6 +12,7 @@ from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
 from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.recipes import Recipe
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,13 @@ class WeightStore:
         return sum(block.nbytes for block in {block for block, _ in list(self._places.values())})
 
     def load(self, weights: Sequence[Buffer]) -> LoadedWeights:
-        """Weights with no key were made by one lowering, and are freed with its plan."""
+        """Weights that are not shared were made by one lowering, and are freed with its plan."""
+        shared = [each for each in weights if each.is_shared]
         with self._lock:
-            missing = {each.key: each for each in weights if each.key is not None and each.key not in self._places}
+            missing = {each.recipe: each for each in shared if each.recipe not in self._places}
             self._places.update(zip(missing, self._upload(list(missing.values())), strict=True))
-            places = {each: self._places[each.key] for each in weights if each.key is not None}
-        private = [each for each in weights if each.key is None]
+            places = {each: self._places[each.recipe] for each in shared}
+        private = [each for each in weights if each not in places]
         places.update(zip(private, self._upload(private), strict=True))
         addresses = {weight: block.address + offset for weight, (block, offset) in places.items()}
         return LoadedWeights(addresses, tuple({block for block, _ in places.values()}))
@@ -48,7 +51,9 @@ class WeightStore:
         *offsets, total = itertools.accumulate(sizes, initial=0)
         block, stream = self._resources.allocate(total), Stream(self._resources.device.id)
         places = zip(offsets, weights, strict=True)
-        work = transfer.upload_all(((block.address + at, weight.host_array()) for at, weight in places), stream)
+        work = transfer.upload_all(
+            ((block.address + at, cast(Recipe, each.recipe).make()) for at, each in places), stream
+        )
         block.mark_used(work)
         work.wait()
         block.last_uses.clear()  # or the stream would live as long as the weights

@@ -1,16 +1,16 @@
 """Buffers, and strided views of them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.division import recombine
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, add_all, example_of, plain
 from onnx_gpu.providers.cuda.values.element_types import DType
+from onnx_gpu.providers.cuda.values.recipes import Derived, Given, Recipe
 
 
 @dataclass(eq=False)
@@ -26,20 +26,24 @@ class Buffer:
     dtype: DType
     size: Index
     is_aligned: bool = True  # to 16 bytes; only a caller's tensor may not be
-    array: NDArray[Any] | None = None  # a weight's elements, in row-major order
-    key: Hashable = None  # plans share the upload of weights with one key
-    # Instead of `array`, for a weight that is derived from others: it exists on the host only while it is uploaded.
-    make_array: Callable[[], NDArray[Any]] | None = None
+    recipe: Recipe | None = None  # of a weight's elements, in row-major order
 
     @property
     def nbytes(self) -> Index:
         return self.size * self.dtype.itemsize
 
-    def host_array(self) -> NDArray[Any]:
-        """A weight's elements."""
-        array = self.make_array() if self.make_array else self.array
-        assert array is not None
-        return array
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is a weight whose upload all plans share."""
+        return self.recipe is not None and self.recipe.is_shared
+
+    @property
+    def array(self) -> NDArray[Any] | None:
+        """A weight's elements, if it takes no arithmetic to find them."""
+        source = self.recipe
+        while isinstance(source, Derived) and source.operation == "strided":
+            (source,) = source.sources
+        return self.recipe.make() if self.recipe and isinstance(source, Given) else None
 
 
 @dataclass(frozen=True)
@@ -53,13 +57,16 @@ class View:
     def position(self, index: Sequence[Index]) -> Index:
         return recombine(add_all([self.offset, *(at * stride for at, stride in zip(index, self.strides, strict=True))]))
 
-    def host_array(self, shape: Sequence[Operand]) -> NDArray[Any]:
-        """The elements of a view of a weight, with sizes that are all static."""
-        dtype = self.buffer.dtype
-        strides = [example_of(stride) * dtype.itemsize for stride in self.strides]
-        start = np.ascontiguousarray(self.buffer.host_array()).reshape(-1)[example_of(self.offset) :]
-        bits = as_strided(start.view(f"u{dtype.itemsize}"), list(map(example_of, shape)), strides, writeable=False)
-        return bits.view(dtype)
+    def pinned(self, guards: Guards) -> "View":
+        offset, *strides = (int(guards.wrap(size)) for size in (self.offset, *self.strides))
+        return View(self.buffer, tuple(strides), offset)
+
+    def recipe(self, shape: Sequence[Operand], order: Sequence[int] | None = None) -> Derived:
+        """Of the elements of a view of a weight, with its axes in `order`. It and the shape must be pinned."""
+        assert self.buffer.recipe is not None
+        axes = range(len(shape)) if order is None else order
+        sizes, strides = (tuple(example_of(each[axis]) for axis in axes) for each in (shape, self.strides))
+        return Derived("strided", (self.buffer.recipe,), (sizes, strides, example_of(self.offset)))
 
 
 def dense_strides(shape: Sequence[Operand], order: Sequence[int] | None = None) -> tuple[Index, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ from onnx_gpu.providers.cuda.sizes.interning import interned
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Variable, example_of, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
+from onnx_gpu.providers.cuda.values.recipes import Given
 from onnx_gpu.providers.cuda.values.scalars import Number, Read, Scalar, as_scalar, constant, is_computed, lookup, walk
 
 Coordinates: TypeAlias = tuple[Index, ...]
@@ -155,9 +156,9 @@ def in_view(view: View, shape: Sequence[Size]) -> Tensor:
     return tensor
 
 
-def from_array(array: NDArray[Any], key: Hashable = None) -> Tensor:
-    """A constant. It is uploaded only if a launch turns out to read it."""
-    return in_buffer(Buffer("weight", array.dtype, array.size, array=array, key=key), array.shape)
+def from_array(array: NDArray[Any], name: str | None = None, *, is_tied: bool = False) -> Tensor:
+    """A constant, as `Given` explains. It is uploaded only if a launch turns out to read it."""
+    return in_buffer(Buffer("weight", array.dtype, array.size, recipe=Given(array, name, is_tied)), array.shape)
 
 
 def from_host_values(values: NDArray[Any], dtype: DType) -> Tensor:

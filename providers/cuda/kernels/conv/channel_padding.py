@@ -10,10 +10,8 @@ infinite or NaN just where the model's is.
 
 import enum
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -22,8 +20,9 @@ from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import View, channels_last, dense_strides
+from onnx_gpu.providers.cuda.values.recipes import Derived, pad
 from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, choose, within
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, in_buffer, lazy_ancestry
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, lazy_ancestry
 from onnx_gpu.providers.cuda.values.views import narrow
 from onnx_gpu.providers.cuda.values.weights import derived_weight
 
@@ -31,7 +30,7 @@ from onnx_gpu.providers.cuda.values.weights import derived_weight
 _MAX_COPIES = 3
 
 
-class Fill(enum.Enum):
+class Fill(enum.StrEnum):
     """What padding holds."""
 
     ZEROS = enum.auto()
@@ -93,16 +92,10 @@ def padded_parameter(
         return parameter
     own = tuple(map(int, parameter.shape))
     goal = tuple(axes[axis][0] if axis in axes else size for axis, size in enumerate(own))
-
-    def make_array() -> NDArray[Any]:
-        array = view.host_array(own)
-        for axis, (width, fill) in axes.items():
-            array = _padded_array(array, axis, width, fill)
-        return array.transpose(order)
-
-    layout = tuple(int(builder.guards.wrap(size)) for size in (view.offset, *view.strides))
-    key = None if view.buffer.key is None else (view.buffer.key, "padded", layout, own, *axes.items(), tuple(order))
-    return in_buffer(builder.store(derived_weight(goal, parameter.dtype, make_array, key)).buffer, goal, order)
+    recipe = view.pinned(builder.guards).recipe(own, order)
+    for axis, (width, fill) in axes.items():
+        recipe = Derived("pad", (recipe,), (order.index(axis), width, fill.value))
+    return derived_weight(goal, parameter.dtype, recipe, order)
 
 
 def _stored_with_padding(x: Tensor, width: int, fill: Fill, builder: Builder) -> ChannelPadded:
@@ -127,10 +120,10 @@ def _can_be_shared(w: Tensor, axis: int, width: int, builder: Builder) -> bool:
     """Whether the weights are constant, and none is so tiny that one of its shares would be zero."""
     if (view := _constant_view(w, builder)) is None:
         return False
-    weights = np.moveaxis(view.host_array(tuple(map(int, w.shape))), axis, 0)
+    weights = np.moveaxis(view.pinned(builder.guards).recipe(tuple(map(int, w.shape))).make(), axis, 0)
     extra = width - len(weights)
     copied = weights[:extra]
-    is_zero = [_padded_array(copied, 0, len(copied) + extra, fill) == 0 for fill in (Fill.SHARES, Fill.COPIES)]
+    is_zero = [pad(copied, 0, len(copied) + extra, fill) == 0 for fill in (Fill.SHARES, Fill.COPIES)]
     return np.array_equal(*is_zero)
 
 
@@ -156,17 +149,3 @@ def _padded_formula(x: Tensor, axis: int, width: int, fill: Fill) -> Tensor:
         return x[(*index[:axis], divide(index[axis], channels)[1], *index[axis + 1 :])]
 
     return define((*x.shape[:axis], width, *x.shape[axis + 1 :]), x.dtype, element)
-
-
-def _padded_array(array: NDArray[Any], axis: int, width: int, fill: Fill) -> NDArray[Any]:
-    channels = array.shape[axis]
-    padded: NDArray[Any] = np.moveaxis(array, axis, 0)[np.arange(width) % channels]
-    if fill is Fill.ZEROS:
-        padded[channels:] = 0
-    elif fill is Fill.SHARES:
-        for copy in range(channels, width):
-            # Each takes half of what the one before it has. Subtracting keeps the sum exact where halving rounds.
-            whole = padded[copy - channels]
-            padded[copy] = whole / 2
-            np.subtract(whole, padded[copy], out=whole, where=np.isfinite(whole))
-    return np.moveaxis(padded, 0, axis)

@@ -1,15 +1,13 @@
 """Horizontal (QKV) fusion: the weights of several GEMMs side by side, each padded to whole 16-byte accesses."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from onnx_gpu.device.arena import align
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.memory import Buffer, View
-from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer
+from onnx_gpu.providers.cuda.values.recipes import Derived, Recipe
+from onnx_gpu.providers.cuda.values.tensor import Tensor
 from onnx_gpu.providers.cuda.values.weights import derived_weight
 
 
@@ -30,7 +28,7 @@ class Columns(NamedTuple):
 
     @property
     def is_shared_by_plans(self) -> bool:
-        return all(buffer.key is not None for buffer in (self.view.buffer, self.bias) if buffer)
+        return all(buffer.is_shared for buffer in (self.view.buffer, self.bias) if buffer)
 
 
 def padded_width(columns: Columns) -> int:
@@ -43,40 +41,20 @@ def join_weights(parts: Sequence[Columns]) -> Tensor:
     shape = depth, sum(map(padded_width, parts))
     order = (1, 0) if parts[0].view.strides[0] == 1 else (0, 1)
 
-    def joined() -> NDArray[Any]:
-        whole = np.zeros(shape, dtype, "F" if order == (1, 0) else "C")
-        for part, target in zip(parts, _slices(whole, parts), strict=True):
-            target[...] = part.view.host_array(target.shape)
-        return whole.transpose(order)
-
-    key = (
-        "joined",
-        *((part.view.buffer.key, part.view.offset, part.view.strides, part.weights.shape) for part in parts),
-    )
-    return in_buffer(_buffer_of(derived_weight(shape, dtype, joined, key)), shape, order)
+    pieces: list[Recipe] = []
+    for part in parts:
+        pieces.append(part.view.recipe(part.weights.shape, order))
+        padding = depth, padded_width(part) - part.width
+        pieces.append(Derived("full", (), (tuple(padding[axis] for axis in order), 0, dtype)))
+    return derived_weight(shape, dtype, Derived("concat", tuple(pieces), (order.index(1),)), order)
 
 
 def join_biases(parts: Sequence[Columns]) -> Buffer | None:
     if not any(part.bias for part in parts):
         return None
-    width, dtype = sum(map(padded_width, parts)), parts[0].weights.dtype
-
-    def joined() -> NDArray[Any]:
-        whole = np.zeros(width, dtype)
-        for part, target in zip(parts, _slices(whole, parts), strict=True):
-            if part.bias:
-                target[...] = part.bias.host_array().reshape(-1)[: part.width]
-        return whole
-
-    key = ("joined biases", *((part.bias and part.bias.key, part.width) for part in parts))
-    return _buffer_of(derived_weight([width], dtype, joined, key))
-
-
-def _slices(whole: NDArray[Any], parts: Sequence[Columns]) -> list[NDArray[Any]]:
-    starts = np.cumsum([0, *map(padded_width, parts)])
-    return [whole[..., start : start + part.width] for start, part in zip(starts, parts, strict=False)]
-
-
-def _buffer_of(weight: Tensor) -> Buffer:
-    assert weight.view is not None
-    return weight.view.buffer
+    dtype = parts[0].weights.dtype
+    pieces: list[Recipe] = []
+    for part in parts:
+        pieces += [View(part.bias, (1,)).recipe([part.width])] if part.bias else []
+        pieces.append(Derived("full", (), ((padded_width(part) - (part.width if part.bias else 0),), 0, dtype)))
+    return Buffer("weight", dtype, sum(map(padded_width, parts)), recipe=Derived("concat", tuple(pieces), (0,)))

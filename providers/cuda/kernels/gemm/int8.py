@@ -8,11 +8,7 @@ lowered by 128, which leaves their differences alone, and the kernel that reads 
 The sums of b are weights. Those of a come from the library too, by a column of ones after the last of b.
 """
 
-from typing import Any
-
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -20,6 +16,7 @@ from onnx_gpu.providers.cuda.libraries.calls import GemmCall, Matrices
 from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import INT8
 from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
 from onnx_gpu.providers.cuda.values.element_types import INT32, UINT8, DType
+from onnx_gpu.providers.cuda.values.recipes import Derived
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, cast
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_read, elementwise
@@ -49,22 +46,12 @@ def library_int8_gemm(
         return None
     needs_row_sums = not _is_centered(column_zeros)
     width = int(ceil_div(n + needs_row_sums, _N_MULTIPLE)) * _N_MULTIPLE
-    layout = tuple(int(builder.guards.wrap(size)) for size in (weights.offset, *weights.strides))
-
-    def signed_weights() -> NDArray[Any]:
-        codes = weights.host_array((k, n))
-        return (codes ^ np.uint8(_UNSIGNED_OFFSET)).view(INT8) if b.dtype == UINT8 else codes
-
-    def transposed_with_ones() -> NDArray[Any]:
-        array = np.ones((width, k), INT8)
-        array[:n] = signed_weights().T
-        return array
-
-    def key(role: str) -> Any:
-        return None if weights.buffer.key is None else (weights.buffer.key, role, layout, k, n, width)
-
-    right = derived_weight((width, k), INT8, transposed_with_ones, key("int8 columns"))
-    column_sums = derived_weight((n,), INT32, lambda: signed_weights().sum(axis=0, dtype=INT32), key("column sums"))
+    columns = weights.pinned(builder.guards).recipe((k, n), (1, 0))
+    if b.dtype == UINT8:
+        columns = Derived("less_128", (columns,))
+    ones = Derived("full", (), ((width - n, k), 1, INT8))
+    right = derived_weight((width, k), INT8, Derived("concat", (columns, ones), (0,)))
+    column_sums = derived_weight((n,), INT32, Derived("row_sums", (columns,)))
     product = Tensor((*a.shape[:-1], width), INT32)
     product.call = GemmCall(
         (node,),
@@ -95,8 +82,8 @@ def _is_centered(zero_points: Tensor) -> bool:
     center = _UNSIGNED_OFFSET if zero_points.dtype == UINT8 else 0
     while zero_points.is_lazy and zero_points.formula and isinstance(zero_points.formula.body, Read):
         zero_points = zero_points.formula.body.tensor
-    view = zero_points.view
-    return view is not None and view.buffer.kind == "weight" and bool((view.buffer.host_array() == center).all())
+    recipe = zero_points.view.buffer.recipe if zero_points.view else None
+    return recipe is not None and bool((recipe.make() == center).all())
 
 
 def _lowered(code: Scalar, dtype: DType) -> Scalar:

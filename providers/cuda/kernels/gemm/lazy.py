@@ -19,6 +19,7 @@ from onnx_gpu.providers.cuda.libraries.problems import Activation
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
+from onnx_gpu.providers.cuda.values.recipes import Given
 from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer, in_view, lazy_sources
 from onnx_gpu.providers.cuda.values.views import reshape
 
@@ -160,8 +161,8 @@ def _wants_padding(columns: Columns, builder: Builder) -> bool:
     """Tensor cores run at full speed only on rows that start at multiples of 16 bytes."""
     dtype = columns.weights.dtype
     uses_tensor_cores = builder.target.uses_tensor_cores(dtype)
-    source = columns.view.buffer.key
-    is_tied = isinstance(source, ir.Value) and len(source.uses()) > 1  # an embedding table would be held twice
+    source = columns.view.buffer.recipe
+    is_tied = isinstance(source, Given) and source.is_tied  # an embedding table would be held twice
     return uses_tensor_cores and not is_tied and _MIN_PADDED_WIDTH <= columns.width < padded_width(columns)
 
 

@@ -1,0 +1,98 @@
+"""Weight recipes: how the host makes a weight's elements as it uploads them. They are data, and their own keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from onnx_gpu.providers.cuda.values.element_types import DType
+
+Array: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """A constant of the model's, or a table. Plans share the upload of one with a `name`, which need not be unique."""
+
+    array: Array
+    name: str | None = None
+    is_tied: bool = False  # whether several nodes read it
+
+    @property
+    def is_shared(self) -> bool:
+        return self.name is not None
+
+    def make(self) -> Array:
+        return self.array
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Given) or self._outline() != other._outline():
+            return False
+        return self.array is other.array or self.array.tobytes() == other.array.tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self._outline())
+
+    def _outline(self) -> Hashable:
+        return self.name, self.array.shape, self.array.dtype, self.array.flat[:4].tobytes()
+
+
+@dataclass(frozen=True)
+class Derived:
+    """The function of `_OPERATIONS` with this name, on the arrays of `sources` and then the `arguments`."""
+
+    operation: str
+    sources: tuple[Recipe, ...]
+    arguments: tuple[Hashable, ...] = ()
+
+    @property
+    def is_shared(self) -> bool:
+        return all(source.is_shared for source in self.sources)
+
+    def make(self) -> Array:
+        return _OPERATIONS[self.operation](*(source.make() for source in self.sources), *self.arguments)
+
+
+Recipe: TypeAlias = Given | Derived
+
+
+def pad(array: Array, axis: int, width: int, fill: str) -> Array:
+    """`Fill` in `channel_padding.py` explains the fills."""
+    channels = array.shape[axis]
+    padded: Array = np.moveaxis(array, axis, 0)[np.arange(width) % channels]
+    if fill == "zeros":
+        padded[channels:] = 0
+    elif fill == "shares":
+        for copy in range(channels, width):
+            # Each takes half of what the one before it has. Subtracting keeps the sum exact where halving rounds.
+            whole = padded[copy - channels]
+            padded[copy] = whole / 2
+            np.subtract(whole, padded[copy], out=whole, where=np.isfinite(whole))
+    return np.moveaxis(padded, 0, axis)
+
+
+def _strided(array: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Array:
+    """Any transpose, slice or broadcast. Strides and offset count elements, in row-major order."""
+    bits = np.ascontiguousarray(array).reshape(-1)[offset:].view(f"u{array.itemsize}")
+    return as_strided(bits, shape, [stride * array.itemsize for stride in strides], writeable=False).view(array.dtype)
+
+
+def _cast(array: Array, dtype: DType) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return array.astype(dtype)
+
+
+_OPERATIONS: dict[str, Callable[..., Array]] = {
+    "strided": _strided,
+    "pad": pad,
+    "cast": _cast,
+    "full": np.full,  # of a shape, a value and a type
+    "concat": lambda *arrays_and_axis: np.concatenate(arrays_and_axis[:-1], arrays_and_axis[-1]),
+    "less_128": lambda codes: (codes ^ np.uint8(128)).view(np.int8),
+    "row_sums": lambda codes: codes.sum(axis=1, dtype=np.int32),
+}
