@@ -13,7 +13,6 @@ from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.conv.channel_padding import ChannelPadded, Fill, padded_form, trimmed
-from onnx_gpu.providers.cuda.kernels.conv.depthwise import finish_stencils
 from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
 from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, PointwiseCall
 from onnx_gpu.providers.cuda.libraries.problems import Activation
@@ -29,7 +28,6 @@ _Pending: TypeAlias = GemmCall | ConvCall | Gemm
 def fuse_epilogue(operation: Operation, arguments: Sequence[Any], builder: Builder) -> Tensor | None:
     """The operation's result as part of the call that produces one of its inputs, if it can be."""
     node = operation.node
-    finish_stencils(node, arguments, builder)
     if not is_operator(node, "Add", "Relu", "Gelu") or "axis" in operation.keywords:
         return None
     refusals = []

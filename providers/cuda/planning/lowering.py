@@ -17,6 +17,7 @@ from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.epilogues import fuse_epilogue
+from onnx_gpu.providers.cuda.kernels.stencils import finish_stencils
 from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products
 from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
 from onnx_gpu.providers.cuda.planning.signature import pass_on_symbols
@@ -92,7 +93,8 @@ class Lowering:
         else:
             self._builder.write_if_output = functools.partial(self._write_early, operation)
             fused = fuse_epilogue(operation, arguments, self._builder)
-            results = (fused,) if fused else operation(arguments, builder=self._builder)
+            lower = functools.partial(operation, arguments, builder=self._builder)
+            results = (fused,) if fused else finish_stencils(lower, arguments, self._builder)
         for position, value in enumerate(operation.outputs):
             if value.name:
                 self._record(value, results[position], operation.node)

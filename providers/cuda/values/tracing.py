@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Constant, Read, Scalar, load, walk
-from onnx_gpu.providers.cuda.values.tensor import Tensor, lazy_ancestry
+from onnx_gpu.providers.cuda.values.tensor import Tensor, coordinates, lazy_ancestry, new_variables
 
 
 def expanded(value: Scalar, through: Collection[Tensor]) -> Scalar:
@@ -45,6 +45,15 @@ def tensors_between(source: Tensor, result: Tensor) -> list[Tensor]:
         found.update(dict.fromkeys(fresh))
         pending += fresh
     return list(found)
+
+
+def is_pointwise_in(result: Tensor, source: Tensor) -> bool:
+    """Whether each element of `result` reads no element of `source` but the one at its own index."""
+    if list(map(example_of, result.shape)) != list(map(example_of, source.shape)):
+        return False
+    index = coordinates(new_variables(result.shape))
+    element = expanded(result[index], tensors_between(source, result))
+    return all(node is source[index] for node in walk([element]) if isinstance(node, Read) and node.tensor is source)
 
 
 class _Expansion(Rewriter):

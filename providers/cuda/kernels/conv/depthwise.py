@@ -1,36 +1,13 @@
-"""Convolutions with one input channel in each group. They are formulas, which `codegen/tilings.py` makes fast.
+"""Convolutions with one input channel in each group. They are formulas, which `codegen/tilings.py` makes fast."""
 
-A formula would fuse into anything. But only a map over its own elements can share loads between neighbouring outputs,
-and in a reduction or behind a resize it would be computed slowly, or several times. So its kernel ends early.
-"""
-
-from collections.abc import Sequence
-from typing import Any
-
-import onnx_ir as ir
-
-from onnx_gpu.ir.structure import is_operator
 from onnx_gpu.operators.windows import Window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.stencils import Stencil
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.values.memory import channels_last
 from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, all_of, masked, within
-from onnx_gpu.providers.cuda.values.tensor import (
-    Coordinates,
-    Tensor,
-    coordinates,
-    in_view,
-    lazy_ancestry,
-    new_variables,
-)
-
-_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Max", "Min", "Sum", "Exp", "Erf", "Tanh", "Sin", "Cast"
-_RECTIFIERS = "Relu", "LeakyRelu", "PRelu", "ThresholdedRelu", "Clip", "Elu", "Selu", "Celu", "Softplus"
-_GATES = "Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Mish", "Gelu"
-_QUANTIZERS = "QuantizeLinear", "DequantizeLinear"
-_SHAPE_READERS = "Shape", "Size"
-_CONTINUING = *_ARITHMETIC, *_RECTIFIERS, *_GATES, *_QUANTIZERS, *_SHAPE_READERS, "Identity"
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, coordinates, in_view, new_variables
 
 
 def convolve_depthwise(
@@ -68,16 +45,3 @@ def _with_adjacent_channels(x: Tensor, builder: Builder) -> Tensor:
     if view is not None and view.strides[1] == 1:
         return in_view(view, x.shape)
     return builder.dense(x, channels_last(x.rank))
-
-
-class Stencil(Tensor):
-    """A formula that sums over a sliding window."""
-
-
-def finish_stencils(node: ir.Node, arguments: Sequence[Any], builder: Builder) -> None:
-    """Store each argument that has a stencil behind it, unless the node can join that stencil's kernel."""
-    if is_operator(node, *_CONTINUING) or (is_operator(node, "BatchNormalization") and len(node.outputs) == 1):
-        return
-    for argument in arguments:
-        if isinstance(argument, Tensor) and any(isinstance(each, Stencil) for each in lazy_ancestry(argument)):
-            builder.store(argument)
