@@ -3,10 +3,10 @@
 // The operands are functions, so a convolution passes the gather that makes its patches, and never stores them.
 #include "generated.cuh"
 
-// out[batch][m][n] = sum over k of a(batch, m, k) * b(batch, k, n). A block of Side * Side threads computes a tile of
+// Result (batch, m, n) is the sum over k of a(batch, m, k) * b(batch, k, n). A block of Side * Side threads computes a tile of
 // Side * Span rows and columns, with Span * Span results in each thread's registers.
-template <int Side, int Span, class Out, class A, class B>
-INLINE void simt_gemm(Out* out, A a, B b, index_t batches, index_t m, index_t n, index_t k) {
+template <int Side, int Span, class Results, class A, class B>
+INLINE void simt_gemm(Results results, A a, B b, index_t batches, index_t m, index_t n, index_t k) {
   using T = decltype(a(0, 0, 0));
   constexpr int Tile = Side * Span;
   __shared__ T a_tile[Side][Tile + 1];  // padded, since a warp writes down its columns
@@ -42,7 +42,7 @@ INLINE void simt_gemm(Out* out, A a, B b, index_t batches, index_t m, index_t n,
 #pragma unroll
       for (int j = 0; j < Span; ++j) {
         const index_t row = first_row + i * Side + down, column = first_column + j * Side + across;
-        if (row < m && column < n) out[(batch * m + row) * n + column] = convert<Out>(sums[i][j]);
+        if (row < m && column < n) results(batch, row, column)(sums[i][j]);
       }
     }
   }

@@ -71,13 +71,20 @@ template <class T, bool ColumnMajor, int LanesAcross> struct FloatWeights {
   }
 };
 
-// A bias has an element for each column, or is one number for all.
-template <class T> INLINE T bias_of(const T* bias, index_t column) { return bias[column]; }
-INLINE float bias_of(float bias, index_t) { return bias; }
+// The functions that store one column of `Rows` neighbouring rows. Past the last row, they repeat it.
+template <int Rows, class Results>
+INLINE auto column_stores(Results results, index_t row, index_t rows, index_t column) {
+  const auto first = results(0, min(row, rows - 1), column);
+  if constexpr (Rows == 1) return [=](int, float sum) { first(sum); };
+  else {
+    const auto rest = column_stores<Rows - 1>(results, row + 1, rows, column);
+    return [=](int which, float sum) { which == 0 ? first(sum) : rest(which - 1, sum); };
+  }
+}
 
-// out[row][column] = bias[column] + sum over k of x(row, k) * weights[k][column], for `Rows` rows at a time.
-template <int Rows, int Warps, class Out, class X, class Bias, class Weights>
-INLINE void few_rows_gemm(Out* out, X x, Bias bias, Weights weights, index_t rows, index_t n, index_t k) {
+// Result (0, row, column) is the sum over k of x(row, k) * weights[k][column], for `Rows` rows at a time.
+template <int Rows, int Warps, class Results, class X, class Weights>
+INLINE void few_rows_gemm(Results results, X x, Weights weights, index_t rows, index_t n, index_t k) {
   constexpr int Along = Weights::Along, Across = Weights::Across, Run = Weights::Run, Owned = Weights::Owned;
   constexpr int Span = Along * Run, Tile = Across * Owned;
   static_assert(Span % 32 == 0 && Tile <= 32 * Warps);
@@ -91,10 +98,10 @@ INLINE void few_rows_gemm(Out* out, X x, Bias bias, Weights weights, index_t row
   // The passes over a tile are neighbours, so that all but the first find its weights in the cache.
   for (index_t job = blockIdx.x; job < tiles * passes; job += gridDim.x) {
     const index_t first_row = job % passes * Rows, first_column = job / passes * Tile;
-    const index_t result_column = first_column + threadIdx.x;
-    const bool has_result = threadIdx.x < Tile && result_column < n;
-    // Asked for first and widened last, so that nothing waits for it.
-    const auto addend = bias_of(bias, min(first_column + index_t(threadIdx.x % Tile), n - 1));
+    const bool has_result = threadIdx.x < Tile && first_column + threadIdx.x < n;
+    // Made first, so that nothing waits for a bias or a residual.
+    const index_t own_column = min(first_column + index_t(threadIdx.x % Tile), n - 1);
+    const auto store = column_stores<Rows>(results, first_row, rows, own_column);
     float sums[Rows][Owned] = {};
 #pragma unroll 1
     for (index_t first_k = warp * Span; first_k < k; first_k += Warps * Span) {
@@ -144,15 +151,15 @@ INLINE void few_rows_gemm(Out* out, X x, Bias bias, Weights weights, index_t row
       float sum = 0;
 #pragma unroll
       for (int other = 0; other < Warps; ++other) sum += warp_sums[other][row][threadIdx.x];
-      out[(first_row + row) * n + result_column] = convert<Out>(sum + widen(addend));
+      store(row, sum);
     }
     __syncthreads();  // the next job reuses `warp_sums`
   }
 }
 
-template <int Rows, int Warps, bool ColumnMajor, int Across, class Out, class X, class Bias, class T>
-INLINE void gemv(Out* out, X x, Bias bias, index_t rows, index_t n, index_t k, const T* weights,
-                          index_t offset, index_t stride) {
+template <int Rows, int Warps, bool ColumnMajor, int Across, class Results, class X, class T>
+INLINE void gemv(Results results, X x, index_t rows, index_t n, index_t k, const T* weights, index_t offset,
+                 index_t stride) {
   const FloatWeights<T, ColumnMajor, Across> layout{weights + offset, stride};
-  few_rows_gemm<Rows, Warps>(out, x, bias, layout, rows, n, k);
+  few_rows_gemm<Rows, Warps>(results, x, layout, rows, n, k);
 }

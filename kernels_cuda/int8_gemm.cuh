@@ -17,13 +17,13 @@ template <int Lanes> INLINE int32_t sum_over_lanes(int32_t value) {
   return value;
 }
 
-// out[batch][row][column] = sum over k of (a - a_zero(batch, row)) * (b - b_zero(batch, column)).
+// Result (batch, row, column) is the sum over k of (a - a_zero(batch, row)) * (b - b_zero(batch, column)).
 //
 // a(batch, row, word) and b(batch, column, word) give four codes along k, with zeros past its end. A code less its zero
 // point does not fit a byte, so the codes themselves are multiplied, and the sums of A's rows and B's columns make up
 // the difference. A block of Side * Side threads computes a tile, with Rows * Columns results in each thread.
-template <int Side, int Rows, int Columns, class A, class B, class AZero, class BZero>
-INLINE void int8_gemm(int32_t* out, A a, B b, AZero a_zero, BZero b_zero, index_t batches, index_t m, index_t n,
+template <int Side, int Rows, int Columns, class Results, class A, class B, class AZero, class BZero>
+INLINE void int8_gemm(Results results, A a, B b, AZero a_zero, BZero b_zero, index_t batches, index_t m, index_t n,
                       index_t k) {
   using AWord = decltype(a(0, 0, 0));
   using BWord = decltype(b(0, 0, 0));
@@ -80,7 +80,7 @@ INLINE void int8_gemm(int32_t* out, A a, B b, AZero a_zero, BZero b_zero, index_
         if (row >= m || column >= n) continue;
         const uint32_t row_zero = a_zero(batch, row), column_zero = b_zero(batch, column);
         const uint32_t centered_column_sum = column_sums[j * Side + across] - uint32_t(k) * column_zero;
-        out[(batch * m + row) * n + column] = sums[i][j] - column_zero * row_sum - row_zero * centered_column_sum;
+        results(batch, row, column)(sums[i][j] - column_zero * row_sum - row_zero * centered_column_sum);
       }
     }
   }

@@ -79,6 +79,14 @@ class Printer:
         self._note_accesses(nodes)
         return [self._value(node) for node in nodes]
 
+    def prefetch(self, roots: Sequence[Scalar], variables: Sequence[Variable]) -> list[str]:
+        """Start the loads at plain indices, and wait for none. Returns the names that the scope then has."""
+        self._note_accesses(roots)
+        for load in (node for node in scalars.walk(roots) if isinstance(node, Load)):
+            if set(scalars.walk([load])) == {load, TRUE} and load.variables.issubset(variables):
+                self._declare((Load, load), c_type(load.buffer.dtype), self._element(load))
+        return [*(self._names[variable] for variable in variables), *self._names.maps[0].values()]
+
     def _note_accesses(self, roots: Sequence[Scalar]) -> None:
         """Find the loads that can be merged, and the loops that can."""
         nodes = list(scalars.walk(roots))
@@ -233,6 +241,8 @@ class Printer:
         raise TypeError(f"a {type(node).__name__} should not have survived fusion")
 
     def _element(self, load: Load) -> str:
+        if (Load, load) in self._names:
+            return self._names[Load, load]
         pointer, element = self.text.pointer(load.buffer, read=True, written=False), c_type(load.buffer.dtype)
         if load not in self._packs:
             return self._under_mask(load.mask, f"{pointer}[{self.index(load.position)}]", element)

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
-from onnx_gpu.providers.cuda.codegen.printer import SUPPLIED_NAME, Printer
-from onnx_gpu.providers.cuda.fusion.kernels import Argument, ElementFunction, Pointer, TemplateKernel
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all, plain
+from onnx_gpu.providers.cuda.codegen.lanes import rewrite_stores
+from onnx_gpu.providers.cuda.codegen.printer import SUPPLIED_NAME, Named, Printer
+from onnx_gpu.providers.cuda.fusion.kernels import Argument, ElementFunction, Pointer, StoreFunction, TemplateKernel
+from onnx_gpu.providers.cuda.sizes.division import floor_divide
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import c_type
 from onnx_gpu.providers.cuda.values.scalars import Scalar
+from onnx_gpu.providers.cuda.values.tracing import Replacement
 
 
 def write_entry_point(kernel: TemplateKernel, text: KernelText) -> Kernel:
@@ -25,6 +28,8 @@ def write_call(function: str, arguments: Sequence[Argument | Index], text: Kerne
 def _argument(argument: Argument | Index, printer: Printer) -> str:
     if isinstance(argument, ElementFunction):
         return _element_function(argument, printer)
+    if isinstance(argument, StoreFunction):
+        return _store_function(argument, printer)
     if isinstance(argument, Pointer):
         assert argument.tensor.view is not None
         return printer.text.pointer(argument.tensor.view.buffer, read=argument.read, written=argument.written)
@@ -37,13 +42,38 @@ def _argument(argument: Argument | Index, printer: Printer) -> str:
 
 def _element_function(function: ElementFunction, printer: Printer) -> str:
     name = printer.text.new_name("element")
-    printer.text.must_index(multiply_all(variable.extent for variable in function.variables if variable))
-    indices = [
-        f"index_t {printer.name_variable(variable)}" if variable else "index_t" for variable in function.variables
-    ]
+    indices = _index_parameters(function.variables, printer)
     if function.supplied is not None:
         indices.append(f"{c_type(function.supplied.dtype)} {SUPPLIED_NAME}")
     with printer.scope(f"const auto {name} = [&]({', '.join(indices)}) -> {c_type(function.value.dtype)}", "};"):
         (value,) = printer.values([function.value])
         printer.text.line(f"return {value};")
     return name
+
+
+def _store_function(function: StoreFunction, printer: Printer) -> str:
+    """A function of the indices, which loads the epilogue's operands and returns a function of the value."""
+    name, dtype, count = printer.text.new_name("results"), function.supplied.dtype, function.lanes
+    variables, value = list(function.variables), f"{c_type(dtype)} value"
+    if count == 1:
+        lanes = [Replacement({}, function.supplied, Named("value", dtype))]
+    else:
+        last = variables[-1]
+        assert last is not None
+        run = variables[-1] = Variable(floor_divide(last.extent, count))
+        value = f"const {c_type(dtype)} (&values)[{count}]"
+        lanes = [
+            Replacement({last: run.as_index() * count + lane}, function.supplied, Named(f"values[{lane}]", dtype))
+            for lane in range(count)
+        ]
+    stores = [rewrite_stores(function.stores, lane) for lane in lanes]
+    with printer.scope(f"const auto {name} = [&]({', '.join(_index_parameters(variables, printer))})", "};"):
+        captured = printer.prefetch([store.value for lane in stores for store in lane], list(filter(None, variables)))
+        with printer.scope(f"return [{', '.join(('&', *captured))}]({value})", "};"):
+            printer.store(stores)
+    return name
+
+
+def _index_parameters(variables: Sequence[Variable | None], printer: Printer) -> list[str]:
+    printer.text.must_index(multiply_all(variable.extent for variable in variables if variable))
+    return [f"index_t {printer.name_variable(variable)}" if variable else "index_t" for variable in variables]

@@ -23,7 +23,9 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
     Pointer,
     Refusal,
     RefusalKind,
+    Results,
     Store,
+    StoreFunction,
     TemplateKernel,
 )
 from onnx_gpu.providers.cuda.fusion.loops import Splits, inherited_order, row_reductions, row_variables
@@ -34,7 +36,7 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficien
 from onnx_gpu.providers.cuda.target import Target
 from onnx_gpu.providers.cuda.values.element_types import INT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
-from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, as_index, value_of
+from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, Supplied, as_index, value_of
 from onnx_gpu.providers.cuda.values.tensor import (
     LazyCall,
     Tensor,
@@ -241,6 +243,12 @@ class Builder:
             return self._element_function(define((), argument.dtype, lambda _: argument)).value
         if isinstance(argument, Elements):
             return dataclasses.replace(self._element_function(argument.tensor), supplied=argument.supplied)
+        if isinstance(argument, Results):
+            result, supplied = argument.tensor, Supplied(compute_type(argument.tensor.dtype))
+            finished = define(result.shape, supplied.dtype, lambda index: argument.epilogue(supplied, index))
+            function, view = self._element_function(finished), self.store(result)
+            store = Store(view.buffer, view.position(coordinates(function.variables)), function.value)
+            return StoreFunction(function.variables, supplied, (store,), argument.lanes)
         return argument
 
     def _element_function(self, tensor: Tensor) -> ElementFunction:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from onnx_gpu.providers.cuda.fusion.inlining import Inliner, StoreFirst
 from onnx_gpu.providers.cuda.fusion.kernels import Store
-from onnx_gpu.providers.cuda.fusion.loops import Splits
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of
+from onnx_gpu.providers.cuda.fusion.loops import Splits, digits_of
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, coefficients_of, example_of
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.primitives import SLOW
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
@@ -34,7 +34,7 @@ def row_sums(inliner: Inliner, result: Tensor, splits: Splits) -> list[RowSum]:
         if body.combine in ("add", "multiply") and tensor.dtype.kind == "f":
             for index in indices:
                 position, value = _new_view(tensor).position(index), inliner.unmasked_value(tensor, index)
-                if value is not None and _covers(splits.index(position), tensor):
+                if value is not None and digits_of(splits.index(position), element_count(tensor)) is not None:
                     sums.append(RowSum(tensor, position, value))
                     break
             else:
@@ -66,19 +66,6 @@ def _may_be_needed_again(tensor: Tensor, result: Tensor, inliner: Inliner) -> bo
 
 def _new_view(tensor: Tensor) -> View:
     return View(Buffer("activation", tensor.dtype, element_count(tensor)), dense_strides(tensor.shape))
-
-
-def _covers(position: Index, tensor: Tensor) -> bool:
-    """Whether loop variables count through all the tensor's positions, in any order of its axes."""
-    stride: Index = 1
-    steps = {step: atoms for atoms, step in coefficients_of(position).items() if step != 0}
-    while stride in steps:
-        match steps.pop(stride):
-            case (Variable() as variable,):
-                stride = stride * variable.extent
-            case _:
-                return False
-    return not steps and stride == element_count(tensor)
 
 
 def keep_shared_values(inliner: Inliner, result: Tensor, main: Store, main_may_change: bool) -> list[Store]:

@@ -1,6 +1,7 @@
 """What fusion leaves, before any text is written: kernels, and for `explain` the fusions that it did not make."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import Scalar, Supplied
-from onnx_gpu.providers.cuda.values.tensor import Tensor
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor
 
 RefusalKind: TypeAlias = Literal["attention", "epilogue", "stored", "joined_products"]
 
@@ -32,6 +33,13 @@ class FusedKernel:
     # A map that writes to one of the run's inputs looks at the error record first.
     stores_when: Literal["always", "sound", "failed"] = "always"
     candidates: tuple[str, ...] = ()  # as for a template kernel
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(store.buffer for store in self.stores)
+
+    def with_stores(self, stores: tuple[Store, ...]) -> "FusedKernel":
+        return replace(self, stores=stores)
 
 
 @dataclass(frozen=True)
@@ -63,8 +71,32 @@ class ElementFunction:
     supplied: Supplied | None = None
 
 
+@dataclass(frozen=True)
+class Results:
+    """Passes the way to store a tensor from `Builder.empty`: `results(one index for each axis)(value)`.
+
+    The kernel must store each element once, and read none. Then the map kernel that follows can become its epilogue.
+    The first call asks for whatever an epilogue loads, so a kernel may make it early. With several `lanes`, the last
+    index counts whole runs of neighbours, and the value is an array.
+    """
+
+    tensor: Tensor
+    epilogue: Callable[[Scalar, Coordinates], Scalar] = lambda value, index: value
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
+class StoreFunction:
+    """`Results`, once fusion has expanded it."""
+
+    variables: tuple[Variable | None, ...]
+    supplied: Supplied
+    stores: tuple[Store, ...]
+    lanes: int
+
+
 # A size is passed as an `index_t`. A scalar, such as `constant(0.5, FLOAT32)` or `tensor[()]`, keeps its type.
-Argument: TypeAlias = Elements | ElementFunction | Pointer | Scalar | Size
+Argument: TypeAlias = Elements | ElementFunction | Results | StoreFunction | Pointer | Scalar | Size
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,9 +117,23 @@ class TemplateKernel:
     candidates: tuple[str, ...] = ()  # what could have run it, with the chosen one first; none if there was no choice
 
     @property
-    def writes(self) -> tuple[Buffer, ...]:
+    def pointer_writes(self) -> tuple[Buffer, ...]:
         views = (each.tensor.view for each in self.arguments if isinstance(each, Pointer) and each.written)
         return tuple(view.buffer for view in views if view and view.buffer.size != 0)
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return next((each.stores for each in self.arguments if isinstance(each, StoreFunction)), ())
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return *self.pointer_writes, *(store.buffer for store in self.stores)
+
+    def with_stores(self, stores: tuple[Store, ...]) -> "TemplateKernel":
+        arguments = (
+            replace(each, stores=stores) if isinstance(each, StoreFunction) else each for each in self.arguments
+        )
+        return replace(self, arguments=tuple(arguments))
 
 
 class Refusal(NamedTuple):

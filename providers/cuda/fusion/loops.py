@@ -13,6 +13,7 @@ from onnx_gpu.providers.cuda.sizes.polynomial import (
     exact_quotient,
     example_of,
     multiply_all,
+    variables_of,
 )
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
@@ -89,6 +90,21 @@ def _divided(reduction: Reduction, variables: Sequence[Variable]) -> Iterator[tu
 
 def iteration_count(variables: Sequence[Variable]) -> Index:
     return multiply_all(variable.extent for variable in variables)
+
+
+def digits_of(position: Index, count: Index) -> list[Variable] | None:
+    """The loop variables, outermost first, if with them `position` takes each value below `count` exactly once."""
+    digits: list[Variable] = []
+    stride: Index = 1
+    steps = {step: atoms for atoms, step in coefficients_of(position).items() if step != 0}
+    while stride in steps:
+        match steps.pop(stride):
+            case (Variable() as variable,):
+                digits.insert(0, variable)
+                stride = stride * variable.extent
+            case _:
+                return None
+    return digits if not steps and stride == count and variables_of(position) == set(digits) else None
 
 
 def row_variables(tensor: Tensor, value: Scalar, variables: Sequence[Variable]) -> frozenset[Variable] | None:

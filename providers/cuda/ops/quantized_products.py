@@ -10,7 +10,7 @@ from onnx_gpu.operators.quantization import conv_parameter_shape, matmul_paramet
 from onnx_gpu.operators.sizes import Shape, ceil_div
 from onnx_gpu.operators.windows import convolution_kernel, sliding_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Results
 from onnx_gpu.providers.cuda.kernels.conv.implicit_gemm import implicit_gemm_conv
 from onnx_gpu.providers.cuda.kernels.gemm.int8 import library_int8_gemm
 from onnx_gpu.providers.cuda.ops.cast import to_small_float
@@ -212,7 +212,7 @@ def _centered_product(a: Tensor, b: Tensor, row_zeros: Tensor, column_zeros: Ten
     builder.launch(
         "int8_gemm.cuh",
         f"int8_gemm<{_TILE_SIDE}, {rows}, {columns}>",
-        [Pointer(result, read=False, written=True), *map(Elements, operands), batches, m, n, k],
+        [Results(result), *map(Elements, operands), batches, m, n, k],
         blocks=batches * ceil_div(m, _TILE_SIDE * rows) * ceil_div(n, _TILE_SIDE * columns),
         threads=_TILE_SIDE**2,
     )

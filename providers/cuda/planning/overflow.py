@@ -61,7 +61,7 @@ class OverflowMonitor:
 
 
 def place_probes(steps: Sequence[Source], monitor: OverflowMonitor, guards: Guards) -> dict[int, list[Probe | Scan]]:
-    """The probes to run before the step at each position. A generated kernel there takes them in."""
+    """The probes to run before the step at each position. One that `takes_probes` runs them itself."""
     unwatched = {buffer: step for step in steps for buffer in narrowed_unseen(step, monitor)}
     probes = {
         position: found
@@ -76,16 +76,24 @@ def place_probes(steps: Sequence[Source], monitor: OverflowMonitor, guards: Guar
     pending: list[Probe | Scan] = []
     for position, step in enumerate(steps):
         is_due = launches > 1 and sum(example_of(probe.nbytes) for probe in pending) * launches >= example_of(held)
-        if pending and (isinstance(step, FusedKernel) or is_due):
+        if pending and (takes_probes(step) or is_due):
             placed[position], pending = pending, []
         pending += probes.get(position, [])
-    assert not pending  # only a generated kernel can write an output
+    assert not pending  # the last step writes an output
     return placed
+
+
+def takes_probes(step: Source) -> bool:
+    """A template kernel is left alone, unless it writes an output: then there may be no generated kernel after it."""
+    return isinstance(step, FusedKernel) or any(buffer.kind == "external" for buffer in step.writes)
 
 
 def narrowed_unseen(step: Source, monitor: OverflowMonitor) -> list[Buffer]:
     """The float16 buffers that the step fills without watching."""
-    filled = [] if isinstance(step, FusedKernel) else [buffer for buffer in step.writes if buffer.dtype == FLOAT16]
+    if isinstance(step, FusedKernel):
+        return []
+    written = step.pointer_writes if isinstance(step, TemplateKernel) else step.writes
+    filled = [buffer for buffer in written if buffer.dtype == FLOAT16]
     return filled if filled and monitor.watches(step.nodes) else []
 
 

@@ -1,6 +1,5 @@
 """Turns what fusion has left into a plan's steps: writes the kernels that are needed, and adds the run's checks."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
@@ -18,11 +17,18 @@ from onnx_gpu.providers.cuda.codegen.overflow_checks import (
 from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
 from onnx_gpu.providers.cuda.codegen.template_kernel import write_entry_point
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.epilogues import fuse_into_producer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateKernel
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.planning.lowering import Output
-from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor, Source, narrowed_unseen, place_probes
+from onnx_gpu.providers.cuda.planning.overflow import (
+    OverflowMonitor,
+    Source,
+    narrowed_unseen,
+    place_probes,
+    takes_probes,
+)
 from onnx_gpu.providers.cuda.sizes.polynomial import Variable
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import TRUE, load
@@ -44,12 +50,14 @@ class StepWriter:
         """From the outputs backwards, so that a store which nothing loads is never written."""
         needed = {output.buffer for output in outputs}
         live: list[tuple[Source, Step]] = []
-        for source in reversed(builder.steps):
-            if isinstance(source, FusedKernel):
-                source = dataclasses.replace(
-                    source, stores=tuple(each for each in source.stores if each.buffer in needed)
-                )
-            if source.stores if isinstance(source, FusedKernel) else not needed.isdisjoint(source.writes):
+        earlier = list(builder.steps)
+        while earlier:
+            source = earlier.pop()
+            if needed.isdisjoint(source.writes):
+                continue
+            if not isinstance(source, LibraryCall):
+                source = source.with_stores(tuple(each for each in source.stores if each.buffer in needed))
+            if not (isinstance(source, FusedKernel) and fuse_into_producer(source, earlier)):
                 live.append((source, self._write(source)))
                 needed.update(live[-1][1].reads)
         return live[::-1]
@@ -73,7 +81,7 @@ class StepWriter:
             else {}
         )
         for position, (source, step) in enumerate(live):
-            if (probes := placed.get(position)) and isinstance(source, FusedKernel):
+            if (probes := placed.get(position)) and takes_probes(source):
                 step = self._write(source, probes)
             elif probes:
                 yield write_probe_kernel(probes, self._new_text(probes[-1].nodes))

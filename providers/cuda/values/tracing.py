@@ -28,7 +28,7 @@ def known_value(value: Scalar) -> Any:
 
 
 def replaced(value: Scalar, old: Scalar, new: Scalar, substitutions: Mapping[Variable, Index]) -> Scalar:
-    return _Replacement(substitutions, old, new).scalar(value)
+    return Replacement(substitutions, old, new).scalar(value)
 
 
 def tensors_between(source: Tensor, result: Tensor) -> list[Tensor]:
@@ -75,7 +75,7 @@ class _Expansion(Rewriter):
         return self._done[read]
 
 
-class _Replacement(Rewriter):
+class Replacement(Rewriter):
     def __init__(self, substitutions: Mapping[Variable, Index], old: Scalar, new: Scalar) -> None:
         super().__init__(substitutions)
         self._old, self._new = old, new

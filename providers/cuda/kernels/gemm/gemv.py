@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
+from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer, Results
 from onnx_gpu.providers.cuda.target import STATIC_SHARED_BYTES, VECTOR_BYTES, WARP, Target
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32
 from onnx_gpu.providers.cuda.values.primitives import SLOW
-from onnx_gpu.providers.cuda.values.scalars import Reduction, constant
-from onnx_gpu.providers.cuda.values.tensor import Tensor, fused_cost, lazy_ancestry
+from onnx_gpu.providers.cuda.values.scalars import Reduction
+from onnx_gpu.providers.cuda.values.tensor import Tensor, fused_cost, in_buffer, lazy_ancestry
 
 ROWS_AT_ONCE = 4
 
@@ -76,19 +76,19 @@ def few_rows_gemm(
     rows, at_once = (1, 1) if x.shape[0] <= 1 else (x.shape[0], ROWS_AT_ONCE)
     if not _is_cheap(x, tiling.free_cost // at_once):
         builder.materialize(x)
-    result = builder.empty((x.shape[0], n), x.dtype)
-    addend = constant(0, FLOAT32) if bias is None else Pointer(builder.dense(bias))
+    result = builder.empty((1, x.shape[0], n), x.dtype)
+    results = Results(result, lambda value, index: value + bias[index[2:]] if bias else value)
     tiles = int(ceil_div(n, tiling.tile))
     warps = _warp_count(tiling, tiles, k, at_once, builder.target)
     builder.launch(
         tiling.header,
         f"{tiling.function}<{', '.join(map(str, (at_once, warps, *tiling.template_arguments)))}>",
-        [Pointer(result, read=False, written=True), Elements(x), addend, rows, n, k, *tiling.arguments],
+        [results, Elements(x), rows, n, k, *tiling.arguments],
         blocks=tiles * ceil_div(rows, at_once),
         threads=warps * WARP,
         nodes=nodes,
     )
-    return result
+    return in_buffer(builder.store(result).buffer, result.shape[1:])
 
 
 def _lines_of(weights: Tensor) -> tuple[bool, int] | None:

@@ -2,7 +2,7 @@
 
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Results
 from onnx_gpu.providers.cuda.values.tensor import Tensor
 from onnx_gpu.providers.cuda.values.views import widened
 
@@ -17,7 +17,7 @@ def simt_gemm(a: Tensor, b: Tensor, builder: Builder) -> Tensor:
     builder.launch(
         "gemm.cuh",
         f"simt_gemm<{_TILE_SIDE}, {span}>",
-        [Pointer(result, read=False, written=True), Elements(a), Elements(b), batches, m, n, k],
+        [Results(result), Elements(a), Elements(b), batches, m, n, k],
         blocks=batches * ceil_div(m, _TILE_SIDE * span) * ceil_div(n, _TILE_SIDE * span),
         threads=_TILE_SIDE**2,
     )

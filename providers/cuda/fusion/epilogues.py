@@ -1,0 +1,49 @@
+"""Makes a map kernel the epilogue of the template kernel whose result it reads, whatever its formula is.
+
+That saves a launch, and the store of the result unless something else reads it. The copy to an output is such a map
+too. The result is still rounded to its type, so no bit changes.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateKernel
+from onnx_gpu.providers.cuda.fusion.loops import digits_of, iteration_count
+from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
+from onnx_gpu.providers.cuda.sizes.division import unravel
+from onnx_gpu.providers.cuda.values.scalars import TRUE, Load, Reduction, cast, walk
+from onnx_gpu.providers.cuda.values.tracing import Replacement
+
+
+def fuse_into_producer(kernel: FusedKernel, earlier: list[FusedKernel | TemplateKernel | LibraryCall]) -> bool:
+    """Whether it was done, in `earlier`. Only the last step to write what the map reads has all of that at hand."""
+    if kernel.stores_when != "always":
+        return False
+    nodes = list(walk([store.value for store in kernel.stores]))
+    if any(isinstance(node, Reduction) for node in nodes):
+        return False
+    loads = [node for node in nodes if isinstance(node, Load)]
+    read = {load.buffer for load in loads if load.buffer.kind != "weight"}
+    for position in reversed(range(len(earlier) if read else 0)):
+        producer = earlier[position]
+        if not read.isdisjoint(producer.writes):
+            if not (isinstance(producer, TemplateKernel) and (longer := _with_epilogue(producer, kernel, loads))):
+                return False
+            earlier[position] = longer
+            return True
+    return False
+
+
+def _with_epilogue(producer: TemplateKernel, kernel: FusedKernel, loads: Sequence[Load]) -> TemplateKernel | None:
+    """If each of the map's elements reads one of the producer's, and no two the same."""
+    load, *others = (each for each in loads if each.buffer in producer.writes)
+    source = next((store for store in producer.stores if store.buffer is load.buffer), None)
+    if others or source is None or load.mask is not TRUE or iteration_count(kernel.variables) != load.buffer.size:
+        return None
+    if (digits := digits_of(load.position, load.buffer.size)) is None:
+        return None
+    places = unravel(source.position, [variable.extent for variable in digits])
+    moved = Replacement(dict(zip(digits, places, strict=True)), load, cast(source.value, load.buffer.dtype))
+    stores = (Store(each.buffer, moved.index(each.position), moved.scalar(each.value)) for each in kernel.stores)
+    nodes = tuple(dict.fromkeys((*producer.nodes, *kernel.nodes)))
+    return dataclasses.replace(producer.with_stores((*producer.stores, *stores)), nodes=nodes)
