@@ -11,7 +11,7 @@ A function may also ask for these by keyword:
     output_count    how many outputs the node lists
     output_dtypes   their element types, None where an output is omitted
 
-and for whatever else its provider names in `supplied`, which the provider passes with each call.
+and for whatever else its provider names in `supplied`, which the provider passes with each call, or gives as `fixed`.
 """
 
 import functools
@@ -77,8 +77,8 @@ class Operation:
 
 
 class Registry:
-    def __init__(self, supplied: Collection[str] = ()) -> None:
-        self._supplied = frozenset(supplied)
+    def __init__(self, supplied: Collection[str] = (), fixed: Mapping[str, Any] | None = None) -> None:
+        self._supplied, self._fixed = frozenset(supplied), fixed or {}
         self._implementations: dict[tuple[str, str], list[Implementation]] = {}
 
     def register(
@@ -92,6 +92,10 @@ class Registry:
             return function
 
         return add
+
+    def include(self, *shared: "Registry") -> None:
+        for registry in shared:
+            self._implementations |= registry._implementations
 
     def __iter__(self) -> Iterator[Implementation]:
         return (implementation for versions in self._implementations.values() for implementation in versions)
@@ -114,12 +118,13 @@ class Registry:
             raise UnsupportedNode(f"its {node.op_type} lacks the attribute {min(unknown)!r}")
         while call.inputs and call.inputs[-1] is None:
             call.inputs.pop()
+        fixed = {name: value for name, value in self._fixed.items() if name in implementation.keywords}
         return Operation(
             node,
             implementation.function,
             tuple(call.inputs),
             tuple(node.outputs),
-            call.attributes | _facts_asked_for(node, implementation.keywords),
+            call.attributes | _facts_asked_for(node, implementation.keywords) | fixed,
             implementation.host_positions,
             self._supplied.intersection(implementation.keywords),
         )

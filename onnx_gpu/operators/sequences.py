@@ -1,24 +1,125 @@
-"""Positions in a sequence, and the pieces of SplitToSequence."""
+"""Sequences, which are lists that nothing edits, and optionals, which are their content or None.
 
-from onnx_gpu.operators.shapes import split_sizes
-from onnx_gpu.operators.sizes import Shape, Size
+The host does this work for every provider. Only cutting and joining move any elements, which is left to its `Storage`.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from onnx_gpu.operators import shapes
+from onnx_gpu.operators.inputs import HostArray, only_element
+from onnx_gpu.operators.registry import Registry
+from onnx_gpu.operators.sizes import Shape
+
+AnyTensor: TypeAlias = Any  # an array, or a provider's own tensor, which has a `shape`, an `ndim` and a `dtype` too
+
+operators = Registry()
 
 
-def sequence_position(position: Size, length: int, inserting: bool = False) -> int:
-    last = length if inserting else length - 1
-    if not -length <= position <= last:
-        raise IndexError(f"position {position} is out of range [{-length}, {last}]")
-    return int(position + length if position < 0 else position)
+class Storage(Protocol):
+    """What a provider does with its tensors for the operators that the host drives. Axes are not negative."""
+
+    def on_host(self, tensor: AnyTensor) -> HostArray: ...
+
+    def for_many_reads(self, value: Any) -> Any:
+        """A tensor, or a list of values, put where it is cheap to read again and again."""
+
+    def split(self, x: AnyTensor, lengths: Sequence[int], axis: int) -> Sequence[AnyTensor]: ...
+
+    def unstack(self, x: AnyTensor, positions: range, axis: int) -> Iterable[AnyTensor]:
+        """The slices at `positions`, which lack the axis."""
+
+    def join(self, pieces: Sequence[AnyTensor], shape: Shape, axis: int) -> AnyTensor:
+        """The tensor of `shape` that the pieces make up. Whether or not they have `axis`, they have all the others."""
 
 
-def piece_lengths(size: Size, split: Size | list[Size]) -> Shape:
+@operators.register("SequenceEmpty")
+def sequence_empty(*, dtype: int | None = None) -> list[AnyTensor]:
+    return []
+
+
+@operators.register("SequenceConstruct")
+def sequence_construct(*tensors: AnyTensor) -> list[AnyTensor]:
+    return list(tensors)
+
+
+@operators.register("SequenceLength")
+def sequence_length(sequence: list[AnyTensor]) -> HostArray:
+    return np.array(len(sequence), np.int64)
+
+
+@operators.register("SequenceAt", host=["position"])
+def sequence_at(sequence: list[AnyTensor], position: HostArray) -> AnyTensor:
+    return sequence[_place(position, len(sequence), last=len(sequence) - 1)]
+
+
+@operators.register("SequenceInsert", host=["position"])
+def sequence_insert(sequence: list[AnyTensor], tensor: AnyTensor, position: HostArray | None = None) -> list[AnyTensor]:
+    longer = sequence.copy()
+    longer.insert(_place(position, len(sequence), last=len(sequence)), tensor)
+    return longer
+
+
+@operators.register("SequenceErase", host=["position"])
+def sequence_erase(sequence: list[AnyTensor], position: HostArray | None = None) -> list[AnyTensor]:
+    at = _place(position, len(sequence), last=len(sequence) - 1)
+    return [*sequence[:at], *sequence[at + 1 :]]
+
+
+def _place(position: HostArray | None, length: int, last: int) -> int:
+    at = last if position is None else only_element(position, "position")
+    if not -length <= at <= last:
+        raise IndexError(f"position {at} is out of range [{-length}, {last}]")
+    return int(at + length if at < 0 else at)
+
+
+@operators.register("SplitToSequence", host=["split"])
+def split_to_sequence(
+    x: AnyTensor, split: HostArray | None = None, *, axis: int, keepdims: int, storage: Storage
+) -> list[AnyTensor]:
+    axis = shapes.normalize_axis(axis, x.ndim)
+    if split is None and not keepdims:
+        return list(storage.unstack(x, range(x.shape[axis]), axis))
+    return list(storage.split(x, _piece_lengths(x.shape[axis], 1 if split is None else split.tolist()), axis))
+
+
+def _piece_lengths(size: int, split: int | list[int]) -> Sequence[int]:
     """`split` is the length of each piece, or of all but a shorter last one."""
     if isinstance(split, list):
         if any(isinstance(length, list) for length in split):
             raise ValueError("split must have a rank of 0 or 1")
         if not split and size != 0:
             raise ValueError(f"an empty split does not divide {size} elements")
-        return split_sizes(size, split, len(split), uneven=False) if split else ()
+        return shapes.split_sizes(size, split, len(split), uneven=False) if split else ()
     if split < 1:
         raise ValueError(f"split must be positive, not {split}")
-    return (*[split] * int(size // split), *([size % split] if size % split != 0 else []))
+    return [split] * (size // split) + ([size % split] if size % split else [])
+
+
+@operators.register("ConcatFromSequence")
+def concat_from_sequence(sequence: list[AnyTensor], *, axis: int, new_axis: int, storage: Storage) -> AnyTensor:
+    if not sequence:
+        raise ValueError("the sequence is empty")
+    given = [shapes.unsqueezed(each.shape, [axis]) if new_axis else each.shape for each in sequence]
+    axis = shapes.normalize_axis(axis, len(given[0]))
+    return storage.join(sequence, shapes.concatenated(given, axis), axis)
+
+
+@operators.register("Optional")
+def optional(content: Any = None, *, type: object = None) -> Any:
+    return content
+
+
+@operators.register("OptionalHasElement")
+def optional_has_element(content: Any = None) -> HostArray:
+    return np.array(content is not None)
+
+
+@operators.register("OptionalGetElement")
+def optional_get_element(content: Any) -> Any:
+    """Given a plain tensor, CUDA lowers it, as it does Identity."""
+    if content is None:
+        raise ValueError("the optional is empty")
+    return content

@@ -1,5 +1,6 @@
 """Small things that operators do with their inputs."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -44,6 +45,12 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, index, ...)
 
 
+def pieces(axis: int, lengths: Sequence[int]) -> list[tuple[Any, ...]]:
+    """The subscripts of consecutive pieces."""
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [along(axis, slice(start, end)) for start, end in bounds]
+
+
 def subscript(indices: Iterable[Any]) -> tuple[Any, ...]:
     """One index for each leading axis. The result of applying it is an array even if it has rank 0."""
     return (*indices, ...)
@@ -64,3 +71,24 @@ def check_room(sizes: Sequence[int], dtype: np.dtype[Any]) -> None:
     """Fail now if that many elements cannot be had. A view fails only when read, and `np.repeat` can overflow."""
     if (nbytes := math.prod(sizes) * dtype.itemsize) > _MAX_UNCHECKED_BYTES:
         np.empty(nbytes, np.uint8)
+
+
+class ArrayStorage:
+    """The `Storage` of sequences and control flow. What it cuts are views."""
+
+    def on_host(self, value: Any) -> Any:
+        return value
+
+    for_many_reads = on_host
+
+    def split(self, x: Array, lengths: Sequence[int], axis: int) -> list[Array]:
+        return [x[part] for part in pieces(axis, lengths)]
+
+    def unstack(self, x: Array, positions: range, axis: int) -> Iterator[Array]:
+        slices = np.moveaxis(x, axis, 0)
+        return (slices[position, ...] for position in positions)
+
+    def join(self, parts: Sequence[Array], shape: tuple[int, ...], axis: int) -> Array:
+        if not (filled := [part for part in parts if part.size]):
+            return np.empty(shape, parts[0].dtype)
+        return np.stack(filled, axis) if filled[0].ndim < len(shape) else np.concatenate(filled, axis)

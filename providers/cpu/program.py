@@ -5,7 +5,6 @@ import operator
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +14,7 @@ from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.execution.provider import CPU, Part, RunContext
 from onnx_gpu.ir.structure import constant_of, element_reader_count
 from onnx_gpu.ir.types import has_type, type_of
+from onnx_gpu.operators.control_flow import Subgraph
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.seeds import node_seed
@@ -96,18 +96,6 @@ def _watch(steps: Sequence[_Step], slots: list[Any], context: RunContext) -> Ite
         else:
             yield step
         check_stop()
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """A graph attribute, together with what it reads from the graphs around it in this run."""
-
-    graph: ir.Graph
-    program: Program
-    captured: Sequence[Any]
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        return self.program.run([*inputs, *self.captured])
 
 
 class _Draft(NamedTuple):
@@ -226,7 +214,7 @@ def _function(operation: Operation, bodies: Mapping[str, _Body], spare: tuple[in
 def _call_with_subgraphs(function: Callable[..., Any], count: int, bodies: Mapping[str, _Body], *arguments: Any) -> Any:
     captured = iter(arguments[count:])
     subgraphs = {
-        name: Subgraph(body.graph, body.program, [next(captured) for _ in body.captured])
+        name: Subgraph(body.graph, body.program.run, [next(captured) for _ in body.captured])
         for name, body in bodies.items()
     }
     return function(*arguments[:count], **subgraphs)

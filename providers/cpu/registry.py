@@ -1,6 +1,6 @@
 """The CPU provider's operators. The registry imports the families in `ops` as it needs them.
 
-A graph attribute arrives as a `program.Subgraph`. Beyond what every registry offers, an operator may ask for these:
+Beyond what every registry offers, an operator may ask for these:
 
     generator   the node's own `numpy.random.Generator`, which lives as long as the session
     spare       the positions of the inputs that nothing reads afterwards, and that it may therefore write over
@@ -13,9 +13,11 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from onnx_gpu.operators import control_flow, sequences
 from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.registry import Implementation, Operation, Registry, bind_custom
 from onnx_gpu.providers.cpu import ops
+from onnx_gpu.providers.cpu.arrays import ArrayStorage
 from onnx_gpu.providers.cpu.custom import numpy_function
 
 # Enough for most transformers. Leaving a family out costs only time.
@@ -66,4 +68,5 @@ def _import_families(names: Iterable[str]) -> None:
         importlib.import_module(f"{ops.__name__}.{name}")
 
 
-operators = _LazyRegistry(supplied=["generator", "spare"])
+operators = _LazyRegistry(supplied=["generator", "spare"], fixed={"storage": ArrayStorage()})
+operators.include(control_flow.operators, sequences.operators)

@@ -17,7 +17,6 @@ from onnx_gpu.providers.cuda.custom import check_custom_sources
 from onnx_gpu.providers.cuda.options import CudaOptions
 from onnx_gpu.providers.cuda.precision.part import MixedPrecisionPart
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.running import control_flow, sequences  # noqa: F401  (they register too)
 from onnx_gpu.providers.cuda.running.part import CudaPart
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.statistics import Statistics

@@ -5,14 +5,15 @@ An operator takes and returns lowered `Tensor`s. An input named in `host` comes 
 that does not only defines formulas, and so also serves for shape arithmetic on the host. A random operator asks for
 its `random_key`.
 
-An operator with a subgraph, a sequence or an optional is not lowered, and lives in `running/`. It is called in each run
-with that run's values, and may ask for the `run` to move their elements.
+An operator with a subgraph, a sequence or an optional is not lowered, and is shared with the CPU provider. It is called
+in each run with that run's values, and may ask for the `storage` to move their elements.
 """
 
 import functools
 
 import onnx_ir as ir
 
+from onnx_gpu.operators import control_flow, sequences
 from onnx_gpu.operators.custom import custom_operator
 from onnx_gpu.operators.registry import Operation, Registry, bind_custom
 from onnx_gpu.providers.cuda.custom import kernel_function
@@ -25,4 +26,5 @@ class _RegistryWithCustom(Registry):
         return super().bind(node)
 
 
-operators = _RegistryWithCustom(supplied=["builder", "random_key", "run"])
+operators = _RegistryWithCustom(supplied=["builder", "random_key", "storage"])
+operators.include(control_flow.operators, sequences.operators)

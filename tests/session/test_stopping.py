@@ -8,8 +8,7 @@ import pytest
 
 import onnx_gpu
 from onnx_gpu.execution.stopping import ctrl_c_deferred
-from onnx_gpu.providers.cpu.program import Subgraph as CpuSubgraph
-from onnx_gpu.providers.cuda.running.run import Subgraph as CudaSubgraph
+from onnx_gpu.operators.control_flow import Subgraph
 from tests.support import CPU, on_both_providers, open_session, parse_model
 
 X = np.ones(4, np.float32)
@@ -42,8 +41,7 @@ def in_iteration(monkeypatch):
 
             return call
 
-        for kind in (CpuSubgraph, CudaSubgraph):
-            monkeypatch.setattr(kind, "__call__", counted(kind.__call__))
+        monkeypatch.setattr(Subgraph, "__call__", counted(Subgraph.__call__))
         return calls
 
     return arrange

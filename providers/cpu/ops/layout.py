@@ -1,6 +1,5 @@
 """Operators that move elements without looking at them."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from onnx_gpu.operators import layouts, shapes
 from onnx_gpu.operators.inputs import listed, listed_or_none, only_element
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.operators.slices import slice_axes
-from onnx_gpu.providers.cpu.arrays import Array, along, check_room, check_unsigned_indices, subscript, zero_of
+from onnx_gpu.providers.cpu.arrays import Array, check_room, check_unsigned_indices, pieces, subscript, zero_of
 from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.plans import Kernel, plans
 from onnx_gpu.providers.cpu.registry import operators
@@ -108,12 +107,6 @@ def split(
     lengths = None if sizes is None else listed(sizes.astype(np.int64))  # in opset 1 they have the data's type
     parts = pieces(axis, shapes.split_sizes(x.shape[axis], lengths, output_count, num_outputs is not None))
     return lambda x, *_: tuple([x[part] for part in parts])
-
-
-def pieces(axis: int, lengths: Sequence[int]) -> list[tuple[Any, ...]]:
-    """The subscripts of consecutive pieces."""
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [along(axis, slice(start, end)) for start, end in bounds]
 
 
 @operators.register("Slice", host=["starts", "ends", "axes", "steps"])

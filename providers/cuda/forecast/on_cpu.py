@@ -9,6 +9,7 @@ from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.execution.provider import RunContext
 from onnx_gpu.graph.partitioner import make_parts
 from onnx_gpu.ir.structure import constant_of, describe, present_outputs
+from onnx_gpu.operators.control_flow import Subgraph
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.providers.cpu.provider import CpuProvider
 from onnx_gpu.providers.cpu.registry import operators
@@ -37,23 +38,14 @@ def compile_nodes(nodes: Sequence[ir.Node], wanted: Sequence[ir.Value]) -> Calla
     return compute
 
 
-class _Body:
-    """What the CPU's control flow operators take for a subgraph."""
-
-    def __init__(self, graph: ir.Graph, run: Callable[[ir.Graph, Values], list[Any]], outer: Values) -> None:
-        self.graph, self._run, self._outer = graph, run, outer
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        return self._run(self.graph, self._outer | dict(zip(self.graph.inputs, inputs, strict=True)))
-
-
 def drive(node: ir.Node, values: Values, run_body: Callable[[ir.Graph, Values], list[Any]]) -> None:
     """Add the results of a node with subgraphs to the values. Each call of a subgraph goes through `run_body`."""
+
+    def body(graph: ir.Graph) -> Subgraph:
+        return Subgraph(graph, lambda given: run_body(graph, values | dict(zip(graph.inputs, given, strict=True))), [])
+
     operation = operators.bind(node)
-    keywords = {
-        name: _Body(each, run_body, values) if isinstance(each, ir.Graph) else each
-        for name, each in operation.keywords.items()
-    }
+    keywords = {name: body(each) if isinstance(each, ir.Graph) else each for name, each in operation.keywords.items()}
     arguments = [look_up(value, values) for value in operation.inputs]
     try:
         results = operation.function(*arguments, **keywords)

@@ -18,22 +18,38 @@ from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, load_kernels
 from onnx_gpu.providers.cuda.planning.buckets import block_limit
-from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
+from onnx_gpu.providers.cuda.running.run import SMALL_BYTES, AnyTensor, Run, map_tensors
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 
 _THREADS = 256
 
 
-def join(run: Run, pieces: Sequence[AnyTensor], shape: tuple[int, ...], axis: int) -> DeviceTensor:
-    """The tensor of `shape` that the pieces make up. Whether or not they have `axis`, they have all the others."""
-    whole = run.allocate(shape, pieces[0].dtype)
-    if whole.nbytes:
-        filled = _uploaded_together(run, [piece for piece in pieces if piece.nbytes])
-        _copy(run, whole, filled, math.prod(shape[:axis]), joining=True)
-    return whole
+class DeviceStorage:
+    """The `Storage` of sequences and control flow, in one run."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.on_host = run, run.on_host
+
+    def for_many_reads(self, value: Any) -> Any:
+        """Large arrays are uploaded, since each segment that reads one would do that anew."""
+        return map_tensors(lambda each: self._run.on_device(each) if each.nbytes > SMALL_BYTES else each, value)
+
+    def split(self, x: AnyTensor, lengths: Sequence[int], axis: int) -> list[DeviceTensor]:
+        return _cut(self._run, x, [(*x.shape[:axis], length, *x.shape[axis + 1 :]) for length in lengths], axis)
+
+    def unstack(self, x: AnyTensor, positions: range, axis: int) -> list[DeviceTensor]:
+        slices = _cut(self._run, x, [(*x.shape[:axis], *x.shape[axis + 1 :])] * x.shape[axis], axis)
+        return [slices[position] for position in positions]
+
+    def join(self, pieces: Sequence[AnyTensor], shape: tuple[int, ...], axis: int) -> DeviceTensor:
+        whole = self._run.allocate(shape, pieces[0].dtype)
+        if whole.nbytes:
+            filled = _uploaded_together(self._run, [piece for piece in pieces if piece.nbytes])
+            _copy(self._run, whole, filled, math.prod(shape[:axis]), joining=True)
+        return whole
 
 
-def cut(run: Run, tensor: AnyTensor, shapes: Sequence[tuple[int, ...]], axis: int) -> list[DeviceTensor]:
+def _cut(run: Run, tensor: AnyTensor, shapes: Sequence[tuple[int, ...]], axis: int) -> list[DeviceTensor]:
     """The pieces that `join` would make the tensor from. All are aligned, so that one plan serves for all."""
     whole, rows = run.on_device(tensor), math.prod(tensor.shape[:axis])
     sizes = [math.prod(shape) * whole.dtype.itemsize for shape in shapes]

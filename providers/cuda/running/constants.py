@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.providers.cuda.running.concat_split import join
+from onnx_gpu.providers.cuda.running.concat_split import DeviceStorage
 from onnx_gpu.providers.cuda.running.run import SMALL_BYTES, AnyTensor, Run, map_tensors
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.values.memory import Buffer
@@ -39,6 +39,6 @@ class Constants:
 
         def own(tensor: AnyTensor) -> AnyTensor:
             is_shared = isinstance(tensor, DeviceTensor) and tensor._block in self._blocks
-            return join(run, [tensor], tensor.shape, 0) if is_shared else tensor
+            return DeviceStorage(run).join([tensor], tensor.shape, 0) if is_shared else tensor
 
         return [map_tensors(own, result) for result in results] if self._blocks else results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -14,15 +15,17 @@ from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.execution.provider import CUDA, MAX_OUTPUT_CHOICES, Part
 from onnx_gpu.execution.targets import clear_of
 from onnx_gpu.ir.structure import constant_of, is_operator
+from onnx_gpu.operators.control_flow import Subgraph
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece, Segment
+from onnx_gpu.providers.cuda.running.concat_split import DeviceStorage
 from onnx_gpu.providers.cuda.running.constants import Constants
 from onnx_gpu.providers.cuda.running.host_formula import HostFormulaRunner
 from onnx_gpu.providers.cuda.running.resources import Resources
-from onnx_gpu.providers.cuda.running.run import Run, Subgraph
+from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
 from onnx_gpu.providers.cuda.running.staging import Destination
 from onnx_gpu.providers.cuda.running.statistics import Statistics
@@ -146,9 +149,10 @@ class HostDriven:
             for position, argument in enumerate(inputs[:count])
         ]
         captured = iter(inputs[count:])
-        keywords = {**operation.keywords, **dict.fromkeys(operation.needs, run)}
+        keywords = {**operation.keywords, **dict.fromkeys(operation.needs, DeviceStorage(run))}
         for name, body in self._bodies.items():
-            keywords[name] = Subgraph(keywords[name], body.run, [next(captured) for _ in self._captured[name]], run)
+            program = functools.partial(body.run, run=run)
+            keywords[name] = Subgraph(keywords[name], program, [next(captured) for _ in self._captured[name]])
         outer, run.node_name = run.node_name, operation.node.name
         start_ns = time.perf_counter_ns() if run.profiler else 0
         try:

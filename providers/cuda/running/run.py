@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu.device import transfer
@@ -105,29 +103,9 @@ class Run:
                 block.last_write = harmless
         return work
 
-    def for_many_reads(self, value: Any) -> Any:
-        """A value of any kind with its large arrays uploaded, since each segment that reads one would do that anew."""
-        return map_tensors(lambda tensor: self.on_device(tensor) if tensor.nbytes > SMALL_BYTES else tensor, value)
-
 
 def map_tensors(function: Callable[[AnyTensor], AnyTensor], value: Any) -> Any:
     """Apply `function` to a tensor, or to those in a sequence or an optional."""
     if isinstance(value, list):
         return [map_tensors(function, item) for item in value]
     return None if value is None else function(value)
-
-
-@dataclasses.dataclass(frozen=True)
-class Subgraph:
-    """A compiled graph attribute, together with what it reads from the graphs around it in this run."""
-
-    graph: ir.Graph
-    program: Callable[[Sequence[Any], Run], list[Any]]
-    captured: Sequence[Any]
-    run: Run
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        return self.program([*inputs, *self.captured], self.run)
-
-    def for_many_calls(self) -> Subgraph:
-        return dataclasses.replace(self, captured=self.run.for_many_reads(list(self.captured)))
