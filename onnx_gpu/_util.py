@@ -29,6 +29,11 @@ def positions_in(items: Iterable[Hashable], among: Iterable[Hashable]) -> list[i
     return [position_of[item] for item in items]
 
 
+def numbered(items: Iterable[Hashable], start: int = 0) -> dict[Any, int]:
+    """A number for each distinct item, in the order that they come."""
+    return {item: number for number, item in enumerate(dict.fromkeys(items), start)}
+
+
 def lock_that_forks_wait_for() -> AbstractContextManager[object]:
     """A child would otherwise inherit it held, by a thread that it does not have. Make inner locks first."""
     lock = threading.Lock()

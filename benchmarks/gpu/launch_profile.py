@@ -11,8 +11,6 @@ from benchmarks.gpu.run_onnx_gpu import open_session, runner_for
 from benchmarks.processes import Outcome
 from onnx_gpu import DeviceTensor
 
-_FLOAT_SIZES = (2, 4)  # the provider may hold a table in another precision than the file does
-
 
 def profile_launches(job: Job) -> Outcome:
     """Of the first call that the row times, once the calls before it have shown which sizes change."""
@@ -52,7 +50,7 @@ def describe_launches(
                 "name": each["name"],
                 "nodes": each["nodes"],
                 "op_types": list(dict.fromkeys(cost.op_type for cost in behind)),
-                "bytes": _bytes_moved(each, behind),
+                "bytes": sum(region["bytes"] for region in (*each["reads"], *each["writes"])),
                 "flops": 0,
                 "device_ms": milliseconds,
             }
@@ -73,14 +71,3 @@ def describe_launches(
 def _costs_behind(explained: Mapping[str, Any], costs: Mapping[str, NodeCost]) -> list[NodeCost]:
     """Nodes that the session made itself, such as those of an inlined function, are not in the file."""
     return [costs[node] for node in explained["nodes"] if node in costs]
-
-
-def _bytes_moved(explained: Mapping[str, Any], behind: Sequence[NodeCost]) -> int:
-    """Each buffer once, but of an embedding table only the rows that are looked up."""
-    total: int = sum(region["bytes"] for region in (*explained["reads"], *explained["writes"]))
-    weights = [region["bytes"] for region in explained["reads"] if region["kind"] == "weight"]
-    for table, read in (cost.lookup for cost in behind if cost.lookup):
-        if size := next((size for size in _FLOAT_SIZES if table * size in weights), None):
-            weights.remove(table * size)
-            total -= max(table - read, 0) * size
-    return total

@@ -1,4 +1,4 @@
-"""What each ONNX node must compute and read, from the model and its inputs' shapes alone."""
+"""What each ONNX node must compute, from the model and its inputs' shapes alone."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,30 +16,18 @@ _MAX_EVALUATED_ELEMENTS = 16  # enough for arithmetic on shapes
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
 
 
-class Lookup(NamedTuple):
-    """A Gather from a constant table, of which it reads only a part. In elements."""
-
-    table: int
-    read: int
-
-
 class NodeCost(NamedTuple):
     op_type: str
     flops: int  # of matrix products and convolutions only, since the ceiling is the tensor cores'
-    lookup: Lookup | None = None
 
 
 def read_node_costs(path: Path, input_shapes: Shapes) -> dict[str, NodeCost]:
     model = onnx.load(path, load_external_data=False)
     shapes = _infer_shapes(model, input_shapes)
-    constants = {tensor.name for tensor in model.graph.initializer}
-    costs = {}
-    for node in model.graph.node:
-        lookup = None
-        if node.op_type == "Gather" and node.input[0] in constants:
-            lookup = Lookup(math.prod(shapes[node.input[0]]), math.prod(shapes[node.output[0]]))
-        costs[node.name] = NodeCost(node.op_type, _flops(node, shapes) if node.op_type in _PRODUCTS else 0, lookup)
-    return costs
+    return {
+        node.name: NodeCost(node.op_type, _flops(node, shapes) if node.op_type in _PRODUCTS else 0)
+        for node in model.graph.node
+    }
 
 
 def _flops(node: onnx.NodeProto, shapes: Shapes) -> int:

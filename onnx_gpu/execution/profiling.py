@@ -16,6 +16,7 @@ import onnx_ir as ir
 from onnx_gpu.device.stream import StreamId
 from onnx_gpu.device.timeline import Interval, Timeline
 from onnx_gpu.errors import Fail, InvalidArgument
+from onnx_gpu.ir.structure import NodeLabel
 from onnx_gpu.ir.types import dtype_name
 
 MAX_EVENTS = 250_000  # each takes about a kilobyte of memory
@@ -38,7 +39,7 @@ class DeviceLaunch(NamedTuple):
     """A kernel or library call, and the nodes behind it."""
 
     name: str
-    nodes: Sequence[ir.Node]
+    nodes: Sequence[NodeLabel]
     provider: str
 
 
@@ -140,11 +141,11 @@ class Profiler:
             yield where | {"dur": 0, "ts": 0, "ph": "M", "name": "thread_name", "args": label}
 
 
-def _node_event_name(nodes: Sequence[ir.Node]) -> str:
+def _node_event_name(nodes: Sequence[ir.Node | NodeLabel]) -> str:
     return f"{nodes[0].name}_kernel_time"
 
 
-def _node_arguments(nodes: Sequence[ir.Node], provider: str) -> dict[str, Any]:
+def _node_arguments(nodes: Sequence[ir.Node | NodeLabel], provider: str) -> dict[str, Any]:
     return {
         "op_name": nodes[0].op_type,
         "provider": provider,

@@ -1,13 +1,21 @@
 """Questions about an onnx-ir graph, and the edits that passes share."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu.ir.types import set_type, tensor_type
+
+
+class NodeLabel(NamedTuple):
+    """Stands for a node where only plain data may go. `number` is its position in a list that is kept elsewhere."""
+
+    number: int
+    name: str | None
+    op_type: str
 
 
 def describe(node: ir.Node) -> str:

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-import onnx_ir as ir
-
 from onnx_gpu.device import driver
 from onnx_gpu.device.stream import Stream, destroy_with
 from onnx_gpu.execution.profiling import DeviceLaunch, Profiler
 from onnx_gpu.execution.provider import CUDA
+from onnx_gpu.ir.structure import NodeLabel
 
 Issue: TypeAlias = Callable[[Stream], None]
 
@@ -66,7 +65,7 @@ def issue_all(launches: Iterable[Launch], stream: Stream) -> None:
 
 
 def issue_profiled(
-    launches: Iterable[Launch], nodes: Iterable[Sequence[ir.Node]], stream: Stream, profiler: Profiler
+    launches: Iterable[Launch], nodes: Iterable[Sequence[NodeLabel]], stream: Stream, profiler: Profiler
 ) -> None:
     """Like `issue_all`, with a timing event between each launch and the next. `nodes` has those behind each."""
     labelled = [

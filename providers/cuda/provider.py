@@ -21,9 +21,10 @@ from onnx_gpu.providers.cuda.running.part import CudaPart
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
+from onnx_gpu.providers.cuda.target import Target
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, is_complex, is_supported
 
-NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
+_NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 
 # Of the operators that take complex numbers, those that may do more than move them.
 _LOOKS_INTO_ELEMENTS = frozenset(
@@ -31,25 +32,20 @@ _LOOKS_INTO_ELEMENTS = frozenset(
 )
 
 
-class CudaProvider:
+class CudaFrontEnd:
+    """Takes nodes for a target. What becomes of its parts is left to a subclass."""
+
     name = CUDA
 
-    def __init__(self, options: Mapping[str, Any], threads: int) -> None:
-        parsed = CudaOptions.parse(options)
-        self.device_id: int | None = parsed.device_id
-        self.options: Mapping[str, str] = parsed.as_strings()
-        self._resources = Resources(parsed)
-        self._narrow_type = NARROW_TYPES.get(parsed.precision)
-        target = self._resources.target
+    def __init__(self, options: CudaOptions, target: Target) -> None:
+        self.device_id: int | None = options.device_id
+        self.options: Mapping[str, str] = options.as_strings()
+        self._narrow_type = _NARROW_TYPES.get(options.precision)
         if self._narrow_type == BFLOAT16 and not target.has_bfloat16:
             raise InvalidArgument(
-                f"the CUDA option precision is bf16, which needs compute capability 8.0, and GPU {parsed.device_id} "
+                f"the CUDA option precision is bf16, which needs compute capability 8.0, and GPU {options.device_id} "
                 f"has {target.architecture / 10}; use fp16"
             )
-
-    @staticmethod
-    def why_unavailable() -> str | None:
-        return why_cuda_is_unusable()
 
     def implements(self, node: ir.Node) -> bool:
         custom = custom_operator(node)
@@ -68,6 +64,16 @@ class CudaProvider:
             if reason := why_not_on_device(node.op_type, type_of(value)):
                 return reason
         return None
+
+
+class CudaProvider(CudaFrontEnd):
+    def __init__(self, options: Mapping[str, Any], threads: int) -> None:
+        self._resources = Resources(CudaOptions.parse(options))
+        super().__init__(self._resources.options, self._resources.target)
+
+    @staticmethod
+    def why_unavailable() -> str | None:
+        return why_cuda_is_unusable()
 
     def compile(self, part: Part) -> CompiledPart:
         check_custom_sources(part.nodes, self._resources.device)

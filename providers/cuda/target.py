@@ -12,15 +12,18 @@ WARP = 32
 VECTOR_BYTES = 16  # the widest access, which tensor cores also want their rows aligned to
 STATIC_SHARED_BYTES = 48 << 10  # what a kernel may declare without asking for more
 
-# For planning without a GPU: the multiprocessors of a common card, and the KiB of shared memory that it grants a block.
+# Enough blocks to fill the GPU this many times over even out their run times. More only cost scheduling.
+_MAX_WAVES = 8
+
+# For planning without a GPU: a common card's multiprocessors, the threads of each, and a block's KiB of shared memory.
 _TYPICAL_CARDS = {
-    75: (40, 64),  # T4
-    80: (108, 163),  # A100
-    86: (72, 99),  # A10
-    89: (58, 99),  # L4
-    90: (132, 227),  # H100
-    100: (148, 227),  # B200
-    120: (170, 99),  # RTX 5090
+    75: (40, 1024, 64),  # T4
+    80: (108, 2048, 163),  # A100
+    86: (72, 1536, 99),  # A10
+    89: (58, 1536, 99),  # L4
+    90: (132, 2048, 227),  # H100
+    100: (148, 2048, 227),  # B200
+    120: (170, 1536, 99),  # RTX 5090
 }
 
 
@@ -28,17 +31,21 @@ _TYPICAL_CARDS = {
 class Target:
     architecture: int  # 90 for compute capability 9.0
     multiprocessors: int
+    threads_per_multiprocessor: int
     shared_bytes: int  # the most that a block may ask for
     allow_tf32: bool  # by the session, whether or not the card has it
 
     @classmethod
     def of(cls, card: DeviceProperties, allow_tf32: bool) -> Target:
-        return cls(card.architecture, card.multiprocessors, card.shared_bytes, allow_tf32)
+        return cls(
+            card.architecture, card.multiprocessors, card.threads_per_multiprocessor, card.shared_bytes, allow_tf32
+        )
 
     @classmethod
     def typical(cls, architecture: int, allow_tf32: bool) -> Target:
-        multiprocessors, kibibytes = _TYPICAL_CARDS[max(each for each in _TYPICAL_CARDS if each <= architecture)]
-        return cls(architecture, multiprocessors, kibibytes << 10, allow_tf32)
+        nearest = max(each for each in _TYPICAL_CARDS if each <= architecture)
+        multiprocessors, threads, kibibytes = _TYPICAL_CARDS[nearest]
+        return cls(architecture, multiprocessors, threads, kibibytes << 10, allow_tf32)
 
     @property
     def wave(self) -> int:
@@ -52,6 +59,10 @@ class Target:
     @property
     def has_async_copies(self) -> bool:
         return self.architecture >= AMPERE
+
+    def block_limit(self, threads: int) -> int:
+        """The largest grid that is launched. Every kernel strides by its grid."""
+        return _MAX_WAVES * self.multiprocessors * max(self.threads_per_multiprocessor // threads, 1)
 
     def uses_tensor_cores(self, dtype: DType) -> bool:
         """For a product of floats."""

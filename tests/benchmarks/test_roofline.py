@@ -4,7 +4,7 @@ import pytest
 from benchmarks.gpu import device_timing
 from benchmarks.gpu.launch_profile import describe_launches
 from benchmarks.gpu.measurement import REHEARSAL
-from benchmarks.gpu.node_costs import Lookup, NodeCost, read_node_costs
+from benchmarks.gpu.node_costs import NodeCost, read_node_costs
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.roofline import Roofline, place_on_roofline
 from benchmarks.gpu.rows import ROWS
@@ -69,7 +69,7 @@ def test_operations_follow_from_shapes_that_the_model_computes(tmp_path):
     onnx.save(parse_model(text, rest=[-1], **constants), tmp_path / "model.onnx")
     costs = read_node_costs(tmp_path / "model.onnx", {"x": (2, 6, 5, 5), "ids": (2,)})
     assert [costs[name].flops for name in ("conv", "matmul", "gemm")] == [2 * 72 * 27, 2 * 14 * 36, 2 * 56 * 2]
-    assert costs["gather"] == NodeCost("Gather", 0, Lookup(table=800, read=16))
+    assert costs["gather"] == NodeCost("Gather", 0)
 
 
 def test_a_product_counts_once_and_one_that_no_launch_names_is_reported():
@@ -78,12 +78,6 @@ def test_a_product_counts_once_and_one_that_no_launch_names_is_reported():
     profile = describe_launches([copy, product], [1.0, 2.0], costs)
     assert [(each["bytes"], each["flops"]) for each in profile["launches"]] == [(1000, 0), (10, 1000)]
     assert profile["uncounted_products"] == {"lost": 7} and profile["device_ms"] == 3.0
-
-
-def test_only_the_rows_that_are_looked_up_count_of_a_table():
-    costs = {"gather": NodeCost("Gather", 0, Lookup(table=800, read=16))}
-    profile = describe_launches([explained(["gather"], {"weight": 1600, "external": 16}, 32)], [1.0], costs)
-    assert profile["launches"][0]["bytes"] == 32 + 16 + 32
 
 
 @pytest.mark.cuda

@@ -164,7 +164,11 @@ def test_group_query_attention_updates_a_shared_buffer_in_place(emulator):
     # The length is a symbol from the second step on, and that plan is captured in the third.
     assert {each for each, _ in history[1:]} == {counts(session)}
     assert set(np.diff([submissions for _, submissions in history[1:]])) == {1}
-    writers = [each for each in cuda_part(session)["launches"] if keys.nbytes in [r["bytes"] for r in each["writes"]]]
+    writers = [
+        each
+        for each in cuda_part(session)["launches"]
+        if {"kind": "external", "bytes": feed["k"].nbytes} in each["writes"]
+    ]
     assert len(writers) == 2
     assert all(region["bytes"] != keys.nbytes for launch in writers for region in launch["reads"])
 

@@ -10,6 +10,7 @@ from onnx_gpu.operators.shapes import reshaped
 from onnx_gpu.operators.slices import slice_axes
 from onnx_gpu.operators.windows import sliding_window
 from onnx_gpu.providers.cuda.sizes.bounds import is_nonnegative
+from onnx_gpu.providers.cuda.sizes.compiled import compile_conditions
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.division import Division, Quotient, divide, ravel, recombine, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Variable, plain
@@ -84,8 +85,8 @@ def test_wherever_its_guards_hold_a_symbolic_result_equals_the_plain_one(geometr
             symbolic = geometry(*(guards.new_symbol(position, size) for position, size in enumerate(example)))
         except ValueError:
             continue
-        assert guards.compiled()(example)
-        for sizes in filter(guards.compiled(), runs):
+        assert compile_conditions(guards.facts)(example)
+        for sizes in filter(compile_conditions(guards.facts), runs):
             assert [evaluate(size, sizes, {}) for size in symbolic] == list(geometry(*sizes))
             reused += sizes != example
     assert reused > len(runs)
@@ -94,4 +95,4 @@ def test_wherever_its_guards_hold_a_symbolic_result_equals_the_plain_one(geometr
 def test_taking_the_value_of_a_size_pins_it():
     guards = Guards()
     assert int(guards.new_symbol(0, 5) * 2) == 10
-    assert [size for size in range(9) if guards.compiled()([size])] == [5]
+    assert [size for size in range(9) if compile_conditions(guards.facts)([size])] == [5]

@@ -9,9 +9,7 @@ from onnx_gpu.execution.provider import Provider, RunContext
 from onnx_gpu.ir.structure import all_graphs, subgraphs
 from onnx_gpu.model.loader import LoadedModel
 from onnx_gpu.providers.cpu.provider import CpuProvider
-from onnx_gpu.providers.cuda.forecast.on_cpu import CannotCompute
-from onnx_gpu.providers.cuda.forecast.part import ForecastPart
-from onnx_gpu.providers.cuda.forecast.provider import ForecastProvider
+from onnx_gpu.providers.cuda.forecast import CannotCompute, ForecastPart, ForecastProvider
 from onnx_gpu.session.compiled_model import compile_graph
 from onnx_gpu.session.explain import explain
 from onnx_gpu.tools.terminal import ShowProgress
@@ -52,9 +50,6 @@ class Forecast:
         values = {value: self._feed.get(value.name or "") for value in self._executor.inputs}
         for position, stage in enumerate(stages[: last + 1]):
             show("Planning", position / (last + 1) if last else None)
-            inputs = [values[value] for value in stage.part.inputs]
-            if position == last and isinstance(stage.compiled, ForecastPart):
-                stage.compiled.plan(inputs)
-            else:
-                results = stage.compiled.run(inputs, [False] * len(stage.part.outputs), RunContext())
-                values.update(zip(stage.part.outputs, results, strict=True))
+            inputs, outputs = [values[value] for value in stage.part.inputs], stage.part.outputs
+            context = RunContext(unwanted=frozenset(range(len(outputs)) if position == last else ()))
+            values.update(zip(outputs, stage.compiled.run(inputs, [False] * len(outputs), context), strict=True))

@@ -43,7 +43,8 @@ def slots_of(launches: Sequence[Entry]) -> list[Slot]:
         for region in (*launch["reads"], *launch["writes"]):
             if region["kind"] == "activation":
                 key = time - launch["step"], region["name"]
-                slots.setdefault(key, Slot(region["offset"], region["bytes"], time, time)).last = time
+                slot = slots.setdefault(key, Slot(region["offset"], 0, time, time))
+                slot.nbytes, slot.last = max(slot.nbytes, region["bytes"]), time
     return list(slots.values())
 
 

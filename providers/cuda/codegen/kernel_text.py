@@ -3,13 +3,14 @@
 import functools
 import importlib.resources
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from onnx_gpu.ir.structure import NodeLabel
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, with_all_registers
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
@@ -24,12 +25,16 @@ from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
 class OverflowSite:
     """A kernel's flag in the error record. `OverflowWatch` in overflow.cuh explains `locates`."""
 
-    nodes: tuple[ir.Node, ...]
+    nodes: tuple[NodeLabel, ...]
     locates: bool
 
 
-# A size, the address of an external buffer, the number of what may report an error, or a value drawn per run.
-Parameter: TypeAlias = Polynomial | Buffer | ir.Node | OverflowSite | PerRun
+class RandomKey(NamedTuple):
+    node: NodeLabel
+
+
+# A size, the address of an external buffer, the number of what may report an error, or a key drawn for each run.
+Parameter: TypeAlias = Polynomial | Buffer | NodeLabel | OverflowSite | RandomKey
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +48,6 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
-    nodes: tuple[ir.Node, ...]
 
     @property
     def name(self) -> str:
@@ -53,8 +57,14 @@ class Kernel:
 class KernelText:
     """Everything is named by order of first use, so that like layers get the same text, and share one kernel."""
 
-    def __init__(self, guards: Guards, error_record: Buffer, overflow_site: OverflowSite | None = None) -> None:
-        self.guards = guards
+    def __init__(
+        self,
+        guards: Guards,
+        labels: Mapping[ir.Node, NodeLabel],
+        error_record: Buffer,
+        overflow_site: OverflowSite | None,
+    ) -> None:
+        self.guards, self._labels = guards, labels
         self.error_record = error_record
         self.overflow_site = overflow_site
         self.extra_threads: Index = 0  # for work that rides along with the kernel's own
@@ -92,8 +102,11 @@ class KernelText:
         self.must_index(buffer.size)
         return self._pointers.setdefault(buffer, f"buffer{len(self._pointers)}")
 
-    def parameter(self, parameter: Parameter) -> str:
+    def parameter(self, parameter: Parameter | ir.Node | PerRun) -> str:
         """Its value, as an `int64_t`."""
+        if not isinstance(parameter, Parameter):
+            labels = self._labels
+            parameter = RandomKey(labels[parameter.node]) if isinstance(parameter, PerRun) else labels[parameter]
         return f"parameter{self._parameters.setdefault(parameter, len(self._parameters))}"
 
     def watch(self) -> str:
@@ -115,7 +128,7 @@ class KernelText:
         """Make `index_t` wide enough to count to `extent`."""
         self._extents[extent] = None
 
-    def finish(self, name: str, threads: int, blocks: Index, nodes: Sequence[ir.Node], shared_bytes: int = 0) -> Kernel:
+    def finish(self, name: str, threads: int, blocks: Index, shared_bytes: int = 0) -> Kernel:
         arguments, prologue = [], []
         for buffer, pointer in self._pointers.items():
             element = ("" if buffer in self._writes else "const ") + c_type(buffer.dtype)
@@ -148,7 +161,6 @@ class KernelText:
             tuple(self._parameters),
             tuple(self._reads),
             tuple(self._writes),
-            tuple(nodes),
         )
 
 

@@ -24,7 +24,7 @@ def write_map_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
     tiling = choose_tiling(kernel, printer)
     count = _write_tiles(kernel, tiling, printer) if tiling else _write_runs(kernel, printer)
     threads = _TILE_THREADS if tiling else _THREADS
-    return text.finish("map_kernel", threads, _ceil_divide(count, threads), kernel.nodes)
+    return text.finish("map_kernel", threads, _ceil_divide(count, threads))
 
 
 def _write_runs(kernel: FusedKernel, printer: Printer) -> Index:

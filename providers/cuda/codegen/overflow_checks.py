@@ -57,11 +57,11 @@ def write_probes(probes: Sequence[Probe | Scan], text: KernelText) -> None:
 
 def write_probe_kernel(probes: Sequence[Probe | Scan], text: KernelText) -> Kernel:
     write_probes(probes, text)
-    return text.finish("overflow_probe_kernel", _THREADS, 0, [probe.nodes[0] for probe in probes])
+    return text.finish("overflow_probe_kernel", _THREADS, 0)
 
 
-def write_saturation(buffer: Buffer, nodes: Sequence[ir.Node], text: KernelText) -> Kernel:
+def write_saturation(buffer: Buffer, text: KernelText) -> Kernel:
     data = text.pointer(buffer, read=True, written=True)
     text.line(f"saturate_overflows({text.watch()}, {data}, {Printer(text).index(buffer.size)});")
     text.extra_threads = buffer.size
-    return text.finish("saturate_overflows_kernel", _THREADS, 0, nodes)
+    return text.finish("saturate_overflows_kernel", _THREADS, 0)

@@ -122,7 +122,7 @@ class _RowKernel:
                 self._reduce(combine, body, result)
             self._store()
         blocks = floor_divide(self._row.extent + per_block - 1, per_block)
-        return text.finish("row_kernel", geometry.group * per_block, blocks, self._kernel.nodes)
+        return text.finish("row_kernel", geometry.group * per_block, blocks)
 
     def _at(self, column: Index) -> list[Rewriter]:
         row = positions(self._rows, self._row.as_index())

@@ -17,7 +17,7 @@ def write_entry_point(kernel: TemplateKernel, text: KernelText) -> Kernel:
     text.headers.append(kernel.header)
     write_call(kernel.function, kernel.arguments, text)
     name = kernel.function.partition("<")[0] + "_kernel"
-    return text.finish(name, kernel.threads, plain(kernel.blocks), kernel.nodes, kernel.shared_bytes)
+    return text.finish(name, kernel.threads, plain(kernel.blocks), kernel.shared_bytes)
 
 
 def write_call(function: str, arguments: Sequence[Argument | Index], text: KernelText) -> None:

@@ -60,6 +60,7 @@ class Pointer:
     tensor: Tensor
     read: bool = True
     written: bool = False
+    at_most: Size | None = None  # how many of its elements the kernel touches, if not all
 
 
 @dataclass(frozen=True)

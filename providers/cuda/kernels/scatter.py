@@ -80,10 +80,11 @@ def _combined(data: Tensor, places: Tensor, updates: Tensor, reduction: str, bui
         reduction = "max"
     dtype = compute_type(data.dtype) if compute_type(data.dtype).itemsize >= INT32.itemsize else INT32
     result = builder.copy(convert(data, dtype))
+    rows = Pointer(result, written=True, at_most=updates.size)
     builder.launch(
         "scatter.cuh",
         f"scatter_rows<{_OPERATIONS[reduction]}>",
-        [Pointer(result, written=True), Elements(places), Elements(convert(updates, dtype)), *updates.shape],
+        [rows, Elements(places), Elements(convert(updates, dtype)), *updates.shape],
         blocks=ceil_div(updates.size, _THREADS),
         threads=_THREADS,
     )

@@ -12,13 +12,14 @@ import onnx_ir as ir
 
 from onnx_gpu.device.arena import ALIGNMENT
 from onnx_gpu.device.device import Device
-from onnx_gpu.providers.cuda.libraries.cublaslt import plan_gemm
-from onnx_gpu.providers.cuda.libraries.cudnn import plan_conv
+from onnx_gpu.providers.cuda.libraries.cublaslt import GemmPlan, plan_gemm
+from onnx_gpu.providers.cuda.libraries.cudnn import ConvPlan, plan_conv
 from onnx_gpu.providers.cuda.libraries.problems import Activation, ConvProblem, GemmProblem, MatrixLayout
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all
 from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last
 from onnx_gpu.providers.cuda.values.tensor import LazyCall
 
+LibraryPlan: TypeAlias = GemmPlan | ConvPlan
 Evaluate: TypeAlias = Callable[[Index], int]
 Operands: TypeAlias = dict[str, tuple[Buffer, int]]
 

@@ -5,45 +5,66 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu._util import picker
-from onnx_gpu.device.device import Device
+from onnx_gpu._util import numbered, picker
 from onnx_gpu.errors import OnnxGpuError
+from onnx_gpu.ir.structure import NodeLabel
 from onnx_gpu.operators.failures import index_out_of_range, node_failure
-from onnx_gpu.providers.cuda.codegen.kernel_text import Parameter
+from onnx_gpu.providers.cuda.codegen.kernel_text import OverflowSite, Parameter, RandomKey
 from onnx_gpu.providers.cuda.planning.buckets import ShapeBuckets
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
-from onnx_gpu.providers.cuda.planning.description import describe_plan
-from onnx_gpu.providers.cuda.planning.lowering import Output
-from onnx_gpu.providers.cuda.planning.plan import Plan
+from onnx_gpu.providers.cuda.planning.plan import Plan, PlanOutput
+from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature
 from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes
-from onnx_gpu.providers.cuda.sizes.polynomial import Operand, Polynomial, plain
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
+from onnx_gpu.providers.cuda.target import Target
 from onnx_gpu.providers.cuda.values.memory import Buffer
+from onnx_gpu.providers.cuda.values.scalars import PerRun
 
 
 class Binder:
-    """What all bindings of a plan share. It, and a `Binding`, raise CallsRefused if a library cannot take the sizes."""
+    """What all bindings of a plan share. It, and a `Binding`, raise CallsRefused if a library cannot take the sizes.
 
-    def __init__(self, plan: Plan, signature: Signature, device: Device, max_spare_bytes: int) -> None:
-        self.plan = plan
-        self.calls = CallGroups(plan.library_calls, signature.sizes, device)
-        self.buckets = ShapeBuckets(plan, self.calls, device, max_spare_bytes)
+    It holds no device memory, since a result's fault may refer to it long after the session has gone.
+    """
+
+    def __init__(self, plan: Plan, segment: Segment, calls: CallGroups, target: Target, max_spare_bytes: int) -> None:
+        self.plan, self.segment, self.calls = plan, segment, calls
+        self.buckets = ShapeBuckets(plan, calls, target, max_spare_bytes)
+        # Kernels that read the same parameters, as those of like layers do, share one stretch of the block.
+        slots: list[Parameter] = []
+        self.first_slots: dict[tuple[Parameter, ...], int] = {}
+        for stretch in dict.fromkeys(kernel.parameters for kernel in plan.kernels):
+            self.first_slots[stretch] = len(slots)
+            slots += stretch
+        self.overflow_sites = [each for each in slots if isinstance(each, OverflowSite)]
         # What is the same in every run is filled in for each binding. Addresses and draws are left for each run.
-        numbers: dict[Parameter, int] = {node: number for number, node in enumerate(plan.checked_nodes, 1)}
-        numbers |= {site: number for number, site in enumerate(plan.overflow_sites, 1)}
-        parameters = [each if isinstance(each, Polynomial) else numbers.get(each, 0) for each in plan.parameters]
-        addressed = {slot: each for slot, each in enumerate(plan.parameters) if isinstance(each, Buffer)}
+        numbers = numbered(plan.checked_nodes, 1) | numbered(self.overflow_sites, 1)
+        parameters = [each if isinstance(each, Polynomial) else numbers.get(each, 0) for each in slots]
+        addressed = {slot: each for slot, each in enumerate(slots) if isinstance(each, Buffer)}
         self.address_slots, self.addresses_in = np.array(list(addressed), np.intp), picker(list(addressed.values()))
+        self.draw_slots: dict[PerRun, list[int]] = {}
+        for slot, each in enumerate(slots):
+            if isinstance(each, RandomKey):
+                key = segment.all_operations[each.node.number].keywords["random_key"]
+                self.draw_slots.setdefault(key, []).append(slot)
         self.evaluate = compile_sizes(
             (
                 parameters,
                 [buffer.nbytes if buffer else 0 for buffer in plan.inputs],
-                [list(map(plain, output.shape)) for output in plan.outputs],
+                [output.shape for output in plan.outputs],
                 [output.buffer.nbytes if output.buffer else 0 for output in plan.outputs],
             )
         )
+
+    def serves(self, signature: Signature) -> bool:
+        return signature.structure == self.plan.structure and self.buckets.guards_hold(signature.sizes)
+
+    def node(self, label: NodeLabel) -> ir.Node:
+        return self.segment.all_operations[label.number].node
 
 
 class Binding:
@@ -52,19 +73,18 @@ class Binding:
     output_bytes: tuple[int, ...]
 
     def __init__(self, binder: Binder, signature: Signature) -> None:
-        self.plan, self.input_shapes = binder.plan, signature.shapes
-        self._binder, self._sizes = binder, signature.sizes
+        self.plan, self.draw_slots, self.input_shapes = binder.plan, binder.draw_slots, signature.shapes
+        self.binder, self._sizes = binder, signature.sizes
         self.bucket = binder.buckets.bucket_for(self._sizes)
         parameters, self.input_bytes, self.output_shapes, self.output_bytes = binder.evaluate(self._sizes)
         self.parameters = np.array(parameters, np.int64)
 
     def parameters_with(self, external: Mapping[Buffer, int]) -> NDArray[np.int64]:
         parameters = self.parameters.copy()
-        parameters[self._binder.address_slots] = self._binder.addresses_in(external)
+        parameters[self.binder.address_slots] = self.binder.addresses_in(external)
         return parameters
 
-    def evaluate(self, size: Operand) -> int:
-        size = plain(size)
+    def evaluate(self, size: Index) -> int:
         return size if isinstance(size, int) else size.evaluate(self._sizes)
 
     def nbytes(self, buffer: Buffer) -> int:
@@ -74,26 +94,26 @@ class Binding:
         """The bytes that a library may touch, which are more than `nbytes` where it is given spare rows."""
         if buffer.kind != "activation":
             return self.nbytes(buffer)
-        return self.bucket.capacity.nbytes[self.plan.activation_sizes.index(buffer.nbytes)]
+        return self.bucket.capacity.nbytes[self.binder.buckets.sizes[buffer.nbytes]]
 
-    def host_output(self, output: Output) -> NDArray[Any]:
+    def host_output(self, output: PlanOutput) -> NDArray[Any]:
         assert output.values is not None
         if output.values.dtype != object:
             return output.values
-        return np.array(list(map(self.evaluate, output.values.flat)), output.dtype).reshape(output.values.shape)
+        numbers = [self.evaluate(each) if isinstance(each, Polynomial) else each for each in output.values.flat]
+        return np.array(numbers, output.dtype).reshape(output.values.shape)
 
     def fault_of(self, error_record: Sequence[int]) -> OnnxGpuError | None:
         number, index, size, *flags = error_record
         if number == 0:
             return None
         if number < 0:
-            monitor = self.plan.segment.overflow_monitor
+            monitor, sites = self.binder.segment.overflow_monitor, self.binder.overflow_sites
             assert monitor is not None
-            return monitor.report([site.nodes for site in itertools.compress(self.plan.overflow_sites, flags)])
-        node = self.plan.checked_nodes[number - 1]
-        shapes = [None if shape is None else list(map(self.evaluate, shape)) for shape in self.plan.input_shapes[node]]
-        return node_failure(node, shapes, index_out_of_range(index, max(size, ~size), from_end=size >= 0))
-
-    def explain(self) -> dict[str, Any]:
-        described = describe_plan(self.plan, self.evaluate, self.bucket.slab)
-        return described | {"workspace_bytes": self.bucket.workspace_bytes}
+            return monitor.report(
+                [tuple(map(self.binder.node, site.nodes)) for site in itertools.compress(sites, flags)]
+            )
+        label, symbolic = list(self.plan.checked_nodes.items())[number - 1]
+        shapes = [None if shape is None else list(map(self.evaluate, shape)) for shape in symbolic]
+        error = index_out_of_range(index, max(size, ~size), from_end=size >= 0)
+        return node_failure(self.binder.node(label), shapes, error)

@@ -1,21 +1,20 @@
 """A shape bucket is all that a capture freezes: slab offsets, grids and library plans. Its shapes share a graph."""
 
+import functools
 import operator
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from onnx_gpu._util import numbered
 from onnx_gpu.device.arena import align
-from onnx_gpu.device.device import Device
 from onnx_gpu.providers.cuda.libraries.calls import BoundCall
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
-from onnx_gpu.providers.cuda.planning.memory_plan import SlabOffsets
+from onnx_gpu.providers.cuda.planning.memory_plan import SlabOffsets, planner_for
 from onnx_gpu.providers.cuda.planning.plan import Plan
-from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes
-
-# Enough blocks to fill the GPU this many times over even out their run times. More only cost scheduling.
-_MAX_WAVES = 8
+from onnx_gpu.providers.cuda.sizes.compiled import compile_conditions, compile_sizes
+from onnx_gpu.providers.cuda.target import Target
 
 # A growing size gets a power of two as its capacity. With the headroom, sizes that are a token apart get the same one.
 _HEADROOM = 1.25
@@ -33,7 +32,7 @@ _FREE_ROWS, _PADDED_SHARE, _MAX_PADDED_ROWS = 32, 1 / 8, 256
 
 class Footprint(NamedTuple):
     library_sizes: tuple[int, ...]
-    nbytes: tuple[int, ...]  # for each of the plan's `activation_sizes`
+    nbytes: tuple[int, ...]  # for each of the `sizes` of `ShapeBuckets`
     blocks: tuple[int, ...]  # for each of its `grids`
 
 
@@ -52,15 +51,24 @@ class ShapeBuckets:
     where libraries see only the number of rows: they then multiply a few more, which nothing reads.
     """
 
-    def __init__(self, plan: Plan, calls: CallGroups, device: Device, max_spare_bytes: int) -> None:
-        self._plan, self._calls, self._max_spare_bytes = plan, calls, max_spare_bytes
-        self._evaluate = compile_sizes((calls.sizes, plan.activation_sizes, [blocks for blocks, _ in plan.grids]))
-        self._block_limits = [block_limit(device, threads) for _, threads in plan.grids]
+    def __init__(self, plan: Plan, calls: CallGroups, target: Target, max_spare_bytes: int) -> None:
+        self._guards, self._calls, self._max_spare_bytes = plan.guards, calls, max_spare_bytes
+        # Like layers have buffers of one size, and one grid. Each is numbered, and evaluated once.
+        self.sizes = numbered(each.nbytes for each in plan.activations)
+        self.grids = numbered((each.blocks, each.threads) for each in plan.kernels)
+        kinds = [self.sizes[buffer.nbytes] for buffer in plan.activations]
+        self.slab_planner = planner_for(list(plan.activations.values()), kinds)
+        self._evaluate = compile_sizes((calls.sizes, list(self.sizes), [blocks for blocks, _ in self.grids]))
+        self._block_limits = [target.block_limit(threads) for _, threads in self.grids]
         self._by_capacity: WeakValueDictionary[Footprint, ShapeBucket] = WeakValueDictionary()
         self._growing: deque[ShapeBucket] = deque(maxlen=_MAX_GROWING_BUCKETS)
         self._first_sizes: Sequence[int] = ()
         self._shape_count = 0
         self._latest: tuple[Sequence[int], ShapeBucket] | None = None
+
+    @functools.cached_property
+    def guards_hold(self) -> Callable[[Sequence[int]], bool]:
+        return compile_conditions(self._guards)
 
     def bucket_for(self, sizes: Sequence[int]) -> ShapeBucket:
         needs = self._needs(sizes)
@@ -84,7 +92,7 @@ class ShapeBuckets:
     def _with_capacity(self, capacity: Footprint) -> ShapeBucket:
         bucket = self._by_capacity.get(capacity)
         if bucket is None:
-            slab = self._plan.slab_planner.lay_out(capacity.nbytes)
+            slab = self.slab_planner.lay_out(capacity.nbytes)
             bucket = self._by_capacity[capacity] = ShapeBucket(capacity, slab, self._calls.bind(capacity.library_sizes))
         return bucket
 
@@ -115,7 +123,7 @@ class ShapeBuckets:
             if capacity == needs:  # what grows is only read by kernels, as a loop's counter is
                 return None
             if capacity and self._affords(capacity, needs):
-                bucket = ShapeBucket(capacity, self._plan.slab_planner.lay_out(capacity.nbytes), earlier.calls)
+                bucket = ShapeBucket(capacity, self.slab_planner.lay_out(capacity.nbytes), earlier.calls)
                 bucket.has_run = earlier.has_run  # its kernels and library plans have, so it can be captured at once
                 self._growing.append(bucket)
                 return bucket
@@ -129,7 +137,7 @@ class ShapeBuckets:
         for step in _LENGTH_STEPS if length > 0 else ():
             rounded = align(length, step)
             capacities = [rounded if own == length else size for size, own in zip(sizes, varying, strict=True)]
-            if self._plan.guards_hold(capacities) and self._only_adds_rows(capacity := self._needs(capacities), needs):
+            if self.guards_hold(capacities) and self._only_adds_rows(capacity := self._needs(capacities), needs):
                 return capacity
         return needs
 
@@ -153,7 +161,7 @@ class ShapeBuckets:
         )
 
     def _affords(self, capacity: Footprint, needs: Footprint) -> bool:
-        held, needed = map(self._plan.slab_planner.peak_live_bytes, (capacity.nbytes, needs.nbytes))
+        held, needed = map(self.slab_planner.peak_live_bytes, (capacity.nbytes, needs.nbytes))
         return (
             held - needed <= self._max_spare_bytes
             and held <= _MAX_WASTE * needed + _FREE_BYTES
@@ -167,8 +175,3 @@ def _holds(capacity: Footprint, needs: Footprint) -> bool:
 
 def _capacity(size: int, least: int) -> int:
     return max(1 << (int(size * _HEADROOM) - 1).bit_length(), least)
-
-
-def block_limit(device: Device, threads: int) -> int:
-    properties = device.properties
-    return _MAX_WAVES * properties.multiprocessors * max(properties.threads_per_multiprocessor // threads, 1)

@@ -1,28 +1,37 @@
 """Like layers make the same library call on other buffers, so a new shape plans each kind of call only once."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
 from onnx_gpu.device.device import Device
-from onnx_gpu.providers.cuda.libraries.calls import BoundCall, GemmCall, LibraryCall
-from onnx_gpu.providers.cuda.libraries.launch_failures import LaunchFailures
+from onnx_gpu.ir.structure import NodeLabel
+from onnx_gpu.providers.cuda.libraries.calls import BoundCall, GemmCall, LibraryCall, LibraryPlan
+from onnx_gpu.providers.cuda.libraries.native import StatusError, Unsupported
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
+from onnx_gpu.providers.cuda.planning.steps import Step
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
 from onnx_gpu.providers.cuda.values.memory import Buffer
+
+_MAX_CHOICES_TRIED = 8  # each costs a run's launches up to that call
 
 
 class CallsRefused(Exception):
     """The plan cannot run at these sizes, and must be lowered without these calls."""
 
-    def __init__(self, refusals: list[tuple[LibraryCall, LibraryRefusal]]) -> None:
+    def __init__(self, refusals: list[tuple[LibraryCall, NodeLabel, LibraryRefusal]]) -> None:
         self.refusals = refusals
 
 
 class CallGroups:
     """Two calls that get one library plan at some sizes, from the same expressions, get one at all sizes."""
 
-    def __init__(self, calls: Sequence[LibraryCall], symbols: Sequence[int], device: Device) -> None:
+    def __init__(self, steps: Sequence[Step], symbols: Sequence[int], device: Device) -> None:
         self._device = device
-        self.failures = LaunchFailures(device)
+        self._nodes = {work: nodes[0] for work, nodes, *_ in steps if isinstance(work, LibraryCall)}
+        # A library may accept a call and then fail to queue it. That is not kept for the process, since it may pass.
+        self._failures: Counter[Hashable] = Counter()
+        self._reasons: dict[Hashable, dict[Hashable, str]] = {}  # by problem, and then by choice
         self._members: list[list[LibraryCall]] = []
         self.group_of: dict[LibraryCall, int] = {}
         self.buffers_of: dict[LibraryCall, dict[str, Buffer]] = {}
@@ -35,12 +44,12 @@ class CallGroups:
             return size if isinstance(size, int) else size.evaluate(symbols)
 
         refusals = []
-        for call in calls:
+        for call, node in self._nodes.items():
             start = len(asked)
             try:
                 bound = call.bind(evaluate, device)
             except LibraryRefusal as refusal:
-                refusals.append((call, refusal))
+                refusals.append((call, node, refusal))
                 continue
             roles = asked[start:]
             if isinstance(call, GemmCall) and call.batch == 1:
@@ -60,18 +69,37 @@ class CallGroups:
 
     def bind(self, values: Sequence[int]) -> list[BoundCall]:
         """The first call of each group, given the values of `sizes`."""
-        evaluate = _look_up(dict(zip(self.sizes, values, strict=True)))
+        known = dict(zip(self.sizes, values, strict=True))
         bound, refusals = [], []
         for members in self._members:
             try:
-                plan, operands = members[0].bind(evaluate, self._device)
-                bound.append(BoundCall(self.failures.avoiding(plan), operands))
+                plan, operands = members[0].bind(
+                    lambda size: size if isinstance(size, int) else known[size], self._device
+                )
+                bound.append(BoundCall(self._avoiding_failures(plan), operands))
             except LibraryRefusal as refusal:
-                refusals += [(call, refusal) for call in members]
+                refusals += [(call, self._nodes[call], refusal) for call in members]
         if refusals:
             raise CallsRefused(refusals)
         return bound
 
+    def note_failure(self, plan: LibraryPlan, error: StatusError) -> None:
+        """A refusal counts at once. Any other status may mean a lack of memory, so it must come again with more free.
 
-def _look_up(values: dict[Polynomial, int]) -> Callable[[Index], int]:
-    return lambda size: size if isinstance(size, int) else values[size]
+        Such a status can be lasting too: cuBLASLt 13.6.0 gives EXECUTION_FAILED for one algorithm at 2**31 elements.
+        """
+        self._device.raise_if_poisoned(error)
+        self._failures[plan.problem, plan.choice] += 1
+        if isinstance(error, Unsupported) or self._failures[plan.problem, plan.choice] > 1:
+            self._reasons.setdefault(plan.problem, {})[plan.choice] = error.reason
+        else:
+            self._device.arena._relieve()
+
+    def _avoiding_failures(self, plan: LibraryPlan) -> LibraryPlan:
+        """`plan`, or the library's next choice if this one has failed. Raises LibraryRefusal if none is left."""
+        if not self._reasons or plan.choice not in (reasons := self._reasons.get(plan.problem, {})):
+            return plan
+        if len(reasons) < _MAX_CHOICES_TRIED:
+            with contextlib.suppress(LibraryRefusal):
+                return plan.alternative(self._device, *reasons)
+        raise LibraryRefusal(f"{reasons[plan.choice]}, and none of its other choices runs")

@@ -18,7 +18,6 @@ from onnx_gpu.ir.structure import is_operator
 from onnx_gpu.ir.types import ValueType, set_type, tensor_type, type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.shapes import normalize_axis
-from onnx_gpu.providers.cuda.planning.signature import expect_to_vary
 from onnx_gpu.providers.cuda.values import views
 from onnx_gpu.providers.cuda.values.element_types import INT64
 from onnx_gpu.providers.cuda.values.tensor import Tensor
@@ -33,7 +32,6 @@ def split_at_count(operation: Operation) -> list[Operation]:
     counted = {value: axis for value, axis in zip(node.outputs, axes, strict=False) if value.name and axis is not None}
     padded = {value: _new_value(f"{value.name} (untrimmed)", type_of(value)) for value in counted}
     count = _new_value(f"{node.name} (count)", tensor_type(INT64))
-    expect_to_vary(count)
     omitted = [ir.Value(name="") for _ in axes[len(node.outputs) :]]
     compute = dataclasses.replace(operation, outputs=(*(padded.get(v, v) for v in node.outputs), *omitted, count))
     inputs = (count, *padded.values())

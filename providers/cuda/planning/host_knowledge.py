@@ -15,7 +15,6 @@ from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.schemas import is_random
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes, is_host_driven
-from onnx_gpu.providers.cuda.planning.signature import expect_to_vary
 
 # A model input declared with at most this many elements may take part in shape arithmetic.
 _SMALL_INPUT = 8
@@ -122,7 +121,6 @@ def _handed_over(operation: Operation) -> _Sources:
     if is_operator(node, "Loop"):
         body = operation.keywords["body"]
         counter, condition, *carried = body.inputs
-        expect_to_vary(counter)
         states = zip(operation.inputs[2:], carried, body.outputs[1:], operation.outputs, strict=False)
         return {counter: (), condition: (), **_carried(states)}
     if is_operator(node, "Scan") and (node.version or 0) >= 9:

@@ -20,7 +20,6 @@ from onnx_gpu.providers.cuda.kernels.epilogues import fuse_epilogue
 from onnx_gpu.providers.cuda.kernels.stencils import finish_stencils
 from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products
 from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
-from onnx_gpu.providers.cuda.planning.signature import pass_on_symbols
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.host import host_tensor, host_values
@@ -58,10 +57,7 @@ class Lowering:
 
     def run(self) -> list[Output]:
         self._lower_all(self._segment.operations)
-        outputs = {value: output for value, output in self._outputs.items() if output is not None}
-        for value, output in outputs.items():
-            pass_on_symbols(value, output.shape, output.values)
-        return list(outputs.values())
+        return [output for output in self._outputs.values() if output is not None]
 
     def _lower_all(self, operations: Sequence[Operation]) -> None:
         for group in grouped_by_sibling_products(operations):

@@ -20,6 +20,8 @@ class BoundNodes:
         self.of_subgraph: dict[ir.Graph, list[Operation]] = {}
         self.all: list[Operation] = []  # those of a subgraph come before that of its node
         self.outermost = self._bind(nodes)
+        # The second half of each operator that `split_at_count` cut in two, by the count that it reads.
+        self.trims = {count: each for each in self.all if not each.node.outputs and (count := each.inputs[0])}
 
     def _bind(self, nodes: Iterable[ir.Node]) -> list[Operation]:
         operations = []

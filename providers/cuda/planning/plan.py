@@ -1,99 +1,139 @@
-"""A plan: the kernels and library calls of one segment, valid for every shape that meets its guards."""
+"""The stages of compiling a segment: `lower` gives a kernel graph, and `generate` a plan. Neither needs a device.
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+Each result follows from the arguments alone. `running/loaded_plan.py` has the last stage.
+"""
 
+import dataclasses
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, OverflowSite, Parameter
+from onnx_gpu.ir.structure import NodeLabel
+from onnx_gpu.operators.sizes import Shape
+from onnx_gpu.providers.cuda.choices import Choices
+from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, OverflowSite
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
-from onnx_gpu.providers.cuda.planning.lowering import Lowering
-from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime, planner_for
+from onnx_gpu.providers.cuda.fusion.kernels import RefusalKind
+from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
+from onnx_gpu.providers.cuda.planning.lowering import Lowering, Output
+from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime
 from onnx_gpu.providers.cuda.planning.segments import Segment
-from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
+from onnx_gpu.providers.cuda.planning.signature import Signature, Symbols
 from onnx_gpu.providers.cuda.planning.steps import Step, StepWriter
+from onnx_gpu.providers.cuda.sizes.dim import Dim, Guard, Guards
 from onnx_gpu.providers.cuda.sizes.division import forget_divisions
-from onnx_gpu.providers.cuda.values.element_types import INT64
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.target import Target
+from onnx_gpu.providers.cuda.values.element_types import INT64, DType
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.scalars import PerRun
 
-INDEX_ERROR_FIELDS = 3  # see `checked_index` in generated.cuh; the flags of overflow.cuh follow
+_INDEX_ERROR_FIELDS = 3  # see `checked_index` in generated.cuh; the flags of overflow.cuh follow
 
 
+class KernelGraph(NamedTuple):
+    """A lowered segment. `builder.steps` has its kernels, still as formulas, and its library calls."""
+
+    segment: Segment
+    signature: Signature
+    builder: Builder
+    inputs: list[Buffer | None]
+    outputs: list[Output]
+    input_shapes: Mapping[ir.Node, list[Shape | None]]
+
+
+class PlanOutput(NamedTuple):
+    """Kernels write it to `buffer`; or else the host computes it, and `values` holds numbers and sizes."""
+
+    shape: tuple[Index, ...]
+    dtype: DType
+    buffer: Buffer | None
+    values: NDArray[Any] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    """Making one needs no device."""
+    """A segment's launches, valid for every shape that meets the guards. It is plain data, with no ONNX node."""
 
-    def __init__(self, segment: Segment, signature: Signature, history: SizeHistory, builder: Builder) -> None:
-        self.structure: Hashable = signature.structure
-        self.segment, self.guards = segment, builder.guards
-        inputs = signature.input_tensors(history.symbolic_sizes(signature, self.guards))
-        input_buffers = [tensor.view.buffer if tensor.view else None for tensor in inputs]
-        overwritten = {segment.outputs[output]: input_buffers[given] for given, output in signature.overwritten}
-        lowering = Lowering(segment, inputs, overwritten, builder)
-        self.outputs = lowering.run()
-        self.error_record = Buffer("external", INT64, INDEX_ERROR_FIELDS)
-        writer = StepWriter(builder, self.outputs, self.error_record, segment.overflow_monitor)
-        # The outputs that lie on an input, and that a failed run leaves as that input was.
-        self.spared_outputs = {
-            output
-            for given, output in signature.overwritten
-            if writer.spare(self.outputs[output], input_buffers[given])
-        }
-        self.steps, self.can_fail = writer.steps, writer.can_fail
-        self.refusals = list(builder.refusals)
-        forget_divisions()
-
-        lifetimes = _lifetimes(self.steps)
-        self.inputs = [
-            buffer if buffer in lifetimes and buffer.kind == "external" else None for buffer in input_buffers
-        ]
-        self.weights = [buffer for buffer in lifetimes if buffer.kind == "weight"]
-        self.activations = [buffer for buffer in lifetimes if buffer.kind == "activation"]
-        self.activation_sizes = list(dict.fromkeys(buffer.nbytes for buffer in self.activations))
-        kinds = {nbytes: kind for kind, nbytes in enumerate(self.activation_sizes)}
-        self.slab_planner = planner_for(
-            [lifetimes[buffer] for buffer in self.activations], [kinds[buffer.nbytes] for buffer in self.activations]
-        )
-        self.stored_outputs = {position: each.buffer for position, each in enumerate(self.outputs) if each.buffer}
-        grids = dict.fromkeys((kernel.blocks, kernel.threads) for kernel in self.kernels)
-        self.grids = {grid: number for number, grid in enumerate(grids)}
-
-        # Kernels that read the same parameters, as those of like layers do, share one stretch of the block.
-        self.parameters: list[Parameter] = []
-        self.first_parameter: dict[tuple[Parameter, ...], int] = {}
-        for kernel in self.kernels:
-            if kernel.parameters not in self.first_parameter:
-                self.first_parameter[kernel.parameters] = len(self.parameters)
-                self.parameters += kernel.parameters
-        self.checked_nodes = list(dict.fromkeys(each for each in self.parameters if isinstance(each, ir.Node)))
-        self.overflow_sites = [each for each in self.parameters if isinstance(each, OverflowSite)]
-        self.error_record.size = self.error_fields = INDEX_ERROR_FIELDS + len(self.overflow_sites)
-        self.input_shapes = {node: lowering.input_shapes[node] for node in self.checked_nodes}
-        self.draw_slots: dict[PerRun, list[int]] = {}
-        for slot, parameter in enumerate(self.parameters):
-            if isinstance(parameter, PerRun):
-                self.draw_slots.setdefault(parameter, []).append(slot)
-
-    @functools.cached_property
-    def guards_hold(self) -> Callable[[Sequence[int]], bool]:
-        return self.guards.compiled()
+    structure: Hashable  # which a run's signature must have
+    guards: tuple[Guard, ...]
+    inputs: tuple[Buffer | None, ...]  # None for one that no launch reads
+    outputs: tuple[PlanOutput, ...]
+    stored_outputs: Mapping[int, Buffer]
+    spared_outputs: frozenset[int]  # those that lie on an input, and that a failed run leaves as that input was
+    steps: tuple[Step, ...]
+    weights: tuple[Buffer, ...]
+    activations: Mapping[Buffer, Lifetime]
+    error_record: Buffer
+    can_fail: bool
+    checked_nodes: Mapping[NodeLabel, tuple[tuple[Index, ...] | None, ...]]  # with their inputs' shapes, for errors
+    kernel_families: tuple[KernelFamily, ...]  # to be checked on the card before it runs
+    refusals: tuple[tuple[RefusalKind, tuple[NodeLabel, ...], str], ...]
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step for step in self.steps if isinstance(step, Kernel)]
-
-    @property
-    def library_calls(self) -> list[LibraryCall]:
-        return [step for step in self.steps if not isinstance(step, Kernel)]
-
-    def serves(self, signature: Signature) -> bool:
-        return signature.structure == self.structure and self.guards_hold(signature.sizes)
+        return [step.work for step in self.steps if isinstance(step.work, Kernel)]
 
 
-def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, Lifetime]:
+def lower(
+    segment: Segment,
+    signature: Signature,
+    symbols: Symbols,
+    target: Target,
+    choices: Choices,
+    max_workspace_bytes: int = sys.maxsize,
+) -> KernelGraph:
+    builder = Builder(Guards(), target, choices, max_workspace_bytes)
+    inputs = signature.input_tensors(symbols, builder.guards)
+    buffers = [tensor.view.buffer if tensor.view else None for tensor in inputs]
+    overwritten = {segment.outputs[output]: buffers[given] for given, output in signature.overwritten}
+    lowering = Lowering(segment, inputs, overwritten, builder)
+    return KernelGraph(segment, signature, builder, buffers, lowering.run(), lowering.input_shapes)
+
+
+def generate(graph: KernelGraph) -> Plan:
+    segment, signature, builder, inputs, outputs, input_shapes = graph
+    nodes = [operation.node for operation in segment.all_operations]
+    labels = {node: NodeLabel(number, node.name, node.op_type) for number, node in enumerate(nodes)}
+    error_record = Buffer("external", INT64, _INDEX_ERROR_FIELDS)
+    writer = StepWriter(builder, outputs, error_record, segment.overflow_monitor, labels)
+    spared = frozenset(at for given, at in signature.overwritten if writer.spare(outputs[at], inputs[given]))
+    forget_divisions()
+
     lifetimes: dict[Buffer, Lifetime] = {}
-    for time, step in enumerate(steps):
+    for time, step in enumerate(writer.steps):
         for buffer in (*step.reads, *step.writes):
             lifetimes[buffer] = Lifetime(lifetimes[buffer].first if buffer in lifetimes else time, time)
-    return lifetimes
+    parameters = [each for step in writer.steps if isinstance(step.work, Kernel) for each in step.work.parameters]
+    error_record.size += sum(isinstance(each, OverflowSite) for each in parameters)
+    checked = {each: input_shapes[nodes[each.number]] for each in parameters if isinstance(each, NodeLabel)}
+    return Plan(
+        signature.structure,
+        tuple(builder.guards.facts),
+        tuple(buffer if buffer in lifetimes and buffer.kind == "external" else None for buffer in inputs),
+        tuple(map(_plain_output, outputs)),
+        {at: output.buffer for at, output in enumerate(outputs) if output.buffer},
+        spared,
+        tuple(writer.steps),
+        tuple(buffer for buffer in lifetimes if buffer.kind == "weight"),
+        {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.kind == "activation"},
+        error_record,
+        writer.can_fail,
+        {
+            label: tuple(None if shape is None else tuple(map(plain, shape)) for shape in shapes)
+            for label, shapes in checked.items()
+        },
+        tuple(sorted(builder.kernel_families, key=repr)),
+        tuple((each.kind, writer.labelled(each.nodes), each.reason) for each in builder.refusals),
+    )
+
+
+def _plain_output(output: Output) -> PlanOutput:
+    values = output.values
+    if values is not None and values.dtype == object:
+        sizes = [each.polynomial if isinstance(each, Dim) else each for each in values.flat]
+        values = np.array(sizes, object).reshape(values.shape)
+    return PlanOutput(tuple(map(plain, output.shape)), output.dtype, output.buffer, values)

@@ -3,6 +3,7 @@
 Each stretch between is a segment: it is lowered on its own, and its launches make one graph.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ class Segment:
     host_values: frozenset[ir.Value]  # the inputs that the host must know, and the results that it computes itself
     read_back: frozenset[ir.Value]  # the outputs that something later needs on the host
     overflow_monitor: OverflowMonitor | None = None  # if its plans are to watch their float16 values
+
+    @functools.cached_property
+    def all_operations(self) -> tuple[Operation, ...]:
+        """With those in the branches of inlined Ifs. A label's number is a position here."""
+        return tuple(_with_branches(self.operations))
 
 
 @dataclass(frozen=True)

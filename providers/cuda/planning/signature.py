@@ -1,7 +1,7 @@
 """What a plan must know of a run's inputs, and which of their sizes it treats as symbols."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,38 +9,21 @@ import onnx_ir as ir
 
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.sizes import Size
-from onnx_gpu.providers.cuda.sizes.dim import Dim, Guards
-from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
+from onnx_gpu.providers.cuda.sizes.dim import Guards
+from onnx_gpu.providers.cuda.sizes.polynomial import Operand, Polynomial, multiply_all
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array, from_host_values, in_buffer
 
 _MAX_SYMBOLS_IN_A_VALUE = 16
-_VARIES = "cuda.varies"
-_AXIS_NAMES = "cuda.axis_names"
-_ELEMENT_NAMES = "cuda.element_names"
-
-
-def expect_to_vary(value: ir.Value) -> None:
-    """Make a symbol of this integer from the first run on, rather than once it has been seen to change."""
-    value.meta[_VARIES] = True
-
-
-def pass_on_symbols(value: ir.Value, shape: Sequence[Size], elements: np.ndarray[Any, Any] | None) -> None:
-    """What is symbolic in the segment that makes a value starts as a symbol in those that read it."""
-
-    def names(sizes: Iterable[Any]) -> list[Hashable]:
-        return [("size", size.polynomial) if isinstance(size, Dim) else None for size in sizes]
-
-    value.meta[_AXIS_NAMES] = names(shape)
-    if elements is not None and elements.dtype == object:
-        value.meta[_ELEMENT_NAMES] = names(elements.flat)
-
 
 # Every run builds and hashes one, so it is a plain tuple: the inputs' shapes; (input, bytes) for each whose value the
 # host must know; the inputs that are not aligned to 16 bytes; and (input, output) where the two are one tensor.
 InputFacts: TypeAlias = tuple[
     tuple[tuple[int, ...], ...], tuple[tuple[int, bytes], ...], tuple[int, ...], tuple[tuple[int, int], ...]
 ]
+
+# For each of a signature's sizes: None if it is to be a literal, or else the first size that shares its symbol.
+Symbols: TypeAlias = tuple[int | None, ...]
 
 
 class Signature:
@@ -50,35 +33,32 @@ class Signature:
     """
 
     def __init__(self, inputs: Sequence[ir.Value], facts: InputFacts) -> None:
-        self._inputs = inputs
+        self.inputs = tuple(inputs)
         self.shapes, contents, self._unaligned, self.overwritten = facts
-        self._arrays = {at: _array(inputs[at], self.shapes[at], content) for at, content in contents}
+        self.arrays = {at: _array(inputs[at], self.shapes[at], content) for at, content in contents}
         sizes_of: list[Sequence[int]] = list(self.shapes)
         fixed: list[Hashable] = list(map(len, self.shapes))
         for at, content in contents:
-            array = self._arrays[at]
+            array = self.arrays[at]
             sizes_of[at] = array.reshape(-1).tolist() if _holds_sizes(array) else ()
             fixed[at] = array.shape if _holds_sizes(array) else (array.shape, content)
         self.sizes = list(itertools.chain.from_iterable(sizes_of))
         self.structure = tuple(fixed), self._unaligned, self.overwritten
 
-    def names(self) -> list[Hashable]:
-        """For each size: the name of its axis, if that is declared dynamic."""
-        names: list[Hashable] = []
-        for position, (value, shape) in enumerate(zip(self._inputs, self.shapes, strict=True)):
-            if (array := self._arrays.get(position)) is None:
-                names += _dynamic_axis_names(value, len(shape))
-            elif _holds_sizes(array):
-                names += _element_names(value, array.size)
-        return names
-
-    def input_tensors(self, sizes: Sequence[Size]) -> list[Tensor]:
-        """The inputs, with `sizes` in place of this run's."""
+    def input_tensors(self, symbols: Symbols, guards: Guards) -> list[Tensor]:
+        sizes: list[Size] = []
+        for position, (size, first) in enumerate(zip(self.sizes, symbols, strict=True)):
+            if first is None or size < 1:
+                guards.pin(position, size)
+                sizes.append(size)
+            else:
+                own = guards.new_symbol(position, size)
+                sizes.append(sizes[first] if first < position and sizes[first] == own else own)
         remaining = iter(sizes)
         tensors = []
-        for position, (value, shape) in enumerate(zip(self._inputs, self.shapes, strict=True)):
+        for position, (value, shape) in enumerate(zip(self.inputs, self.shapes, strict=True)):
             dtype = type_of(value).leaf_dtype
-            if (array := self._arrays.get(position)) is None:
+            if (array := self.arrays.get(position)) is None:
                 symbolic, is_aligned = [next(remaining) for _ in shape], position not in self._unaligned
                 tensors.append(in_buffer(Buffer("external", dtype, multiply_all(symbolic), is_aligned), symbolic))
             elif _holds_sizes(array):
@@ -91,28 +71,41 @@ class Signature:
 
 
 class SizeHistory:
-    """A size is a symbol if the model declares it dynamic, or once it has been seen to change. Others are literals."""
+    """What a session has learnt of its sizes. A size is a symbol if the model declares it dynamic, if it was one in the
+    segment that made the value, or once it has been seen to change. Others are literals.
+    """
 
     def __init__(self) -> None:
-        self._first: dict[int, list[int]] = {}  # by the number of sizes
-        self._changed: dict[int, set[int]] = {}
+        self._seen: dict[Hashable, tuple[list[int], set[int]]] = {}  # the first sizes, and those that have changed
+        self._axis_names: dict[ir.Value, list[Hashable]] = {}
+        self._element_names: dict[ir.Value, list[Hashable]] = {}
 
-    def symbolic_sizes(self, signature: Signature, guards: Guards) -> list[Size]:
-        count = len(signature.sizes)
-        first, changed = self._first.setdefault(count, signature.sizes), self._changed.setdefault(count, set())
-        changed.update(position for position, size in enumerate(signature.sizes) if size != first[position])
-        # Sizes that look like one axis share a symbol, which lets their strides cancel. A guard says that they do.
-        shared: dict[Hashable, Size] = {}
-        sizes: list[Size] = []
-        for position, (size, name) in enumerate(zip(signature.sizes, signature.names(), strict=True)):
-            if size < 1 or (name is None and position not in changed):
-                guards.pin(position, size)
-                sizes.append(size)
-                continue
-            own = guards.new_symbol(position, size)
-            common = shared.setdefault((name or first[position], size), own)
-            sizes.append(common if common == own else own)
-        return sizes
+    def expect_to_vary(self, integers: Iterable[ir.Value]) -> None:
+        self._element_names.update((value, [value]) for value in integers)
+
+    def pass_on(self, value: ir.Value, shape: Sequence[Operand], elements: np.ndarray[Any, Any] | None) -> None:
+        self._axis_names[value] = _names_of(shape)
+        if elements is not None and elements.dtype == object:
+            self._element_names[value] = _names_of(elements.flat)
+
+    def symbols_for(self, signature: Signature) -> Symbols:
+        """Sizes that look like one axis share a symbol, which lets their strides cancel. A guard says that they do."""
+        sizes = signature.sizes
+        first, changed = self._seen.setdefault((signature.inputs, *signature.arrays, len(sizes)), (sizes, set()))
+        changed.update(position for position, size in enumerate(sizes) if size != first[position])
+        shared: dict[Hashable, int] = {}
+        return tuple(
+            shared.setdefault((name or first[at], size), at) if size > 0 and (name or at in changed) else None
+            for at, (size, name) in enumerate(zip(sizes, self._names(signature), strict=True))
+        )
+
+    def _names(self, signature: Signature) -> Iterator[Hashable]:
+        for position, (value, shape) in enumerate(zip(signature.inputs, signature.shapes, strict=True)):
+            if (array := signature.arrays.get(position)) is None:
+                names, count = _declared_names(value, len(shape)) or self._axis_names.get(value, []), len(shape)
+            else:
+                names, count = self._element_names.get(value, []), array.size if _holds_sizes(array) else 0
+            yield from names if len(names) == count else [None] * count
 
 
 def _array(value: ir.Value, shape: tuple[int, ...], content: bytes) -> np.ndarray[Any, Any]:
@@ -123,20 +116,13 @@ def _holds_sizes(array: np.ndarray[Any, Any]) -> bool:
     return array.dtype.kind == "i" and array.size <= _MAX_SYMBOLS_IN_A_VALUE
 
 
-def _element_names(value: ir.Value, count: int) -> list[Hashable]:
-    return _inherited(value, _ELEMENT_NAMES, count) or [value if value.meta.get(_VARIES) else None] * count
+def _names_of(sizes: Iterable[Any]) -> list[Hashable]:
+    return [size if isinstance(size, Polynomial) else None for size in sizes]
 
 
-def _inherited(value: ir.Value, key: str, count: int) -> list[Hashable]:
-    names: list[Hashable] = value.meta.get(key, [])
-    return names if len(names) == count else []
-
-
-def _dynamic_axis_names(value: ir.Value, rank: int) -> list[Hashable]:
+def _declared_names(value: ir.Value, rank: int) -> list[Hashable]:
     declared = value.shape if value.is_graph_input() else None
-    if declared is None or len(declared) != rank:
-        return _inherited(value, _AXIS_NAMES, rank) or [None] * rank
     return [
         None if isinstance(size, int) and size >= 0 else getattr(size, "value", None) or ("axis", axis)
-        for axis, size in enumerate(declared)
+        for axis, size in enumerate(declared if declared is not None and len(declared) == rank else ())
     ]

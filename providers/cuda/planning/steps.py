@@ -1,10 +1,12 @@
 """Turns what fusion has left into a plan's steps: writes the kernels that are needed, and adds the run's checks."""
 
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_gpu.ir.structure import NodeLabel
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText, OverflowSite
 from onnx_gpu.providers.cuda.codegen.map_kernel import write_map_kernel
 from onnx_gpu.providers.cuda.codegen.overflow_checks import (
@@ -21,6 +23,7 @@ from onnx_gpu.providers.cuda.fusion.epilogues import fuse_into_producer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateKernel
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
+from onnx_gpu.providers.cuda.planning.accesses import Access, accesses_of, accesses_of_probes
 from onnx_gpu.providers.cuda.planning.lowering import Output
 from onnx_gpu.providers.cuda.planning.overflow import (
     OverflowMonitor,
@@ -34,13 +37,35 @@ from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import TRUE, load
 from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
 
-Step: TypeAlias = Kernel | LibraryCall
+
+class Step(NamedTuple):
+    """One launch of a plan. `nodes` takes the place of a library call's own, which are part of the graph."""
+
+    work: Kernel | LibraryCall
+    nodes: tuple[NodeLabel, ...]
+    accesses: tuple[Access, ...] = ()
+    tensor_cores: bool = False
+    candidates: tuple[str, ...] = ()
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.work.reads
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return self.work.writes
 
 
 class StepWriter:
     def __init__(
-        self, builder: Builder, outputs: Sequence[Output], error_record: Buffer, monitor: OverflowMonitor | None
+        self,
+        builder: Builder,
+        outputs: Sequence[Output],
+        error_record: Buffer,
+        monitor: OverflowMonitor | None,
+        labels: Mapping[ir.Node, NodeLabel],
     ) -> None:
+        self._labels = labels
         self._guards, self._error_record, self._monitor = builder.guards, error_record, monitor
         self._huge_sizes = [size for size in builder.fused_sizes if self._guards.wrap(size) > INT32_ELEMENTS]
         self.steps = list(self._with_overflow_checks(self._write_live_steps(builder, outputs)))
@@ -63,8 +88,12 @@ class StepWriter:
         return live[::-1]
 
     def _write(self, source: Source, probes: Sequence[Probe | Scan] = ()) -> Step:
-        if isinstance(source, LibraryCall):
-            return source
+        work = replace(source, nodes=()) if isinstance(source, LibraryCall) else self._kernel(source, probes)
+        accesses = *accesses_of(source), *accesses_of_probes(probes)
+        tensor_cores = not isinstance(source, FusedKernel) and source.tensor_cores
+        return Step(work, self.labelled(source.nodes), accesses, tensor_cores, source.candidates)
+
+    def _kernel(self, source: FusedKernel | TemplateKernel, probes: Sequence[Probe | Scan]) -> Kernel:
         text = self._new_text((*source.nodes, *(probe.nodes[0] for probe in probes)))
         write_probes(probes, text)
         if isinstance(source, TemplateKernel):
@@ -84,10 +113,11 @@ class StepWriter:
             if (probes := placed.get(position)) and takes_probes(source):
                 step = self._write(source, probes)
             elif probes:
-                yield write_probe_kernel(probes, self._new_text(probes[-1].nodes))
+                kernel = write_probe_kernel(probes, self._new_text(probes[-1].nodes))
+                yield Step(kernel, self.labelled(probe.nodes[0] for probe in probes), tuple(accesses_of_probes(probes)))
             yield step
             for buffer in narrowed_unseen(source, monitor) if monitor and monitor.locates else ():
-                yield write_saturation(buffer, source.nodes, self._new_text(source.nodes))
+                yield Step(write_saturation(buffer, self._new_text(source.nodes)), step.nodes)
 
     def spare(self, output: Output, given: Buffer | None) -> bool:
         """Whether a failed run leaves the input `given` as it was, though `output` lies on it.
@@ -101,18 +131,18 @@ class StepWriter:
         at = Variable(given.size)
         store = Store(output.buffer, at.as_index(), load(given, at.as_index(), TRUE))
         writer = next(step for step in self.steps if output.buffer in step.writes)
-        roll_back = FusedKernel((at,), (at,), None, (store,), writer.nodes, stores_when="failed")
-        self.steps.append(write_map_kernel(roll_back, self._new_text()))
+        roll_back = FusedKernel((at,), (at,), None, (store,), (), stores_when="failed")
+        self.steps.append(Step(write_map_kernel(roll_back, self._new_text()), writer.nodes))
         return True
 
+    def labelled(self, nodes: Iterable[ir.Node]) -> tuple[NodeLabel, ...]:
+        return tuple(self._labels[node] for node in nodes)
+
     def _new_text(self, watched: tuple[ir.Node, ...] | None = None) -> KernelText:
-        monitor = self._monitor
-        site = (
-            OverflowSite(watched, monitor.locates)
-            if monitor and watched is not None and monitor.watches(watched)
-            else None
-        )
-        text = KernelText(self._guards, self._error_record, site)
+        monitor, site = self._monitor, None
+        if monitor and watched is not None and monitor.watches(watched):
+            site = OverflowSite(self.labelled(watched), monitor.locates)
+        text = KernelText(self._guards, self._labels, self._error_record, site)
         for size in self._huge_sizes:
             text.must_index(size)
         return text

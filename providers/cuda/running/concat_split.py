@@ -17,7 +17,6 @@ from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, load_kernels
-from onnx_gpu.providers.cuda.planning.buckets import block_limit
 from onnx_gpu.providers.cuda.running.run import SMALL_BYTES, AnyTensor, Run, map_tensors
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 
@@ -84,7 +83,7 @@ def _copy(run: Run, whole: DeviceTensor, pieces: Sequence[DeviceTensor], rows: i
     source = _kernel_source(unit, joining)
     kernel = load_kernels([source], device)[source]
     run.statistics.kernels.add(source)
-    blocks = min(-(-whole.nbytes // (unit * _THREADS)), block_limit(device, _THREADS))
+    blocks = min(-(-whole.nbytes // (unit * _THREADS)), run.resources.target.block_limit(_THREADS))
     arguments = np.int64(whole.ptr), np.uint64(table.ptr), np.int64(len(pieces)), np.int64(rows)
     read, written = ([table, *pieces], [whole]) if joining else ([table, whole], list(pieces))
     regions = (
@@ -94,8 +93,8 @@ def _copy(run: Run, whole: DeviceTensor, pieces: Sequence[DeviceTensor], rows: i
     issue = functools.partial(driver.launch_kernel, kernel, blocks, _THREADS, arguments)
     _submit(run, launch.Launch(source.name, regions, issue), read, written)
     moved: list[dict[str, Any]] = [{"kind": "external", "bytes": whole.nbytes}]
-    record = {"name": source.name, "nodes": [run.node_name], "reads": moved, "writes": moved}
-    run.activity[run.node_name, source.name] = record
+    costs = {"blocks": blocks, "tensor_cores": False, "candidates": [source.name], "reads": moved, "writes": moved}
+    run.activity[run.node_name, source.name] = {"name": source.name, "nodes": [run.node_name], **costs}
 
 
 def _submit(run: Run, record: launch.Launch, read: Sequence[DeviceTensor], written: Sequence[DeviceTensor]) -> None:

@@ -5,7 +5,7 @@ As part of a segment, each value of a counter would need a binding, and each out
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,8 @@ from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.host_knowledge import MAX_STEERING_ELEMENTS
+from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
-from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
 from onnx_gpu.providers.cuda.running.staging import Destination
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.values.host import host_values
@@ -34,9 +34,10 @@ class _Given(NamedTuple):
 
 
 class HostFormulaRunner:
-    def __init__(self, on_device: SegmentRunner) -> None:
-        self.inputs, self.outputs = on_device.segment.inputs, on_device.segment.outputs
-        (operation,) = on_device.segment.operations
+    def __init__(
+        self, segment: Segment, on_device: Callable[[Sequence[Any], tuple[Destination, ...], Run], list[Any]]
+    ) -> None:
+        self.inputs, self.outputs, (operation,) = segment.inputs, segment.outputs, segment.operations
         self._on_device = on_device
         self._destinations: tuple[Destination, ...] = tuple("device" for _ in self.outputs)
         self._reads_only_shape = reads_only_shape(operation.node)
@@ -48,7 +49,7 @@ class HostFormulaRunner:
             results = self._results_for(*(_Given(tensor.shape, None) for tensor in inputs))
         elif all(math.prod(tensor.shape) <= MAX_STEERING_ELEMENTS for tensor in inputs):
             results = self._results_for(*(_Given(tensor.shape, run.on_host(tensor).tobytes()) for tensor in inputs))
-        return self._on_device.run(inputs, self._destinations, run) if results is None else results
+        return self._on_device(inputs, self._destinations, run) if results is None else results
 
 
 class _Formula(NamedTuple):

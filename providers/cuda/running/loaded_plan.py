@@ -12,12 +12,10 @@ from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
 from onnx_gpu.providers.cuda.launch import Issue, Region
-from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
-from onnx_gpu.providers.cuda.libraries.launch_failures import LibraryPlan
+from onnx_gpu.providers.cuda.libraries.calls import LibraryCall, LibraryPlan
 from onnx_gpu.providers.cuda.libraries.native import StatusError
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.buckets import ShapeBucket
-from onnx_gpu.providers.cuda.planning.steps import Step
 from onnx_gpu.providers.cuda.running.run_state import RunState
 from onnx_gpu.providers.cuda.running.weights import LoadedWeights
 from onnx_gpu.providers.cuda.values.memory import Buffer
@@ -40,14 +38,14 @@ class LoadedPlan:
 
     def __init__(self, binder: Binder, kernels: Mapping[KernelSource, Any], weights: LoadedWeights) -> None:
         self.binder, self.weights = binder, weights
-        plan = self._plan = binder.plan
-        self._places = {each: at for at, each in enumerate((*plan.activations, *plan.first_parameter, *plan.weights))}
-        self._parameter_offsets = [_PARAMETER_BYTES * first for first in plan.first_parameter.values()]
+        plan = binder.plan
+        self._places = {each: at for at, each in enumerate((*plan.activations, *binder.first_slots, *plan.weights))}
+        self._parameter_offsets = [_PARAMETER_BYTES * first for first in binder.first_slots.values()]
         self._weight_addresses = [weights.addresses[weight] for weight in plan.weights]
         self._weight_arguments = list(map(np.uint64, self._weight_addresses))
         self._templates = [
-            self._kernel(step, kernels[step.source]) if isinstance(step, Kernel) else self._call(step)
-            for step in plan.steps
+            self._kernel(work, kernels[work.source]) if isinstance(work, Kernel) else self._call(work)
+            for work, *_ in plan.steps
         ]
 
     def issues(self, bucket: ShapeBucket, state: RunState) -> list[Issue]:
@@ -62,7 +60,7 @@ class LoadedPlan:
         bucket = binding.bucket
         addresses = self._moving_addresses(bucket, state) + self._weight_addresses
 
-        def regions(step: Step) -> tuple[Region, ...]:
+        def regions(step: Kernel | LibraryCall) -> tuple[Region, ...]:
             found = [
                 Region(
                     external[buffer] if buffer in external else addresses[self._places[buffer]],
@@ -80,7 +78,7 @@ class LoadedPlan:
                 found.append(Region(start, _PARAMETER_BYTES * len(step.parameters), read=True, written=False))
             return tuple(found)
 
-        return [(step.name, regions(step)) for step in self._plan.steps]
+        return [(step.work.name, regions(step.work)) for step in binding.plan.steps]
 
     def _moving_addresses(self, bucket: ShapeBucket, state: RunState) -> list[int]:
         slab, staging = state.slab.address, state.staging.address
@@ -89,7 +87,7 @@ class LoadedPlan:
     def _kernel(self, kernel: Kernel, loaded: Any) -> _Template:
         passed = (*kernel.buffers, kernel.parameters) if kernel.parameters else kernel.buffers
         own_arguments = picker([self._places[each] for each in passed])
-        grid, threads = self._plan.grids[kernel.blocks, kernel.threads], kernel.threads
+        grid, threads = self.binder.buckets.grids[kernel.blocks, kernel.threads], kernel.threads
         launch_kernel = functools.partial(driver.launch_kernel, loaded, shared_bytes=kernel.source.shared_bytes)
 
         def template(bucket: ShapeBucket, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:

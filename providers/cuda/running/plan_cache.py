@@ -2,16 +2,15 @@
 
 import dataclasses
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
 from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE, Choices
-from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import load_kernels
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily, why_untrusted
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
-from onnx_gpu.providers.cuda.planning.call_groups import CallsRefused
-from onnx_gpu.providers.cuda.planning.plan import Plan
+from onnx_gpu.providers.cuda.planning.call_groups import CallGroups, CallsRefused
+from onnx_gpu.providers.cuda.planning.plan import Plan, generate, lower
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts, Signature, SizeHistory
 from onnx_gpu.providers.cuda.running.collector import collection_paused
@@ -20,7 +19,7 @@ from onnx_gpu.providers.cuda.running.prepared_call import Executable
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
-from onnx_gpu.providers.cuda.sizes.dim import Guards
+from onnx_gpu.providers.cuda.target import Target
 
 _MAX_PLANS = 32
 
@@ -35,13 +34,24 @@ _SPARE_SHARE = 1 / 16
 _WORKSPACE_SHARE = 1 / 4  # of that limit, for a convolution
 
 
+def next_plan(
+    segment: Segment, signature: Signature, history: SizeHistory, target: Target, choices: Choices, workspace_bytes: int
+) -> Plan:
+    """With the symbols that `history` suggests. It learns from the result."""
+    # Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time.
+    with collection_paused():
+        plan = generate(lower(segment, signature, history.symbols_for(signature), target, choices, workspace_bytes))
+    for value, output in zip(segment.outputs, plan.outputs, strict=True):
+        history.pass_on(value, output.shape, output.values)
+    return plan
+
+
 class PlanCache:
     def __init__(self, segment: Segment, resources: Resources, weights: WeightStore, statistics: Statistics) -> None:
         self._segment, self._resources, self._weights, self._statistics = segment, resources, weights, statistics
         self._executables: OrderedDict[InputFacts, Executable] = OrderedDict()
         self._latest: tuple[InputFacts, Executable] | None = None  # comparing facts costs less than hashing them
-        self._plans: OrderedDict[Plan, LoadedPlan] = OrderedDict()
-        self._history = SizeHistory()
+        self._plans: deque[LoadedPlan] = deque(maxlen=_MAX_PLANS)  # the one used last comes first
         self._choices = Choices()
         self._looking_up = threading.Lock()
         self._making = threading.Lock()  # apart, so that a known shape never waits for the compiler
@@ -66,7 +76,7 @@ class PlanCache:
         """The next binding gives the call its next choice, or else degrades it as for a refusal in planning."""
         loaded = executable.loaded
         with self._making:
-            loaded.binder.calls.failures.note(failure.plan, failure.error)
+            loaded.binder.calls.note_failure(failure.plan, failure.error)
             loaded.binder.buckets.forget()
             with self._looking_up:
                 self._latest = None
@@ -82,40 +92,38 @@ class PlanCache:
 
     def _make(self, signature: Signature, is_exact: bool = False) -> Executable:
         while True:
-            plan = next((plan for plan in reversed(self._plans) if plan.serves(signature)), None)
+            found = next((each for each in self._plans if each.binder.serves(signature)), None)
             try:
-                loaded = self._plans[plan] if plan else self._load(self._lower(signature), signature)
+                loaded = found or self._load(self._plan(signature), signature)
                 binding = Binding(loaded.binder, signature)
                 if is_exact:
                     binding.bucket = loaded.binder.buckets.exact(signature.sizes)
             except CallsRefused as refused:
-                if plan:
-                    del self._plans[plan]
+                if found:
+                    self._plans.remove(found)
                 self._use_libraries_less(refused)
                 continue
             self._statistics.bindings += 1
-            self._plans[binding.plan] = loaded
-            self._plans.move_to_end(binding.plan)
-            if len(self._plans) > _MAX_PLANS:
-                self._plans.popitem(last=False)
+            if found:
+                self._plans.remove(found)
+            self._plans.appendleft(loaded)
             return Executable(binding, loaded, {})
 
     def _load(self, plan: Plan, signature: Signature) -> LoadedPlan:
-        device, limit = self._resources.device, self._resources.options.gpu_mem_limit
-        binder = Binder(plan, signature, device, min(_MAX_SPARE_BYTES, int(limit * _SPARE_SHARE)))
-        kernels = load_kernels((kernel.source for kernel in plan.kernels), device)
+        resources = self._resources
+        max_spare_bytes = min(_MAX_SPARE_BYTES, int(resources.options.gpu_mem_limit * _SPARE_SHARE))
+        calls = CallGroups(plan.steps, signature.sizes, resources.device)
+        binder = Binder(plan, self._segment, calls, resources.target, max_spare_bytes)
+        kernels = load_kernels((kernel.source for kernel in plan.kernels), resources.device)
         self._statistics.kernels.update(kernels)
         return LoadedPlan(binder, kernels, self._weights.load(plan.weights))
 
-    def _lower(self, signature: Signature) -> Plan:
+    def _plan(self, signature: Signature) -> Plan:
         self._statistics.lowerings += 1
-        options = self._resources.options
-        workspace_bytes = int(options.gpu_mem_limit * _WORKSPACE_SHARE)
-        builder = Builder(Guards(), self._resources.target, self._choices, workspace_bytes)
-        # Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time.
-        with collection_paused():
-            plan = Plan(self._segment, signature, self._history, builder)
-        return plan if all(map(self._is_trusted, builder.kernel_families)) else self._lower(signature)
+        resources = self._resources
+        workspace_bytes = int(resources.options.gpu_mem_limit * _WORKSPACE_SHARE)
+        plan = next_plan(self._segment, signature, resources.history, resources.target, self._choices, workspace_bytes)
+        return plan if all(map(self._is_trusted, plan.kernel_families)) else self._plan(signature)
 
     def _is_trusted(self, family: KernelFamily) -> bool:
         if (reason := why_untrusted(family, self._resources.device)) is None:
@@ -129,8 +137,8 @@ class PlanCache:
 
     def _use_libraries_less(self, refused: CallsRefused) -> None:
         messages = {}
-        for call, refusal in refused.refusals:
-            node = call.nodes[0]
+        for call, label, refusal in refused.refusals:
+            node = self._segment.all_operations[label.number].node
             barred = node, LIBRARY_EPILOGUE if call.has_epilogue else call.name
             self._choices = dataclasses.replace(self._choices, barred=self._choices.barred | {barred})
             outcome = "without its fused epilogue" if call.has_epilogue else "on onnx_gpu's own, slower kernel"

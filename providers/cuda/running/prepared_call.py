@@ -113,7 +113,7 @@ class PreparedCall:
         views.error_record[:] = staging.no_error
         for at, view in views.inputs:
             view[...] = inputs[at]
-        if self.binding.plan.draw_slots:
+        if self.binding.draw_slots:
             self._draw(pinned, drawn)
         if self._buffers or updated or run.last_work or run.stream is not state.stream or not staging.has_host_outputs:
             work = self._enqueue(inputs, outputs, updated, pinned, views, run)
@@ -135,7 +135,7 @@ class PreparedCall:
 
     def _draw(self, pinned: Pinned, drawn: dict[PerRun, int]) -> None:
         """Fills in the random keys. All attempts at one run share them, so that a seeded sequence skips none."""
-        for source, slots in self.binding.plan.draw_slots.items():
+        for source, slots in self.binding.draw_slots.items():
             if source not in drawn:
                 drawn[source] = source.draw()
             for slot in slots:

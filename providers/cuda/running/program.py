@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from onnx_gpu._util import positions_in, slicer
 from onnx_gpu.device.tensor import DeviceTensor
@@ -18,28 +19,37 @@ from onnx_gpu.ir.structure import constant_of, is_operator
 from onnx_gpu.operators.control_flow import Subgraph
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
+from onnx_gpu.operators.sequences import Storage
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.planning.segments import Cutter, HostFormula, Piece, Segment
-from onnx_gpu.providers.cuda.running.concat_split import DeviceStorage
-from onnx_gpu.providers.cuda.running.constants import Constants
+from onnx_gpu.providers.cuda.planning.signature import SizeHistory
 from onnx_gpu.providers.cuda.running.host_formula import HostFormulaRunner
-from onnx_gpu.providers.cuda.running.resources import Resources
-from onnx_gpu.providers.cuda.running.run import Run
-from onnx_gpu.providers.cuda.running.segment_runner import SegmentRunner
+from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
 from onnx_gpu.providers.cuda.running.staging import Destination
-from onnx_gpu.providers.cuda.running.statistics import Statistics
-from onnx_gpu.providers.cuda.running.weights import WeightStore
 
-_Destinations: TypeAlias = dict[SegmentRunner, tuple[Destination, ...]]
+_Destinations: TypeAlias = "dict[SegmentStep, tuple[Destination, ...]]"
+_Constant: TypeAlias = Callable[[ir.Value, NDArray[Any]], AnyTensor]
+
+
+class SegmentStep(Protocol):
+    """`SegmentRunner`, or what stands for it when there is no GPU."""
+
+    segment: Segment
+    inputs: tuple[ir.Value, ...]
+    outputs: tuple[ir.Value, ...]
+
+    def run(
+        self, inputs: Sequence[Any], destinations: tuple[Destination, ...], run: Run, targets: Any = ...
+    ) -> list[Any]: ...
 
 
 class Program:
     """A tensor is an `AnyTensor`, a sequence a list that nothing edits, and an optional its content or None."""
 
-    def __init__(self, part: Part, steps: Sequence[_Step], constants: Constants) -> None:
+    def __init__(self, part: Part, steps: Sequence[_Step], constant: _Constant) -> None:
         self.inputs, self._outputs = part.inputs, part.outputs
-        self._constants = constants
+        self._constant_tensor = constant
         last_user = {value: step for step in steps for value in (*step.inputs, *step.outputs)}
         self._steps: dict[_Step, list[ir.Value]] = {step: [] for step in steps}  # and what each is the last to use
         outputs = set(part.outputs)
@@ -47,8 +57,8 @@ class Program:
             if value is not None and value not in outputs and constant_of(value) is None:
                 self._steps[step].append(value)
         # Only a segment after which nothing is read may write to the caller's tensors, since they may be inputs too.
-        last = steps[-1] if steps else None
-        self._final = last if isinstance(last, SegmentRunner) and set(part.outputs) <= set(last.outputs) else None
+        last = self.last_step = steps[-1] if steps else None
+        self._final = last if last and not isinstance(last, _HOST_STEPS) and outputs <= set(last.outputs) else None
         self.is_one_segment = len(steps) == 1 and last is self._final and set(steps[0].inputs) <= set(part.inputs)
         self._destinations: dict[object, _Destinations] = {}
         if self._final:
@@ -95,7 +105,7 @@ class Program:
             if check_stop:
                 check_stop()
             arguments = self._look_up_all(step.inputs, values)
-            if isinstance(step, SegmentRunner):
+            if not isinstance(step, _HOST_STEPS):
                 own = targets if step is final else None
                 values.update(zip(step.outputs, step.run(arguments, destinations[step], run, own), strict=True))
             else:
@@ -115,7 +125,7 @@ class Program:
                 "host" if each in step.segment.read_back else places.get(each, "device") for each in step.outputs
             )
             for step in self._steps
-            if isinstance(step, SegmentRunner)
+            if not isinstance(step, _HOST_STEPS)
         }
         if len(self._destinations) >= MAX_OUTPUT_CHOICES:
             self._destinations.clear()
@@ -130,14 +140,14 @@ class Program:
             return None
         array = constant_of(value)
         assert array is not None
-        return self._constants.tensor(value, array)
+        return self._constant_tensor(value, array)
 
 
 class HostDriven:
     """Calls an operator's function with the run's values. It takes its inputs, then what each subgraph captures."""
 
-    def __init__(self, operation: Operation, bodies: dict[str, Program]) -> None:
-        self._operation, self._bodies = operation, bodies
+    def __init__(self, operation: Operation, bodies: dict[str, Program], storage: Callable[[Run], Storage]) -> None:
+        self._operation, self._bodies, self._storage = operation, bodies, storage
         self._captured = {name: body.inputs[len(operation.keywords[name].inputs) :] for name, body in bodies.items()}
         self.inputs = (*operation.inputs, *(value for values in self._captured.values() for value in values))
         self.outputs = operation.outputs
@@ -149,7 +159,7 @@ class HostDriven:
             for position, argument in enumerate(inputs[:count])
         ]
         captured = iter(inputs[count:])
-        keywords = {**operation.keywords, **dict.fromkeys(operation.needs, DeviceStorage(run))}
+        keywords = {**operation.keywords, **dict.fromkeys(operation.needs, self._storage(run))}
         for name, body in self._bodies.items():
             program = functools.partial(body.run, run=run)
             keywords[name] = Subgraph(keywords[name], program, [next(captured) for _ in self._captured[name]])
@@ -168,41 +178,41 @@ class HostDriven:
         return outputs
 
 
-_Step = SegmentRunner | HostFormulaRunner | HostDriven
+_HOST_STEPS = HostFormulaRunner, HostDriven
+_Step: TypeAlias = SegmentStep | HostFormulaRunner | HostDriven
 
 
 class ProgramBuilder:
-    """All the programs of a part share its weights and statistics. Nothing is lowered until it first runs."""
+    """Makes the programs of a part. Nothing is lowered until it first runs."""
 
     def __init__(
         self,
         part: Part,
-        resources: Resources,
-        weights: WeightStore,
-        statistics: Statistics,
         monitor: OverflowMonitor | None,
+        history: SizeHistory,
+        runner: Callable[[Segment], SegmentStep],
+        constant: _Constant,
+        storage: Callable[[Run], Storage],
     ) -> None:
-        self._resources, self._weights, self._statistics = resources, weights, statistics
-        self._cutter = Cutter(BoundNodes(part.nodes), part.inputs, monitor)
-        self.constants = Constants(weights, resources.device.id)
+        self.bound = BoundNodes(part.nodes)
+        loops = (each for each in self.bound.all if is_operator(each.node, "Loop"))
+        history.expect_to_vary([*self.bound.trims, *(loop.keywords["body"].inputs[0] for loop in loops)])
+        self._cutter = Cutter(self.bound, part.inputs, monitor)
+        self._runner, self._constant, self._storage = runner, constant, storage
         self.segment_count = 0
         self.has_loops = False
         self.outermost = self._program(part, None)
 
     def _program(self, part: Part, graph: ir.Graph | None) -> Program:
-        return Program(part, list(map(self._step, self._cutter.cut(graph, part.outputs))), self.constants)
+        return Program(part, list(map(self._step, self._cutter.cut(graph, part.outputs))), self._constant)
 
     def _step(self, piece: Piece) -> _Step:
         if isinstance(piece, Segment):
             self.segment_count += 1
             return self._runner(piece)
         if isinstance(piece, HostFormula):
-            return HostFormulaRunner(self._runner(piece.segment))
+            return HostFormulaRunner(piece.segment, self._runner(piece.segment).run)
         self.has_loops |= is_operator(piece.node, "Loop", "Scan", "SequenceMap")
         graphs = {name: graph for name, graph in piece.keywords.items() if isinstance(graph, ir.Graph)}
-        return HostDriven(
-            piece, {name: self._program(Part.of_subgraph(graph), graph) for name, graph in graphs.items()}
-        )
-
-    def _runner(self, segment: Segment) -> SegmentRunner:
-        return SegmentRunner(segment, self._resources, self._weights, self._statistics)
+        bodies = {name: self._program(Part.of_subgraph(graph), graph) for name, graph in graphs.items()}
+        return HostDriven(piece, bodies, self._storage)

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from onnx_gpu.providers.cuda.sizes.bounds import is_nonnegative
-from onnx_gpu.providers.cuda.sizes.compiled import compile_conditions
 from onnx_gpu.providers.cuda.sizes.division import divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Polynomial, Symbol, Wrapper, plain
 
-_Relation: TypeAlias = Literal[">= 0", "== 0", "!= 0"]
+Guard: TypeAlias = tuple[Polynomial, Literal[">= 0", "== 0", "!= 0"]]
 
 
 class Guards:
     """The facts about the input sizes that a plan relies on. It serves every run in which they all hold."""
 
     def __init__(self) -> None:
-        self._facts: dict[tuple[Polynomial, _Relation], None] = {}
-
-    def __len__(self) -> int:
-        return len(self._facts)
+        # In the order of asking, so that a divisor is known to be positive before anything is divided by it.
+        self.facts: dict[Guard, None] = {}
 
     def new_symbol(self, position: int, example: int) -> Dim:
         symbol = Symbol(position, example).as_index()
-        self._facts[symbol + -1, ">= 0"] = None  # type: ignore[index]
+        self.facts[symbol + -1, ">= 0"] = None  # type: ignore[index]
         return Dim(symbol, self)
 
     def pin(self, position: int, value: int) -> None:
-        self._facts[Symbol(position, value).as_index() - value, "== 0"] = None  # type: ignore[index]
+        self.facts[Symbol(position, value).as_index() - value, "== 0"] = None  # type: ignore[index]
 
     def wrap(self, size: Operand) -> int | Dim:
         size = plain(size)
@@ -39,23 +36,18 @@ class Guards:
             return size >= 0
         holds = size.example >= 0
         fact = size if holds else -1 - size
-        if isinstance(fact, Polynomial) and (fact, ">= 0") not in self._facts and not is_nonnegative(fact):
-            self._facts[fact, ">= 0"] = None
+        if isinstance(fact, Polynomial) and (fact, ">= 0") not in self.facts and not is_nonnegative(fact):
+            self.facts[fact, ">= 0"] = None
         return holds
 
     def is_zero(self, size: Index) -> bool:
         if isinstance(size, int):
             return size == 0
         if size.example == 0:
-            self._facts[size, "== 0"] = None
-        elif (size, "!= 0") not in self._facts and not is_nonnegative(size - 1):
-            self._facts[size, "!= 0"] = None
+            self.facts[size, "== 0"] = None
+        elif (size, "!= 0") not in self.facts and not is_nonnegative(size - 1):
+            self.facts[size, "!= 0"] = None
         return size.example == 0
-
-    def compiled(self) -> Callable[[Sequence[int]], bool]:
-        """Whether the facts recorded so far hold for a run's input sizes."""
-        # In the order of asking, so that a divisor is known to be positive before anything is divided by it.
-        return compile_conditions(self._facts)
 
 
 def _arithmetic(compute: Callable[[Polynomial, Index], Index]) -> Callable[[Dim, Any], Any]:

@@ -15,7 +15,7 @@ _KEY_STEP = 0x9E3779B97F4A7C15  # odd, so that a node's keys repeat only after 2
 def new_key(node: ir.Node) -> PerRun:
     """A key that is the next of the node's sequence each time that its segment runs."""
     keys = itertools.count(node_seed(node), _KEY_STEP)
-    return PerRun(lambda: next(keys) % 2**64 - 2**63)
+    return PerRun(node, lambda: next(keys) % 2**64 - 2**63)
 
 
 def random_bits(key: PerRun, position: Index) -> Scalar:

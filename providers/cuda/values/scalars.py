@@ -36,7 +36,7 @@ from onnx_gpu.providers.cuda.values.element_types import (
     nearest,
 )
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES, SLOW
+from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES, SLOW, Primitive
 
 if TYPE_CHECKING:
     from onnx_gpu.providers.cuda.values.tensor import Tensor
@@ -144,9 +144,14 @@ class NonNegative(Scalar):
 
 class Apply(Scalar):
     def __init__(self, name: str, operands: tuple[Scalar, ...]) -> None:
-        self.name, self.primitive = name, PRIMITIVES[name]
-        self.cost = self.primitive.cost
-        super().__init__(BOOL if self.primitive.gives_bool else operands[0].dtype, operands)
+        primitive = PRIMITIVES[name]
+        self.name, self.cost = name, primitive.cost
+        super().__init__(BOOL if primitive.gives_bool else operands[0].dtype, operands)
+
+    @property
+    def primitive(self) -> Primitive:
+        """Looked up, since a plan may hold the formula of a size, but no function."""
+        return PRIMITIVES[self.name]
 
     def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
         return apply(self.name, *operands)
@@ -257,9 +262,9 @@ class Reduction(Scalar):
 class PerRun(Scalar):
     """An int64 that the host draws once for each run, such as a random seed."""
 
-    def __init__(self, draw: Callable[[], int]) -> None:
+    def __init__(self, node: ir.Node, draw: Callable[[], int]) -> None:
         super().__init__(INT64)
-        self.draw = draw
+        self.node, self.draw = node, draw
 
 
 class Supplied(Scalar):
