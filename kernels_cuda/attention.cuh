@@ -6,7 +6,7 @@
 #include "attention_products.cuh"
 
 // A block is RowWarps x KeyWarps warps. Each takes `WarpRows` of the block's rows, and `WarpKeys` of each tile of keys.
-// With two `Stages`, the next tile is copied while this one is used.
+// With two `Stages`, the next tile is copied while this one is used. A problem's heads may be smaller than the sizes.
 template <class Multiplier, class Element, int HeadSize, int ValueSize, int RowWarps, int KeyWarps, int WarpRows,
           int WarpKeys, int Stages, int SharedBytes>
 struct AttentionTiling {
@@ -27,11 +27,11 @@ struct AttentionTiling {
 };
 
 // One warp's rows, over the keys that it has seen. A lane has a share in rows g, g + 8, and so on.
-template <class Tiling> struct RunningSoftmax {
+template <class Tiling> struct OnlineSoftmax {
   static constexpr int RowTiles = Tiling::warp_rows / 16, ValueTiles = Tiling::ValueRows::width / 8;
   float peaks[2 * RowTiles], totals[RowTiles][4] = {}, sums[RowTiles][ValueTiles][4] = {};
 
-  INLINE RunningSoftmax() {
+  INLINE OnlineSoftmax() {
 #pragma unroll
     for (int row = 0; row < 2 * RowTiles; ++row) peaks[row] = lowest_peak;
   }
@@ -50,8 +50,7 @@ template <class Tiling> struct RunningSoftmax {
       float peak = peaks[row];
 #pragma unroll
       for (int j = 0; j < KeyTiles; ++j) peak = fmaxf(peak, fmaxf(scores[i][j][at], scores[i][j][at + 1]));
-      peak = fmaxf(peak, __shfl_xor_sync(0xffffffff, peak, 1));
-      peak = fmaxf(peak, __shfl_xor_sync(0xffffffff, peak, 2));
+      peak = warp_reduce<4>(peak, [](float a, float b) { return fmaxf(a, b); });
       const float fading = weight_below(peak, peaks[row]);
       peaks[row] = peak;
       totals[i][at + 1] = totals[i][at] *= fading;
@@ -93,15 +92,16 @@ template <class Tiling> struct RunningSoftmax {
 // A query sees the keys from `first_key` up to `end_key`. Both lie within the tensor, and rise or stay with the query.
 template <class Tiling, class Finish, class Q, class QStart, class K, class KStart, class V, class VStart, class Logit,
           class FirstKey, class EndKey>
-INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart q_start, K k_elements, KStart k_start,
-                            V v_elements, VStart v_start, Logit logit, FirstKey first_key, EndKey end_key,
-                            index_t batches, index_t kv_heads, index_t group, index_t queries) {
+INLINE void attend_in_tiles(Finish finish, index_t splits, index_t value_size, Q q_elements, QStart q_start,
+                            K k_elements, KStart k_start, V v_elements, VStart v_start, Logit logit,
+                            FirstKey first_key, EndKey end_key, index_t batches, index_t kv_heads, index_t group,
+                            index_t queries, index_t head_size) {
   using T = typename Tiling::T;
   constexpr int Rows = Tiling::rows, Keys = Tiling::keys, Threads = Tiling::threads;
   constexpr int WarpKeys = Tiling::warp_keys, EdgeKeys = WarpKeys > 16 ? WarpKeys / 2 : 16;
-  const AttentionInput<Q, QStart> q{q_elements, q_start};
-  const AttentionInput<K, KStart> k{k_elements, k_start};
-  const AttentionInput<V, VStart> v{v_elements, v_start};
+  const AttentionInput<Q, QStart> q{q_elements, q_start, head_size};
+  const AttentionInput<K, KStart> k{k_elements, k_start, head_size};
+  const AttentionInput<V, VStart> v{v_elements, v_start, value_size};
 
   extern __shared__ uint4 attention_memory[];
   const typename Tiling::KeyRows q_tile{reinterpret_cast<T*>(attention_memory)}, k_tiles = q_tile.from(Rows);
@@ -145,7 +145,7 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
     const index_t some_first = first_of(warp_row), some_end = has_rows ? end_of(last_row) : 0;
     const index_t all_first = first_of(last_row), all_end = has_rows ? end_of(warp_row) : 0;
     const int lane_row = warp_row + threadIdx.x % 32 / 4;
-    RunningSoftmax<Tiling> softmax;
+    OnlineSoftmax<Tiling> softmax;
     int stage = 0;
     for (index_t first = begin; first < end; first += Keys, stage = (stage + 1) % Tiling::stages) {
       if constexpr (Tiling::stages == 1) {
@@ -197,6 +197,7 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
     constexpr int Width = chunk_size<T>, Chunks = (Tiling::value_size + Width - 1) / Width;
     for (unsigned chunk = threadIdx.x; chunk < min(row_count, index_t(Rows)) * Chunks; chunk += Threads) {
       const int row = chunk / Chunks, column = chunk % Chunks * Width;
+      if (column >= value_size) continue;
       const auto part_of = [&](int which) {
         const float* record = records + (which * Rows + row) * Tiling::record_size;
         return Tiling::Part::template load<Tiling::ValueRows::width>(record, column);
@@ -211,13 +212,13 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, Q q_elements, QStart 
   }
 }
 
-// `out` is [batches, queries, heads, value size].
-template <class Tiling, ZeroRows Zeros, class... Problem>
-INLINE void attention(typename Tiling::T* out, Problem... problem) {
-  const auto finish = [&](index_t row, index_t, int column, const typename Tiling::Part& part) {
-    part.template finish<Tiling::value_size, Zeros>(out + row * Tiling::value_size, column);
+// The rows of `results` are [batches, queries, heads].
+template <class Tiling, ZeroRows Zeros, int Lanes, class Results, class... Problem>
+INLINE void attention(Results results, index_t value_size, Problem... problem) {
+  const auto finish = [&](index_t row, index_t, int column, typename Tiling::Part& part) {
+    part.template finish<Zeros, Lanes>(results, row, column, value_size);
   };
-  attend_in_tiles<Tiling>(finish, 1, problem...);
+  attend_in_tiles<Tiling>(finish, 1, value_size, problem...);
 }
 
 // For few rows and many keys. `records` is [batches, queries, heads, splits], for `merge_attention`.

@@ -1,5 +1,5 @@
 // Split-KV: a row of attention over some of its keys, how such parts merge, and how the whole becomes the result.
-#include "generated.cuh"
+#include "warp.cuh"
 
 // A peak starts here and not at -inf, so that subtracting it from a hidden logit gives -inf and not NaN.
 constexpr float lowest_peak = -3.402823466e38f;
@@ -59,20 +59,18 @@ template <int Width> struct PartialRow {
     return other;
   }
 
-  // Writes the columns from `column` on of a result's row of `Size`.
-  template <int Size, ZeroRows Zeros, class T> INLINE void finish(T* row, int column) const {
+  // Stores the columns from `column` on of a result's row of `size`. `results` takes `Lanes` at once: all, or one.
+  template <ZeroRows Zeros, int Lanes, class Results>
+  INLINE void finish(Results results, index_t row, int column, index_t size) {
     const bool is_zero = Zeros == ZeroRows::all_nan ? !(total > 0) : Zeros == ZeroRows::hidden && total == 0;
     const float factor = __frcp_rn(total);
-    Pack<T, Width> result;
 #pragma unroll
-    for (int at = 0; at < Width; ++at) result.lane[at] = convert<T>(is_zero ? 0.0f : sums[at] * factor);
-    if constexpr (Size % Width == 0) {
-      store_pack(row + column, result);
-    } else {
-#pragma unroll
-      for (int at = 0; at < Width; ++at)
-        if (column + at < Size) row[column + at] = result.lane[at];
+    for (int at = 0; at < Width; ++at) {
+      sums[at] = is_zero ? 0.0f : multiply(sums[at], factor);
+      if constexpr (Lanes == 1)
+        if (column + at < size) results(row, column + at)(sums[at]);
     }
+    if constexpr (Lanes > 1) results(row, column / Lanes)(sums);
   }
 };
 
@@ -81,16 +79,16 @@ constexpr int record_padding = 8;
 
 // Merges the `splits` records of each row. A warp takes four chunks of a row, with eight lanes to each, so that the
 // loads of many splits are in flight together.
-template <int Size, ZeroRows Zeros, class T>
-INLINE void merge_attention(T* out, const float* records, index_t rows, index_t splits) {
-  constexpr int Width = 16 / sizeof(T), RowWidth = (Size + 15) / 16 * 16, Pieces = (Size + 4 * Width - 1) / (4 * Width);
+template <int Size, int Width, ZeroRows Zeros, int Lanes, class Results>
+INLINE void merge_attention(Results results, const float* records, index_t rows, index_t splits, index_t size) {
+  constexpr int RowWidth = (Size + 15) / 16 * 16, Pieces = (Size + 4 * Width - 1) / (4 * Width);
   using Part = PartialRow<Width>;
   const int lane = threadIdx.x % 32;
   for (index_t piece = first_thread() / 32; piece < rows * Pieces; piece += threads() / 32) {
     const index_t row = piece / Pieces;
     const int column = (piece % Pieces * 4 + lane % 4) * Width;
     Part part{lowest_peak};
-    if (column < Size) {
+    if (column < size) {
 #pragma unroll 4
       for (index_t split = lane / 4; split < splits; split += 8) {
         const float* record = records + (row * splits + split) * (RowWidth + record_padding);
@@ -99,6 +97,6 @@ INLINE void merge_attention(T* out, const float* records, index_t rows, index_t 
     }
 #pragma unroll
     for (int distance = 4; distance < 32; distance *= 2) part.merge(part.in_lane_across(distance));
-    if (lane < 4 && column < Size) part.template finish<Size, Zeros>(out + row * Size, column);
+    if (lane < 4 && column < size) part.template finish<Zeros, Lanes>(results, row, column, size);
   }
 }

@@ -34,6 +34,7 @@ struct AttentionRow { index_t batch, head, position; };
 template <class Elements, class RowStart> struct AttentionInput {
   Elements elements;
   RowStart row_start;
+  index_t size;  // of a row, which may be less than that of a tile
 
   // Fills a tile from the rows that `locate` gives for 0 to count - 1. The rest is zeros, and is not read.
   template <int Rows, int Threads, class T, int Size, class Locate>
@@ -41,7 +42,7 @@ template <class Elements, class RowStart> struct AttentionInput {
     constexpr int Width = chunk_size<T>;
     constexpr bool is_pointer = is_same<Elements, const T*>;
     tile.template for_own_chunks<Rows, Threads, is_pointer>([&](int row, int column) {
-      const bool is_read = row < count && column < Size;
+      const bool is_read = row < count && column < size;
       const AttentionRow source = locate(row);
       if constexpr (is_pointer) {
         const T* chunk = elements + column + row_start(source.batch, source.head, source.position);
@@ -51,7 +52,7 @@ template <class Elements, class RowStart> struct AttentionInput {
         if (is_read) {
 #pragma unroll
           for (int at = 0; at < Width; ++at) {
-            if (Size % Width == 0 || column + at < Size)
+            if (size % Width == 0 || column + at < size)
               chunk.lane[at] = convert<T>(elements(source.batch, source.head, source.position, column + at));
           }
         }

@@ -3,7 +3,7 @@
 // A block computes a tile of columns over the whole of k, so no sum crosses blocks. Its warps take turns at spans of k,
 // and meet only to add up their sums. A layout of weights says how a warp covers a span of a tile: its lanes form a
 // grid of `Along` by `Across`, and each takes `Run` neighbouring values of k in `Owned` neighbouring columns.
-#include "generated.cuh"
+#include "warp.cuh"
 
 // A warp's span of x, in shared memory. The gaps put the runs of neighbouring lanes in different banks.
 template <int Rows, int Span> struct alignas(16) StagedRows {
@@ -131,13 +131,8 @@ INLINE void few_rows_gemm(Results results, X x, Weights weights, index_t rows, i
 #pragma unroll
     for (int row = 0; row < Rows; ++row) {
 #pragma unroll
-      for (int column = 0; column < Owned; ++column) {
-#pragma unroll
-        for (int distance = Along / 2; distance > 0; distance /= 2) {
-          const int lanes_apart = Weights::NeighboursShareColumns ? distance : distance * Across;
-          sums[row][column] += __shfl_xor_sync(0xffffffff, sums[row][column], lanes_apart);
-        }
-      }
+      for (int column = 0; column < Owned; ++column)
+        sums[row][column] = warp_sum<Along, Weights::NeighboursShareColumns ? 1 : Across>(sums[row][column]);
     }
     if (along == 0) {
 #pragma unroll

@@ -1,5 +1,5 @@
 // The exact product of two matrices of 8-bit codes, less their zero points, four codes to an instruction.
-#include "generated.cuh"
+#include "warp.cuh"
 
 // Adds the products of the four bytes of `a` with those of `b`. A word's type says whether its bytes are signed.
 template <class A, class B> INLINE int32_t add_byte_products(int32_t sum, A a, B b) {
@@ -8,13 +8,6 @@ template <class A, class B> INLINE int32_t add_byte_products(int32_t sum, A a, B
   else if constexpr (is_signed<B>) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   else asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
-}
-
-template <int Lanes> INLINE int32_t sum_over_lanes(int32_t value) {
-#pragma unroll
-  for (int distance = Lanes / 2; distance > 0; distance /= 2)
-    value = add(value, __shfl_xor_sync(0xffffffff, value, distance));
-  return value;
 }
 
 // Result (batch, row, column) is the sum over k of (a - a_zero(batch, row)) * (b - b_zero(batch, column)).
@@ -67,13 +60,13 @@ INLINE void int8_gemm(Results results, A a, B b, AZero a_zero, BZero b_zero, ind
     // A thread's results lie in the rows that it loaded, but in columns that others did.
 #pragma unroll
     for (int j = 0; j < Columns; ++j) {
-      const int32_t column_sum = sum_over_lanes<Side>(b_sums[j]);
+      const int32_t column_sum = warp_sum<Side>(b_sums[j]);
       if (across == 0) column_sums[j * Side + down] = column_sum;
     }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < Rows; ++i) {
-      const uint32_t row_sum = sum_over_lanes<Side>(a_sums[i]);
+      const uint32_t row_sum = warp_sum<Side>(a_sums[i]);
 #pragma unroll
       for (int j = 0; j < Columns; ++j) {
         const index_t row = first_row + i * Side + down, column = first_column + j * Side + across;

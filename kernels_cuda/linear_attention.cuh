@@ -1,12 +1,6 @@
 // The recurrence of LinearAttention. A head's state is [KeySize][values], and its columns never mix, so `Lanes` threads
 // of a warp keep one column in their registers through every step.
-#include "generated.cuh"
-
-template <int Lanes> INLINE float sum_over_lanes(float value) {
-#pragma unroll
-  for (int distance = Lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(0xffffffff, value, distance);
-  return value;
-}
+#include "warp.cuh"
 
 // y is [batch][steps][heads][queries][values], and `last` is [batch][heads][KeySize][values]. `trajectory`, if it is
 // given, gets the state after each step. Inputs are indexed by (row, step, head, ...), with heads of state.
@@ -45,7 +39,7 @@ INLINE void linear_attention(Out* y, State* last, Query query, Key key, Value va
         recalled += keys[i] * state[i];
       }
       float written = value(row, step, head, column);
-      if constexpr (IsDelta) written = rate(row, step, head) * (written - sum_over_lanes<Lanes>(recalled));
+      if constexpr (IsDelta) written = rate(row, step, head) * (written - warp_sum<Lanes>(recalled));
 #pragma unroll
       for (int i = 0; i < Held; ++i)
         if (holds(i)) state[i] += keys[i] * written;
@@ -55,7 +49,7 @@ INLINE void linear_attention(Out* y, State* last, Query query, Key key, Value va
 #pragma unroll
         for (int i = 0; i < Held; ++i)
           if (holds(i)) answer += query(row, step, head, which, i * Lanes + lane) * state[i];
-        answer = sum_over_lanes<Lanes>(answer);
+        answer = warp_sum<Lanes>(answer);
         if (lane == 0 && wanted == taken) y[(matrix * queries + which) * values + column] = convert<Out>(answer);
       }
       if (trajectory) store_state(trajectory, matrix);

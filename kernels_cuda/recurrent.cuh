@@ -1,6 +1,6 @@
 // The time loop of RNN, GRU and LSTM. A block takes some rows of the batch, in one direction, through every step, so
 // blocks never wait for one another. The inputs have been multiplied by W beforehand, for all steps at once.
-#include "generated.cuh"
+#include "warp.cuh"
 
 enum Function {
   Affine, Elu, HardSigmoid, LeakyRelu, Relu, ScaledTanh, Sigmoid, Softplus, Softsign, Tanh, ThresholdedRelu
@@ -74,10 +74,8 @@ template <int Hidden, class Row> INLINE void round_state_to_codes(Row* memory, i
     const float h = memory[at / Hidden].h[at % Hidden];
     low = minimum(low, h), high = maximum(high, h);
   }
-  for (int distance = 16; distance > 0; distance /= 2) {
-    low = minimum(low, __shfl_xor_sync(0xffffffff, low, distance));
-    high = maximum(high, __shfl_xor_sync(0xffffffff, high, distance));
-  }
+  low = warp_reduce<32>(low, [](float a, float b) { return minimum(a, b); });
+  high = warp_reduce<32>(high, [](float a, float b) { return maximum(a, b); });
   const auto saturated = [](float code) { return fminf(fmaxf(code, 0), 255); };
   const float scale = high == low ? 1 : (high - low) / 255, zero = saturated(rintf(-low / scale));
   for_each_unit<Hidden>(rows, [&](int row, int unit) {

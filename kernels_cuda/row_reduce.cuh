@@ -1,5 +1,5 @@
 // Combines one value from each thread of a row's group, and gives every one of them the result.
-#include "generated.cuh"
+#include "warp.cuh"
 
 // A block holds `Rows` groups of `Size` threads. A group is part of a warp or several whole warps, unless it is
 // `Interleaved`: then neighbouring threads work on neighbouring rows, which suits rows that run across memory.
@@ -9,11 +9,7 @@ template <int Size, int Rows, bool Interleaved> struct RowGroup {
 
   // Every thread of the block must call it.
   template <class T, class Combine> static INLINE T reduce(T value, Combine combine) {
-    if constexpr (!Interleaved) {
-#pragma unroll
-      for (int distance = (Size < 32 ? Size : 32) / 2; distance > 0; distance /= 2)
-        value = combine(value, T(__shfl_xor_sync(0xffffffff, value, distance)));
-    }
+    if constexpr (!Interleaved) value = warp_reduce<(Size < 32 ? Size : 32)>(value, combine);
     constexpr int sharing = Interleaved ? 1 : 32;  // how many threads already hold the same partial result
     constexpr int partials = Size / sharing;
     if constexpr (partials > 1) {

@@ -100,7 +100,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_spelling_is_one_kernel_that_reads_its_operands_in_place(spelling):
     session = run(SPELLINGS[spelling])
-    assert launch_names(session) == ["attention_kernel", "map_kernel"]  # the second lays out the output
+    assert launch_names(session) == ["attention_kernel"]
 
 
 def test_float16_with_its_softmax_in_float32():
@@ -190,7 +190,7 @@ def test_memory_grows_with_the_length_and_not_with_its_square():
     ids=["the second", "the first"],
 )
 def test_float16_with_one_product_widened(nodes):
-    assert launch_names(run(nodes, dtype=np.float16, tolerance=6e-3)) == ["attention_kernel", "map_kernel"]
+    assert launch_names(run(nodes, dtype=np.float16, tolerance=6e-3)) == ["attention_kernel"]
 
 
 def test_values_that_need_float32_are_not_narrowed():
@@ -230,7 +230,23 @@ def test_a_head_size_that_keeps_changing_is_not_compiled_for_each_value():
     nodes = "t = Transpose <perm = [0, 2, 1]> (x)  s = MatMul (x, t)  p = Softmax (s)  y = MatMul (p, x)"
     model = parse_model(f"g (float[2, 6, n] x) => (y) {{ {nodes} }}")
     session, oracle = open_session(model, CUDA), open_session(model, CPU)
-    for length in range(8, 14):
-        feed = {"x": random_array((2, 6, length))}
+    for length in range(1, 33):
+        feed = {"x": random_array((2, 6, length)) / 2}
         assert_same(session.run(None, feed), oracle.run(None, feed), atol=1e-5)
-    assert cuda_part(session)["lowerings"] == 2
+        assert attention_launches(session)
+    assert cuda_part(session)["lowerings"] <= 3  # rows of whole chunks or not, and a length that broadcasts
+
+
+@pytest.mark.parametrize(
+    "nodes", [SPELLINGS["plain"], "y = Attention <scale = 1.0> (q, k, v)"], ids=["spelt", "operator"]
+)
+@pytest.mark.parametrize("sizes", [[(64, 64), (32, 32), (300, 8), (43, 70)], [(32, 32), (64, 64), (56, 40)]])
+def test_a_head_size_is_fused_whatever_came_before(nodes, sizes):
+    inputs = "float16[1, 2, 9, size] q, float16[1, 2, 21, size] k, float16[1, 2, 21, other] v"
+    model = parse_model(f"g ({inputs}) => (y) {{ {nodes} }}", opset=23)
+    session, oracle = open_session(model, CUDA), open_session(model, CPU)
+    for size, other in sizes:
+        shapes = {"q": (1, 2, 9, size), "k": (1, 2, 21, size), "v": (1, 2, 21, other)}
+        feed = {name: random_array(shape, np.float16, ord(name)) / 2 for name, shape in shapes.items()}
+        assert_same(session.run(None, feed), oracle.run(None, feed), atol=8e-3)
+        assert len(attention_launches(session)) == (size <= 256)

@@ -14,8 +14,7 @@ from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda.codegen import kernel_text
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import compile_options
-from onnx_gpu.providers.cuda.kernels.attention import tiling as attention_tiling
-from onnx_gpu.providers.cuda.kernels.attention.flash import flash_attention
+from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
 from onnx_gpu.providers.cuda.ops import attention
 from tests.cuda.attention_cases import (
     VARIANTS,
@@ -28,6 +27,7 @@ from tests.cuda.attention_cases import (
     operands,
     run_attention,
 )
+from tests.cuda.preferences import prefer
 from tests.support import CPU, CUDA, assert_same, node_model, open_session, parse_model, random_array
 
 pytestmark = pytest.mark.cuda
@@ -42,10 +42,7 @@ def slow(*values):
 @pytest.fixture
 def block_rows(request, monkeypatch):
     """Gives a small problem the blocks of a larger one."""
-    if request.param > 16:
-        monkeypatch.setattr(attention_tiling, "_FEW_ROWS", 0)
-    if request.param > 64:
-        monkeypatch.setattr(attention_tiling, "_MANY_ROWS", 0)
+    prefer(monkeypatch, f"flash_{request.param}_rows")
     return request.param
 
 
@@ -121,7 +118,7 @@ def test_decoding_keeps_one_plan_at_every_length(variant, head_size):
         model, feed = attention_model(*inputs, is_causal=1)
         session = session or open_session(model, CUDA, use_tf32=VARIANTS[variant][1])
         assert_accurate(variant, session.run(None, feed)[0], *expected(*inputs, is_causal=1))
-        assert launch_names(session)[:2] == DECODING
+        assert launch_names(session) == DECODING
     assert session.explain()["parts"][0]["lowerings"] == 1
 
 
@@ -131,16 +128,15 @@ def test_a_fixed_length_is_split_only_if_long(keys, launches):
     model, feed = node_model("Attention", inputs, opset=23)
     session = open_session(model, CUDA)
     assert_accurate("float16", session.run(None, feed)[0], *expected(*inputs))
-    assert launch_names(session)[:-1] == launches  # the last writes the graph's output
+    assert launch_names(session) == launches
 
 
 @pytest.mark.parametrize(("variant", "queries"), [("bfloat16", 20), ("strict", 8), slow("tf32", 8)])
-@pytest.mark.parametrize(
-    ("hidden_rows_are_zero", "nan_weights_are_zero"), [(True, False), (False, False), slow(False, True)]
-)
-def test_rows_that_softmax_finds_hard(monkeypatch, variant, queries, hidden_rows_are_zero, nan_weights_are_zero):
-    flags = {"hidden_rows_are_zero": hidden_rows_are_zero, "nan_weights_are_zero": nan_weights_are_zero}
-    monkeypatch.setattr(attention, "flash_attention", lambda *given, **named: flash_attention(*given, **named | flags))
+@pytest.mark.parametrize("zero_rows", ["hidden", "none", slow("all_nan")])
+def test_rows_that_softmax_finds_hard(monkeypatch, variant, queries, zero_rows):
+    monkeypatch.setattr(
+        attention, "Attention", lambda *given, **named: Attention(*given, **named | {"zero_rows": zero_rows})
+    )
     q, k, v = operands(variant, 1, 1, 1, queries, 300, 16)
     mask, lowest = np.zeros((queries, 300), q.dtype), ml_dtypes.finfo(q.dtype).min
     mask[0] = -np.inf
@@ -150,9 +146,9 @@ def test_rows_that_softmax_finds_hard(monkeypatch, variant, queries, hidden_rows
     mask[6, 150] = -lowest
     wanted, magnitudes = expected(q, k, v, mask)
     assert np.isnan(wanted[0, 0, 1:3]).all() and np.allclose(wanted[0, 0, 3], v[0, 0].astype(float).mean(0))
-    if nan_weights_are_zero:
+    if zero_rows == "all_nan":
         wanted[0, 0, 1:3] = magnitudes[0, 0, 1:3] = 0
-    elif not hidden_rows_are_zero:
+    elif zero_rows == "none":
         wanted[0, 0, 0] = np.nan
     assert_accurate(variant, run_attention(variant, q, k, v, mask)[0], wanted, magnitudes)
 
@@ -193,9 +189,23 @@ def test_slices_are_read_in_place(skipped, is_copied_in_chunks):
     (got,) = session.run(None, {"x": x})
     q, k, v = x[..., skipped:].reshape(2, 37, 3, 2, 16).transpose(2, 0, 3, 1, 4)
     assert_accurate("float16", got.reshape(2, 37, 2, 16).swapaxes(1, 2), *expected(q, k, v))
-    assert launch_names(session)[0] == "attention_kernel"
+    assert launch_names(session) == ["attention_kernel"]
     ptx = nvrtc.compile_ptx(attention_source(session), compile_options(90))
     assert ("cp.async.cg" in ptx) == is_copied_in_chunks
+
+
+@pytest.mark.parametrize(("queries", "launches"), [(20, ["attention_kernel"]), (1, DECODING)])
+@pytest.mark.parametrize("size", [16, slow(12)])
+def test_an_epilogue_sees_the_result_as_rounded(queries, launches, size):
+    text = f"""g (float16[batch, 2, queries, {size}] q, float16[batch, 2, keys, {size}] k) => (y, z) {{
+        y = Attention(q, k, k)  wide = Cast<to = 1>(y)  residual = Cast<to = 1>(q)  z = Add(wide, residual)
+    }}"""
+    q, k, _ = operands("float16", 2, 2, 2, queries, 50, size)
+    session = open_session(parse_model(text, opset=23), CUDA)
+    y, z = session.run(None, {"q": q, "k": k})
+    assert_accurate("float16", y, *expected(q, k, k))
+    np.testing.assert_array_equal(z, y.astype(np.float32) + q)
+    assert launch_names(session) == launches
 
 
 def test_a_callers_unaligned_tensors():
@@ -220,7 +230,7 @@ def test_a_formula_for_the_queries_is_fused_and_transposed_keys_are_read_in_plac
     feed = {"x": x, "columns": k.swapaxes(2, 3).copy(), "v": v, "at": np.int64([[7]])}
     session = open_session(model, CUDA)
     assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed))
-    assert launch_names(session)[:2] == DECODING
+    assert launch_names(session) == DECODING
 
 
 @pytest.mark.parametrize(("outputs", "is_fused"), [(1, True), (4, False)])
@@ -239,10 +249,10 @@ import tests.emulator
 
 tests.emulator.install(architecture=75)
 
-from onnx_gpu.providers.cuda.kernels.attention import tiling as attention_tiling
+from onnx_gpu.providers.cuda.kernels.attention import candidates
 from tests.cuda.attention_cases import attention_source, check, operands
 
-attention_tiling._FEW_ROWS = 0
+candidates._FEW_ROWS = 0
 for variant, queries, size in ("float16", 70, 64), ("float16", 1, 128), ("bfloat16", 20, 24), ("strict", 20, 256):
     session = check(variant, *operands(variant, 1, 2, 1, queries, 150, size), None, [141], is_causal=1)
     assert ("AttentionTiling<TensorCoreProducts" in attention_source(session)) == (variant == "float16")

@@ -225,6 +225,17 @@ def test_a_key_that_attention_would_give_no_weight():
     assert_same(got, open_session(model, CPU).run(None, feed), atol=0.01)
 
 
+@pytest.mark.parametrize("values", ["v = Identity(a)", "b = MatMul(a, down)  v = Relu(b)"], ids=["read", "probed"])
+def test_an_attention_that_writes_the_output_is_the_last_to_watch(values):
+    model = dense_chain(
+        f"a = MatMul(x, up)  {values}  t = Transpose(x)  s = MatMul(x, t)  p = Softmax(s)  y = MatMul(p, v)"
+    )
+    session, feed = open_session(model, CUDA, precision="fp16"), {"x": inputs(ROWS, True)}
+    assert session.explain({"x": inputs(ROWS, False)})["parts"][0]["launches"][-1]["name"] == "attention_kernel"
+    with pytest.warns(FallbackWarning, match="'a'"):
+        assert_right(session.run(None, feed), model, feed)
+
+
 @pytest.mark.parametrize("number", [np.nan, np.inf])
 def test_an_input_that_is_not_finite_is_no_overflow_and_hides_none(number):
     model, shape, at_fault = CASES["through_a_library"]

@@ -1,12 +1,9 @@
 """Every choice of a kernel or a tiling follows the card that it is made for."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 from onnx_gpu.device.device import get_device
-from onnx_gpu.providers.cuda.kernels.attention.tiling import choose_tiling
 from onnx_gpu.providers.cuda.target import Target
 from tests.support import BFLOAT16
 
@@ -20,15 +17,6 @@ FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 def test_which_types_use_tensor_cores(architecture, allow_tf32, types):
     target = Target.typical(architecture, allow_tf32)
     assert list(filter(target.uses_tensor_cores, [FLOAT16, BFLOAT16, FLOAT32, np.dtype(np.float64)])) == types
-
-
-def test_a_small_card_is_filled_by_taller_blocks():
-    large = Target.typical(90, allow_tf32=True)
-    tilings = [
-        choose_tiling(FLOAT16, 64, 64, 12, 256, is_decoding=False, target=target)
-        for target in (large, dataclasses.replace(large, multiprocessors=20))
-    ]
-    assert [tiling.rows for tiling in tilings] == [16, 64]
 
 
 @pytest.mark.cuda

@@ -60,6 +60,7 @@ def _store_function(function: StoreFunction, printer: Printer) -> str:
     else:
         last = variables[-1]
         assert last is not None
+        printer.known_divisors[last.extent] = count
         run = variables[-1] = Variable(floor_divide(last.extent, count))
         value = f"const {c_type(dtype)} (&values)[{count}]"
         lanes = [

@@ -288,7 +288,7 @@ class Builder:
 
         def expand(inliner: Inliner) -> tuple[Inliner, Scalar, Splits, frozenset[Variable] | None, list[RowSum]]:
             value = inliner.read(tensor, coordinates(axes))
-            splits = Splits(value, variables)
+            splits = Splits(row_reductions([value]), variables)
             rows = row_variables(tensor, splits.scalar(value), splits.loops(variables))
             return inliner, value, splits, rows, row_sums(inliner, tensor, splits) if rows is not None else []
 

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateKernel
-from onnx_gpu.providers.cuda.fusion.loops import digits_of, iteration_count
+from onnx_gpu.providers.cuda.fusion.loops import Splits, digits_of, iteration_count
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.sizes.division import unravel
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Load, Reduction, cast, walk
@@ -40,10 +40,14 @@ def _with_epilogue(producer: TemplateKernel, kernel: FusedKernel, loads: Sequenc
     source = next((store for store in producer.stores if store.buffer is load.buffer), None)
     if others or source is None or load.mask is not TRUE or iteration_count(kernel.variables) != load.buffer.size:
         return None
-    if (digits := digits_of(load.position, load.buffer.size)) is None:
+    splits = Splits([load], kernel.variables)  # the map may see as one axis what the producer stores as two
+    if (digits := digits_of(splits.index(load.position), load.buffer.size)) is None:
         return None
     places = unravel(source.position, [variable.extent for variable in digits])
-    moved = Replacement(dict(zip(digits, places, strict=True)), load, cast(source.value, load.buffer.dtype))
-    stores = (Store(each.buffer, moved.index(each.position), moved.scalar(each.value)) for each in kernel.stores)
+    rounded = cast(source.value, load.buffer.dtype)
+    moved = Replacement(dict(zip(digits, places, strict=True)), splits.scalar(load), rounded)
+    stores = (
+        Store(buffer, moved.index(at), moved.scalar(value)) for buffer, at, value in map(splits.store, kernel.stores)
+    )
     nodes = tuple(dict.fromkeys((*producer.nodes, *kernel.nodes)))
     return dataclasses.replace(producer.with_stores((*producer.stores, *stores)), nodes=nodes)

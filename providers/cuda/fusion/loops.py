@@ -48,17 +48,20 @@ def row_reductions(values: Sequence[Scalar]) -> list[Reduction]:
 
 
 class Splits:
-    """Cuts a loop in two where a reduction serves a whole group of its values, as GroupNorm's does of the channels."""
+    """Cuts a loop in two where the first of `leaders` divides its variable.
 
-    def __init__(self, value: Scalar, variables: Sequence[Variable]) -> None:
+    A reduction must serve a whole group of the loop's values, as GroupNorm's does of the channels.
+    """
+
+    def __init__(self, leaders: Sequence[Reduction | Load], variables: Sequence[Variable]) -> None:
         self._parts: dict[Variable, tuple[Variable, Variable]] = {}
-        for leader in row_reductions([value])[:1]:
+        for leader in leaders[:1]:
             for variable, members in _divided(leader, variables):
                 groups = exact_quotient(variable.extent, members)
                 if groups is not None and variable not in self._parts:
                     group, member = Variable(groups), Variable(members)
                     joined = {variable: group.as_index() * members + member.as_index()}
-                    if member not in Rewriter(joined).scalar(leader).variables:
+                    if isinstance(leader, Load) or member not in Rewriter(joined).scalar(leader).variables:
                         self._parts[variable] = group, member
         self._rewriter = Rewriter(
             {
@@ -80,9 +83,9 @@ class Splits:
         return Store(store.buffer, self.index(store.position), self.scalar(store.value))
 
 
-def _divided(reduction: Reduction, variables: Sequence[Variable]) -> Iterator[tuple[Variable, int]]:
-    """Each variable that an index within the reduction divides by a number, and that number."""
-    indices = (index for node in walk([reduction]) for index in node.indices if isinstance(index, Polynomial))
+def _divided(value: Scalar, variables: Sequence[Variable]) -> Iterator[tuple[Variable, int]]:
+    """Each variable that an index within the value divides by a number, and that number."""
+    indices = (index for node in walk([value]) for index in node.indices if isinstance(index, Polynomial))
     for atom in dict.fromkeys(atom for index in indices for atom in index.atoms):
         if isinstance(atom, Quotient) and isinstance(atom.divisor, int):
             yield from ((variable, atom.divisor) for variable in variables if atom.dividend == variable.as_index())

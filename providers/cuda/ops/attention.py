@@ -1,5 +1,6 @@
 """Attention, its rotary embedding, and the update of a KV cache."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,9 @@ from onnx_gpu.operators.attention import (
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.attention.flash import can_fuse_attention, flash_attention, why_not_trusted
+from onnx_gpu.providers.cuda.kernels.attention.candidates import UNFUSED, attention_candidates
+from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
+from onnx_gpu.providers.cuda.kernels.candidates import build_first
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.layout import concat
 from onnx_gpu.providers.cuda.ops.matrices import matmul
@@ -136,61 +139,40 @@ def attention(
         (sizes.batch, sizes.heads, sizes.queries, k.shape[2]),
     )
     heads = _as_heads(q, sizes.heads)
-    if reason := _why_not_fused(heads, k, v, scoring, builder, node):
-        builder.note_refusal("attention", reason, node)
-        y, stages = _attend_in_steps(heads, k, v, scoring, builder, node)
-        scores = stages[reported]
-    else:
-        y, scores = _attend_fused(heads, k, v, scoring, builder, node), define(scoring.shape, q.dtype, lambda _: 0)
-    return _as_given(convert(y, q.dtype), q.rank), k, v, convert(scores, q.dtype)
-
-
-def _why_not_fused(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, builder: Builder, node: ir.Node) -> str | None:
-    if _are_scores_read(node):
-        return "something reads its scores"
-    if not _can_fuse(q, k, v, scoring):
-        return "the attention kernel does not take its sizes or types"
-    return why_not_trusted(q.dtype, builder)
-
-
-def _are_scores_read(node: ir.Node) -> bool:
-    """MultiHeadAttention's body names the fourth output whether or not the model wants it."""
-    return any(scores.uses() or scores.is_graph_output() for scores in node.outputs[3:] if scores.name)
-
-
-def _can_fuse(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
-    if scoring.softmax_type == FLOAT64 or q.dtype != v.dtype or any(x.is_empty for x in (q, k, v)):
-        return False
-    return can_fuse_attention(q.dtype, q.shape[3], v.shape[3])
-
-
-def _attend_fused(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, builder: Builder, node: ir.Node) -> Tensor:
-    return flash_attention(
-        q,
+    stages = functools.cache(lambda: _unfused_scores(heads, k, scoring, builder, node))
+    problem = Attention(
+        (node,),
+        heads,
         k,
         v,
         lambda product, index: scoring.biased(scoring.capped(product * scoring.scale), index),
-        hidden_rows_are_zero=True,
-        builder=builder,
-        nodes=[node],
+        zero_rows="hidden",
+        weights=lambda: stages()[-1],
         key_range=scoring.key_range if scoring.limits_keys else None,
+        why_unfused=_why_unfused(node, softmax_precision),
     )
+    candidates = attention_candidates(problem, builder)
+    y, scores = build_first(candidates, problem, builder), define(scoring.shape, q.dtype, lambda _: 0)
+    if candidates[0] is UNFUSED:
+        values = convert(v if lengths is None else _zeroed_beyond(v, lengths), y.dtype)
+        y, scores = _grouped_product(y, values, builder, node), stages()[reported]
+    return _as_given(convert(y, q.dtype), q.rank), k, v, convert(scores, q.dtype)
 
 
-def _attend_in_steps(
-    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, builder: Builder, node: ir.Node
-) -> tuple[Tensor, list[Tensor]]:
-    """On tensors of [batch, heads, sequence, size], in the compute type: scores outgrow float16.
+def _why_unfused(node: ir.Node, softmax_precision: int | None) -> str | None:
+    # MultiHeadAttention's body names the fourth output whether or not the model wants it.
+    if any(scores.uses() or scores.is_graph_output() for scores in node.outputs[3:] if scores.name):
+        return "something reads its scores"
+    return "it asks for a softmax in float64" if softmax_precision == ir.DataType.DOUBLE else None
 
-    Also gives the scores as scaled, capped, masked and normalised, which cost nothing unless they are read.
-    """
+
+def _unfused_scores(q: Tensor, k: Tensor, scoring: Scoring, builder: Builder, node: ir.Node) -> list[Tensor]:
+    """As scaled, capped, masked and normalised. They have the compute type, since scores outgrow float16."""
     products = _grouped_product(widened(q), swap_last_axes(widened(k)), builder, node)
     scaled = elementwise(lambda product: product * scoring.scale, products)
     capped = elementwise(scoring.capped, scaled) if scoring.softcap else scaled
     masked = define(capped.shape, capped.dtype, lambda index: _masked_score(capped, index, scoring))
-    weights = convert(_softmax_or_zeros(convert(masked, scoring.softmax_type)), masked.dtype)
-    values = convert(v if scoring.lengths is None else _zeroed_beyond(v, scoring.lengths), weights.dtype)
-    return _grouped_product(weights, values, builder, node), [scaled, capped, masked, weights]
+    return [scaled, capped, masked, convert(_softmax_or_zeros(convert(masked, scoring.softmax_type)), masked.dtype)]
 
 
 def _grouped_product(left: Tensor, shared: Tensor, builder: Builder, node: ir.Node) -> Tensor:

@@ -8,37 +8,23 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.attention.flash import can_fuse_attention, flash_attention, why_not_trusted
+from onnx_gpu.providers.cuda.kernels.attention.candidates import UNFUSED, attention_candidates
+from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
 from onnx_gpu.providers.cuda.kernels.attention.scores import Scores, find_scores, has_stored_weights, may_be_weights
+from onnx_gpu.providers.cuda.kernels.candidates import build_first
 from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
 from onnx_gpu.providers.cuda.sizes.division import Quotient, unravel
-from onnx_gpu.providers.cuda.sizes.polynomial import (
-    Index,
-    Polynomial,
-    Variable,
-    exact_quotient,
-    example_of,
-    plain,
-    variables_of,
-)
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, exact_quotient, plain, variables_of
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, constant
-from onnx_gpu.providers.cuda.values.tensor import (
-    Coordinates,
-    Tensor,
-    coordinates,
-    define,
-    in_buffer,
-    new_variables,
-)
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, coordinates, define, in_buffer, new_variables
 from onnx_gpu.providers.cuda.values.tracing import expanded, known_value, replaced
 from onnx_gpu.providers.cuda.values.views import broadcast_read, broadcast_to, convert, reshape, swap_last_axes
 
 _Variables = Sequence[Variable | None]
 
-_FIRST_HEAD_SIZES = "cuda.first_head_sizes"
 _MAX_MOVED_FACTOR = 1e6  # beyond it, or its inverse, the product of unscaled operands might leave float32's range
 
 
@@ -56,7 +42,7 @@ class _Elements(NamedTuple):
 
 
 def as_attention(left: Tensor, right: Tensor, batch: Shape, builder: Builder, node: ir.Node) -> Tensor | None:
-    """`left @ right`, if one of them holds the weights of an attention."""
+    """`left @ right`, if one of them holds the weights of an attention, and a fused kernel is chosen for it."""
     if may_be_weights(left) and (result := _attend(left, right, batch, builder, node)):
         return result
     if may_be_weights(right) and (result := _attend(swap_last_axes(right), swap_last_axes(left), batch, builder, node)):
@@ -71,12 +57,6 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
     found = _trace(weights, values, batch[0] if batch else 1, math.prod(batch[1:]))
     if not isinstance(found, str) and len(batch) == 1 and (folded := _folded_heads(found)) > 1:
         found = _trace(weights, values, batch[0] // folded, folded)
-    if not isinstance(found, str) and not _has_settled_head_sizes(found, node):
-        found = "the size of its heads keeps changing, and each would need a kernel of its own"
-    if not isinstance(found, str) and not can_fuse_attention(found.dtype, *found.sizes[4:]):
-        found = "the attention kernel does not take heads of this size or element type"
-    if not isinstance(found, str):
-        found = why_not_trusted(found.dtype, builder) or found
     if isinstance(found, str):
         builder.note_refusal("attention", found, node)
         return None
@@ -84,7 +64,7 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
     row, head, query, key, depth, value_depth = found.variables
 
     def operand(element: Scalar, variables: _Variables, length: Size, size: Size) -> Tensor:
-        shape = rows, heads, length, int(size)
+        shape = rows, heads, length, size
         return define(shape, found.dtype, lambda index: Rewriter(_assigned(variables, index)).scalar(element))
 
     def score(dot_product: Scalar, index: Coordinates) -> Scalar:
@@ -92,26 +72,18 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
         product = Rewriter(positions).scalar(_with_epilogue(dot_product * found.scale, found.scores.product))
         return replaced(found.scores.logit, found.scores.product, product, positions)
 
-    result = flash_attention(
+    problem = Attention(
+        tuple(dict.fromkeys((*_gemm_of(found.scores.product).nodes, *found.scores.nodes, node))),
         operand(found.q, (row, head, query, depth), queries, head_size),
         operand(found.k, (row, head, key, depth), keys, head_size),
         operand(found.v, (row, head, key, value_depth), keys, value_size),
         score,
-        hidden_rows_are_zero=found.scores.nan_weights_are_zero,
-        nan_weights_are_zero=found.scores.nan_weights_are_zero,
-        builder=builder,
-        nodes=tuple(dict.fromkeys((*_gemm_of(found.scores.product).nodes, *found.scores.nodes, node))),
+        zero_rows="all_nan" if found.scores.nan_weights_are_zero else "none",
+        weights=lambda: found.scores.softmax,
     )
-    return convert(reshape(result, (*batch, *result.shape[2:])), values.dtype)
-
-
-def _has_settled_head_sizes(found: _Elements, node: ir.Node) -> bool:
-    """A symbolic size is pinned, but only to its first value. In attention over channels, it is the length."""
-    sizes = found.sizes[4:]
-    if all(isinstance(size, int) for size in sizes):
-        return True
-    now = list(map(example_of, sizes))
-    return bool(node.meta.setdefault(_FIRST_HEAD_SIZES, now) == now)
+    candidates = attention_candidates(problem, builder)
+    result = build_first(candidates, problem, builder)
+    return None if candidates[0] is UNFUSED else convert(reshape(result, (*batch, *result.shape[2:])), values.dtype)
 
 
 def _trace(weights: Tensor, values: Tensor, rows: Size, heads: Size) -> _Elements | str:

@@ -25,6 +25,7 @@ class Scores(NamedTuple):
     product: Read  # of a tensor whose call is a pending `Gemm`
     has_keys_as_rows: bool  # whether that multiplies keys by queries
     logit: Scalar
+    softmax: Tensor
     nan_weights_are_zero: bool
     nodes: tuple[ir.Node, ...]
 
@@ -57,7 +58,7 @@ def find_scores(weights: Tensor, index: Coordinates) -> Scores | str:
             chain = [product.tensor, *tensors_between(product.tensor, weights)]
             if _is_read_only_within(chain, weights):
                 nodes = dict.fromkeys(tensor.node for tensor in chain if tensor.node)
-                return Scores(product, has_keys_as_rows, logit, nan_is_zero, tuple(nodes))
+                return Scores(product, has_keys_as_rows, logit, softmax, nan_is_zero, tuple(nodes))
             reason = "something else reads the scores or the weights"
     return reason
 

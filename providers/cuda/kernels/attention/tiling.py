@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 
 from onnx_gpu.operators.sizes import Size, ceil_div
-from onnx_gpu.providers.cuda.sizes.polynomial import example_of
-from onnx_gpu.providers.cuda.target import VECTOR_BYTES, Target
+from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES, WARP, Target
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType, c_type
 
 _FRAGMENT = 16  # rows, keys and columns all come in multiples of it
@@ -15,10 +15,11 @@ _WARPS = 4
 # A card that grants a block more is better used by two such blocks.
 _MAX_SHARED_BYTES = 99 << 10
 
-# For each multiprocessor: up to this many rows, blocks of 64 would leave over half of the card idle.
-_FEW_ROWS = 32
-# From this many, even blocks of 128 are two for each.
-_MANY_ROWS = 256
+# A head size that varies is rounded up to one of these, and is padded with zeros as any other is.
+_HEAD_BUCKETS = 32, 64, 96, 128, 192, 256
+
+# For each number of rows in a block. With larger heads, its sums would not fit the registers.
+LARGEST_HEADS = {16: 256, 64: 256, 128: 64}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return 32 * self.row_warps * self.key_warps
+        return WARP * self.row_warps * self.key_warps
 
     @property
     def record_size(self) -> int:
@@ -66,24 +67,25 @@ class Tiling:
         return f"AttentionTiling<{', '.join(map(str, arguments))}>"
 
 
-def choose_tiling(
-    dtype: DType, head_size: int, value_size: int, problems: Size, rows: Size, *, is_decoding: bool, target: Target
-) -> Tiling:
-    """For `problems` key heads in all, each with `rows` queries. Unless it `is_decoding`, this records one guard."""
+def fitted_tiling(rows: int, problem: Attention, target: Target) -> Tiling:
+    """For blocks of `rows`, or of fewer if the card lacks the shared memory."""
+    dtype, head_size, value_size = problem.q.dtype, _bucket(problem.q.shape[3]), _bucket(problem.v.shape[3])
     on_tensor_cores = target.uses_tensor_cores(dtype)
-    if is_decoding or problems * rows <= _FEW_ROWS * target.wave:
-        warps, warp_rows, warp_keys = (1, _WARPS), _FRAGMENT, 32 if on_tensor_cores else 16
+    if rows == _FRAGMENT:
+        warps, warp_rows, warp_keys = (1, _WARPS), rows, 32 if on_tensor_cores else 16
     else:
-        # Twice the rows halve the reads of shared memory. Either serves any size well, so it is not worth a guard.
-        is_large = example_of(problems * rows) >= _MANY_ROWS * target.wave and example_of(rows) > 96
-        warp_rows = _FRAGMENT * (2 if is_large and max(head_size, value_size) <= 64 else 1)
         has_spare_registers = on_tensor_cores and dtype != FLOAT32 and value_size <= 128
-        warps, warp_keys = (_WARPS, 1), 64 if has_spare_registers else 32
+        warps, warp_rows, warp_keys = (_WARPS, 1), rows // _WARPS, 64 if has_spare_registers else 32
     stages = 2 if target.has_async_copies else 1
     tiling = Tiling(on_tensor_cores, dtype, head_size, value_size, *warps, warp_rows, warp_keys, stages)
     while tiling.shared_bytes > min(target.shared_bytes, _MAX_SHARED_BYTES):
         tiling = _smaller(tiling)
     return tiling
+
+
+def _bucket(size: Size) -> int:
+    """In attention over channels the size is a length, whose every value must not get a kernel of its own."""
+    return size if isinstance(size, int) else next(bucket for bucket in _HEAD_BUCKETS if size <= bucket)
 
 
 def _smaller(tiling: Tiling) -> Tiling:

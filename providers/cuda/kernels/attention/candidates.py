@@ -1,0 +1,82 @@
+"""The ways to compute an attention, and which is the default. See docs/attention.md."""
+
+from collections.abc import Callable
+
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.attention.flash import flash_attention, is_worth_splitting
+from onnx_gpu.providers.cuda.kernels.attention.known_answer import TensorCoreAttention
+from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
+from onnx_gpu.providers.cuda.kernels.attention.tiling import LARGEST_HEADS
+from onnx_gpu.providers.cuda.kernels.candidates import Candidate, ranked
+from onnx_gpu.providers.cuda.sizes.polynomial import example_of
+from onnx_gpu.providers.cuda.target import Target
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32
+from onnx_gpu.providers.cuda.values.tensor import Tensor
+
+# For each multiprocessor: up to this many rows, blocks of 64 would leave over half of the card idle.
+_FEW_ROWS = 32
+# From this many, even blocks of 128 are two for each.
+_MANY_ROWS = 256
+
+
+def attention_candidates(problem: Attention, builder: Builder) -> list[Candidate[Attention]]:
+    """With the chosen one first. If that is `UNFUSED`, it builds the weights, and the caller multiplies by them."""
+    candidates = ranked(_CANDIDATES, problem, problem.nodes[-1], builder)
+    if candidates[0] is UNFUSED:
+        reason = _why_no_kernel(problem, 16, builder) or "the unfused route was chosen for it"
+        builder.note_refusal("attention", reason, problem.nodes[-1])
+    return candidates
+
+
+def _why_no_kernel(problem: Attention, rows: int, builder: Builder) -> str | None:
+    q, k, v, target = problem.q, problem.k, problem.v, builder.target
+    if problem.why_unfused:
+        return problem.why_unfused
+    if q.dtype != v.dtype or any(x.is_empty for x in (q, k, v)):
+        return "the attention kernel takes no empty tensor, and no values of another type than the queries"
+    if q.dtype not in (FLOAT16, BFLOAT16, FLOAT32) or any(x.shape[3] > LARGEST_HEADS[rows] for x in (q, v)):
+        return "the attention kernel does not take heads of this size or element type"
+    if (
+        target.uses_tensor_cores(q.dtype)
+        and TensorCoreAttention(q.dtype, target.architecture) in builder.choices.untrusted
+    ):
+        return "the attention kernel failed its known-answer check on this card"
+    return None
+
+
+def _has_few_rows(problem: Attention, target: Target) -> bool:
+    return problem.is_decoding or problem.key_heads * problem.rows <= _FEW_ROWS * target.wave
+
+
+def _has_many_rows(problem: Attention, target: Target) -> bool:
+    """Twice the rows halve the reads of shared memory. Either serves any size well, so it is not worth a guard."""
+    rows = example_of(problem.rows)
+    return example_of(problem.key_heads) * rows >= _MANY_ROWS * target.wave and rows > 96
+
+
+def _flash(
+    name: str, rows: int, suits: Callable[[Attention, Target], bool], is_split: bool = False
+) -> Candidate[Attention]:
+    return Candidate(
+        name,
+        can_run=lambda problem, builder: not _why_no_kernel(problem, rows, builder),
+        build=lambda problem, builder: problem.unfolded(flash_attention(problem.folded, rows, is_split, builder)),
+        is_default=lambda problem, builder: suits(problem.folded, builder.target),
+    )
+
+
+def _weights(problem: Attention, builder: Builder) -> Tensor:
+    weights = problem.weights()
+    weights.candidates = builder.candidates
+    return weights
+
+
+UNFUSED = Candidate("unfused_attention", lambda problem, builder: True, _weights)
+
+_CANDIDATES = (
+    _flash("flash_split_kv", 16, is_worth_splitting, is_split=True),
+    _flash("flash_16_rows", 16, _has_few_rows),
+    _flash("flash_128_rows", 128, _has_many_rows),
+    _flash("flash_64_rows", 64, lambda problem, target: True),
+    UNFUSED,
+)
