@@ -23,7 +23,7 @@ from onnx_gpu.errors import (
 )
 from onnx_gpu.errors import NotImplemented as NotImplemented  # not in __all__: `import *` would hide the built-in
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
-from onnx_gpu.operators.seeds import set_seed
+from onnx_gpu.operators.randomness import set_seed
 from onnx_gpu.session.environment import (
     disable_telemetry_events,
     enable_telemetry_events,

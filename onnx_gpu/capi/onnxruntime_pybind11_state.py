@@ -12,7 +12,7 @@ from onnx_gpu.errors import (
     RuntimeException,
 )
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
-from onnx_gpu.operators.seeds import set_seed
+from onnx_gpu.operators.randomness import set_seed
 from onnx_gpu.session.environment import get_all_providers, get_device, set_default_logger_severity
 from onnx_gpu.session.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from onnx_gpu.session.ort_value import OrtDevice, OrtValue

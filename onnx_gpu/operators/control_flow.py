@@ -47,7 +47,7 @@ def loop(
     body: Subgraph,
     storage: Storage,
 ) -> tuple[Any, ...]:
-    trips = math.inf if trip_count is None else only_element(trip_count, "the trip count")
+    trips = only_element(trip_count, "the trip count", default=math.inf)
     going = np.array(True) if condition is None else condition
     body, carried = body.for_many_calls(storage), storage.for_many_reads(list(initial))
     scanned: list[list[AnyTensor]] = []

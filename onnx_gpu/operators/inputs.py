@@ -32,7 +32,9 @@ def listed_or_none(values: HostArray | None) -> list[Any] | None:
     return None if values is None else listed(values)
 
 
-def only_element(values: HostArray, name: str) -> Any:
+def only_element(values: HostArray | None, name: str, default: Any = None) -> Any:
+    if values is None:
+        return default
     if values.size != 1:
         raise ValueError(f"{name} must have one element, not {values.size}")
     return listed(values)[0]

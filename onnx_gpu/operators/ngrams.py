@@ -16,16 +16,26 @@ class Grams(NamedTuple):
     columns: NDArray[np.int64]
 
 
-def check_vectorizer(rank: int, mode: str, min_gram_length: int, max_gram_length: int, max_skip_count: int) -> None:
-    one_of("mode", mode, "TF", "IDF", "TFIDF")
-    if rank not in (1, 2) or not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
-        raise ValueError("the input must have rank 1 or 2, the gram lengths must be in order, and skips not negative")
+class Vectorizer(NamedTuple):
+    mode: str
+    min_gram_length: int
+    max_gram_length: int
+    max_skip_count: int
+    ngram_counts: Sequence[int]
+    ngram_indexes: Sequence[int]
+    pool_int64s: Sequence[int] = ()
+    pool_strings: Sequence[str] = ()
+    weights: Sequence[float] = ()
+
+    def check(self, rank: int) -> None:
+        one_of("mode", self.mode, "TF", "IDF", "TFIDF")
+        if rank not in (1, 2) or not 1 <= self.min_gram_length <= self.max_gram_length or self.max_skip_count < 0:
+            raise ValueError("the input must have rank 1 or 2, the gram lengths be in order, and skips not negative")
 
 
-def read_pool(
-    pool: Sequence[int], starts: Sequence[int], columns: Sequence[int], weights: Sequence[float]
-) -> tuple[list[Grams], NDArray[Any]]:
-    """The n-grams of each length that has any, and the weight of each output column."""
+def read_pool(pool: Sequence[int], vectorizer: Vectorizer) -> tuple[list[Grams], NDArray[Any]]:
+    """The n-grams of each length that is counted and has any, and the weight of each output column."""
+    starts, columns, weights = vectorizer.ngram_counts, vectorizer.ngram_indexes, vectorizer.weights
     if min(columns, default=0) < 0 or len(weights) not in (0, len(columns)):
         raise ValueError("ngram_indexes cannot be negative, and weights must be as many")
     tables, seen = [], 0
@@ -35,7 +45,8 @@ def read_pool(
         tokens = np.array(pool[start:end], np.int64).reshape(-1, length)
         if seen + len(tokens) > len(columns):
             raise ValueError("ngram_indexes must have a column for every n-gram of the pool")
-        tables += [Grams(tokens, np.array(columns[seen : seen + len(tokens)], np.int64))] if tokens.size else []
+        if tokens.size and vectorizer.min_gram_length <= length <= vectorizer.max_gram_length:
+            tables.append(Grams(tokens, np.array(columns[seen : seen + len(tokens)], np.int64)))
         seen += len(tokens)
     factors = np.ones(max(columns, default=-1) + 1, np.float32)
     factors[list(columns)] = weights or 1

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,9 +21,16 @@ class Granularity:
     block_size: int = 0
 
 
-def granularity(
-    x: Sequence[Size], scale: Sequence[Size], zero_point: Sequence[Size] | None, axis: int, block_size: int
-) -> Granularity:
+class QuantizationAttributes(NamedTuple):
+    axis: int = 1
+    block_size: int = 0
+    output_dtype: int = 0
+    precision: int = 0
+    saturate: int = 1
+
+
+def granularity(shapes: Sequence[Any], how: QuantizationAttributes) -> Granularity:
+    (x, scale, zero_point), block_size = shapes, how.block_size
     is_single = len(scale) <= 1 and math.prod(scale) == 1
     if zero_point is not None and tuple(zero_point) != tuple(scale) and not (is_single and math.prod(zero_point) == 1):
         raise ValueError(f"the zero point must have the scale's shape {list(scale)}, not {list(zero_point)}")
@@ -31,7 +38,7 @@ def granularity(
         raise ValueError(f"block_size cannot be {block_size}")
     if is_single:
         return Granularity()
-    axis = normalize_axis(axis, len(x))
+    axis = normalize_axis(how.axis, len(x))
     expected = (*x[:axis], ceil_div(x[axis], block_size), *x[axis + 1 :]) if block_size else (x[axis],)
     if tuple(scale) != expected:
         raise ValueError(f"the scale must have one element or shape {list(expected)}, not {list(scale)}")
@@ -90,7 +97,14 @@ class Packing:
         same_size(words, self.word_count(codes, word_bits), f"the words given and those that {codes} codes take")
 
 
-def packing(bits: int | None, radix: int | None, group_size: int | None) -> Packing:
+class PackingAttributes(NamedTuple):
+    bits: int | None = None
+    radix: int | None = None
+    group_size: int | None = None
+
+
+def packing(attributes: PackingAttributes) -> Packing:
+    bits, radix, group_size = attributes
     if bits is not None and radix is None and group_size is None:
         if not 1 <= bits <= 8:
             raise ValueError(f"bits must be from 1 to 8, not {bits}")

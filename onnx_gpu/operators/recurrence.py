@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnx_gpu.operators.sizes import Size
 
@@ -41,26 +42,33 @@ class Direction:
 
 
 @dataclass(frozen=True, eq=False)
-class RecurrentSizes:
+class Recurrence:
     steps: Size
     batch: Size
     hidden: Size
+    ways: tuple[Direction, ...]
 
 
-def directions(
-    op_type: str,
-    direction: str,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-) -> tuple[Direction, ...]:
-    if direction not in _IS_REVERSED:
+class RecurrentAttributes(NamedTuple):
+    direction: str
+    activations: Sequence[str] = ()
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    clip: float | None = None
+    hidden_size: int | None = None
+    layout: int = 0
+    linear_before_reset: int = 0  # GRU's
+    input_forget: int = 0  # LSTM's
+
+
+def _directions(op_type: str, attributes: RecurrentAttributes) -> tuple[Direction, ...]:
+    if (direction := attributes.direction) not in _IS_REVERSED:
         raise ValueError(f"direction must be forward, reverse or bidirectional, not {direction!r}")
     reversals, each = _IS_REVERSED[direction], len(_DEFAULT_ACTIVATIONS[op_type])
-    names = activations or _DEFAULT_ACTIVATIONS[op_type] * 2
+    names = attributes.activations or _DEFAULT_ACTIVATIONS[op_type] * 2
     if len(names) not in (each * len(reversals), each * 2):  # RNN's default lists two, whatever the direction
         raise ValueError(f"activations must be {each * len(reversals)} names, not {list(names)}")
-    supplies = iter(activation_alpha), iter(activation_beta)
+    supplies = iter(attributes.activation_alpha), iter(attributes.activation_beta)
     decoded = []
     for given in names:
         if (name := _SPELLINGS.get(given.lower())) is None:
@@ -77,17 +85,16 @@ def check_quantized_weights(codes: Sequence[Size], scale: Sequence[Size], zero_p
         )
 
 
-def recurrent_sizes(
-    op_type: str, shapes: Sequence[Sequence[Size] | None], direction_count: int, hidden_size: int | None, layout: int
-) -> RecurrentSizes:
+def recurrence(op_type: str, shapes: Sequence[Sequence[Size] | None], attributes: RecurrentAttributes) -> Recurrence:
     """Check the shapes of the node's inputs, which are in order, with None for one that is absent."""
-    x, r = shapes[0] or (), shapes[2] or ()
+    ways, layout = _directions(op_type, attributes), attributes.layout
+    x, r, direction_count = shapes[0] or (), shapes[2] or (), len(ways)
     if len(x) != 3 or len(r) != 3:
         raise ValueError("X, W and R must have rank 3")
     if layout not in (0, 1):
         raise ValueError(f"layout must be 0 or 1, not {layout}")
     steps, batch = (x[1], x[0]) if layout else (x[0], x[1])
-    hidden = hidden_size or r[2]
+    hidden = attributes.hidden_size or r[2]
     gates = GATE_COUNTS[op_type] * hidden
     state = (batch, direction_count, hidden) if layout else (direction_count, batch, hidden)
     expected = {
@@ -102,4 +109,4 @@ def recurrent_sizes(
     for (name, wanted), shape in zip(expected.items(), shapes[1:], strict=False):
         if shape is not None and tuple(shape) != wanted:
             raise ValueError(f"{name} must have shape {list(wanted)}, not {list(shape)}")
-    return RecurrentSizes(steps, batch, hidden)
+    return Recurrence(steps, batch, hidden, ways)

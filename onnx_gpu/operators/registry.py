@@ -4,6 +4,9 @@ An operator is a plain function. Its positional parameters are the inputs, None 
 Its keyword-only parameters are the attributes, filled from the schema's defaults; it needs a default of its own only
 for an attribute that has none, or that some opset lacks. It returns its output, or a tuple of them.
 
+A keyword whose type is a `NamedTuple` takes the attributes that its fields name, as one record. So the providers, and
+operators of one family, need not each spell them out.
+
 A function may also ask for these by keyword:
 
     node            the `ir.Node`
@@ -29,6 +32,9 @@ from onnx_gpu.operators.schemas import schema_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# These have had their effect before any call, on the outputs' types or on the generator. A function may leave them out.
+_SPENT_ATTRIBUTES = frozenset({"dtype", "output_datatype", "output_dtype", "seed", "type"})
+
 
 class UnsupportedNode(Exception):
     """The provider cannot run the node. The text says why."""
@@ -47,6 +53,10 @@ class Implementation:
     def keywords(self) -> dict[str, inspect.Parameter]:
         parameters = inspect.signature(self.function).parameters
         return {name: parameter for name, parameter in parameters.items() if parameter.kind == parameter.KEYWORD_ONLY}
+
+    @functools.cached_property
+    def records(self) -> dict[str, Any]:
+        return {name: each.annotation for name, each in self.keywords.items() if hasattr(each.annotation, "_fields")}
 
     @functools.cached_property
     def takes_any_attribute(self) -> bool:
@@ -113,20 +123,27 @@ class Registry:
         if implementation is None:
             raise UnsupportedNode(f"it has no {node.op_type} for opset {node.version}")
         call = newest_form(node)
-        unknown = call.attributes.keys() - implementation.keywords.keys()
+        attributes, taken = call.attributes, implementation.keywords.keys()
+        for name, record in implementation.records.items():
+            attributes[name] = record(
+                **{field: attributes.pop(field) for field in record._fields if field in attributes}
+            )
+        for name in _SPENT_ATTRIBUTES.difference(taken):
+            attributes.pop(name, None)
+        unknown = attributes.keys() - taken
         if unknown and not implementation.takes_any_attribute:
             raise UnsupportedNode(f"its {node.op_type} lacks the attribute {min(unknown)!r}")
         while call.inputs and call.inputs[-1] is None:
             call.inputs.pop()
-        fixed = {name: value for name, value in self._fixed.items() if name in implementation.keywords}
+        fixed = {name: value for name, value in self._fixed.items() if name in taken}
         return Operation(
             node,
             implementation.function,
             tuple(call.inputs),
             tuple(node.outputs),
-            call.attributes | _facts_asked_for(node, implementation.keywords) | fixed,
+            attributes | _facts_asked_for(node, taken) | fixed,
             implementation.host_positions,
-            self._supplied.intersection(implementation.keywords),
+            self._supplied.intersection(taken),
         )
 
 

@@ -4,14 +4,33 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
+from onnx_gpu.operators.inputs import HostArray, listed_or_none
 from onnx_gpu.operators.shapes import checked_shape, normalize_axes
 from onnx_gpu.operators.sizes import Size
 
 # A scale with a larger denominator is taken for the float32 nearest to some decimal, not for an exact fraction.
 _EXACT_DENOMINATOR = 64
+
+
+class ResizeAttributes(NamedTuple):
+    mode: str
+    coordinate_transformation_mode: str
+    nearest_mode: str
+    cubic_coeff_a: float = -0.75
+    exclude_outside: int = 0
+    extrapolation_value: float = 0.0
+    antialias: int = 0
+    axes: Sequence[int] | None = None
+    keep_aspect_ratio_policy: str = "stretch"
+
+    @property
+    def crops(self) -> bool:
+        """Only then is `roi` read."""
+        return self.coordinate_transformation_mode == "tf_crop_and_resize"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,35 +44,29 @@ class ResizedAxis:
     roi: tuple[float, float] = (0.0, 1.0)
 
 
-def resized_axes(
-    shape: Sequence[Size],
-    roi: Sequence[float] | None,
-    scales: Sequence[float] | None,
-    sizes: Sequence[Size] | None,
-    axes: Sequence[int] | None,
-    keep_aspect_ratio_policy: str,
-    crops: bool,
-) -> list[ResizedAxis]:
-    """`crops` is whether the mode is tf_crop_and_resize, the only one that reads `roi`."""
-    axes = normalize_axes(axes, len(shape)) if axes else range(len(shape))
+def resized_axes(shape: Sequence[Size], inputs: Sequence[HostArray | None], how: ResizeAttributes) -> list[ResizedAxis]:
+    if how.mode not in ("nearest", "linear", "cubic"):
+        raise ValueError(f"mode cannot be {how.mode!r}")
+    roi, scales, sizes = map(listed_or_none, inputs)
+    axes = normalize_axes(how.axes, len(shape)) if how.axes else range(len(shape))
     if bool(scales) == bool(sizes):
         raise ValueError("exactly one of scales and sizes must be given")
     if len(scales or sizes or ()) != len(axes):
         raise ValueError(f"scales or sizes must have {len(axes)} values")
-    if crops and roi and len(roi) != 2 * len(axes):
+    if how.crops and roi and len(roi) != 2 * len(axes):
         raise ValueError(f"roi must have {2 * len(axes)} values")
-    rois = [(roi[at], roi[at + len(axes)]) if crops and roi else (0.0, 1.0) for at in range(len(axes))]
-    inputs = [shape[axis] for axis in axes]
+    rois = [(roi[at], roi[at + len(axes)]) if how.crops and roi else (0.0, 1.0) for at in range(len(axes))]
+    given = [shape[axis] for axis in axes]
     targets: list[tuple[Size, float | None]]
     if scales:
         if not all(0 < scale < math.inf for scale in scales):
             raise ValueError(f"scales must be positive, not {list(scales)}")
-        targets = [(_scaled(size, scale), scale) for size, scale in zip(inputs, scales, strict=True)]
+        targets = [(_scaled(size, scale), scale) for size, scale in zip(given, scales, strict=True)]
     else:
-        targets = _targets_for_sizes(inputs, checked_shape(sizes or ()), keep_aspect_ratio_policy)
+        targets = _targets_for_sizes(given, checked_shape(sizes or ()), how.keep_aspect_ratio_policy)
     resized = [
         ResizedAxis(axis, size, *target, region)
-        for axis, size, target, region in zip(axes, inputs, targets, rois, strict=True)
+        for axis, size, target, region in zip(axes, given, targets, rois, strict=True)
     ]
     if any(each.size == 0 and each.output != 0 for each in resized):
         raise ValueError("cannot resize an empty axis to one with elements")

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window
@@ -38,17 +40,19 @@ def check_regions(x: Sequence[Size], rois: Sequence[Size], width: int, pooled: S
         raise ValueError(f"the pooled shape must be two positive sizes, not {list(pooled)}")
 
 
-def check_roi_align(
-    x: Sequence[Size],
-    rois: Sequence[Size],
-    batch_indices: Sequence[Size],
-    pooled: Sequence[int],
-    mode: str,
-    transformation: str,
-) -> None:
-    one_of("mode", mode, "avg", "max")
-    one_of("coordinate_transformation_mode", transformation, "half_pixel", "output_half_pixel")
-    check_regions(x, rois, 4, pooled)
+class RoiAlignAttributes(NamedTuple):
+    mode: str
+    output_height: int
+    output_width: int
+    sampling_ratio: int
+    spatial_scale: float
+    coordinate_transformation_mode: str = "output_half_pixel"
+
+
+def check_roi_align(x: Shape, rois: Shape, batch_indices: Shape, how: RoiAlignAttributes) -> None:
+    one_of("mode", how.mode, "avg", "max")
+    one_of("coordinate_transformation_mode", how.coordinate_transformation_mode, "half_pixel", "output_half_pixel")
+    check_regions(x, rois, 4, (how.output_height, how.output_width))
     same_size(batch_indices, rois[:1], "the shape of batch_indices and the number of rois")
 
 
@@ -92,15 +96,17 @@ def col2im_window(
     return window
 
 
-def check_boxes(boxes: Sequence[Size], scores: Sequence[Size], center_point_box: int) -> None:
+def nms_limits(
+    boxes: Shape, scores: Shape, inputs: Sequence[HostArray | None], center_point_box: int
+) -> tuple[Size, float]:
+    """How many boxes each class may keep, and how much two may overlap, from the two `inputs` that say so."""
     if len(boxes) != 3 or len(scores) != 3 or boxes[2] != 4:
         raise ValueError("boxes must be [batch, boxes, 4], and scores [batch, classes, boxes]")
     if center_point_box not in (0, 1):
         raise ValueError(f"center_point_box must be 0 or 1, not {center_point_box}")
     same_size(boxes[0], scores[0], "the batch sizes")
     same_size(boxes[1], scores[2], "the numbers of boxes and of scores")
-
-
-def check_iou_threshold(threshold: float) -> None:
-    if not 0 <= threshold <= 1:
-        raise ValueError(f"iou_threshold must be from 0 to 1, not {threshold}")
+    limit = only_element(inputs[0], "max_output_boxes_per_class", default=0)
+    if not 0 <= (overlap := only_element(inputs[1], "iou_threshold", default=0)) <= 1:
+        raise ValueError(f"iou_threshold must be from 0 to 1, not {overlap}")
+    return limit, overlap

@@ -36,7 +36,7 @@ class Storage(Protocol):
 
 
 @operators.register("SequenceEmpty")
-def sequence_empty(*, dtype: int | None = None) -> list[AnyTensor]:
+def sequence_empty() -> list[AnyTensor]:
     return []
 
 
@@ -69,7 +69,7 @@ def sequence_erase(sequence: list[AnyTensor], position: HostArray | None = None)
 
 
 def _place(position: HostArray | None, length: int, last: int) -> int:
-    at = last if position is None else only_element(position, "position")
+    at = only_element(position, "position", default=last)
     if not -length <= at <= last:
         raise IndexError(f"position {at} is out of range [{-length}, {last}]")
     return int(at + length if at < 0 else at)
@@ -108,7 +108,7 @@ def concat_from_sequence(sequence: list[AnyTensor], *, axis: int, new_axis: int,
 
 
 @operators.register("Optional")
-def optional(content: Any = None, *, type: object = None) -> Any:
+def optional(content: Any = None) -> Any:
     return content
 
 

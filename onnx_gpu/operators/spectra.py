@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.shapes import normalize_axis, same_size
-from onnx_gpu.operators.sizes import Size
+from onnx_gpu.operators.sizes import Shape, Size
 
-# A window is the sum over k of `coefficient[k] * cos(2 pi k n / period)`.
-HANN = (0.5, -0.5)
-BLACKMAN = (0.42, -0.5, 0.08)
-HAMMING_BEFORE_OPSET_29 = (25 / 46, -21 / 46)
+_WINDOWS = {
+    "HannWindow": (0.5, -0.5),
+    "BlackmanWindow": (0.42, -0.5, 0.08),
+    "HammingWindow": (25 / 46, -21 / 46),  # before opset 29, which gave it attributes
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +27,10 @@ class Transform:
     output_length: Size
 
 
-def dft_transform(shape: Sequence[Size], length: Size | None, axis: int, inverse: int, onesided: int) -> Transform:
+def dft_transform(
+    shape: Shape, dft_length: HostArray | None, given_axis: HostArray | None, inverse: int, onesided: int
+) -> Transform:
+    length, axis = only_element(dft_length, "dft_length"), only_element(given_axis, "axis", default=-2)
     _check_components(shape)
     axis = normalize_axis(axis, len(shape))
     if axis == len(shape) - 1:
@@ -63,18 +69,26 @@ def _check_components(shape: Sequence[Size]) -> None:
         raise ValueError("the last axis must have size 1 for real values, or 2 for complex ones")
 
 
-def window_period(length: Size, periodic: int) -> Size:
-    if length < 0:
-        raise ValueError(f"size cannot be {length}")
-    return length if periodic else length - 1
+class CosineWindow(NamedTuple):
+    """Element n is the sum over k of `coefficients[k] * cos(2 pi k n / period)`."""
+
+    periodic: int
+    alpha: float | None = None
+    beta: float | None = None
+
+    def coefficients(self, op_type: str) -> Sequence[float]:
+        return _WINDOWS[op_type] if self.alpha is None or self.beta is None else (self.alpha, -self.beta)
+
+    def period(self, length: Size) -> Size:
+        if length < 0:
+            raise ValueError(f"size cannot be {length}")
+        return length if self.periodic else length - 1
 
 
-def hamming_coefficients(alpha: float | None, beta: float | None) -> tuple[float, float]:
-    return HAMMING_BEFORE_OPSET_29 if alpha is None or beta is None else (alpha, -beta)
-
-
-def mel_band_edges(bands: int, dft_length: int, sample_rate: int, lower: float, upper: float) -> NDArray[np.int64]:
-    """Band `i` rises from bin `edges[i]`, peaks at the next edge and has fallen by the one after."""
+def mel_band_edges(inputs: Sequence[HostArray]) -> tuple[NDArray[np.int64], int]:
+    """The edges, and the number of bins. Band `i` rises from `edges[i]`, peaks at the next and ends at the third."""
+    bands, dft_length, sample_rate = map(int, map(only_element, inputs, ("num_mel_bins", "dft_length", "sample_rate")))
+    lower, upper = map(float, map(only_element, inputs[3:], ("lower_edge_hertz", "upper_edge_hertz")))
     if bands < 0 or dft_length < 1 or sample_rate < 1:
         raise ValueError("num_mel_bins cannot be negative, and dft_length and sample_rate must be positive")
     if not 0 <= lower <= upper or (dft_length + 1) * upper // sample_rate > dft_length // 2:
@@ -82,4 +96,4 @@ def mel_band_edges(bands: int, dft_length: int, sample_rate: int, lower: float, 
     low, high = (2595 * np.log10(1 + hertz / 700) for hertz in (lower, upper))
     mels = low + np.arange(bands + 2) * ((high - low) / (bands + 2))  # ONNX stops one step short of the upper edge
     edges: NDArray[np.int64] = ((dft_length + 1) * (700 * (10 ** (mels / 2595) - 1)) // sample_rate).astype(np.int64)
-    return edges
+    return edges, dft_length // 2 + 1

@@ -16,8 +16,8 @@ from onnx_gpu.ir.structure import constant_of, element_reader_count
 from onnx_gpu.ir.types import has_type, type_of
 from onnx_gpu.operators.control_flow import Subgraph
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
+from onnx_gpu.operators.randomness import node_seed
 from onnx_gpu.operators.registry import Operation
-from onnx_gpu.operators.seeds import node_seed
 from onnx_gpu.providers.cpu.lifetimes import Access, is_fresh, releases
 from onnx_gpu.providers.cpu.plans import is_planner, with_kept_plans
 from onnx_gpu.providers.cpu.precision import HALF_TYPES, is_widening, to_precision_of, widened

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnx_gpu.operators.seeds import set_seed
+from onnx_gpu.operators.randomness import set_seed
 from tests.conformance.case import Case, read_case, read_value, required_inputs
 from tests.emulator.cache import TEST_CACHE, creating
 from tests.support import open_session

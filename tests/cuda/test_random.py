@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir
 import pytest
 
-from onnx_gpu.operators.seeds import node_seed
+from onnx_gpu.operators.randomness import node_seed
 from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
 from tests.support import CUDA, assert_same, open_session, parse_model
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from onnx_gpu.operators.seeds import set_seed
+from onnx_gpu.operators.randomness import set_seed
 from tests.operators.node_cases import HALF_TYPES, INF, case, cases, floats
 from tests.support import (
     assert_same,

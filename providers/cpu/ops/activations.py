@@ -23,12 +23,7 @@ def relu(x: Array, *, spare: tuple[int, ...] = ()) -> Array:
 @widens
 @fresh
 def clip(x: Array, lowest: Array | None = None, highest: Array | None = None, *, spare: tuple[int, ...]) -> Array:
-    return _limited(
-        x,
-        None if lowest is None else only_element(lowest, "min"),
-        None if highest is None else only_element(highest, "max"),
-        spare,
-    )
+    return _limited(x, only_element(lowest, "min"), only_element(highest, "max"), spare)
 
 
 def _limited(x: Array, lowest: float | None, highest: float | None, spare: tuple[int, ...]) -> Array:

@@ -27,7 +27,7 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 
 
 @operators.register("EyeLike")
-def eye_like(x: Array, *, k: int, dtype: int | None = None) -> Array:
+def eye_like(x: Array, *, k: int) -> Array:
     layouts.check_eye_like(x.shape)
     return np.asarray(np.arange(x.shape[1]) - np.arange(x.shape[0])[:, None] == k)
 

@@ -11,7 +11,7 @@ from onnx_gpu.providers.cpu.registry import operators
 
 
 @operators.register("DequantizePacked")
-def dequantize_packed(x: Array, *, format: str, shape: Sequence[int], output_dtype: int) -> Array:
+def dequantize_packed(x: Array, *, format: str, shape: Sequence[int]) -> Array:
     layout = block_format(format, x.shape, shape)
     if x.size == 0:
         return np.empty(shape, np.float32)

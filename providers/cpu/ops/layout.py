@@ -192,7 +192,7 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
 @operators.register("Trilu")
 def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
     layouts.check_trilu(x.shape)
-    diagonal = 0 if k is None else only_element(k, "k")
+    diagonal = only_element(k, "k", default=0)
     offsets = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
     return np.where(offsets >= diagonal if upper else offsets <= diagonal, x, zero_of(x.dtype))
 

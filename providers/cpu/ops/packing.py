@@ -4,7 +4,7 @@ import numpy as np
 
 from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.inputs import only_element
-from onnx_gpu.operators.quantization import packing
+from onnx_gpu.operators.quantization import PackingAttributes, packing
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cpu.arrays import Array
@@ -12,16 +12,8 @@ from onnx_gpu.providers.cpu.registry import operators
 
 
 @operators.register("Pack")
-def pack(
-    x: Array,
-    *,
-    axis: int,
-    output_type: int,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-) -> Array:
-    layout, axis, word = packing(bits, radix, group_size), normalize_axis(axis, x.ndim), numpy_dtype(output_type)
+def pack(x: Array, *, axis: int, output_type: int, attributes: PackingAttributes) -> Array:
+    layout, axis, word = packing(attributes), normalize_axis(axis, x.ndim), numpy_dtype(output_type)
     rows = np.moveaxis(x, axis, -1)
     group_count = ceil_div(rows.shape[-1], layout.group_size)
     digits = _in_groups(rows, group_count, layout.group_size)
@@ -32,16 +24,8 @@ def pack(
 
 
 @operators.register("Unpack", host=["count"])
-def unpack(
-    x: Array,
-    count: Array,
-    *,
-    axis: int,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-) -> Array:
-    layout, axis, length = packing(bits, radix, group_size), normalize_axis(axis, x.ndim), only_element(count, "count")
+def unpack(x: Array, count: Array, *, axis: int, attributes: PackingAttributes) -> Array:
+    layout, axis, length = packing(attributes), normalize_axis(axis, x.ndim), only_element(count, "count")
     layout.check_word_count(x.shape[axis], length, 8 * x.itemsize)
     stream = _to_bits(np.moveaxis(x, axis, -1), 8 * x.itemsize)
     numbers = _from_bits(stream, ceil_div(length, layout.group_size), layout.width)

@@ -6,7 +6,13 @@ import ml_dtypes
 import numpy as np
 
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.operators.quantization import Granularity, check_output_dtype, division_dtype, granularity
+from onnx_gpu.operators.quantization import (
+    Granularity,
+    QuantizationAttributes,
+    check_output_dtype,
+    division_dtype,
+    granularity,
+)
 from onnx_gpu.operators.shapes import aligned_at_axis
 from onnx_gpu.providers.cpu.arrays import Array, is_integer
 from onnx_gpu.providers.cpu.conversion import convert
@@ -22,23 +28,19 @@ def quantize_linear(
     *,
     version: int,
     output_dtypes: tuple[np.dtype[Any]],
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    precision: int = 0,
-    saturate: int = 1,
+    how: QuantizationAttributes,
 ) -> Array:
     (dtype,) = output_dtypes
-    check_output_dtype(output_dtype, dtype)
-    grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
-    working = division_dtype(scale.dtype, precision, version)
+    check_output_dtype(how.output_dtype, dtype)
+    grain = granularity(shapes_of(x, scale, zero_point), how)
+    working = division_dtype(scale.dtype, how.precision, version)
     divisor = _spread(widened(convert(scale, working)), x, grain)
     quotient = widened(np.asarray(widened(convert(x, working)) / divisor, working))
     shift = 0 if zero_point is None else _spread(zero_point.astype(np.float32), x, grain)
     if is_integer(dtype):
         return round_to_codes(quotient, shift, dtype)
     # Adding a zero would lose the sign of -0.
-    return convert(np.where(shift == 0, quotient, quotient + shift), dtype, saturate=bool(saturate))
+    return convert(np.where(shift == 0, quotient, quotient + shift), dtype, saturate=bool(how.saturate))
 
 
 def round_to_codes(values: Array, zero_point: Array | int, dtype: np.dtype[Any]) -> Array:
@@ -48,16 +50,8 @@ def round_to_codes(values: Array, zero_point: Array | int, dtype: np.dtype[Any])
 
 
 @operators.register("DequantizeLinear")
-def dequantize_linear(
-    x: Array,
-    scale: Array,
-    zero_point: Array | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-) -> Array:
-    grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
+def dequantize_linear(x: Array, scale: Array, zero_point: Array | None = None, *, how: QuantizationAttributes) -> Array:
+    grain = granularity(shapes_of(x, scale, zero_point), how)
     exact = np.int64 if x.dtype == np.int32 else np.float32
     centered: Array = x.astype(exact)
     if zero_point is not None:

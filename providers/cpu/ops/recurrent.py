@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.operators.recurrence import Activation, Direction, check_quantized_weights, directions, recurrent_sizes
+from onnx_gpu.operators.recurrence import Activation, RecurrentAttributes, check_quantized_weights, recurrence
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.ops.quantization import dynamic_quantize_linear
 from onnx_gpu.providers.cpu.precision import widens
@@ -47,22 +48,13 @@ def rnn(
     lengths: Array | None = None,
     initial_h: Array | None = None,
     *,
-    direction: str,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: int = 0,
+    attributes: RecurrentAttributes,
 ) -> tuple[Array, ...]:
-    ways = directions("RNN", direction, activations, activation_alpha, activation_beta)
-    hidden = recurrent_sizes("RNN", shapes_of(x, w, r, bias, lengths, initial_h), len(ways), hidden_size, layout).hidden
-
     def cell(way: int, functions: Sequence[_Map]) -> tuple[_Map, _Step]:
-        f, shift, feedback = _clipped(functions[0], clip), _summed_bias(bias, way), r[way].T
+        (f,), shift, feedback = functions, _summed_bias(bias, way), r[way].T
         return lambda inputs: inputs @ w[way].T + shift, lambda gate, h: (f(gate + h @ feedback),)
 
-    return _recur(x, lengths, [initial_h], hidden, ways, layout, cell)
+    return _recur("RNN", [x, w, r, bias, lengths, initial_h], attributes, cell)
 
 
 @operators.register("GRU")
@@ -75,20 +67,10 @@ def gru(
     lengths: Array | None = None,
     initial_h: Array | None = None,
     *,
-    direction: str,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: int = 0,
-    linear_before_reset: int = 0,
+    attributes: RecurrentAttributes,
 ) -> tuple[Array, ...]:
-    ways = directions("GRU", direction, activations, activation_alpha, activation_beta)
-    hidden = recurrent_sizes("GRU", shapes_of(x, w, r, bias, lengths, initial_h), len(ways), hidden_size, layout).hidden
-
     def cell(way: int, functions: Sequence[_Map]) -> tuple[_Map, _Step]:
-        f, g = (_clipped(function, clip) for function in functions)
+        (f, g), hidden = functions, r.shape[2]
         gate_weights, candidate_weights = r[way, : 2 * hidden].T, r[way, 2 * hidden :].T
         shift, inner_shift = np.split(np.zeros(6 * hidden, x.dtype) if bias is None else bias[way].copy(), 2)
         shift[: 2 * hidden] += inner_shift[: 2 * hidden]
@@ -97,7 +79,7 @@ def gru(
         def step(projected: Array, h: Array) -> tuple[Array]:
             gates = f(projected[:, : 2 * hidden] + h @ gate_weights)
             update, reset = gates[:, :hidden], gates[:, hidden:]
-            if linear_before_reset:
+            if attributes.linear_before_reset:
                 remembered = reset * (h @ candidate_weights + candidate_shift)
             else:
                 remembered = (reset * h) @ candidate_weights + candidate_shift
@@ -105,7 +87,7 @@ def gru(
 
         return lambda inputs: inputs @ w[way].T + shift, step
 
-    return _recur(x, lengths, [initial_h], hidden, ways, layout, cell)
+    return _recur("GRU", [x, w, r, bias, lengths, initial_h], attributes, cell)
 
 
 @operators.register("LSTM")
@@ -121,36 +103,26 @@ def lstm(
     peepholes: Array | None = None,
     multiply: Callable[[Array, Array], Array] = np.matmul,
     *,
-    direction: str,
-    input_forget: int,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: int = 0,
+    attributes: RecurrentAttributes,
 ) -> tuple[Array, ...]:
     """`multiply` is no input: it is how the quantised form takes its products."""
-    ways = directions("LSTM", direction, activations, activation_alpha, activation_beta)
-    shapes = shapes_of(x, w, r, bias, lengths, initial_h, initial_c, peepholes)
-    hidden = recurrent_sizes("LSTM", shapes, len(ways), hidden_size, layout).hidden
 
     def cell(way: int, functions: Sequence[_Map]) -> tuple[_Map, _Step]:
-        f, g, squash = _clipped(functions[0], clip), _clipped(functions[1], clip), functions[2]
+        (f, g, squash), hidden = functions, r.shape[2]
         shift, feedback = _summed_bias(bias, way), r[way].T
         peep = None if peepholes is None else peepholes[way].reshape(3, 1, hidden)
 
         def step(projected: Array, h: Array, c: Array) -> tuple[Array, Array]:
             gates = (projected + multiply(h, feedback)).reshape(len(h), 4, hidden).swapaxes(0, 1)
             admit, emit, keep = f(gates[:3] if peep is None else gates[:3] + peep * c)  # in one call, which is quicker
-            c = (1 - admit if input_forget else keep) * c + admit * g(gates[3])
+            c = (1 - admit if attributes.input_forget else keep) * c + admit * g(gates[3])
             if peep is not None:  # the output gate looks at the new state
                 emit = f(gates[1] + peep[1] * c)
             return emit * squash(c), c
 
         return lambda inputs: multiply(inputs, w[way].T) + shift, step
 
-    return _recur(x, lengths, [initial_h, initial_c], hidden, ways, layout, cell)
+    return _recur("LSTM", [x, w, r, bias, lengths, initial_h, initial_c, peepholes], attributes, cell)
 
 
 @operators.register("DynamicQuantizeLSTM", domain=MICROSOFT)
@@ -169,13 +141,7 @@ def dynamic_quantize_lstm(
     r_zero_point: Array,
     *,
     node: ir.Node,
-    direction: str,
-    input_forget: int,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    hidden_size: int | None = None,
+    attributes: RecurrentAttributes,
 ) -> tuple[Array, ...]:
     """The whole input is quantised once, and the state at each step."""
     weights = prepared(
@@ -183,23 +149,7 @@ def dynamic_quantize_lstm(
         lambda: (_real_weights(w, w_scale, w_zero_point), _real_weights(r, r_scale, r_zero_point)),
         from_inputs=(1, 2, 8, 9, 10, 11),
     )
-    return lstm(
-        x,
-        *weights,
-        bias,
-        lengths,
-        initial_h,
-        initial_c,
-        peepholes,
-        _multiply_quantized,
-        direction=direction,
-        input_forget=input_forget,
-        activations=activations,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        clip=clip,
-        hidden_size=hidden_size,
-    )
+    return lstm(x, *weights, bias, lengths, initial_h, initial_c, peepholes, _multiply_quantized, attributes=attributes)
 
 
 def _real_weights(codes: Array, scale: Array, zero_point: Array) -> Array:
@@ -213,16 +163,11 @@ def _multiply_quantized(x: Array, weights: Array) -> Array:
     return np.asarray(((codes.astype(np.float32) - zero_point) * scale) @ weights)
 
 
-def _recur(
-    x: Array,
-    lengths: Array | None,
-    initial: Sequence[Array | None],
-    hidden: int,
-    ways: Sequence[Direction],
-    layout: int,
-    cell: _Cell,
-) -> tuple[Array, ...]:
-    """Y, and then the last value of each state."""
+def _recur(op_type: str, inputs: Sequence[Any], attributes: RecurrentAttributes, cell: _Cell) -> tuple[Array, ...]:
+    """Y, and then the last value of each state. `inputs` are all the node's, in order."""
+    found, layout = recurrence(op_type, shapes_of(*inputs), attributes), attributes.layout
+    ways, hidden = found.ways, found.hidden
+    x, _, _, _, lengths, *initial = inputs[:7]
     if layout:
         x, initial = x.swapaxes(0, 1), [None if state is None else state.swapaxes(0, 1) for state in initial]
     steps, batch, features = x.shape
@@ -232,7 +177,8 @@ def _recur(
     y = np.zeros((steps, len(ways), batch, hidden), x.dtype)
     final = np.zeros((len(initial), len(ways), batch, hidden), x.dtype)
     for way, direction in enumerate(ways):
-        project, step = cell(way, [_activation(each) for each in direction.activations])
+        functions = list(map(_activation, direction.activations))
+        project, step = cell(way, [*(_clipped(each, attributes.clip) for each in functions[:2]), *functions[2:]])
         projected = project(x.reshape(steps * batch, features))
         projected = projected.reshape(steps, batch, projected.shape[1])
         states = tuple(np.zeros((batch, hidden), x.dtype) if state is None else state[way] for state in initial)

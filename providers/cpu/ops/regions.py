@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_gpu.operators.inputs import only_element
-from onnx_gpu.operators.sampling import FAR_OUTSIDE, check_boxes, check_iou_threshold, check_regions, check_roi_align
+from onnx_gpu.operators.sampling import FAR_OUTSIDE, RoiAlignAttributes, check_regions, check_roi_align, nms_limits
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.precision import widens
 from onnx_gpu.providers.cpu.registry import operators
@@ -14,33 +14,21 @@ from onnx_gpu.providers.cpu.registry import operators
 
 @operators.register("RoiAlign")
 @widens
-def roi_align(
-    x: Array,
-    rois: Array,
-    batch_indices: Array,
-    *,
-    mode: str,
-    output_height: int,
-    output_width: int,
-    sampling_ratio: int,
-    spatial_scale: float,
-    coordinate_transformation_mode: str = "output_half_pixel",
-) -> Array:
-    pooled = output_height, output_width
-    check_roi_align(x.shape, rois.shape, batch_indices.shape, pooled, mode, coordinate_transformation_mode)
+def roi_align(x: Array, rois: Array, batch_indices: Array, *, how: RoiAlignAttributes) -> Array:
+    check_roi_align(x.shape, rois.shape, batch_indices.shape, how)
     check_unsigned_indices(batch_indices, len(x))
-    is_half_pixel = coordinate_transformation_mode == "half_pixel"
-    corners = rois * spatial_scale - (0.5 if is_half_pixel else 0)
+    is_half_pixel = how.coordinate_transformation_mode == "half_pixel"
+    corners = rois * how.spatial_scale - (0.5 if is_half_pixel else 0)
     extents = np.maximum(corners[:, 2:] - corners[:, :2], -np.inf if is_half_pixel else 1)
-    y = np.zeros((len(rois), x.shape[1], output_height, output_width), x.dtype)
+    y = np.zeros((len(rois), x.shape[1], how.output_height, how.output_width), x.dtype)
     for region, ((left, top), (width, height)) in enumerate(zip(corners[:, :2], extents, strict=True)):
-        rows, row_weights, down = _bin_taps(top, height, output_height, sampling_ratio, x.shape[2])
-        columns, column_weights, across = _bin_taps(left, width, output_width, sampling_ratio, x.shape[3])
+        rows, row_weights, down = _bin_taps(top, height, how.output_height, how.sampling_ratio, x.shape[2])
+        columns, column_weights, across = _bin_taps(left, width, how.output_width, how.sampling_ratio, x.shape[3])
         if rows.size == 0 or columns.size == 0 or x.size == 0:
             continue
         patch = x[batch_indices[region], :, rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
         rows, columns = rows - rows.min(), columns - columns.min()
-        if mode == "avg":  # by taps, since the zeros of a dense matrix would spread an infinity to every bin
+        if how.mode == "avg":  # by taps, since the zeros of a dense matrix would spread an infinity to every bin
             by_rows = np.einsum("cbtw,bt->cbw", patch[:, rows], row_weights / down)
             y[region] = np.einsum("cbat,at->cba", by_rows[:, :, columns], column_weights / across)
         else:  # ONNX takes the largest weighted neighbour, not the largest interpolated value
@@ -103,10 +91,7 @@ def non_max_suppression(
     *,
     center_point_box: int,
 ) -> Array:
-    check_boxes(boxes.shape, scores.shape, center_point_box)
-    limit = 0 if max_per_class is None else only_element(max_per_class, "max_output_boxes_per_class")
-    most_overlap = 0 if iou_threshold is None else only_element(iou_threshold, "iou_threshold")
-    check_iou_threshold(most_overlap)
+    limit, most_overlap = nms_limits(boxes.shape, scores.shape, (max_per_class, iou_threshold), center_point_box)
     first, second = boxes[..., :2], boxes[..., 2:]
     if center_point_box:
         first, second = first - second / 2, first + second / 2

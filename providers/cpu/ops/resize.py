@@ -1,14 +1,13 @@
 """Resize, one axis at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from onnx_gpu.operators import shapes
-from onnx_gpu.operators.inputs import listed_or_none
-from onnx_gpu.operators.resizing import ResizedAxis, resized_axes
+from onnx_gpu.operators.resizing import ResizeAttributes, ResizedAxis, resized_axes
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert, saturated
 from onnx_gpu.providers.cpu.precision import widens
@@ -30,30 +29,11 @@ def resize(
     scales: Array | None = None,
     sizes: Array | None = None,
     *,
-    mode: str,
-    coordinate_transformation_mode: str,
-    nearest_mode: str,
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    antialias: int = 0,
-    axes: Sequence[int] | None = None,
-    keep_aspect_ratio_policy: str = "stretch",
+    how: ResizeAttributes,
 ) -> Array:
-    if mode not in ("nearest", "linear", "cubic"):
-        raise ValueError(f"mode cannot be {mode!r}")
+    mode, plan = how.mode, resized_axes(x.shape, (roi, scales, sizes), how)
     if mode != "nearest" and x.dtype.kind in "Ob":
         raise ValueError("strings and booleans can only be resized in nearest mode")
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    plan = resized_axes(
-        x.shape,
-        listed_or_none(roi),
-        listed_or_none(scales),
-        listed_or_none(sizes),
-        axes,
-        keep_aspect_ratio_policy,
-        crops,
-    )
     outputs = {each.axis: each.output for each in plan}
     shape = [outputs.get(axis, size) for axis, size in enumerate(x.shape)]
     if 0 in shape:
@@ -62,19 +42,18 @@ def resize(
     outside = np.zeros((), np.bool_)
     for each in reversed(plan):  # inner axes first: they are the slow ones to gather, and the data usually grows
         # Which neighbour is nearest can hang on the last bit, so that is computed in float32, as exporters do.
-        positions = _source_positions(each, coordinate_transformation_mode, np.float32 if mode == "nearest" else float)
+        real = np.float32 if mode == "nearest" else float
+        positions = _source_positions(each, how.coordinate_transformation_mode, real)
         if mode == "nearest":
-            result = result.take(_nearest(positions, each, nearest_mode), each.axis, mode="clip")
+            result = result.take(_nearest(positions, each, how.nearest_mode), each.axis, mode="clip")
         else:
-            stretch = max(1 / _scale(each), 1) if antialias else 1
-            indices, weights = _filter(positions, each.size, mode, cubic_coeff_a, stretch, exclude_outside)
-            result = _weighted_sum(result, each.axis, indices, weights)
-        if crops:
+            result = _weighted_sum(result, each.axis, *_filter(positions, each, how))
+        if how.crops:
             outside = outside | _on_axis((positions < 0) | (positions > each.size - 1), each.axis, x.ndim)
     if result.dtype != x.dtype:
         # Rounded first, so that the noise in a sum of weights does not truncate a flat area to the integer below.
-        result = saturated(result.round(6 if mode == "linear" and not antialias else 0), x.dtype)
-    return np.where(outside, convert(np.array(extrapolation_value), x.dtype), result) if outside.any() else result
+        result = saturated(result.round(6 if mode == "linear" and not how.antialias else 0), x.dtype)
+    return np.where(outside, convert(np.array(how.extrapolation_value), x.dtype), result) if outside.any() else result
 
 
 def _scale(axis: ResizedAxis) -> float:
@@ -114,21 +93,20 @@ def _nearest(positions: Array, axis: ResizedAxis, nearest_mode: str) -> Array:
     return _ROUNDINGS[nearest_mode](positions).astype(np.intp)
 
 
-def _filter(
-    positions: Array, size: int, mode: str, cubic_a: float, stretch: float, exclude_outside: int
-) -> tuple[Array, Array]:
+def _filter(positions: Array, axis: ResizedAxis, how: ResizeAttributes) -> tuple[Array, Array]:
     """The input index and the weight of each tap of each output, as (taps, outputs). Indices may lie outside."""
-    reach = math.ceil((1 if mode == "linear" else 2) * stretch)
+    cubic_a, stretch = how.cubic_coeff_a, max(1 / _scale(axis), 1) if how.antialias else 1
+    reach = math.ceil((1 if how.mode == "linear" else 2) * stretch)
     indices = np.floor(positions).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
     distance = np.abs(indices - positions) / stretch
-    if mode == "linear":
+    if how.mode == "linear":
         weights = np.maximum(1 - distance, 0)
     else:
         near = ((cubic_a + 2) * distance - (cubic_a + 3)) * distance**2 + 1
         far = (((distance - 5) * distance + 8) * distance - 4) * cubic_a
         weights = np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-    if exclude_outside:
-        weights = np.where((indices < 0) | (indices >= size), 0, weights)
+    if how.exclude_outside:
+        weights = np.where((indices < 0) | (indices >= axis.size), 0, weights)
     totals = weights.sum(0)
     return indices, weights / np.where(totals == 0, 1, totals)
 

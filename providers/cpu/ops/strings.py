@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_gpu.ir.types import STRING
 from onnx_gpu.operators.choices import one_of
 from onnx_gpu.operators.inputs import listed
-from onnx_gpu.operators.ngrams import check_vectorizer, read_pool
+from onnx_gpu.operators.ngrams import Vectorizer, read_pool
 from onnx_gpu.operators.shapes import broadcast_shapes
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.prepared import prepared
@@ -62,38 +62,22 @@ class _Grams:
 
 
 @operators.register("TfIdfVectorizer")
-def tf_idf_vectorizer(
-    x: Array,
-    *,
-    node: ir.Node,
-    mode: str,
-    min_gram_length: int,
-    max_gram_length: int,
-    max_skip_count: int,
-    ngram_counts: Sequence[int],
-    ngram_indexes: Sequence[int],
-    pool_int64s: Sequence[int] = (),
-    pool_strings: Sequence[str] = (),
-    weights: Sequence[float] = (),
-) -> Array:
-    check_vectorizer(x.ndim, mode, min_gram_length, max_gram_length, max_skip_count)
-    pool = pool_strings if x.dtype == STRING else pool_int64s
-    numbers, tables, factors = prepared(node, lambda: _gram_tables(pool, ngram_counts, ngram_indexes, weights))
+def tf_idf_vectorizer(x: Array, *, vectorizer: Vectorizer, node: ir.Node) -> Array:
+    vectorizer.check(x.ndim)
+    mode, pool = vectorizer.mode, vectorizer.pool_strings if x.dtype == STRING else vectorizer.pool_int64s
+    numbers, tables, factors = prepared(node, lambda: _gram_tables(pool, vectorizer))
     tokens: Array = np.array([numbers.get(token, -1) for token in listed(x)], np.int64).reshape(np.atleast_2d(x).shape)
     counts = np.zeros((len(tokens), len(factors)), np.float32)
     for grams in tables:
-        if min_gram_length <= grams.length <= max_gram_length:
-            for gap in range(1, 2 if grams.length == 1 else min(max_skip_count + 2, tokens.shape[1])):
-                _count_grams(tokens, grams, gap, counts)
+        for gap in range(1, 2 if grams.length == 1 else min(vectorizer.max_skip_count + 2, tokens.shape[1])):
+            _count_grams(tokens, grams, gap, counts)
     y = counts if mode == "TF" else (counts > 0) * factors if mode == "IDF" else counts * factors
     return y.reshape(*x.shape[:-1], len(factors))
 
 
-def _gram_tables(
-    pool: Sequence[int | str], starts: Sequence[int], columns: Sequence[int], weights: Sequence[float]
-) -> tuple[dict[int | str, int], list[_Grams], Array]:
+def _gram_tables(pool: Sequence[int | str], vectorizer: Vectorizer) -> tuple[dict[int | str, int], list[_Grams], Array]:
     numbers = {token: number for number, token in enumerate(pool)}
-    pooled, factors = read_pool([numbers[token] for token in pool], starts, columns, weights)
+    pooled, factors = read_pool([numbers[token] for token in pool], vectorizer)
     tables = []
     for grams in pooled:
         keys = _as_keys(grams.tokens)

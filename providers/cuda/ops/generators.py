@@ -60,7 +60,7 @@ def _all_sizes_or_all_floats(numbers: Sequence[Any]) -> list[Any]:
 
 
 @operators.register("EyeLike")
-def eye_like(x: Tensor, *, k: int, dtype: int | None = None, output_dtypes: Sequence[DType]) -> Tensor:
+def eye_like(x: Tensor, *, k: int, output_dtypes: Sequence[DType]) -> Tensor:
     check_eye_like(x.shape)
     (result_type,) = output_dtypes
     return define(x.shape, result_type, lambda index: cast(equal(value_of(index[1] - index[0]), k), result_type))

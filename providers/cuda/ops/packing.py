@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.inputs import HostArray, only_element
-from onnx_gpu.operators.quantization import packing
+from onnx_gpu.operators.quantization import PackingAttributes, packing
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide
@@ -18,16 +18,8 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, f
 
 
 @operators.register("Pack")
-def pack(
-    x: Tensor,
-    *,
-    axis: int,
-    output_type: int,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-) -> Tensor:
-    layout, axis, word = packing(bits, radix, group_size), normalize_axis(axis, x.rank), numpy_dtype(output_type)
+def pack(x: Tensor, *, axis: int, output_type: int, attributes: PackingAttributes) -> Tensor:
+    layout, axis, word = packing(attributes), normalize_axis(axis, x.rank), numpy_dtype(output_type)
 
     def element(index: Coordinates) -> Scalar:
         def number(group: Index) -> Scalar:
@@ -42,16 +34,8 @@ def pack(
 
 
 @operators.register("Unpack", host=["count"])
-def unpack(
-    x: Tensor,
-    count: HostArray,
-    *,
-    axis: int,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-) -> Tensor:
-    layout, axis, length = packing(bits, radix, group_size), normalize_axis(axis, x.rank), only_element(count, "count")
+def unpack(x: Tensor, count: HostArray, *, axis: int, attributes: PackingAttributes) -> Tensor:
+    layout, axis, length = packing(attributes), normalize_axis(axis, x.rank), only_element(count, "count")
     layout.check_word_count(x.shape[axis], length, 8 * x.dtype.itemsize)
     place_values = from_array(layout.radix ** np.arange(layout.group_size, dtype=UINT64))
 

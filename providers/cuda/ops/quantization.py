@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.operators.quantization import Granularity, check_output_dtype, division_dtype, granularity
+from onnx_gpu.operators.quantization import (
+    Granularity,
+    QuantizationAttributes,
+    check_output_dtype,
+    division_dtype,
+    granularity,
+)
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.ops.cast import to_small_float
 from onnx_gpu.providers.cuda.registry import operators
@@ -36,16 +42,12 @@ def quantize_linear(
     *,
     version: int,
     output_dtypes: Sequence[DType],
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    precision: int = 0,
-    saturate: int = 1,
+    how: QuantizationAttributes,
 ) -> Tensor:
     (dtype,) = output_dtypes
-    check_output_dtype(output_dtype, dtype)
-    grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
-    working = division_dtype(scale.dtype, precision, version)
+    check_output_dtype(how.output_dtype, dtype)
+    grain = granularity(shapes_of(x, scale, zero_point), how)
+    working = division_dtype(scale.dtype, how.precision, version)
     x, scale = convert(rounded(x), working), convert(rounded(scale), working)
 
     def element(index: Coordinates) -> Scalar:
@@ -54,7 +56,7 @@ def quantize_linear(
         if not is_float(dtype):
             return round_to_code(quotient, shift, dtype)
         # Adding a zero would lose the sign of -0.
-        return to_small_float(select(equal(shift, 0), quotient, quotient + shift), dtype, saturate)
+        return to_small_float(select(equal(shift, 0), quotient, quotient + shift), dtype, how.saturate)
 
     round_every_product(x)  # since a last bit becomes a whole step
     codes = define(x.shape, dtype, element)
@@ -76,12 +78,10 @@ def dequantize_linear(
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
+    how: QuantizationAttributes,
     output_dtypes: Sequence[DType],
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
 ) -> Tensor:
-    grain = granularity(x.shape, scale.shape, shapes_of(zero_point)[0], axis, block_size)
+    grain = granularity(shapes_of(x, scale, zero_point), how)
     exact = FLOAT32 if is_float(x.dtype) else INT64 if x.dtype == INT32 else INT32
 
     def element(index: Coordinates) -> Scalar:

@@ -1,15 +1,12 @@
-"""Operators that draw new values in every run. `operators/seeds.py` says where their sequences start.
-
-The `seed` attribute has had its effect before the call, on `random_key`.
-"""
+"""Operators that draw new values in every run. `operators/randomness.py` says where their sequences start."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from onnx_gpu.operators.inputs import HostArray, only_element
-from onnx_gpu.operators.shapes import checked_shape
+from onnx_gpu.operators.inputs import HostArray
+from onnx_gpu.operators.randomness import check_multinomial, drawn_shape, dropped_share
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.scan import SUM, scan
@@ -36,89 +33,69 @@ from onnx_gpu.providers.cuda.values.views import convert, elementwise
 
 
 @operators.register("RandomNormal")
-def random_normal(
-    *,
-    shape: Sequence[int],
-    mean: float,
-    scale: float,
-    dtype: int,
-    seed: float | None = None,
-    output_dtypes: Sequence[DType],
-    random_key: PerRun,
-) -> Tensor:
-    return _normal(random_key, checked_shape(shape), mean, scale, output_dtypes[0])
-
-
 @operators.register("RandomNormalLike")
-def random_normal_like(
-    x: Tensor,
+def random_normal(
+    like: Tensor | None = None,
     *,
+    shape: Sequence[Size] = (),
     mean: float,
     scale: float,
-    dtype: int | None = None,
-    seed: float | None = None,
     output_dtypes: Sequence[DType],
     random_key: PerRun,
 ) -> Tensor:
-    return _normal(random_key, x.shape, mean, scale, output_dtypes[0])
+    shape, (dtype,) = drawn_shape(like, shape), output_dtypes
+    wide = compute_type(dtype)
+
+    def two_draws(position: Index) -> tuple[Scalar, Scalar]:
+        if wide == FLOAT64:
+            return random_bits(random_key, 2 * position), random_bits(random_key, 2 * position + 1)
+        bits = random_bits(random_key, position)
+        return bits, apply("shift_left", bits, 32)
+
+    def box_muller(index: Coordinates) -> Scalar:
+        first, second = (as_fraction(bits, wide) for bits in two_draws(ravel(index, shape)))
+        radius = apply("sqrt", -2 * apply("log", 1 - first))
+        return radius * apply("cos", second * math.tau) * scale + mean
+
+    return _stored_once(define(shape, dtype, box_muller))
 
 
 @operators.register("RandomUniform")
-def random_uniform(
-    *,
-    shape: Sequence[int],
-    low: float,
-    high: float,
-    dtype: int,
-    seed: float | None = None,
-    output_dtypes: Sequence[DType],
-    random_key: PerRun,
-) -> Tensor:
-    return _uniform(random_key, checked_shape(shape), low, high, output_dtypes[0])
-
-
 @operators.register("RandomUniformLike")
-def random_uniform_like(
-    x: Tensor,
+def random_uniform(
+    like: Tensor | None = None,
     *,
+    shape: Sequence[Size] = (),
     low: float,
     high: float,
-    dtype: int | None = None,
-    seed: float | None = None,
     output_dtypes: Sequence[DType],
     random_key: PerRun,
 ) -> Tensor:
-    return _uniform(random_key, x.shape, low, high, output_dtypes[0])
+    shape, (dtype,) = drawn_shape(like, shape), output_dtypes
+    with np.errstate(over="ignore"):
+        bound = np.array(high).astype(dtype)
+        last = np.nextafter(bound, np.array(low).astype(dtype))
+
+    def scaled(fraction: Scalar) -> Scalar:
+        # Not `fraction * (high - low) + low`, whose difference may overflow.
+        half = fraction * (high / 2 - low / 2)
+        value = cast(half + low + half, dtype)
+        return select(equal(value, float(bound)), float(last), value)  # it was rounded up to the bound
+
+    return _stored_once(elementwise(scaled, _fractions(random_key, shape, compute_type(dtype)), dtype=dtype))
 
 
 @operators.register("Bernoulli")
-def bernoulli(
-    x: Tensor,
-    *,
-    dtype: int | None = None,
-    seed: float | None = None,
-    output_dtypes: Sequence[DType],
-    random_key: PerRun,
-) -> Tensor:
+def bernoulli(x: Tensor, *, output_dtypes: Sequence[DType], random_key: PerRun) -> Tensor:
     hits = elementwise(Scalar.__lt__, _fractions(random_key, x.shape, compute_type(x.dtype)), x, dtype=BOOL)
     return _stored_once(convert(hits, output_dtypes[0]))
 
 
 @operators.register("Multinomial")
 def multinomial(
-    x: Tensor,
-    *,
-    sample_size: int,
-    dtype: int,
-    seed: float | None = None,
-    output_dtypes: Sequence[DType],
-    random_key: PerRun,
-    builder: Builder,
+    x: Tensor, *, sample_size: int, output_dtypes: Sequence[DType], random_key: PerRun, builder: Builder
 ) -> Tensor:
-    if x.rank != 2 or x.shape[1] == 0:
-        raise ValueError("the input must have shape [batch, classes], with at least one class")
-    if sample_size < 1:
-        raise ValueError(f"sample_size must be positive, not {sample_size}")
+    check_multinomial(x.shape, sample_size)
     batch, classes = x.shape
     bounds = scan(softmax(convert(x, FLOAT64), [1]), 1, SUM, builder)
     fractions = _fractions(random_key, (batch, sample_size), FLOAT64)
@@ -141,16 +118,12 @@ def dropout(
     ratio: HostArray | None = None,
     training_mode: HostArray | None = None,
     *,
-    seed: int | None = None,
     output_dtypes: Sequence[DType | None],
     random_key: PerRun,
 ) -> tuple[Tensor, Tensor]:
     mask_type = output_dtypes[1] if len(output_dtypes) > 1 and output_dtypes[1] is not None else BOOL
-    if training_mode is None or not only_element(training_mode, "training_mode"):
+    if (dropped := dropped_share(ratio, training_mode)) is None:
         return x, define(x.shape, mask_type, lambda _: 1)  # before opset 10 the mask has the data's type
-    dropped = 0.5 if ratio is None else float(only_element(ratio, "ratio"))
-    if not 0 <= dropped < 1:
-        raise ValueError(f"ratio must be at least 0 and less than 1, not {dropped}")
     kept = elementwise(lambda fraction: fraction >= dropped, _fractions(random_key, x.shape, FLOAT32), dtype=BOOL)
     return elementwise(lambda value, keep: select(keep, value / (1 - dropped), 0), x, kept), kept
 
@@ -158,37 +131,6 @@ def dropout(
 def _fractions(key: PerRun, shape: Sequence[Size], dtype: DType) -> Tensor:
     """Uniform in [0, 1). No rounding is involved, so every kernel that computes an element finds the same."""
     return define(shape, dtype, lambda index: as_fraction(random_bits(key, ravel(index, shape)), dtype))
-
-
-def _uniform(key: PerRun, shape: Sequence[Size], low: float, high: float, dtype: DType) -> Tensor:
-    with np.errstate(over="ignore"):
-        bound = np.array(high).astype(dtype)
-        last = np.nextafter(bound, np.array(low).astype(dtype))
-
-    def scaled(fraction: Scalar) -> Scalar:
-        # Not `fraction * (high - low) + low`, whose difference may overflow.
-        half = fraction * (high / 2 - low / 2)
-        value = cast(half + low + half, dtype)
-        return select(equal(value, float(bound)), float(last), value)  # it was rounded up to the bound
-
-    return _stored_once(elementwise(scaled, _fractions(key, shape, compute_type(dtype)), dtype=dtype))
-
-
-def _normal(key: PerRun, shape: Sequence[Size], mean: float, scale: float, dtype: DType) -> Tensor:
-    wide = compute_type(dtype)
-
-    def two_draws(position: Index) -> tuple[Scalar, Scalar]:
-        if wide == FLOAT64:
-            return random_bits(key, 2 * position), random_bits(key, 2 * position + 1)
-        bits = random_bits(key, position)
-        return bits, apply("shift_left", bits, 32)
-
-    def box_muller(index: Coordinates) -> Scalar:
-        first, second = (as_fraction(bits, wide) for bits in two_draws(ravel(index, shape)))
-        radius = apply("sqrt", -2 * apply("log", 1 - first))
-        return radius * apply("cos", second * math.tau) * scale + mean
-
-    return _stored_once(define(shape, dtype, box_muller))
 
 
 def _stored_once(tensor: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ from onnx_gpu.operators.recurrence import (
     GATE_COUNTS,
     Activation,
     Direction,
+    RecurrentAttributes,
     check_quantized_weights,
-    directions,
-    recurrent_sizes,
+    recurrence,
 )
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -55,39 +55,22 @@ class Cell:
     op_type: str
     kind: str  # a `Cell` of `recurrent.cuh`
     ways: tuple[Direction, ...]
-    clip: float | None
-    quantizes_state: bool = False
+    quantizes_state: bool
 
 
 @operators.register("RNN")
 @operators.register("GRU")
 @operators.register("LSTM")
 def recurrent(
-    *inputs: Tensor | None,
-    direction: str,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: int = 0,
-    linear_before_reset: int = 0,
-    input_forget: int = 0,
-    builder: Builder,
-    node: ir.Node,
-) -> tuple[Tensor, ...]:
-    kind = "GruLinearBeforeReset" if linear_before_reset else "LstmCoupledGates" if input_forget else None
-    ways = directions(node.op_type, direction, activations, activation_alpha, activation_beta)
-    cell = Cell(node.op_type, kind or node.op_type.capitalize(), ways, clip)
-    return run_cell(cell, inputs, hidden_size, layout, builder, node)
-
-
-def run_cell(
-    cell: Cell, inputs: Sequence[Tensor | None], hidden_size: int | None, layout: int, builder: Builder, node: ir.Node
+    *inputs: Tensor | None, attributes: RecurrentAttributes, builder: Builder, node: ir.Node
 ) -> tuple[Tensor, ...]:
     """Y, and then the last value of each state. `inputs` are in LSTM's order, as far as the node has them."""
-    count = len(cell.ways)
-    sizes = recurrent_sizes(cell.op_type, shapes_of(*inputs), count, hidden_size, layout)
+    is_quantized = node.domain == MICROSOFT
+    op_type, layout = "LSTM" if is_quantized else node.op_type, attributes.layout
+    sizes = recurrence(op_type, shapes_of(*inputs), attributes)
+    kind = "GruLinearBeforeReset" if attributes.linear_before_reset else op_type.capitalize()
+    kind = "LstmCoupledGates" if attributes.input_forget else kind
+    cell, count = Cell(op_type, kind, sizes.ways, is_quantized), len(sizes.ways)
     x, w, r, bias, lengths, initial_h, initial_c, peepholes = [*inputs, *[None] * _MAX_INPUTS][:_MAX_INPUTS]
     assert x is not None and w is not None and r is not None
     steps, batch, hidden, real = sizes.steps, sizes.batch, int(sizes.hidden), compute_type(x.dtype)
@@ -118,7 +101,7 @@ def run_cell(
             Elements(define((batch,), INT64, length)),
             Elements(_activation_parameters(cell.ways, real)),
             Elements(_literals([way.is_reversed for way in cell.ways], BOOL)),
-            constant(np.inf if cell.clip is None else cell.clip, real),
+            constant(np.inf if attributes.clip is None else attributes.clip, real),
         ]
         _launch_steps(cell, arguments, y, peepholes is not None, builder)
     last = [reshape(narrow(finals, 0, state, 1), finals.shape[1:]) for state in range(len(states))]
@@ -199,22 +182,15 @@ def dynamic_quantize_lstm(
     r_scale: Tensor,
     r_zero_point: Tensor,
     *,
-    direction: str,
-    input_forget: int,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    hidden_size: int | None = None,
+    attributes: RecurrentAttributes,
     builder: Builder,
     node: ir.Node,
 ) -> tuple[Tensor, ...]:
     """The whole input is quantised once, and the state at each step. The products are of what the codes stand for."""
-    ways = directions("LSTM", direction, activations, activation_alpha, activation_beta)
-    cell = Cell("LSTM", "LstmCoupledGates" if input_forget else "Lstm", ways, clip, quantizes_state=True)
     x = elementwise(_real_value, *dynamic_quantize_linear(x, builder=builder), dtype=FLOAT32)
     w, r = _real_weights(w, w_scale, w_zero_point), _real_weights(r, r_scale, r_zero_point)
-    return run_cell(cell, (x, w, r, bias, lengths, initial_h, initial_c, peepholes), hidden_size, 0, builder, node)
+    inputs = x, w, r, bias, lengths, initial_h, initial_c, peepholes
+    return recurrent(*inputs, attributes=attributes, builder=builder, node=node)
 
 
 def _real_value(code: Scalar, scale: Scalar, zero_point: Scalar) -> Scalar:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.operators.inputs import HostArray, only_element
-from onnx_gpu.operators.sampling import FAR_OUTSIDE, check_boxes, check_iou_threshold, check_regions, check_roi_align
+from onnx_gpu.operators.inputs import HostArray
+from onnx_gpu.operators.sampling import FAR_OUTSIDE, RoiAlignAttributes, check_regions, check_roi_align, nms_limits
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
@@ -32,31 +32,19 @@ _NMS_THREADS = 256
 
 @operators.register("RoiAlign")
 def roi_align(
-    x: Tensor,
-    rois: Tensor,
-    batch_indices: Tensor,
-    *,
-    mode: str,
-    output_height: int,
-    output_width: int,
-    sampling_ratio: int,
-    spatial_scale: float,
-    coordinate_transformation_mode: str = "output_half_pixel",
-    builder: Builder,
-    node: ir.Node,
+    x: Tensor, rois: Tensor, batch_indices: Tensor, *, how: RoiAlignAttributes, builder: Builder, node: ir.Node
 ) -> Tensor:
-    pooled = output_height, output_width
-    check_roi_align(x.shape, rois.shape, batch_indices.shape, pooled, mode, coordinate_transformation_mode)
-    is_half_pixel = coordinate_transformation_mode == "half_pixel"
+    check_roi_align(x.shape, rois.shape, batch_indices.shape, how)
+    is_half_pixel = how.coordinate_transformation_mode == "half_pixel"
 
     def start_or_extent(index: Coordinates) -> Scalar:
-        corners = [rois[index[0], side] * spatial_scale - (0.5 if is_half_pixel else 0) for side in range(4)]
+        corners = [rois[index[0], side] * how.spatial_scale - (0.5 if is_half_pixel else 0) for side in range(4)]
         extents = [corners[axis + 2] - corners[axis] for axis in range(2)]
         return lookup(corners[:2] + (extents if is_half_pixel else [maximum(each, 1) for each in extents]), index[1])
 
     boxes = define((rois.shape[0], 4), compute_type(x.dtype), start_or_extent)
-    function = f"roi_align<{int(mode == 'max')}>"
-    return _pool_regions(function, x, boxes, batch_indices, pooled, [max(sampling_ratio, 0)], builder, node)
+    function, pooled = f"roi_align<{int(how.mode == 'max')}>", (how.output_height, how.output_width)
+    return _pool_regions(function, x, boxes, batch_indices, pooled, [max(how.sampling_ratio, 0)], builder, node)
 
 
 @operators.register("MaxRoiPool")
@@ -110,10 +98,7 @@ def non_max_suppression(
     builder: Builder,
 ) -> tuple[Tensor, Tensor]:
     """Gives room for every box that could be kept, and then a count: see `planning/data_dependent.py`."""
-    check_boxes(boxes.shape, scores.shape, center_point_box)
-    limit = 0 if max_per_class is None else only_element(max_per_class, "max_output_boxes_per_class")
-    most_overlap = 0 if iou_threshold is None else only_element(iou_threshold, "iou_threshold")
-    check_iou_threshold(most_overlap)
+    limit, most_overlap = nms_limits(boxes.shape, scores.shape, (max_per_class, iou_threshold), center_point_box)
     floor = None if score_threshold is None else as_single(score_threshold, "score_threshold")
     if scores.is_empty or limit <= 0:
         return define((0, 3), INT64, lambda _: 0), define([1], INT64, lambda _: 0)

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 
-from onnx_gpu.operators.inputs import HostArray, listed_or_none
-from onnx_gpu.operators.resizing import ResizedAxis, resized_axes
+from onnx_gpu.operators.inputs import HostArray
+from onnx_gpu.operators.resizing import ResizeAttributes, ResizedAxis, resized_axes
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values import scalars
-from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float
+from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, FLOAT64, INT64, is_float
 from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, constant, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
@@ -30,50 +30,31 @@ def resize(
     scales: HostArray | None = None,
     sizes: HostArray | None = None,
     *,
-    mode: str,
-    coordinate_transformation_mode: str,
-    nearest_mode: str,
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    antialias: int = 0,
-    axes: Sequence[int] | None = None,
-    keep_aspect_ratio_policy: str = "stretch",
+    how: ResizeAttributes,
 ) -> Tensor:
-    if mode not in ("nearest", "linear", "cubic"):
-        raise ValueError(f"mode cannot be {mode!r}")
+    mode, plan = how.mode, resized_axes(x.shape, (roi, scales, sizes), how)
     if mode != "nearest" and x.dtype == BOOL:
         raise ValueError("booleans can only be resized in nearest mode")
-    transformation = coordinate_transformation_mode
-    crops = transformation == "tf_crop_and_resize"
-    given = map(listed_or_none, (roi, scales, sizes))
-    plan = resized_axes(x.shape, next(given), next(given), next(given), axes, keep_aspect_ratio_policy, crops)
     result = x if mode == "nearest" else widened(x) if is_float(x.dtype) else convert(x, FLOAT64)
     for axis in reversed(plan):
-        if mode == "nearest":
-            result = _nearest(result, axis, transformation, nearest_mode)
-        else:
-            result = _interpolated(result, axis, transformation, mode, cubic_coeff_a, antialias, exclude_outside)
+        result = _nearest(result, axis, how) if mode == "nearest" else _interpolated(result, axis, how)
     if mode != "nearest":
         # An integer is rounded first, so that the noise in a sum of weights does not truncate a flat area.
-        precision = 1e6 if mode == "linear" and not antialias else 1.0
+        precision = 1e6 if mode == "linear" and not how.antialias else 1.0
         narrow = (
             (lambda v: v) if is_float(x.dtype) else lambda v: cast(apply("round", v * precision) / precision, x.dtype)
         )
         result = elementwise(narrow, result, dtype=x.dtype)
-    return _extrapolated(result, plan, mode, extrapolation_value) if crops else result
+    return _extrapolated(result, plan, how) if how.crops else result
 
 
-def _position_type(mode: str) -> DType:
-    """Which neighbour is nearest can hang on the last bit, so that is computed in float32, as exporters do."""
-    return FLOAT32 if mode == "nearest" else FLOAT64
-
-
-def _source_position(at: Index, axis: ResizedAxis, transformation: str, real: DType) -> Scalar:
+def _source_position(at: Index, axis: ResizedAxis, how: ResizeAttributes) -> Scalar:
     """Where in the input an output element lies."""
+    # Which neighbour is nearest can hang on the last bit, so that is computed in float32, as exporters do.
+    real = FLOAT32 if how.mode == "nearest" else FLOAT64
     index, size, output = (value_of(each, real) for each in (at, axis.size, axis.output))
     scale = output / size if axis.scale is None else constant(axis.scale, real)
-    match transformation:
+    match transformation := how.coordinate_transformation_mode:
         case "half_pixel":
             return (index + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
@@ -107,7 +88,8 @@ def _clamped_index(position: Scalar, axis: ResizedAxis) -> Index:
     return scalars.as_index(scalars.clamp(cast(position, INT64), 0, axis.size - 1), axis.size)
 
 
-def _nearest(x: Tensor, axis: ResizedAxis, transformation: str, nearest_mode: str) -> Tensor:
+def _nearest(x: Tensor, axis: ResizedAxis, how: ResizeAttributes) -> Tensor:
+    transformation, nearest_mode = how.coordinate_transformation_mode, how.nearest_mode
     if nearest_mode == "simple":
         nearest_mode = "ceil" if axis.scale is not None and axis.scale < 1 else "floor"
     if nearest_mode not in _ROUNDINGS:
@@ -117,21 +99,19 @@ def _nearest(x: Tensor, axis: ResizedAxis, transformation: str, nearest_mode: st
         return _along(x, axis, lambda at, read: read(floor_divide(at, factor)))
 
     def element(at: Index, read: Callable[[Index], Scalar]) -> Scalar:
-        return read(_clamped_index(_ROUNDINGS[nearest_mode](_source_position(at, axis, transformation, FLOAT32)), axis))
+        return read(_clamped_index(_ROUNDINGS[nearest_mode](_source_position(at, axis, how)), axis))
 
     return _along(x, axis, element)
 
 
-def _interpolated(
-    x: Tensor, axis: ResizedAxis, transformation: str, mode: str, cubic_a: float, antialias: int, exclude_outside: int
-) -> Tensor:
-    stretch = 1.0
-    if antialias and axis.output != 0 and (axis.output < axis.size if axis.scale is None else axis.scale < 1):
+def _interpolated(x: Tensor, axis: ResizedAxis, how: ResizeAttributes) -> Tensor:
+    mode, cubic_a, stretch = how.mode, how.cubic_coeff_a, 1.0
+    if how.antialias and axis.output != 0 and (axis.output < axis.size if axis.scale is None else axis.scale < 1):
         stretch = int(axis.size) / int(axis.output) if axis.scale is None else 1 / axis.scale
     reach = math.ceil((1 if mode == "linear" else 2) * stretch)
 
     def element(at: Index, read: Callable[[Index], Scalar]) -> Scalar:
-        position = _source_position(at, axis, transformation, _position_type(mode))
+        position = _source_position(at, axis, how)
         below = apply("floor", position)
         fraction = cast(position - below, x.dtype)
 
@@ -140,10 +120,10 @@ def _interpolated(
 
         def weight(tap: Coordinates) -> Scalar:
             found = filter_weight(abs(value_of(tap[0] + 1 - reach, x.dtype) - fraction) * (1 / stretch), mode, cubic_a)
-            return select((source(tap) >= 0) & (source(tap) < axis.size), found, 0) if exclude_outside else found
+            return select((source(tap) >= 0) & (source(tap) < axis.size), found, 0) if how.exclude_outside else found
 
         total = reduce_window([2 * reach], "add", lambda tap: read(_clamped_index(source(tap), axis)) * weight(tap))
-        if stretch == 1 and not exclude_outside:  # the weights add up to 1 as they are
+        if stretch == 1 and not how.exclude_outside:  # the weights add up to 1 as they are
             return total
         weights = reduce_window([2 * reach], "add", weight)
         return total / select(scalars.equal(weights, 0), 1, weights)
@@ -159,12 +139,10 @@ def filter_weight(distance: Scalar, mode: str, cubic_a: float) -> Scalar:
     return select(distance <= 1, near, select(distance < 2, far, 0))
 
 
-def _extrapolated(x: Tensor, plan: Sequence[ResizedAxis], mode: str, fill: float) -> Tensor:
+def _extrapolated(x: Tensor, plan: Sequence[ResizedAxis], how: ResizeAttributes) -> Tensor:
     def element(index: Coordinates) -> Scalar:
-        positions = [
-            _source_position(index[each.axis], each, "tf_crop_and_resize", _position_type(mode)) for each in plan
-        ]
+        positions = [_source_position(index[each.axis], each, how) for each in plan]
         inside = [(position >= 0) & (position <= each.size - 1) for position, each in zip(positions, plan, strict=True)]
-        return select(scalars.all_of(inside), x[index], cast(constant(fill, FLOAT64), x.dtype))
+        return select(scalars.all_of(inside), x[index], cast(constant(how.extrapolation_value, FLOAT64), x.dtype))
 
     return define(x.shape, x.dtype, element)

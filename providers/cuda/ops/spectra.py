@@ -3,17 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import onnx_ir as ir
+
 from onnx_gpu.operators.inputs import HostArray, only_element, shapes_of
 from onnx_gpu.operators.sizes import Size
-from onnx_gpu.operators.spectra import (
-    BLACKMAN,
-    HANN,
-    dft_transform,
-    hamming_coefficients,
-    mel_band_edges,
-    stft_frames,
-    window_period,
-)
+from onnx_gpu.operators.spectra import CosineWindow, dft_transform, mel_band_edges, stft_frames
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.fft import conjugate_part, fourier_transform, with_length
 from onnx_gpu.providers.cuda.registry import operators
@@ -49,13 +43,7 @@ def dft(
     onesided: int,
     builder: Builder,
 ) -> Tensor:
-    transform = dft_transform(
-        x.shape,
-        None if length is None else only_element(length, "dft_length"),
-        -2 if axis is None else int(only_element(axis, "axis")),
-        inverse,
-        onesided,
-    )
+    transform = dft_transform(x.shape, length, axis, inverse, onesided)
     order = [each for each in range(x.rank - 1) if each != transform.axis] + [transform.axis, x.rank - 1]
     moved = transpose(widened(x), order)
     outer = moved.shape[:-2]
@@ -92,7 +80,7 @@ def stft(
     builder: Builder,
 ) -> Tensor:
     step = only_element(frame_step, "frame_step")
-    stated_length = None if frame_length is None else only_element(frame_length, "frame_length")
+    stated_length = only_element(frame_length, "frame_length")
     count, length = stft_frames(signal.shape, step, shapes_of(window)[0], stated_length, onesided)
     if window is not None or frame_length is not None:
         length = int(length)  # it belongs to the model rather than to the signal, and a known length is much quicker
@@ -113,31 +101,11 @@ def stft(
 
 
 @operators.register("HannWindow", host=["size"])
-def hann_window(size: HostArray, *, periodic: int, output_datatype: int, output_dtypes: Sequence[DType]) -> Tensor:
-    return _cosine_sum(HANN, size, periodic, output_dtypes[0])
-
-
 @operators.register("BlackmanWindow", host=["size"])
-def blackman_window(size: HostArray, *, periodic: int, output_datatype: int, output_dtypes: Sequence[DType]) -> Tensor:
-    return _cosine_sum(BLACKMAN, size, periodic, output_dtypes[0])
-
-
 @operators.register("HammingWindow", host=["size"])
-def hamming_window(
-    size: HostArray,
-    *,
-    periodic: int,
-    output_datatype: int,
-    alpha: float | None = None,
-    beta: float | None = None,
-    output_dtypes: Sequence[DType],
-) -> Tensor:
-    return _cosine_sum(hamming_coefficients(alpha, beta), size, periodic, output_dtypes[0])
-
-
-def _cosine_sum(coefficients: Sequence[float], size: HostArray, periodic: int, dtype: DType) -> Tensor:
-    length = only_element(size, "size")
-    period = window_period(length, periodic)
+def cosine_window(size: HostArray, *, window: CosineWindow, output_dtypes: Sequence[DType], node: ir.Node) -> Tensor:
+    length, (dtype,) = only_element(size, "size"), output_dtypes
+    period, coefficients = window.period(length), window.coefficients(node.op_type)
 
     def element(index: Coordinates) -> Scalar:
         angle = 2 * math.pi * value_of(index[0], FLOAT64) / period
@@ -155,12 +123,10 @@ def mel_weight_matrix(
     lower_edge: HostArray,
     upper_edge: HostArray,
     *,
-    output_datatype: int,
     output_dtypes: Sequence[DType],
 ) -> Tensor:
-    bands, length = int(only_element(num_mel_bins, "num_mel_bins")), int(only_element(dft_length, "dft_length"))
-    hertz = float(only_element(lower_edge, "lower_edge_hertz")), float(only_element(upper_edge, "upper_edge_hertz"))
-    edges = from_array(mel_band_edges(bands, length, int(only_element(sample_rate, "sample_rate")), *hertz))
+    bounds, count = mel_band_edges([num_mel_bins, dft_length, sample_rate, lower_edge, upper_edge])
+    edges = from_array(bounds)
 
     def element(index: Coordinates) -> Scalar:
         at = value_of(index[0], FLOAT64)
@@ -168,4 +134,4 @@ def mel_weight_matrix(
         slope = select(at < peak, (at - low) / maximum(peak - low, 1), (high - at) / maximum(high - peak, 1))
         return cast(select(equal(at, peak), 1, maximum(slope, 0)), output_dtypes[0])
 
-    return define((length // 2 + 1, bands), output_dtypes[0], element)
+    return define((count, len(bounds) - 2), output_dtypes[0], element)

@@ -1,10 +1,8 @@
 """TfIdfVectorizer on integer tokens. Each n-gram of the pool is looked for along each row."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from onnx_gpu.operators.ngrams import Grams, check_vectorizer, read_pool
+from onnx_gpu.operators.ngrams import Grams, Vectorizer, read_pool
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT64
 from onnx_gpu.providers.cuda.values.reductions import reduce, reduce_window
@@ -24,28 +22,15 @@ from onnx_gpu.providers.cuda.values.views import elementwise, reshape
 
 
 @operators.register("TfIdfVectorizer")
-def tf_idf_vectorizer(
-    x: Tensor,
-    *,
-    mode: str,
-    min_gram_length: int,
-    max_gram_length: int,
-    max_skip_count: int,
-    ngram_counts: Sequence[int],
-    ngram_indexes: Sequence[int],
-    pool_int64s: Sequence[int] = (),
-    pool_strings: Sequence[str] = (),
-    weights: Sequence[float] = (),
-) -> Tensor:
-    check_vectorizer(x.rank, mode, min_gram_length, max_gram_length, max_skip_count)
-    tables, factors = read_pool(pool_int64s, ngram_counts, ngram_indexes, weights)
+def tf_idf_vectorizer(x: Tensor, *, vectorizer: Vectorizer) -> Tensor:
+    vectorizer.check(x.rank)
+    tables, factors = read_pool(vectorizer.pool_int64s, vectorizer)
     rows = reshape(x, (1, *x.shape)[-2:])
     counts = define((rows.shape[0], len(factors)), FLOAT32, lambda _: 0)
     for grams in tables:
-        if min_gram_length <= grams.tokens.shape[1] <= max_gram_length:
-            found = _by_column(_occurrences(rows, grams, max_skip_count), grams, len(factors))
-            counts = elementwise(Scalar.__add__, counts, found)
-    if mode != "TF":
+        found = _by_column(_occurrences(rows, grams, vectorizer.max_skip_count), grams, len(factors))
+        counts = elementwise(Scalar.__add__, counts, found)
+    if (mode := vectorizer.mode) != "TF":
         weigh = Scalar.__mul__ if mode == "TFIDF" else lambda count, factor: cast(count > 0, FLOAT32) * factor
         counts = elementwise(weigh, counts, from_array(factors))
     return reshape(counts, (*x.shape[:-1], len(factors)))

@@ -4,7 +4,7 @@ import itertools
 
 import onnx_ir as ir
 
-from onnx_gpu.operators.seeds import node_seed
+from onnx_gpu.operators.randomness import node_seed
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, UINT64, DType
 from onnx_gpu.providers.cuda.values.scalars import PerRun, Scalar, apply, cast, value_of
