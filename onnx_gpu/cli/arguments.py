@@ -1,6 +1,7 @@
 """The arguments that several commands take, and what they stand for."""
 
 import enum
+import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,8 @@ from onnx_gpu.model.signature import NodeArg
 from onnx_gpu.session.feeds import FeedChecker
 from onnx_gpu.session.provider_selection import provider_class
 from onnx_gpu.tools.random_inputs import make_random_inputs
+
+ONNXRUNTIME = "onnxruntime"
 
 
 class ProviderChoice(enum.StrEnum):
@@ -104,3 +107,13 @@ def choose_provider(choice: ProviderChoice, cuda_options: Mapping[str, str]) -> 
         cause = f"it is not available: {reason}" if reason else "--provider is cpu"
         raise InvalidArgument(f"--option is for the CUDA provider, and {cause}")
     return provider, reason
+
+
+def why_no_onnxruntime() -> str | None:
+    """`compare` and `bench` set it beside onnx_gpu. It is no dependency, and importing it to find out is slow."""
+    spec = importlib.util.find_spec(ONNXRUNTIME)
+    if spec is None:
+        return "onnxruntime is not installed"
+    if spec.origin is None or Path(__file__).resolve().parents[1] in Path(spec.origin).resolve().parents:
+        return "`import onnxruntime` does not give the real one here"
+    return None

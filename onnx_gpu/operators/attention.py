@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.operators.shapes import check_broadcasts_to, normalize_axis, same_size
 from onnx_gpu.operators.sizes import Shape, Size
 

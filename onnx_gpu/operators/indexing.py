@@ -1,10 +1,11 @@
-"""What the inputs of a gather, a scatter or a selection must satisfy."""
+"""What the inputs of a gather, a scatter, a selection or a classification loss must satisfy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.operators.shapes import checked_shape, normalize_axis
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.operators.windows import transposed_window
@@ -74,3 +75,16 @@ def check_top_k(count: Size, size: Size) -> None:
 def check_compress_condition(condition: Sequence[Size]) -> None:
     if len(condition) != 1:
         raise ValueError("the condition must have rank 1")
+
+
+class Loss(NamedTuple):
+    reduction: str
+    ignore_index: int | None = None
+
+
+def check_loss(x: Sequence[Size], target: Sequence[Size], class_weights: Sequence[Size] | None, loss: Loss) -> None:
+    one_of("reduction", loss.reduction, "none", "sum", "mean")
+    if len(x) < 2 or tuple(target) != (x[0], *x[2:]):
+        raise ValueError("the target must have the input's shape, without the class axis")
+    if class_weights is not None and tuple(class_weights) != (x[1],):
+        raise ValueError(f"there must be a weight for each of the {x[1]} classes")

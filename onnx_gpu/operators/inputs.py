@@ -1,4 +1,4 @@
-"""Reading an operator's inputs: their shapes, and the values of those that the host knows."""
+"""Reading an operator's arguments: its inputs' shapes, the values that the host knows, and a choice among names."""
 
 from typing import Any, Protocol, TypeAlias
 
@@ -38,3 +38,9 @@ def only_element(values: HostArray | None, name: str, default: Any = None) -> An
     if values.size != 1:
         raise ValueError(f"{name} must have one element, not {values.size}")
     return listed(values)[0]
+
+
+def one_of(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return value

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.inputs import one_of
 
 
 class Grams(NamedTuple):

@@ -33,7 +33,7 @@ from onnx_gpu.operators.schemas import schema_of
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # These have had their effect before any call, on the outputs' types or on the generator. A function may leave them out.
-_SPENT_ATTRIBUTES = frozenset({"dtype", "output_datatype", "output_dtype", "seed", "type"})
+_SPENT_ATTRIBUTES = frozenset({"dtype", "output_datatype", "output_dtype", "seed", "to", "type"})
 
 
 class UnsupportedNode(Exception):

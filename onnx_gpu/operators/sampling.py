@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnx_gpu.operators.choices import one_of
-from onnx_gpu.operators.inputs import HostArray, only_element
+from onnx_gpu.operators.inputs import HostArray, one_of, only_element
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window

@@ -1,16 +1,13 @@
 """Which GPUs a server uses, and whether they still work."""
 
-import logging
 from typing import Any
 
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import EPFail, InvalidArgument
 from onnx_gpu.execution.provider import CPU, CUDA
-from onnx_gpu.serve.settings import ServerSettings
+from onnx_gpu.serve.settings import ServerSettings, logger
 from onnx_gpu.session.provider_selection import provider_class
-
-logger = logging.getLogger("onnx_gpu.serve")
 
 
 class Gpus:

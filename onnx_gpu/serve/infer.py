@@ -1,27 +1,24 @@
 """The infer route. It speaks ASGI directly, since a framework's layers would double the cost of a small request."""
 
 import asyncio
-import logging
 from time import monotonic
 
 from starlette.types import Receive, Scope, Send
 
-from onnx_gpu.serve.access import check_token
 from onnx_gpu.serve.bodies import BodyReader, byte_count
 from onnx_gpu.serve.gpus import Gpus
 from onnx_gpu.serve.job_queue import Job
 from onnx_gpu.serve.metrics import ModelStatistics
 from onnx_gpu.serve.model import ServedModel
-from onnx_gpu.serve.refusal import Refusal
+from onnx_gpu.serve.refusal import Refusal, check_token
 from onnx_gpu.serve.repository import Repository
+from onnx_gpu.serve.settings import logger
 from onnx_gpu.serve.watchdog import Watchdog
 
 _JSON_LENGTH = b"inference-header-content-length"
 _MAX_BYTES_ON_THE_LOOP = 1 << 16  # larger tensors are converted in a thread
 _JSON_TYPE = b"content-type", b"application/json"
 _BINARY_TYPE = b"content-type", b"application/octet-stream"
-
-logger = logging.getLogger("onnx_gpu.serve")
 
 
 class InferRoute:

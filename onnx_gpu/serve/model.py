@@ -1,6 +1,5 @@
 """One version of a model, ready to serve: its replicas, their threads and their queue."""
 
-import logging
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -10,15 +9,12 @@ from onnx_gpu.serve.gpus import Gpus
 from onnx_gpu.serve.job_queue import JobQueue
 from onnx_gpu.serve.metrics import ModelStatistics
 from onnx_gpu.serve.model_config import ModelConfig
-from onnx_gpu.serve.settings import ServerSettings
+from onnx_gpu.serve.settings import ServerSettings, logger
 from onnx_gpu.serve.signature import Signature, TensorSpec
-from onnx_gpu.serve.warm_up import warm_up
-from onnx_gpu.serve.worker import Worker
+from onnx_gpu.serve.worker import Worker, warm_up
 from onnx_gpu.session.inference_session import InferenceSession
 
 _PLATFORM = "onnxruntime_onnx"  # Triton's name for ONNX models, which its tools look for
-
-logger = logging.getLogger("onnx_gpu.serve")
 
 
 class ServedModel:

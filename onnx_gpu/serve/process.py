@@ -15,14 +15,12 @@ from starlette.types import ASGIApp
 from onnx_gpu.errors import Fail
 from onnx_gpu.serve.app import create_app
 from onnx_gpu.serve.http_protocol import HttpProtocol
-from onnx_gpu.serve.settings import ServerSettings
+from onnx_gpu.serve.settings import ServerSettings, logger
 from onnx_gpu.tools.terminal import printable
 
 _KEEP_ALIVE_SECONDS = 75  # over the usual balancer's 60, so that it never reuses a connection just as we close it
 _SECONDS_TO_SEND = 5
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
-
-logger = logging.getLogger("onnx_gpu.serve")
 
 
 class _PlainFormatter(logging.Formatter):

@@ -1,5 +1,6 @@
-"""An answer other than 200."""
+"""An answer other than 200, and the check of the bearer token."""
 
+import hmac
 import json
 import reprlib
 
@@ -28,3 +29,9 @@ def malformed(message: str) -> Refusal:
 def quoted(value: object) -> str:
     """A client's value for a message: escaped, and cut short."""
     return _brief.repr(value)
+
+
+def check_token(token: str, authorization: bytes) -> None:
+    scheme, _, given = authorization.partition(b" ")
+    if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token.encode()):
+        raise Refusal(401, "this server needs its token, in the header `Authorization: Bearer TOKEN`")

@@ -1,7 +1,6 @@
 """The models that are being served, and their loading and unloading."""
 
 import gc
-import logging
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,9 +11,7 @@ from onnx_gpu.serve.gpus import Gpus
 from onnx_gpu.serve.metrics import ModelStatistics
 from onnx_gpu.serve.model import ServedModel
 from onnx_gpu.serve.refusal import Refusal, quoted
-from onnx_gpu.serve.settings import ServerSettings
-
-logger = logging.getLogger("onnx_gpu.serve")
+from onnx_gpu.serve.settings import ServerSettings, logger
 
 
 class Repository:

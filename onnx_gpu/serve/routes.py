@@ -13,13 +13,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from onnx_gpu._version import __version__
-from onnx_gpu.serve.access import check_token
 from onnx_gpu.serve.bodies import BodyReader
 from onnx_gpu.serve.codec import parse_object
 from onnx_gpu.serve.gpus import Gpus
 from onnx_gpu.serve.metrics import Metrics
 from onnx_gpu.serve.model import ServedModel
-from onnx_gpu.serve.refusal import Refusal, malformed, quoted
+from onnx_gpu.serve.refusal import Refusal, check_token, malformed, quoted
 from onnx_gpu.serve.repository import Repository
 from onnx_gpu.serve.settings import ServerSettings
 from onnx_gpu.serve.watchdog import Watchdog

@@ -1,10 +1,13 @@
-"""What a server is told at its start. This module needs none of the `serve` extra."""
+"""What a server is told at its start, and its logger. This module needs none of the `serve` extra."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from onnx_gpu.errors import InvalidArgument
+
+logger = logging.getLogger("onnx_gpu.serve")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""A thread that runs one replica's batches."""
+"""The runs of one replica: its warm-up, and then the threads that run its batches."""
 
-import logging
+import math
 import threading
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,33 @@ from onnx_gpu.errors import EPFail, Fail, InvalidArgument, OnnxGpuError
 from onnx_gpu.serve.gpus import Gpus
 from onnx_gpu.serve.job_queue import Job, JobQueue, Outcome
 from onnx_gpu.serve.refusal import Refusal
+from onnx_gpu.serve.settings import logger
+from onnx_gpu.serve.signature import Signature
 from onnx_gpu.serve.tensors import Array
-from onnx_gpu.serve.time_limit import TimeLimit
 from onnx_gpu.session.inference_session import InferenceSession
 from onnx_gpu.session.options import RunOptions
-
-logger = logging.getLogger("onnx_gpu.serve")
-
+from onnx_gpu.tools.random_inputs import make_random_inputs
 
 # Shares of the timeout. A request that never ends must leave the others of its batch the time to run without it.
 _SHARE_FOR_A_BATCH = 1 / 2
 _SHARE_FOR_A_RETRY = 1 / 8
+
+
+class TimeLimit(RunOptions):
+    """`terminate` turns true when the time is up. A run looks at it between steps, so no timer is needed."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._deadline = monotonic() + seconds
+
+    @property
+    def terminate(self) -> bool:
+        return monotonic() > self._deadline
+
+    @terminate.setter
+    def terminate(self, is_stopped: bool) -> None:
+        if is_stopped:
+            self._deadline = -math.inf
 
 
 class Worker(threading.Thread):
@@ -123,6 +140,28 @@ class Worker(threading.Thread):
             return Refusal(500, reason)
         logger.error("A run of %s failed", self._title, exc_info=error)
         return Refusal(500, f"the run failed with {type(error).__name__}; the server's log has more")
+
+
+def warm_up(title: str, session: InferenceSession, signature: Signature, limit_seconds: float) -> None:
+    """Runs a model on made-up inputs, so that its first request does not wait for kernels to compile.
+
+    They do not suit every model, so a run that rejects them, or never ends, is only a warning.
+    """
+    options, names = TimeLimit(limit_seconds), list(signature.outputs)
+    problem = None
+    try:
+        feed = make_random_inputs(session.get_inputs(), [])
+        # The second run captures a graph. A single row often gets a plan of its own, so a batch needs one more.
+        for rows in (1, 1, 2) if signature.max_batch_size > 1 else (1, 1):
+            batch = {name: np.concatenate([array[:1]] * rows) for name, array in feed.items()} if rows > 1 else feed
+            results = session.run(names, batch, options)
+            if signature.max_batch_size:
+                problem = problem or why_not_batched(names, results, rows)
+    except (InvalidArgument, Fail) as error:
+        cause = f"it took over {limit_seconds:g} s" if options.terminate else error.reason
+        logger.warning("%s was not warmed up, so its first requests may be slow: %s", title, cause)
+    if problem:
+        raise InvalidArgument(f"max_batch_size does not suit this model, since {problem}")
 
 
 def why_not_batched(names: Sequence[str], results: Sequence[Any], rows: int) -> str | None:

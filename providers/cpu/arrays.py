@@ -5,12 +5,15 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from onnx_gpu.operators.failures import index_out_of_range
 
 Array: TypeAlias = NDArray[Any]
+
+HALF_TYPES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))  # they compute in float32
 
 # A few float32 arrays of this many elements fit a core's second-level cache together.
 CACHED_ELEMENTS = 1 << 15
@@ -25,6 +28,17 @@ def is_integer(dtype: np.dtype[Any]) -> bool:
 
 def zero_of(dtype: np.dtype[Any]) -> Array:
     return np.array("", object) if dtype.kind == "O" else np.zeros((), dtype)
+
+
+def to_precision_of(dtype: np.dtype[Any], array: Array) -> Array:
+    """A value with several readers, rounded so that all see one number. One that overflows keeps its size."""
+    rounded = array.astype(dtype).astype(np.float32)
+    np.copyto(rounded, array, where=np.isinf(rounded))
+    return rounded
+
+
+def widened(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype in HALF_TYPES else array
 
 
 def check_indices(indices: Array, size: int) -> None:

@@ -1,25 +1,8 @@
 """When a program's slot can be emptied, and when a step may write over an array that it reads."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, TypeVar
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-_fresh: set[Callable[..., Any]] = set()
-
-
-def fresh(function: _Function) -> _Function:
-    """Mark an operator whose results are always writable, and share memory with nothing but a spare input.
-
-    Any other operator is taken to return views, which keeps its inputs and its results from being written over.
-    """
-    _fresh.add(function)
-    return function
-
-
-def is_fresh(function: Callable[..., Any]) -> bool:
-    return function in _fresh
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 
 class Access(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_gpu.ir.types import STRING
-from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.providers.cpu.arrays import Array
 
 ML = "ai.onnx.ml"

@@ -1,30 +1,18 @@
-"""Operators that work out their geometry once for each set of shapes, and not in every run."""
+"""What operators work out once, and not in every run: a kernel for each set of shapes, and tables for each node."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
-Kernel: TypeAlias = Callable[..., Any]
-_Planner = TypeVar("_Planner", bound=Callable[..., Kernel])
+import onnx_ir as ir
+
+from onnx_gpu.ir.structure import constant_of
+from onnx_gpu.providers.cpu.registry import Kernel
+
+_Table = TypeVar("_Table")
 
 # For each node. Beyond this its shapes churn, and planning costs little more than an operator that has no plan.
 MAX_PLANS = 32
-
-_planners: set[Callable[..., Any]] = set()
-
-
-def plans(function: _Planner) -> _Planner:
-    """Mark an operator that returns no result, but a kernel: a function from the same inputs to the result.
-
-    The kernel is reused whenever the shapes recur, together with the values of the inputs that are registered as
-    `host`. So it may depend on nothing else about an input that is not constant, neither values nor strides, and must
-    not keep one alive. Several threads may call it at once.
-    """
-    _planners.add(function)
-    return function
-
-
-def is_planner(function: Callable[..., Any]) -> bool:
-    return function in _planners
+_TABLES = "cpu_tables"  # their key in a node's metadata
 
 
 def with_kept_plans(planner: Callable[..., Kernel], varying: Sequence[int], host: Collection[int]) -> Kernel:
@@ -52,3 +40,15 @@ def _key_reader(shaped: Sequence[int], valued: Sequence[int]) -> Callable[[Seque
         case [first, second], []:
             return lambda inputs: (inputs[first].shape, inputs[second].shape)
     return lambda inputs: (*[inputs[at].shape for at in shaped], *[inputs[at].tobytes() for at in valued])
+
+
+def prepared(node: ir.Node, build: Callable[[], _Table], from_inputs: Iterable[int] = ()) -> _Table:
+    """`build()`, remembered if the inputs that it reads are all constants. Two threads may both build; either wins."""
+    if _TABLES in node.meta:
+        kept: _Table = node.meta[_TABLES]
+        return kept
+    table = build()
+    sources = [node.inputs[position] for position in from_inputs if position < len(node.inputs)]
+    if all(value is None or constant_of(value) is not None for value in sources):
+        node.meta[_TABLES] = table
+    return table

@@ -1,7 +1,6 @@
 """A part as a flat list of steps over numbered slots, so that a run looks nothing up."""
 
 import functools
-import operator
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from onnx_gpu._util import slicer
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.execution.provider import CPU, Part, RunContext
 from onnx_gpu.ir.structure import constant_of, element_reader_count
@@ -18,10 +18,10 @@ from onnx_gpu.operators.control_flow import Subgraph
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.randomness import node_seed
 from onnx_gpu.operators.registry import Operation
-from onnx_gpu.providers.cpu.lifetimes import Access, is_fresh, releases
-from onnx_gpu.providers.cpu.plans import is_planner, with_kept_plans
-from onnx_gpu.providers.cpu.precision import HALF_TYPES, is_widening, to_precision_of, widened
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.arrays import HALF_TYPES, to_precision_of, widened
+from onnx_gpu.providers.cpu.lifetimes import Access, releases
+from onnx_gpu.providers.cpu.plans import with_kept_plans
+from onnx_gpu.providers.cpu.registry import fresh, operators, plans, widens
 
 _ABSENT = 0  # the slot that an omitted input reads
 
@@ -125,12 +125,12 @@ class _Builder:
         ]
         kept = {_ABSENT, *self.outputs, *(slot for slot, content in enumerate(self.initial) if content is not None)}
         return [
-            _Step(draft.node, draft.function_given_spare(spare), _reader(draft.arguments), draft.results, freed)
+            _Step(draft.node, draft.function_given_spare(spare), slicer(draft.arguments), draft.results, freed)
             for draft, (freed, spare) in zip(self._drafts, releases(accesses, kept), strict=True)
         ]
 
     def _add(self, operation: Operation) -> None:
-        node, widening = operation.node, is_widening(operation.function)
+        node, widening = operation.node, operation.function in widens
         bodies = _compile_subgraphs(operation)
         arguments = [self._slot(value, widening and _is_half(value)) for value in operation.inputs]
         arguments += [self._slot(value) for body in bodies.values() for value in body.captured]
@@ -142,7 +142,7 @@ class _Builder:
                 if is_wide and element_reader_count(value) > 1:
                     self._to_be_rounded.add(value)
         function = functools.partial(_function, operation, bodies)
-        self._drafts.append(_Draft(node, function, tuple(arguments), tuple(results), is_fresh(operation.function)))
+        self._drafts.append(_Draft(node, function, tuple(arguments), tuple(results), operation.function in fresh))
 
     def _slot(self, value: ir.Value | None, is_wide: bool = False) -> int:
         """A 16-bit float that so far exists only in its other form is converted here, once for all its readers."""
@@ -176,12 +176,6 @@ class _Conversion(functools.partial[Any]):
     """A step that is no node. Storing its result gives that the type of its slot."""
 
 
-def _reader(arguments: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    if len(arguments) > 1:
-        return operator.itemgetter(*arguments)
-    return operator.itemgetter(slice(arguments[0], arguments[0] + 1) if arguments else slice(0))
-
-
 class _Body(NamedTuple):
     graph: ir.Graph
     program: Program
@@ -205,7 +199,7 @@ def _function(operation: Operation, bodies: Mapping[str, _Body], spare: tuple[in
     if "spare" in operation.needs:
         keywords["spare"] = spare
     function = functools.partial(operation.function, **keywords) if keywords else operation.function
-    if is_planner(operation.function):
+    if operation.function in plans:
         varying = [at for at, value in enumerate(operation.inputs) if value is not None and constant_of(value) is None]
         return with_kept_plans(function, varying, operation.host_positions)
     return functools.partial(_call_with_subgraphs, function, len(operation.inputs), bodies) if bodies else function

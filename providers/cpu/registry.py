@@ -1,4 +1,4 @@
-"""The CPU provider's operators. The registry imports the families in `ops` as it needs them.
+"""The CPU provider's operators, and the marks that they bear. The registry imports the families as it needs them.
 
 Beyond what every registry offers, an operator may ask for these:
 
@@ -9,7 +9,8 @@ Beyond what every registry offers, an operator may ask for these:
 import functools
 import importlib
 import pkgutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
@@ -19,6 +20,32 @@ from onnx_gpu.operators.registry import Implementation, Operation, Registry, bin
 from onnx_gpu.providers.cpu import ops
 from onnx_gpu.providers.cpu.arrays import ArrayStorage
 from onnx_gpu.providers.cpu.custom import numpy_function
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+Kernel: TypeAlias = Callable[..., Any]
+
+
+class _Mark(set[Callable[..., Any]]):
+    """A decorator, and the functions that it has decorated."""
+
+    def __call__(self, function: _Function) -> _Function:
+        self.add(function)
+        return function
+
+
+# The operator is given its 16-bit float inputs as float32. The program widens constants once, and passes its result on
+# unrounded if the only reader is marked too, as a fused CUDA kernel does. So a norm spelled out in float16 neither
+# overflows nor loses its small terms.
+widens = _Mark()
+
+# Its results are always writable, and share memory with nothing but a spare input. Any other operator is taken to
+# return views, which keeps its inputs and its results from being written over.
+fresh = _Mark()
+
+# It returns no result, but a `Kernel`: a function from the same inputs to the result. That is reused whenever the
+# shapes recur, together with the values of the inputs that are registered as `host`. So it may depend on nothing else
+# about an input that is not constant, neither values nor strides, and must not keep one alive. Threads share it.
+plans = _Mark()
 
 # Enough for most transformers. Leaving a family out costs only time.
 _COMMON_FAMILIES = (

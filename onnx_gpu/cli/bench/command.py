@@ -9,9 +9,8 @@ from typing import Annotated
 import typer
 
 from onnx_gpu.cli import arguments
-from onnx_gpu.cli.arguments import ProviderChoice
+from onnx_gpu.cli.arguments import ONNXRUNTIME, ProviderChoice, why_no_onnxruntime
 from onnx_gpu.cli.bench.measurement import Job, Measurement, measure
-from onnx_gpu.cli.peer import ONNXRUNTIME, why_no_onnxruntime
 from onnx_gpu.cli.report import describe_shapes
 from onnx_gpu.errors import Fail, InvalidArgument
 from onnx_gpu.execution.provider import CPU, CUDA

@@ -9,13 +9,12 @@ from typing import Annotated
 import typer
 
 from onnx_gpu.cli import arguments
-from onnx_gpu.cli.arguments import ProviderChoice
+from onnx_gpu.cli.arguments import ONNXRUNTIME, ProviderChoice, why_no_onnxruntime
 from onnx_gpu.cli.compare.differences import Tolerances, difference
 from onnx_gpu.cli.compare.report import Comparison, print_comparison
 from onnx_gpu.cli.compare.runtimes import Runtime
 from onnx_gpu.cli.compare.search import Search
 from onnx_gpu.cli.compare.variants import Variants
-from onnx_gpu.cli.peer import ONNXRUNTIME, why_no_onnxruntime
 from onnx_gpu.errors import EPFail, InvalidArgument, OnnxGpuError
 from onnx_gpu.execution.provider import CPU, CUDA
 from onnx_gpu.tools import terminal

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx_gpu
-from onnx_gpu.cli.peer import ONNXRUNTIME
+from onnx_gpu.cli.arguments import ONNXRUNTIME
 from onnx_gpu.errors import Fail, OnnxGpuError
 from onnx_gpu.execution.provider import CPU
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from onnx_gpu.cli.arguments import ONNXRUNTIME
 from onnx_gpu.cli.compare.differences import Difference, Tolerances, difference
 from onnx_gpu.cli.compare.not_finite import NotFinite, first_not_finite
 from onnx_gpu.cli.compare.runtimes import Runtime
 from onnx_gpu.cli.compare.variants import Node, Variants
-from onnx_gpu.cli.peer import ONNXRUNTIME
 from onnx_gpu.errors import Fail, OnnxGpuError
 from onnx_gpu.tools.terminal import ShowProgress
 

@@ -5,11 +5,9 @@ import numpy as np
 from onnx_gpu.operators import shapes
 from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.providers.cpu import special
-from onnx_gpu.providers.cpu.arrays import Array
+from onnx_gpu.providers.cpu.arrays import Array, widened
 from onnx_gpu.providers.cpu.conversion import convert
-from onnx_gpu.providers.cpu.lifetimes import fresh
-from onnx_gpu.providers.cpu.precision import widened, widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import fresh, operators, widens
 
 
 @operators.register("Relu")

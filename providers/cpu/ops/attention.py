@@ -14,9 +14,8 @@ from onnx_gpu.operators.attention import (
     rotary_pairs,
 )
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
-from onnx_gpu.providers.cpu.precision import widened, widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, widened
+from onnx_gpu.providers.cpu.registry import operators, widens
 
 _DOUBLE = 11
 

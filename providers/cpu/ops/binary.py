@@ -6,12 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from onnx_gpu.operators import shapes
-from onnx_gpu.providers.cpu.arrays import Array
+from onnx_gpu.providers.cpu.arrays import Array, widened
 from onnx_gpu.providers.cpu.conversion import saturated
-from onnx_gpu.providers.cpu.lifetimes import fresh
-from onnx_gpu.providers.cpu.plans import Kernel, plans
-from onnx_gpu.providers.cpu.precision import widened, widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans, widens
 
 _Binary = Callable[[Array, Array], Array]
 

@@ -1,8 +1,10 @@
 """Operators that change the element type."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
-from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.casts import bit_cast_target
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert
@@ -10,13 +12,9 @@ from onnx_gpu.providers.cpu.registry import operators
 
 
 @operators.register("Cast")
-def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
-    return convert(x, numpy_dtype(to), saturate=bool(saturate), round_mode=round_mode)
-
-
 @operators.register("CastLike")
-def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
-    return convert(x, like.dtype, saturate=bool(saturate), round_mode=round_mode)
+def cast(x: Array, *like: Array, saturate: int = 1, round_mode: str = "up", output_dtypes: Sequence[Any]) -> Array:
+    return convert(x, output_dtypes[0], saturate=bool(saturate), round_mode=round_mode)
 
 
 @operators.register("BitCast")

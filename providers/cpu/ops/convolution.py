@@ -9,10 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window, transposed_window
 from onnx_gpu.providers.cpu.arrays import Array, along, blocks
-from onnx_gpu.providers.cpu.lifetimes import fresh
-from onnx_gpu.providers.cpu.plans import Kernel, plans
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans, widens
 from onnx_gpu.providers.cpu.windows import padded_sizes, tap_viewer
 
 # An im2col matrix is made in blocks of about this size. The second is for where copying it is most of the work.

@@ -5,7 +5,7 @@ import io
 import numpy as np
 
 from onnx_gpu import errors
-from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.registry import operators
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_gpu.operators import indexing, shapes
-from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, is_integer, subscript
-from onnx_gpu.providers.cpu.precision import widened
+from onnx_gpu.providers.cpu.arrays import Array, along, check_indices, is_integer, subscript, widened
 from onnx_gpu.providers.cpu.registry import operators
 
 _COMBINE: dict[str, np.ufunc] = {

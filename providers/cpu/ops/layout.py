@@ -11,9 +11,7 @@ from onnx_gpu.operators.inputs import listed, listed_or_none, only_element
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.operators.slices import slice_axes
 from onnx_gpu.providers.cpu.arrays import Array, check_room, check_unsigned_indices, pieces, subscript, zero_of
-from onnx_gpu.providers.cpu.lifetimes import fresh
-from onnx_gpu.providers.cpu.plans import Kernel, plans
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans
 
 
 @operators.register("Identity")

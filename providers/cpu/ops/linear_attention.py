@@ -7,8 +7,7 @@ import numpy as np
 from onnx_gpu.operators.attention import causal_history, linear_attention_sizes
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.providers.cpu.arrays import Array
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import operators, widens
 from onnx_gpu.providers.cpu.special import sigmoid
 
 

@@ -2,21 +2,19 @@
 
 import numpy as np
 
+from onnx_gpu.operators.indexing import Loss, check_loss
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.operators.losses import check_loss
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.providers.cpu.arrays import Array, check_indices
 from onnx_gpu.providers.cpu.ops.softmax import log_softmax
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import operators, widens
 
 
 @operators.register("NegativeLogLikelihoodLoss")
 @widens
-def negative_log_likelihood_loss(
-    x: Array, target: Array, class_weights: Array | None = None, *, reduction: str, ignore_index: int | None = None
-) -> Array:
-    check_loss(x.shape, target.shape, shapes_of(class_weights)[0], reduction)
+def negative_log_likelihood_loss(x: Array, target: Array, class_weights: Array | None = None, *, how: Loss) -> Array:
+    reduction, ignore_index = how
+    check_loss(x.shape, target.shape, shapes_of(class_weights)[0], how)
     counts = np.ones(target.shape, bool) if ignore_index is None else target != ignore_index
     classes = np.where(counts, target, 0)
     check_indices(classes, x.shape[1])
@@ -30,9 +28,7 @@ def negative_log_likelihood_loss(
 @operators.register("SoftmaxCrossEntropyLoss")
 @widens
 def softmax_cross_entropy_loss(
-    scores: Array, labels: Array, class_weights: Array | None = None, *, reduction: str, ignore_index: int | None = None
+    scores: Array, labels: Array, class_weights: Array | None = None, *, how: Loss
 ) -> tuple[Array, Array]:
     logs = log_softmax(scores, normalize_axis(1, scores.ndim))
-    return negative_log_likelihood_loss(
-        logs, labels, class_weights, reduction=reduction, ignore_index=ignore_index
-    ), logs
+    return negative_log_likelihood_loss(logs, labels, class_weights, how=how), logs

@@ -9,11 +9,8 @@ from onnx_gpu.operators import shapes
 from onnx_gpu.operators.einsum import parse_einsum
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert
-from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.panels import panels_for
-from onnx_gpu.providers.cpu.plans import Kernel, plans
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans, widens
 
 
 @operators.register("MatMul")

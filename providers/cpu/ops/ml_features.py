@@ -7,13 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.ir.types import STRING
-from onnx_gpu.operators.choices import one_of
-from onnx_gpu.operators.inputs import listed
+from onnx_gpu.operators.inputs import listed, one_of
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, zero_of
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ml_scores import ML, class_labels, feature_rows
-from onnx_gpu.providers.cpu.prepared import prepared
+from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators
 
 

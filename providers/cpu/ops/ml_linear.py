@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.ml_scores import ML, both_classes, class_labels, feature_rows, parameter_rows, transformed
-from onnx_gpu.providers.cpu.prepared import prepared
+from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators
 from onnx_gpu.providers.cpu.special import sigmoid
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.operators.choices import one_of
+from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.forest import AGGREGATES, LEAF, MEMBER, MODES, Forest, Votes
 from onnx_gpu.providers.cpu.ml_scores import ML, POST_TRANSFORMS, both_classes, class_labels, feature_rows, transformed
-from onnx_gpu.providers.cpu.prepared import prepared
+from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators
 
 

@@ -5,8 +5,7 @@ import numpy as np
 from onnx_gpu.operators.attention import grouped_matmul_shape
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import operators, widens
 
 
 @operators.register("GroupedMatMul")

@@ -14,10 +14,8 @@ from onnx_gpu.operators.normalization import (
     response_window,
 )
 from onnx_gpu.providers.cpu.arrays import Array
-from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.ops.reductions import l1_norm, l2_norm, mean_over
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import fresh, operators, widens
 
 
 @operators.register("LayerNormalization")

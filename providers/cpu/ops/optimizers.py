@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnx_gpu.operators.choices import one_of
-from onnx_gpu.operators.inputs import only_element
+from onnx_gpu.operators.inputs import one_of, only_element
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.registry import operators
 

@@ -13,8 +13,7 @@ from onnx_gpu.operators.inputs import listed_or_none
 from onnx_gpu.operators.windows import Window, pool_window
 from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
 from onnx_gpu.providers.cpu.ops.reductions import lowest_value, max_over, mean_over, sum_over
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import operators, widens
 from onnx_gpu.providers.cpu.windows import padded, taps
 
 # numpy reduces a short axis slowly, so up to this many taps are combined as whole arrays.

@@ -14,9 +14,8 @@ from onnx_gpu.operators.quantization import (
     granularity,
 )
 from onnx_gpu.operators.shapes import aligned_at_axis
-from onnx_gpu.providers.cpu.arrays import Array, is_integer
+from onnx_gpu.providers.cpu.arrays import Array, is_integer, widened
 from onnx_gpu.providers.cpu.conversion import convert
-from onnx_gpu.providers.cpu.precision import widened
 from onnx_gpu.providers.cpu.registry import operators
 
 

@@ -9,9 +9,8 @@ from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
 from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.prepared import prepared
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.plans import prepared
+from onnx_gpu.providers.cpu.registry import operators, widens
 
 
 @operators.register("MatMulNBits", domain=MICROSOFT)

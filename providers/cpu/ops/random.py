@@ -7,10 +7,9 @@ import numpy as np
 from numpy.random import Generator
 
 from onnx_gpu.operators.randomness import check_multinomial, drawn_shape, dropped_share
-from onnx_gpu.providers.cpu.arrays import Array
+from onnx_gpu.providers.cpu.arrays import Array, widened
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ops.softmax import softmax
-from onnx_gpu.providers.cpu.precision import widened
 from onnx_gpu.providers.cpu.registry import operators
 
 

@@ -12,9 +12,8 @@ from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.recurrence import Activation, RecurrentAttributes, check_quantized_weights, recurrence
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.ops.quantization import dynamic_quantize_linear
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.prepared import prepared
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.plans import prepared
+from onnx_gpu.providers.cpu.registry import operators, widens
 from onnx_gpu.providers.cpu.special import sigmoid
 
 _Map = Callable[[Array], Array]

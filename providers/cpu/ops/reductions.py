@@ -8,13 +8,10 @@ import numpy as np
 
 from onnx_gpu.operators import shapes
 from onnx_gpu.operators.inputs import listed_or_none, only_element
-from onnx_gpu.providers.cpu.arrays import Array, along
+from onnx_gpu.providers.cpu.arrays import Array, along, widened
 from onnx_gpu.providers.cpu.conversion import convert
-from onnx_gpu.providers.cpu.lifetimes import fresh
 from onnx_gpu.providers.cpu.ops.binary import divide
-from onnx_gpu.providers.cpu.plans import Kernel, plans
-from onnx_gpu.providers.cpu.precision import widened, widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans, widens
 
 _Axes = tuple[int, ...]
 _Reduction = Callable[[Array, _Axes], Array]  # the result keeps the reduced axes

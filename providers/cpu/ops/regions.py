@@ -8,8 +8,7 @@ import numpy as np
 from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.operators.sampling import FAR_OUTSIDE, RoiAlignAttributes, check_regions, check_roi_align, nms_limits
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import operators, widens
 
 
 @operators.register("RoiAlign")

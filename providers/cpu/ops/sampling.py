@@ -19,8 +19,7 @@ from onnx_gpu.operators.sampling import (
     grid_sample_shape,
 )
 from onnx_gpu.providers.cpu.arrays import Array, zero_of
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import operators, widens
 
 
 class _Tap(NamedTuple):

@@ -4,8 +4,7 @@ import numpy as np
 
 from onnx_gpu.operators import indexing, shapes
 from onnx_gpu.operators.inputs import only_element
-from onnx_gpu.providers.cpu.arrays import Array, along, zero_of
-from onnx_gpu.providers.cpu.precision import widened
+from onnx_gpu.providers.cpu.arrays import Array, along, widened, zero_of
 from onnx_gpu.providers.cpu.registry import operators
 
 

@@ -5,11 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from onnx_gpu.operators import shapes
-from onnx_gpu.providers.cpu.arrays import Array
-from onnx_gpu.providers.cpu.lifetimes import fresh
+from onnx_gpu.providers.cpu.arrays import Array, widened
 from onnx_gpu.providers.cpu.ops.reductions import max_over, sum_over
-from onnx_gpu.providers.cpu.precision import widened, widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import fresh, operators, widens
 
 
 def softmax(x: Array, axis: int) -> Array:

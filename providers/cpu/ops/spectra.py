@@ -7,8 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.operators.spectra import CosineWindow, dft_transform, mel_band_edges, stft_frames
 from onnx_gpu.providers.cpu.arrays import Array
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import operators, widens
 
 
 @operators.register("DFT", host=["length", "axis"])

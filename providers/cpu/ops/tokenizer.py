@@ -15,7 +15,7 @@ from onnx_gpu.ir.types import STRING
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import listed
 from onnx_gpu.providers.cpu.arrays import Array
-from onnx_gpu.providers.cpu.prepared import prepared
+from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"

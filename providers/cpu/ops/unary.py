@@ -6,9 +6,7 @@ import numpy as np
 
 from onnx_gpu.providers.cpu import special
 from onnx_gpu.providers.cpu.arrays import Array
-from onnx_gpu.providers.cpu.lifetimes import fresh
-from onnx_gpu.providers.cpu.precision import widens
-from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.registry import fresh, operators, widens
 
 _CONTINUOUS: dict[str, Callable[[Array, Array | None], Array]] = {
     "Acos": np.arccos,

@@ -11,8 +11,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.kernels.scatter import inverse_permutation
 from onnx_gpu.providers.cuda.sizes.division import divide
 from onnx_gpu.providers.cuda.target import WARP
-from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type
-from onnx_gpu.providers.cuda.values.positions import position_type
+from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type, position_type
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     apply,

@@ -9,8 +9,16 @@ from onnx_gpu.operators import indexing
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, INT32, INT64, UINT64, compute_type, is_float
-from onnx_gpu.providers.cuda.values.positions import position_type
+from onnx_gpu.providers.cuda.values.element_types import (
+    BOOL,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT64,
+    compute_type,
+    is_float,
+    position_type,
+)
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     apply,

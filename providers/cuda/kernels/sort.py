@@ -5,8 +5,7 @@ import numpy as np
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
-from onnx_gpu.providers.cuda.values.element_types import compute_type
-from onnx_gpu.providers.cuda.values.positions import position_type
+from onnx_gpu.providers.cuda.values.element_types import compute_type, position_type
 from onnx_gpu.providers.cuda.values.tensor import Tensor
 from onnx_gpu.providers.cuda.values.views import reshape, rounded
 

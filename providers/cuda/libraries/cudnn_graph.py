@@ -57,9 +57,9 @@ def _forward_with_epilogue(problem: ConvProblem) -> list[Descriptor]:
     results.append(_operand(problem, Operand.Y, problem.y_shape))
 
     operations = [_forward(problem, results[0])]
-    operations += [_add(results[step], addend, results[step + 1]) for step, addend in enumerate(addends)]
+    operations += [_pointwise(_add(), results[at], results[at + 1], addend) for at, addend in enumerate(addends)]
     if problem.relu:
-        operations.append(_relu(results[-2], results[-1]))
+        operations.append(_pointwise(_relu(), results[-2], results[-1]))
     return operations
 
 
@@ -115,11 +115,11 @@ def _describe_window(
     )
 
 
-def _add(source: Descriptor, addend: Descriptor, result: Descriptor) -> Descriptor:
+def _pointwise(function: Descriptor, source: Descriptor, result: Descriptor, *addend: Descriptor) -> Descriptor:
     return Descriptor(
         Kind.OPERATION_POINTWISE,
         {
-            Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR: _add_function(),
+            Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR: function,
             Attribute.OPERATION_POINTWISE_XDESC: source,
             Attribute.OPERATION_POINTWISE_BDESC: addend,
             Attribute.OPERATION_POINTWISE_YDESC: result,
@@ -128,25 +128,14 @@ def _add(source: Descriptor, addend: Descriptor, result: Descriptor) -> Descript
 
 
 @remembered
-def _add_function() -> Descriptor:
+def _add() -> Descriptor:
     return Descriptor(
         Kind.POINTWISE, {Attribute.POINTWISE_MODE: PointwiseMode.ADD, Attribute.POINTWISE_MATH_PREC: DataType.FLOAT}
     )
 
 
-def _relu(source: Descriptor, result: Descriptor) -> Descriptor:
-    return Descriptor(
-        Kind.OPERATION_POINTWISE,
-        {
-            Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR: _relu_function(),
-            Attribute.OPERATION_POINTWISE_XDESC: source,
-            Attribute.OPERATION_POINTWISE_YDESC: result,
-        },
-    )
-
-
 @remembered
-def _relu_function() -> Descriptor:
+def _relu() -> Descriptor:
     return Descriptor(
         Kind.POINTWISE,
         {

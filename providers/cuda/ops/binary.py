@@ -72,24 +72,17 @@ def _combined(combine: str, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
     return elementwise(lambda *values: combine_all(combine, values), *inputs, dtype=dtype)
 
 
-@operators.register("Max")
-def max_(*inputs: Tensor) -> Tensor:
-    return _combined("maximum", inputs, inputs[0].dtype)
+def _of_many(combine: str) -> Callable[..., Tensor]:
+    return lambda *inputs: _combined(combine, inputs, inputs[0].dtype)
 
 
-@operators.register("Min")
-def min_(*inputs: Tensor) -> Tensor:
-    return _combined("minimum", inputs, inputs[0].dtype)
-
-
-@operators.register("Sum")
-def sum_(*inputs: Tensor) -> Tensor:
-    return _combined("add", inputs, inputs[0].dtype)
+for _op_type, _combine in {"Max": "maximum", "Min": "minimum", "Sum": "add"}.items():
+    operators.register(_op_type)(_of_many(_combine))
 
 
 @operators.register("Mean")
 def mean(*inputs: Tensor) -> Tensor:
-    return elementwise(lambda total: total / len(inputs), sum_(*inputs))
+    return elementwise(lambda total: total / len(inputs), _of_many("add")(*inputs))
 
 
 def floored_remainder(a: Scalar, b: Scalar) -> Scalar:

@@ -1,10 +1,10 @@
 """Operators that change the element type."""
 
 import math
+from collections.abc import Sequence
 
 import ml_dtypes
 
-from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.casts import bit_cast_target, check_round_mode, is_float8
 from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
 from onnx_gpu.providers.cuda.registry import operators
@@ -33,16 +33,6 @@ _E8M0_LARGEST = 2.0**127
 LARGE_WEIGHT = 1 << 14  # elements; a cast of this many to 16 bits is done once, as they are uploaded
 
 
-@operators.register("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _cast_tensor(x, numpy_dtype(to), saturate, round_mode)
-
-
-@operators.register("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _cast_tensor(x, like.dtype, saturate, round_mode)
-
-
 @operators.register("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
     target = bit_cast_target(x.dtype, to)
@@ -51,7 +41,10 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     return elementwise(lambda value: reinterpret(value, x.dtype, target), x, dtype=target)
 
 
-def _cast_tensor(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
+@operators.register("Cast")
+@operators.register("CastLike")
+def cast(x: Tensor, *like: Tensor, saturate: int = 1, round_mode: str = "up", output_dtypes: Sequence[DType]) -> Tensor:
+    (dtype,) = output_dtypes
     if x.dtype == FLOAT32 and dtype in (FLOAT16, BFLOAT16) and _is_large_weight(x):
         return _converted_at_upload(x, dtype)
     if not is_float8(dtype):

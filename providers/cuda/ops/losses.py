@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from onnx_gpu.operators.indexing import Loss, check_loss
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.operators.losses import check_loss
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.reductions import sum_over
@@ -18,15 +18,10 @@ from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, 
 
 @operators.register("NegativeLogLikelihoodLoss")
 def negative_log_likelihood_loss(
-    x: Tensor,
-    target: Tensor,
-    class_weights: Tensor | None = None,
-    *,
-    reduction: str,
-    ignore_index: int | None = None,
-    node: ir.Node,
+    x: Tensor, target: Tensor, class_weights: Tensor | None = None, *, how: Loss, node: ir.Node
 ) -> Tensor:
-    check_loss(x.shape, target.shape, shapes_of(class_weights)[0], reduction)
+    reduction, ignore_index = how
+    check_loss(x.shape, target.shape, shapes_of(class_weights)[0], how)
 
     def counts(index: Coordinates) -> Scalar:
         return TRUE if ignore_index is None else ~equal(cast(target[index], INT64), ignore_index)
@@ -50,16 +45,8 @@ def negative_log_likelihood_loss(
 
 @operators.register("SoftmaxCrossEntropyLoss")
 def softmax_cross_entropy_loss(
-    scores: Tensor,
-    labels: Tensor,
-    class_weights: Tensor | None = None,
-    *,
-    reduction: str,
-    ignore_index: int | None = None,
-    node: ir.Node,
+    scores: Tensor, labels: Tensor, class_weights: Tensor | None = None, *, how: Loss, node: ir.Node
 ) -> tuple[Tensor, Tensor]:
     logs = log_softmax(widened(scores), [normalize_axis(1, scores.rank)])
-    loss = negative_log_likelihood_loss(
-        logs, labels, class_weights, reduction=reduction, ignore_index=ignore_index, node=node
-    )
+    loss = negative_log_likelihood_loss(logs, labels, class_weights, how=how, node=node)
     return convert(loss, scores.dtype), convert(logs, scores.dtype)

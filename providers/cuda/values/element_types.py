@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from onnx_gpu.operators.sizes import Size
+
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
@@ -105,3 +107,8 @@ def highest(dtype: DType) -> float | int:
 
 def _integer_limits(dtype: DType) -> Any:
     return ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def position_type(count: Size) -> DType:
+    """A type that counts to `count`, and whose highest value is no position."""
+    return INT32 if count < highest(INT32) else INT64

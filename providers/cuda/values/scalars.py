@@ -44,6 +44,14 @@ if TYPE_CHECKING:
 Number: TypeAlias = "Scalar | float | int | bool | np.generic | Wrapper"
 
 
+def _operator(primitive: str) -> Callable[[Scalar, Number], Scalar]:
+    return lambda self, other: apply(primitive, self, other)
+
+
+def _reflected(primitive: str) -> Callable[[Scalar, Number], Scalar]:
+    return lambda self, other: apply(primitive, other, self)
+
+
 class Scalar:
     """A node. Python's arithmetic, `<`, `<=`, `&`, `|` and `~` build others; for equality there is `equal`."""
 
@@ -60,56 +68,19 @@ class Scalar:
         """The same operation on other operands and indices."""
         return self
 
-    def __add__(self, other: Number) -> Scalar:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Number) -> Scalar:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Number) -> Scalar:
-        return apply("subtract", self, other)
-
-    def __rsub__(self, other: Number) -> Scalar:
-        return apply("subtract", other, self)
-
-    def __mul__(self, other: Number) -> Scalar:
-        return apply("multiply", self, other)
-
-    def __rmul__(self, other: Number) -> Scalar:
-        return apply("multiply", other, self)
-
-    def __truediv__(self, other: Number) -> Scalar:
-        return apply("divide", self, other)
-
-    def __rtruediv__(self, other: Number) -> Scalar:
-        return apply("divide", other, self)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __lt__, __gt__ = _operator("less"), _reflected("less")
+    __le__, __ge__ = _operator("less_equal"), _reflected("less_equal")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
 
     def __neg__(self) -> Scalar:
         return apply("negate", self)
 
     def __abs__(self) -> Scalar:
         return apply("abs", self)
-
-    def __lt__(self, other: Number) -> Scalar:
-        return apply("less", self, other)
-
-    def __le__(self, other: Number) -> Scalar:
-        return apply("less_equal", self, other)
-
-    def __gt__(self, other: Number) -> Scalar:
-        return apply("less", other, self)
-
-    def __ge__(self, other: Number) -> Scalar:
-        return apply("less_equal", other, self)
-
-    def __and__(self, other: Number) -> Scalar:
-        return apply("and", self, other)
-
-    def __or__(self, other: Number) -> Scalar:
-        return apply("or", self, other)
-
-    def __xor__(self, other: Number) -> Scalar:
-        return apply("xor", self, other)
 
     def __invert__(self) -> Scalar:
         return apply("not", self)
