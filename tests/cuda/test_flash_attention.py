@@ -292,7 +292,8 @@ def test_hot_kernels_use_tensor_cores_and_wide_accesses_without_spills(emulator,
     assert set(re.findall(r"mma\.sync\.aligned\.m16n8(k\d+\.row\.col\.f32\.\w+)", ptx)) == forms.get(variant, set())
     assert ("ldmatrix" in ptx) == (variant != "strict")
     assert set(re.findall(r"cp\.async\.c[ag]\S* \S+ \S+ (\d+)", ptx)) == {"16"}
-    narrow_stores = re.findall(r"st\.global\.(?!v4\.[ubf]32|v2\.[ub]64)\S+", ptx)
-    assert "st.global.v" in ptx and len(narrow_stores) == (name == "decoding")  # a split's peak and total
+    stores = re.findall(r"\bst\.(?!shared)(?:global\.)?(\S+)", ptx)  # an output's address is a generic pointer
+    narrow = [each for each in stores if not re.fullmatch(r"v4\.[ubf]32|v2\.[ub]64", each)]
+    assert len(stores) > len(narrow) == (name == "decoding")  # a split's peak and total
     for architecture in (80, 90):
         assert " 0 bytes stack frame, 0 bytes spill" in nvrtc.report_resources(source, compile_options(architecture))
