@@ -1,7 +1,7 @@
 // GEMV: the product of a few rows with a large matrix of weights, which takes as long as reading the weights does.
 //
 // A block computes a tile of columns over the whole of k, so no sum crosses blocks. Its warps take turns at spans of k,
-// and meet only to add up their sums. A layout of weights says how a warp covers a span of a tile: its lanes form a
+// and meet only to add up their sums. A type of weights says how a warp covers a span of a tile: its lanes form a
 // grid of `Along` by `Across`, and each takes `Run` neighbouring values of k in `Owned` neighbouring columns.
 #include "warp.cuh"
 
@@ -155,6 +155,6 @@ INLINE void few_rows_gemm(Results results, X x, Weights weights, index_t rows, i
 template <int Rows, int Warps, bool ColumnMajor, int Across, class Results, class X, class T>
 INLINE void gemv(Results results, X x, index_t rows, index_t n, index_t k, const T* weights, index_t offset,
                  index_t stride) {
-  const FloatWeights<T, ColumnMajor, Across> layout{weights + offset, stride};
-  few_rows_gemm<Rows, Warps>(results, x, layout, rows, n, k);
+  const FloatWeights<T, ColumnMajor, Across> matrix{weights + offset, stride};
+  few_rows_gemm<Rows, Warps>(results, x, matrix, rows, n, k);
 }

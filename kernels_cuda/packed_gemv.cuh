@@ -71,6 +71,6 @@ template <int CodeBits, int BlockSize, class Scale, class Zero> struct PackedWei
 template <int Rows, int Warps, int CodeBits, int BlockSize, class Results, class X, class Scale, class Zero>
 INLINE void packed_gemv(Results results, X x, index_t rows, index_t n, index_t k, const uint8_t* codes,
                         Scale scale, Zero zero) {
-  const PackedWeights<CodeBits, BlockSize, Scale, Zero> layout{codes, scale, zero};
-  few_rows_gemm<Rows, Warps>(results, x, layout, rows, n, k);
+  const PackedWeights<CodeBits, BlockSize, Scale, Zero> matrix{codes, scale, zero};
+  few_rows_gemm<Rows, Warps>(results, x, matrix, rows, n, k);
 }

@@ -1,4 +1,4 @@
-"""Axes, broadcasting, and the shapes that the layout operators produce."""
+"""Axes, broadcasting, and the shapes that the data-movement operators produce."""
 
 import math
 from collections.abc import Sequence

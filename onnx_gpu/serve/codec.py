@@ -80,13 +80,13 @@ class Codec:
         """The body, and the length of its JSON if binary data follows that."""
         if False in header.binary_outputs:
             return self._encode_any(header, results, request_id)
-        parts, layout = [b""], []
+        parts, extents = [b""], []
         for array in results:
             if array is None:
                 return self._encode_any(header, results, request_id)
             parts.append(raw := tensors.to_binary(array))
-            layout.append((array.shape, len(raw)))
-        text = self._binary_answer_header(header.output_names, tuple(layout))
+            extents.append((array.shape, len(raw)))
+        text = self._binary_answer_header(header.output_names, tuple(extents))
         parts[0] = text if request_id is None else b'{"id":%b,%b' % (orjson.dumps(request_id), text[1:])
         return b"".join(parts), len(parts[0])
 
@@ -117,11 +117,11 @@ class Codec:
         return (b"".join([text, *parts]), len(text)) if parts else (text, None)
 
     def _write_binary_answer_header(
-        self, names: tuple[str, ...], layout: tuple[tuple[tuple[int, ...], int], ...]
+        self, names: tuple[str, ...], extents: tuple[tuple[tuple[int, ...], int], ...]
     ) -> bytes:
         outputs = [
             self._describe(name, shape, parameters={"binary_data_size": size})
-            for name, (shape, size) in zip(names, layout, strict=True)
+            for name, (shape, size) in zip(names, extents, strict=True)
         ]
         return orjson.dumps({**self._identity, "outputs": outputs})
 

@@ -52,7 +52,7 @@ class Folders:
         return StoredModel(config, {version: _model_file(folder / version / config.filename) for version in versions})
 
 
-def open_layout(path: Path, settings: ServerSettings) -> SingleFile | Folders:
+def open_source(path: Path, settings: ServerSettings) -> SingleFile | Folders:
     if not path.exists():
         raise NoSuchFile(f"there is no file or folder {path}")
     if not path.is_dir():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from onnx_gpu.errors import EPFail, Fail, NoSuchFile, OnnxGpuError
-from onnx_gpu.serve.discovery import Folders, SingleFile, open_layout
+from onnx_gpu.serve.discovery import Folders, SingleFile, open_source
 from onnx_gpu.serve.gpus import Gpus
 from onnx_gpu.serve.metrics import ModelStatistics
 from onnx_gpu.serve.model import ServedModel
@@ -19,7 +19,7 @@ class Repository:
 
     def __init__(self, path: Path, settings: ServerSettings, gpus: Gpus) -> None:
         self._path, self._settings, self._gpus = path, settings, gpus
-        self._layout: SingleFile | Folders | None = None
+        self._source: SingleFile | Folders | None = None
         self._served: dict[str, dict[str, ServedModel]] = {}  # by name and version, the latest last
         self._changing = threading.RLock()
         self.is_started = False
@@ -29,13 +29,13 @@ class Repository:
             if self.is_started:
                 return
             try:
-                self._layout = open_layout(self._path, self._settings)
+                self._source = open_source(self._path, self._settings)
                 self._gpus.open()
-                names = self._layout.names()
+                names = self._source.names()
                 if not names and not self._settings.model_control:
                     raise NoSuchFile(f"{self._path} has no models; each belongs at NAME/1/model.onnx within it")
                 for name in names:
-                    self._load(self._layout, name)
+                    self._load(self._source, name)
             except BaseException as error:
                 self.stop()
                 if isinstance(error, OSError):
@@ -77,11 +77,11 @@ class Repository:
     def load(self, name: str) -> None:
         """What was served before goes on until the new versions are warm, and stays if they fail."""
         with self._changing:
-            layout = self._check_started()
+            source = self._check_started()
             if name not in self._stored_names():
                 raise Refusal(404, f"the repository has no model {quoted(name)}")
             try:
-                self._load(layout, name)
+                self._load(source, name)
             except (OnnxGpuError, OSError) as error:
                 if isinstance(error, EPFail):
                     self._gpus.check_after_failure()
@@ -96,10 +96,10 @@ class Repository:
             _retire(self._served.pop(name, {}).values())
             logger.info("Unloaded %r", name)
 
-    def _load(self, layout: SingleFile | Folders, name: str) -> None:
+    def _load(self, source: SingleFile | Folders, name: str) -> None:
         old, new = self._served.get(name, {}), dict[str, ServedModel]()
         try:
-            config, files = layout.read(name)
+            config, files = source.read(name)
             if config.ignored_fields:
                 logger.info("The config of %r has fields that are ignored: %s", name, ", ".join(config.ignored_fields))
             for version, path in files.items():
@@ -120,9 +120,9 @@ class Repository:
             raise Refusal(503, f"cannot read the repository: {error}") from error
 
     def _check_started(self) -> SingleFile | Folders:
-        if not self.is_started or self._layout is None:
+        if not self.is_started or self._source is None:
             raise Refusal(503, "the server is starting or stopping")
-        return self._layout
+        return self._source
 
 
 def _retire(models: Iterable[ServedModel]) -> None:

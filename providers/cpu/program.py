@@ -20,8 +20,8 @@ from onnx_gpu.operators.randomness import node_seed
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cpu.arrays import HALF_TYPES, to_precision_of, widened
 from onnx_gpu.providers.cpu.lifetimes import Access, releases
-from onnx_gpu.providers.cpu.plans import with_kept_plans
-from onnx_gpu.providers.cpu.registry import fresh, operators, plans, widens
+from onnx_gpu.providers.cpu.registry import fresh, operators, specializes, widens
+from onnx_gpu.providers.cpu.specialization import with_kept_kernels
 
 _ABSENT = 0  # the slot that an omitted input reads
 
@@ -199,9 +199,9 @@ def _function(operation: Operation, bodies: Mapping[str, _Body], spare: tuple[in
     if "spare" in operation.needs:
         keywords["spare"] = spare
     function = functools.partial(operation.function, **keywords) if keywords else operation.function
-    if operation.function in plans:
+    if operation.function in specializes:
         varying = [at for at, value in enumerate(operation.inputs) if value is not None and constant_of(value) is None]
-        return with_kept_plans(function, varying, operation.host_positions)
+        return with_kept_kernels(function, varying, operation.host_positions)
     return functools.partial(_call_with_subgraphs, function, len(operation.inputs), bodies) if bodies else function
 
 

@@ -45,7 +45,7 @@ fresh = _Mark()
 # It returns no result, but a `Kernel`: a function from the same inputs to the result. That is reused whenever the
 # shapes recur, together with the values of the inputs that are registered as `host`. So it may depend on nothing else
 # about an input that is not constant, neither values nor strides, and must not keep one alive. Threads share it.
-plans = _Mark()
+specializes = _Mark()
 
 # Enough for most transformers. Leaving a family out costs only time.
 _COMMON_FAMILIES = (
@@ -54,8 +54,8 @@ _COMMON_FAMILIES = (
     "cast",
     "generators",
     "indexing",
-    "layout",
     "matrices",
+    "movement",
     "normalization",
     "reductions",
     "softmax",

@@ -2,5 +2,5 @@
 
 An operator never writes to an input unless that is `spare`, and may return a view of one. The program converts each
 tensor that it returns to the output's element type, so a numpy scalar or a wider array will do. The marks `widens`,
-`plans` and `fresh` are optional, and each is explained where it is defined.
+`specializes` and `fresh` are optional, and each is explained where it is defined.
 """

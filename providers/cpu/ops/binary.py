@@ -8,7 +8,7 @@ import numpy as np
 from onnx_gpu.operators import shapes
 from onnx_gpu.providers.cpu.arrays import Array, widened
 from onnx_gpu.providers.cpu.conversion import saturated
-from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans, widens
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, specializes, widens
 
 _Binary = Callable[[Array, Array], Array]
 
@@ -92,7 +92,7 @@ def _of_many(function: _Binary) -> Callable[..., Array]:
 
 operators.register("Pow")(widens(fresh(_of_two(_power))))
 for _op_type, _ufunc in _ARITHMETIC.items():
-    operators.register(_op_type)(widens(plans(fresh(_arithmetic(_ufunc)))))
+    operators.register(_op_type)(widens(specializes(fresh(_arithmetic(_ufunc)))))
 for _op_type, _function in _EXACT.items():
     operators.register(_op_type)(fresh(_of_two(_function)))
 for _op_type, _function in _VARIADIC.items():

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window, transposed_window
 from onnx_gpu.providers.cpu.arrays import Array, along, blocks
-from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans, widens
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, specializes, widens
 from onnx_gpu.providers.cpu.windows import padded_sizes, tap_viewer
 
 # An im2col matrix is made in blocks of about this size. The second is for where copying it is most of the work.
@@ -19,7 +19,7 @@ _CACHED_COLUMN_ELEMENTS = 1 << 17
 
 @operators.register("Conv")
 @widens
-@plans
+@specializes
 @fresh
 def conv(
     x: Array,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnx_gpu.operators import layouts, shapes
+from onnx_gpu.operators import movement, shapes
 from onnx_gpu.operators.inputs import listed, only_element
 from onnx_gpu.operators.slices import range_length
 from onnx_gpu.providers.cpu.arrays import Array
@@ -28,14 +28,14 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 
 @operators.register("EyeLike")
 def eye_like(x: Array, *, k: int) -> Array:
-    layouts.check_eye_like(x.shape)
+    movement.check_eye_like(x.shape)
     return np.asarray(np.arange(x.shape[1]) - np.arange(x.shape[0])[:, None] == k)
 
 
 @operators.register("OneHot")
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int, version: int) -> Array:
     axis = shapes.normalize_axis(axis, indices.ndim + 1)
-    classes = layouts.one_hot_classes(only_element(depth, "depth"), values.shape)
+    classes = movement.one_hot_classes(only_element(depth, "depth"), values.shape)
     hot = np.expand_dims(convert(indices, np.dtype(np.int64)), axis)
     if version >= 11:
         hot = np.where(hot < 0, hot + classes, hot)

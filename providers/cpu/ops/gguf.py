@@ -12,10 +12,10 @@ from onnx_gpu.providers.cpu.registry import operators
 
 @operators.register("DequantizePacked")
 def dequantize_packed(x: Array, *, format: str, shape: Sequence[int]) -> Array:
-    layout = block_format(format, x.shape, shape)
+    scheme = block_format(format, x.shape, shape)
     if x.size == 0:
         return np.empty(shape, np.float32)
-    return _DECODERS[layout.name](x.reshape(-1, layout.bytes)).reshape(shape)
+    return _DECODERS[scheme.name](x.reshape(-1, scheme.bytes)).reshape(shape)
 
 
 def _read(data: Array, dtype: str) -> Array:

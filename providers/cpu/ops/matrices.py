@@ -10,12 +10,12 @@ from onnx_gpu.operators.einsum import parse_einsum
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.panels import panels_for
-from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans, widens
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, specializes, widens
 
 
 @operators.register("MatMul")
 @widens
-@plans
+@specializes
 @fresh
 def matmul(a: Array, b: Array, *, node: ir.Node) -> Kernel:
     if a.ndim == 0 or b.ndim == 0:
@@ -38,7 +38,7 @@ def _for_blas(x: Array) -> Array:
 
 @operators.register("Gemm")
 @widens
-@plans
+@specializes
 @fresh
 def gemm(
     a: Array,

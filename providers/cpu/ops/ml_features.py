@@ -12,8 +12,8 @@ from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, zero_of
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ml_scores import ML, class_labels, feature_rows
-from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.specialization import prepared
 
 
 class _Vocabulary:

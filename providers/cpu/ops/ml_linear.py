@@ -9,9 +9,9 @@ from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.ml_scores import ML, both_classes, class_labels, feature_rows, parameter_rows, transformed
-from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators
 from onnx_gpu.providers.cpu.special import sigmoid
+from onnx_gpu.providers.cpu.specialization import prepared
 
 # libsvm's, so that probabilities agree with those of the model that was exported.
 _MIN_PROBABILITY = 1e-7

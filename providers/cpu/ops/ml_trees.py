@@ -11,8 +11,8 @@ from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.forest import AGGREGATES, LEAF, MEMBER, MODES, Forest, Votes
 from onnx_gpu.providers.cpu.ml_scores import ML, POST_TRANSFORMS, both_classes, class_labels, feature_rows, transformed
-from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.specialization import prepared
 
 
 @operators.register("TreeEnsemble", domain=ML)

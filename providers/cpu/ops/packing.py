@@ -13,23 +13,23 @@ from onnx_gpu.providers.cpu.registry import operators
 
 @operators.register("Pack")
 def pack(x: Array, *, axis: int, output_type: int, attributes: PackingAttributes) -> Array:
-    layout, axis, word = packing(attributes), normalize_axis(axis, x.ndim), numpy_dtype(output_type)
+    scheme, axis, word = packing(attributes), normalize_axis(axis, x.ndim), numpy_dtype(output_type)
     rows = np.moveaxis(x, axis, -1)
-    group_count = ceil_div(rows.shape[-1], layout.group_size)
-    digits = _in_groups(rows, group_count, layout.group_size)
-    numbers = digits @ layout.radix ** np.arange(layout.group_size, dtype=np.uint64)
-    stream = _to_bits(numbers, layout.width)
-    words = _from_bits(stream, layout.word_count(rows.shape[-1], 8 * word.itemsize), 8 * word.itemsize)
+    group_count = ceil_div(rows.shape[-1], scheme.group_size)
+    digits = _in_groups(rows, group_count, scheme.group_size)
+    numbers = digits @ scheme.radix ** np.arange(scheme.group_size, dtype=np.uint64)
+    stream = _to_bits(numbers, scheme.width)
+    words = _from_bits(stream, scheme.word_count(rows.shape[-1], 8 * word.itemsize), 8 * word.itemsize)
     return np.moveaxis(words, -1, axis)
 
 
 @operators.register("Unpack", host=["count"])
 def unpack(x: Array, count: Array, *, axis: int, attributes: PackingAttributes) -> Array:
-    layout, axis, length = packing(attributes), normalize_axis(axis, x.ndim), only_element(count, "count")
-    layout.check_word_count(x.shape[axis], length, 8 * x.itemsize)
+    scheme, axis, length = packing(attributes), normalize_axis(axis, x.ndim), only_element(count, "count")
+    scheme.check_word_count(x.shape[axis], length, 8 * x.itemsize)
     stream = _to_bits(np.moveaxis(x, axis, -1), 8 * x.itemsize)
-    numbers = _from_bits(stream, ceil_div(length, layout.group_size), layout.width)
-    digits = numbers[..., None] // layout.radix ** np.arange(layout.group_size, dtype=np.uint64) % layout.radix
+    numbers = _from_bits(stream, ceil_div(length, scheme.group_size), scheme.width)
+    digits = numbers[..., None] // scheme.radix ** np.arange(scheme.group_size, dtype=np.uint64) % scheme.radix
     return np.moveaxis(_ungrouped(digits)[..., :length], -1, axis)
 
 

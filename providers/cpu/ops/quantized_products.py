@@ -14,8 +14,8 @@ from onnx_gpu.providers.cpu.arrays import Array, blocks, is_integer
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ops.convolution import convolver
 from onnx_gpu.providers.cpu.ops.quantization import round_to_codes
-from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators, widens
+from onnx_gpu.providers.cpu.specialization import prepared
 
 # A sum of this many products of 255 by 255 stays below 2 ** 24, up to which float32 holds every integer.
 _EXACT_TERMS = 256

@@ -9,8 +9,8 @@ from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
 from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
-from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators, widens
+from onnx_gpu.providers.cpu.specialization import prepared
 
 
 @operators.register("MatMulNBits", domain=MICROSOFT)
@@ -71,23 +71,23 @@ def gather_block_quantized(
     """Only the rows that are asked for are unpacked. An index out of range gives zeros, as in onnxruntime."""
     is_bytes = data.dtype == np.uint8
     shapes = data.shape, scales.shape, shapes_of(zero_points)[0]
-    layout = block_gather(*shapes, is_bytes, bits, block_size, gather_axis, quantize_axis)
-    gathered, blocked, block_size, shape = layout.gathered, layout.blocked, layout.block_size, layout.shape
+    lookup = block_gather(*shapes, is_bytes, bits, block_size, gather_axis, quantize_axis)
+    gathered, blocked, block_size, shape = lookup.gathered, lookup.blocked, lookup.block_size, lookup.shape
     is_valid = (indices.ravel() >= -shape[gathered]) & (indices.ravel() < shape[gathered])
     rows = np.where(is_valid, indices.ravel() % shape[gathered], 0)
 
     def select(tensor: Array, positions: Array) -> Array:
         part = tensor[along(gathered, positions)]
-        return (_unpacked(part, bits) if layout.is_packed and part.dtype == np.uint8 else part).astype(np.float32)
+        return (_unpacked(part, bits) if lookup.is_packed and part.dtype == np.uint8 else part).astype(np.float32)
 
     def spread(parameter: Array) -> Array:
         if gathered == blocked:
             return select(parameter, rows // block_size)
         return np.asarray(select(parameter, rows).take(np.arange(shape[blocked]) // block_size, blocked))
 
-    zeros = None if zero_points is None else np.broadcast_to(zero_points, layout.zero_grid)
+    zeros = None if zero_points is None else np.broadcast_to(zero_points, lookup.zero_grid)
     zero = spread(zeros) if zeros is not None else 1 << (bits - 1) if is_bytes else 0
-    y: Array = (select(data, rows) - zero) * spread(np.broadcast_to(scales, layout.grid))
+    y: Array = (select(data, rows) - zero) * spread(np.broadcast_to(scales, lookup.grid))
     y[along(gathered, ~is_valid)] = 0
     return y.reshape(*shape[:gathered], *indices.shape, *shape[gathered + 1 :])
 

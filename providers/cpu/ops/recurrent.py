@@ -12,9 +12,9 @@ from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.recurrence import Activation, RecurrentAttributes, check_quantized_weights, recurrence
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
 from onnx_gpu.providers.cpu.ops.quantization import dynamic_quantize_linear
-from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators, widens
 from onnx_gpu.providers.cpu.special import sigmoid
+from onnx_gpu.providers.cpu.specialization import prepared
 
 _Map = Callable[[Array], Array]
 _Step = Callable[..., tuple[Array, ...]]  # from one step's projected input and the states, to the next states

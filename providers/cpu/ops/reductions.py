@@ -11,7 +11,7 @@ from onnx_gpu.operators.inputs import listed_or_none, only_element
 from onnx_gpu.providers.cpu.arrays import Array, along, widened
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ops.binary import divide
-from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans, widens
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, specializes, widens
 
 _Axes = tuple[int, ...]
 _Reduction = Callable[[Array, _Axes], Array]  # the result keeps the reduced axes
@@ -35,7 +35,7 @@ def _reduction(op_type: str) -> Callable[[_Reduction], _Reduction]:
     def register(reduce: _Reduction) -> _Reduction:
         @operators.register(op_type, host=["axes"])
         @widens
-        @plans
+        @specializes
         @fresh
         def operator(x: Array, axes: Array | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Kernel:
             reduced = shapes.reduced_axes(listed_or_none(axes), x.ndim, noop_with_empty_axes)

@@ -30,16 +30,16 @@ def resize(
     *,
     how: ResizeAttributes,
 ) -> Array:
-    mode, plan = how.mode, resized_axes(x.shape, (roi, scales, sizes), how)
+    mode, resized = how.mode, resized_axes(x.shape, (roi, scales, sizes), how)
     if mode != "nearest" and x.dtype.kind in "Ob":
         raise ValueError("strings and booleans can only be resized in nearest mode")
-    outputs = {each.axis: each.output for each in plan}
+    outputs = {each.axis: each.output for each in resized}
     shape = [outputs.get(axis, size) for axis, size in enumerate(x.shape)]
     if 0 in shape:
         return np.empty(shape, x.dtype)
     result = x.astype(np.float64) if mode != "nearest" and x.dtype.kind in "iu" else x
     outside = np.zeros((), np.bool_)
-    for each in reversed(plan):  # inner axes first: they are the slow ones to gather, and the data usually grows
+    for each in reversed(resized):  # inner axes first: they are the slow ones to gather, and the data usually grows
         # Which neighbour is nearest can hang on the last bit, so that is computed in float32, as exporters do.
         real = np.float32 if mode == "nearest" else float
         positions = _source_positions(each, how.coordinate_transformation_mode, real)

@@ -11,9 +11,9 @@ from onnx_gpu.operators.inputs import listed, one_of
 from onnx_gpu.operators.ngrams import Vectorizer, read_pool
 from onnx_gpu.operators.shapes import broadcast_shapes
 from onnx_gpu.providers.cpu.arrays import Array
-from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.re2_syntax import compile_re2
 from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.specialization import prepared
 
 
 @operators.register("StringConcat")

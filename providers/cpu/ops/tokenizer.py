@@ -15,8 +15,8 @@ from onnx_gpu.ir.types import STRING
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import listed
 from onnx_gpu.providers.cpu.arrays import Array
-from onnx_gpu.providers.cpu.plans import prepared
 from onnx_gpu.providers.cpu.registry import operators
+from onnx_gpu.providers.cpu.specialization import prepared
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 

@@ -21,8 +21,8 @@ from onnx_gpu.providers.cuda.kernels.attention.candidates import UNFUSED, attent
 from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
 from onnx_gpu.providers.cuda.kernels.candidates import build_first
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
-from onnx_gpu.providers.cuda.ops.layout import concat
 from onnx_gpu.providers.cuda.ops.matrices import matmul
+from onnx_gpu.providers.cuda.ops.movement import concat
 from onnx_gpu.providers.cuda.ops.reductions import max_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnx_gpu.operators.inputs import HostArray, listed, only_element
-from onnx_gpu.operators.layouts import check_eye_like, one_hot_classes
+from onnx_gpu.operators.movement import check_eye_like, one_hot_classes
 from onnx_gpu.operators.shapes import checked_shape, normalize_axis
 from onnx_gpu.operators.slices import range_length
 from onnx_gpu.providers.cuda.registry import operators

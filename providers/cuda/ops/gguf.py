@@ -32,11 +32,11 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, f
 
 @operators.register("DequantizePacked")
 def dequantize_packed(x: Tensor, *, format: str, shape: Sequence[int], output_dtype: int) -> Tensor:
-    layout, dtype = block_format(format, x.shape, shape), numpy_dtype(output_dtype)
+    scheme, dtype = block_format(format, x.shape, shape), numpy_dtype(output_dtype)
 
     def element(index: Coordinates) -> Scalar:
-        block, position = divide(ravel(index, shape), layout.elements)
-        return cast(_DECODERS[layout.name](_Block(x, block * layout.bytes), position), compute_type(dtype))
+        block, position = divide(ravel(index, shape), scheme.elements)
+        return cast(_DECODERS[scheme.name](_Block(x, block * scheme.bytes), position), compute_type(dtype))
 
     return define(shape, dtype, element)
 

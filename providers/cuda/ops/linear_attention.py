@@ -9,7 +9,7 @@ from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
 from onnx_gpu.providers.cuda.ops.activations import sigmoid_of
-from onnx_gpu.providers.cuda.ops.layout import concat
+from onnx_gpu.providers.cuda.ops.movement import concat
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.target import WARP

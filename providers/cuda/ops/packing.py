@@ -19,30 +19,30 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, f
 
 @operators.register("Pack")
 def pack(x: Tensor, *, axis: int, output_type: int, attributes: PackingAttributes) -> Tensor:
-    layout, axis, word = packing(attributes), normalize_axis(axis, x.rank), numpy_dtype(output_type)
+    scheme, axis, word = packing(attributes), normalize_axis(axis, x.rank), numpy_dtype(output_type)
 
     def element(index: Coordinates) -> Scalar:
         def number(group: Index) -> Scalar:
-            first, places = group * layout.group_size, range(layout.group_size)
-            terms = [_along(x, index, axis, first + place) * layout.radix**place for place in places]
-            return combine_all("add", terms) & ((1 << layout.width) - 1)
+            first, places = group * scheme.group_size, range(scheme.group_size)
+            terms = [_along(x, index, axis, first + place) * scheme.radix**place for place in places]
+            return combine_all("add", terms) & ((1 << scheme.width) - 1)
 
-        return cast(_field(number, layout.width, index[axis], 8 * word.itemsize), word)
+        return cast(_field(number, scheme.width, index[axis], 8 * word.itemsize), word)
 
-    words = layout.word_count(x.shape[axis], 8 * word.itemsize)
+    words = scheme.word_count(x.shape[axis], 8 * word.itemsize)
     return define((*x.shape[:axis], words, *x.shape[axis + 1 :]), word, element)
 
 
 @operators.register("Unpack", host=["count"])
 def unpack(x: Tensor, count: HostArray, *, axis: int, attributes: PackingAttributes) -> Tensor:
-    layout, axis, length = packing(attributes), normalize_axis(axis, x.rank), only_element(count, "count")
-    layout.check_word_count(x.shape[axis], length, 8 * x.dtype.itemsize)
-    place_values = from_array(layout.radix ** np.arange(layout.group_size, dtype=UINT64))
+    scheme, axis, length = packing(attributes), normalize_axis(axis, x.rank), only_element(count, "count")
+    scheme.check_word_count(x.shape[axis], length, 8 * x.dtype.itemsize)
+    place_values = from_array(scheme.radix ** np.arange(scheme.group_size, dtype=UINT64))
 
     def element(index: Coordinates) -> Scalar:
-        group, place = divide(index[axis], layout.group_size)
-        number = _field(lambda word: _along(x, index, axis, word), 8 * x.dtype.itemsize, group, layout.width)
-        return cast(apply("fmod", number / place_values[[place]], layout.radix), UINT8)
+        group, place = divide(index[axis], scheme.group_size)
+        number = _field(lambda word: _along(x, index, axis, word), 8 * x.dtype.itemsize, group, scheme.width)
+        return cast(apply("fmod", number / place_values[[place]], scheme.radix), UINT8)
 
     return define((*x.shape[:axis], length, *x.shape[axis + 1 :]), UINT8, element)
 

@@ -11,8 +11,8 @@ from onnx_gpu._util import numbered
 from onnx_gpu.device.arena import align
 from onnx_gpu.providers.cuda.libraries.calls import BoundCall
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
-from onnx_gpu.providers.cuda.planning.memory_plan import SlabOffsets, planner_for
 from onnx_gpu.providers.cuda.planning.plan import Plan
+from onnx_gpu.providers.cuda.planning.slab import SlabOffsets, packer_for
 from onnx_gpu.providers.cuda.sizes.compiled import compile_conditions, compile_sizes
 from onnx_gpu.providers.cuda.target import Target
 
@@ -57,7 +57,7 @@ class ShapeBuckets:
         self.sizes = numbered(each.nbytes for each in plan.activations)
         self.grids = numbered((each.blocks, each.threads) for each in plan.kernels)
         kinds = [self.sizes[buffer.nbytes] for buffer in plan.activations]
-        self.slab_planner = planner_for(list(plan.activations.values()), kinds)
+        self.packer = packer_for(list(plan.activations.values()), kinds)
         self._evaluate = compile_sizes((calls.sizes, list(self.sizes), [blocks for blocks, _ in self.grids]))
         self._block_limits = [target.block_limit(threads) for _, threads in self.grids]
         self._by_capacity: WeakValueDictionary[Footprint, ShapeBucket] = WeakValueDictionary()
@@ -92,7 +92,7 @@ class ShapeBuckets:
     def _with_capacity(self, capacity: Footprint) -> ShapeBucket:
         bucket = self._by_capacity.get(capacity)
         if bucket is None:
-            slab = self.slab_planner.lay_out(capacity.nbytes)
+            slab = self.packer.pack(capacity.nbytes)
             bucket = self._by_capacity[capacity] = ShapeBucket(capacity, slab, self._calls.bind(capacity.library_sizes))
         return bucket
 
@@ -123,7 +123,7 @@ class ShapeBuckets:
             if capacity == needs:  # what grows is only read by kernels, as a loop's counter is
                 return None
             if capacity and self._affords(capacity, needs):
-                bucket = ShapeBucket(capacity, self.slab_planner.lay_out(capacity.nbytes), earlier.calls)
+                bucket = ShapeBucket(capacity, self.packer.pack(capacity.nbytes), earlier.calls)
                 bucket.has_run = earlier.has_run  # its kernels and library plans have, so it can be captured at once
                 self._growing.append(bucket)
                 return bucket
@@ -161,7 +161,7 @@ class ShapeBuckets:
         )
 
     def _affords(self, capacity: Footprint, needs: Footprint) -> bool:
-        held, needed = map(self.slab_planner.peak_live_bytes, (capacity.nbytes, needs.nbytes))
+        held, needed = map(self.packer.peak_live_bytes, (capacity.nbytes, needs.nbytes))
         return (
             held - needed <= self._max_spare_bytes
             and held <= _MAX_WASTE * needed + _FREE_BYTES

@@ -20,9 +20,9 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import RefusalKind
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
 from onnx_gpu.providers.cuda.planning.lowering import Lowering, Output
-from onnx_gpu.providers.cuda.planning.memory_plan import Lifetime
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, Symbols
+from onnx_gpu.providers.cuda.planning.slab import Lifetime
 from onnx_gpu.providers.cuda.planning.steps import Step, StepWriter
 from onnx_gpu.providers.cuda.sizes.dim import Dim, Guard, Guards
 from onnx_gpu.providers.cuda.sizes.division import forget_divisions

@@ -1,6 +1,6 @@
 """Lays out what crosses the bus in a run, so that it takes one copy each way.
 
-A pinned block and a device block have the same layout, but for the last stretch, which only the device has:
+A pinned block and a device block have the same offsets, but for the last stretch, which only the device has:
 
     | parameters | inputs from the host | error record | outputs for the host | outputs that nobody wants |
     '------------------- copied to the device ---------'

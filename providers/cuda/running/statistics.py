@@ -99,7 +99,7 @@ def _launches(binding: Binding) -> Iterator[dict[str, Any]]:
 
 def _peak_live_bytes(binding: Binding) -> int:
     buckets = binding.binder.buckets
-    return buckets.slab_planner.peak_live_bytes(list(map(binding.evaluate, buckets.sizes)))
+    return buckets.packer.peak_live_bytes(list(map(binding.evaluate, buckets.sizes)))
 
 
 def _named(nodes: Sequence[NodeLabel]) -> dict[str, list[Any]]:

@@ -24,7 +24,7 @@ LARGEST_HEADS = {16: 256, 64: 256, 128: 64}
 
 @dataclass(frozen=True)
 class Tiling:
-    """`AttentionTiling` in the header explains the fields, and checks `shared_bytes` against its own layout."""
+    """`AttentionTiling` in the header explains the fields, and checks `shared_bytes` against its own arrays."""
 
     on_tensor_cores: bool
     dtype: DType

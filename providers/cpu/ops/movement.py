@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from onnx_gpu.operators import layouts, shapes
+from onnx_gpu.operators import movement, shapes
 from onnx_gpu.operators.inputs import listed, listed_or_none, only_element
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.operators.slices import slice_axes
 from onnx_gpu.providers.cpu.arrays import Array, check_room, check_unsigned_indices, pieces, subscript, zero_of
-from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, plans
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, specializes
 
 
 @operators.register("Identity")
@@ -32,25 +32,25 @@ def size_of(x: Array) -> Array:
 
 
 @operators.register("Reshape", host=["shape"])
-@plans
+@specializes
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Kernel:
     return _reshaping(shapes.reshaped(x.shape, listed(shape), allowzero))
 
 
 @operators.register("Flatten")
-@plans
+@specializes
 def flatten(x: Array, *, axis: int) -> Kernel:
     return _reshaping(shapes.flattened(x.shape, axis))
 
 
 @operators.register("Squeeze", host=["axes"])
-@plans
+@specializes
 def squeeze(x: Array, axes: Array | None = None) -> Kernel:
     return _reshaping(shapes.squeezed(x.shape, listed_or_none(axes)))
 
 
 @operators.register("Unsqueeze", host=["axes"])
-@plans
+@specializes
 def unsqueeze(x: Array, axes: Array) -> Kernel:
     return _reshaping(shapes.unsqueezed(x.shape, listed(axes)))
 
@@ -60,14 +60,14 @@ def _reshaping(shape: Shape) -> Kernel:
 
 
 @operators.register("Transpose")
-@plans
+@specializes
 def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Kernel:
     axes = shapes.permutation(perm, x.ndim)
     return lambda x: x.transpose(axes)
 
 
 @operators.register("Expand", host=["shape"])
-@plans
+@specializes
 def expand(x: Array, shape: Array) -> Kernel:
     target = shapes.broadcast_shapes(x.shape, shapes.checked_shape(listed(shape)))
     check_room(target, x.dtype)
@@ -76,13 +76,13 @@ def expand(x: Array, shape: Array) -> Kernel:
 
 @operators.register("Tile", since=6)
 def tile(x: Array, repeats: Array) -> Array:
-    counts = layouts.tile_repeats(listed(repeats), x.ndim)
+    counts = movement.tile_repeats(listed(repeats), x.ndim)
     check_room([*x.shape, *counts], x.dtype)
     return np.tile(x, counts)
 
 
 @operators.register("Concat")
-@plans
+@specializes
 @fresh
 def concat(*inputs: Array, axis: int) -> Kernel:
     axis = shapes.normalize_axis(axis, inputs[0].ndim)
@@ -95,7 +95,7 @@ def concat(*inputs: Array, axis: int) -> Kernel:
 
 
 @operators.register("Split", host=["sizes"])
-@plans
+@specializes
 def split(
     x: Array, sizes: Array | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
 ) -> Kernel:
@@ -108,7 +108,7 @@ def split(
 
 
 @operators.register("Slice", host=["starts", "ends", "axes", "steps"])
-@plans
+@specializes
 def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Kernel:
     slices = []
     for start, length, step in slice_axes(
@@ -121,14 +121,14 @@ def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, step
 
 
 @operators.register("Pad", host=["pads", "axes"])
-@plans
+@specializes
 def pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, *, mode: str) -> Kernel:
-    plan = layouts.padded_axes(x.shape, listed(pads), listed_or_none(axes), mode)
+    padded = movement.padded_axes(x.shape, listed(pads), listed_or_none(axes), mode)
     if mode != "constant":
-        return _padding_with_own_elements(plan, mode)
-    layouts.check_pad_value(0 if value is None else value.size)
-    kept, shape = _kept_part(plan), [each.output for each in plan]
-    interior = subscript(slice(each.before, each.before + each.length) for each in plan)
+        return _padding_with_own_elements(padded, mode)
+    movement.check_pad_value(0 if value is None else value.size)
+    kept, shape = _kept_part(padded), [each.output for each in padded]
+    interior = subscript(slice(each.before, each.before + each.length) for each in padded)
 
     def surround(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None) -> Array:
         result = np.full(shape, zero_of(x.dtype) if value is None or value.size == 0 else value.reshape(()), x.dtype)
@@ -138,12 +138,12 @@ def pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = 
     return surround
 
 
-def _padding_with_own_elements(plan: Sequence[layouts.PaddedAxis], mode: str) -> Kernel:
-    """A plan keeps only the sources of the margins, so that it stays small however long the axis is."""
-    kept = _kept_part(plan)
+def _padding_with_own_elements(padded: Sequence[movement.PaddedAxis], mode: str) -> Kernel:
+    """The kernel keeps only the sources of the margins, so that it stays small however long the axis is."""
+    kept = _kept_part(padded)
     margins = [
         (axis, _sources(each, -each.before, 0, mode), _sources(each, each.length, each.length + each.after, mode))
-        for axis, each in enumerate(plan)
+        for axis, each in enumerate(padded)
         if each.before or each.after
     ]
 
@@ -156,7 +156,7 @@ def _padding_with_own_elements(plan: Sequence[layouts.PaddedAxis], mode: str) ->
     return extend
 
 
-def _sources(axis: layouts.PaddedAxis, start: int, end: int, mode: str) -> Array:
+def _sources(axis: movement.PaddedAxis, start: int, end: int, mode: str) -> Array:
     """The elements that the positions from `start` to `end`, which lie outside the axis, repeat."""
     positions, last = np.arange(start, end), axis.length - 1
     if mode == "reflect":
@@ -164,32 +164,32 @@ def _sources(axis: layouts.PaddedAxis, start: int, end: int, mode: str) -> Array
     return np.asarray(positions % axis.length if mode == "wrap" else positions.clip(0, last))
 
 
-def _kept_part(plan: Sequence[layouts.PaddedAxis]) -> tuple[Any, ...]:
+def _kept_part(padded: Sequence[movement.PaddedAxis]) -> tuple[Any, ...]:
     """Negative pads crop."""
-    return subscript(slice(each.start, each.start + each.length) for each in plan)
+    return subscript(slice(each.start, each.start + each.length) for each in padded)
 
 
 @operators.register("CenterCropPad")
 def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None) -> Array:
-    pads = np.array(layouts.centering_pads(x.shape, listed(shape), axes), np.int64)
+    pads = np.array(movement.centering_pads(x.shape, listed(shape), axes), np.int64)
     return np.asarray(pad(x, pads, mode="constant")(x, pads))
 
 
 @operators.register("DepthToSpace")
 def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
-    split_shape, perm, shape = layouts.depth_to_space(x.shape, blocksize, mode)
+    split_shape, perm, shape = movement.depth_to_space(x.shape, blocksize, mode)
     return x.reshape(split_shape).transpose(perm).reshape(shape)
 
 
 @operators.register("SpaceToDepth")
 def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
-    split_shape, perm, shape = layouts.space_to_depth(x.shape, blocksize, mode)
+    split_shape, perm, shape = movement.space_to_depth(x.shape, blocksize, mode)
     return x.reshape(split_shape).transpose(perm).reshape(shape)
 
 
 @operators.register("Trilu")
 def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
-    layouts.check_trilu(x.shape)
+    movement.check_trilu(x.shape)
     diagonal = only_element(k, "k", default=0)
     offsets = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
     return np.where(offsets >= diagonal if upper else offsets <= diagonal, x, zero_of(x.dtype))
@@ -197,7 +197,7 @@ def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
 
 @operators.register("ReverseSequence")
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
-    layouts.check_reverse_sequence(x.shape, lengths.shape, batch_axis, time_axis)
+    movement.check_reverse_sequence(x.shape, lengths.shape, batch_axis, time_axis)
     by_time = x.swapaxes(0, time_axis)
     steps, batch = by_time.shape[:2]
     check_unsigned_indices(lengths, steps + 1)

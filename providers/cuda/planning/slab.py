@@ -41,14 +41,14 @@ class _Stacking:
         self._levels = [*levels, frozenset((level, kinds[buffer]) for buffer, level in level_of.items())]
         self._by_buffer = picker([level_of[buffer] for buffer in range(len(offsets))])
 
-    def lay_out(self, sizes: Sequence[int]) -> SlabOffsets:
+    def pack(self, sizes: Sequence[int]) -> SlabOffsets:
         heights: list[int] = []
         for below in self._levels:
             heights.append(max([heights[level] + sizes[kind] for level, kind in below]) if below else 0)
         return SlabOffsets(self._by_buffer(heights), heights[-1])
 
 
-class SlabPlanner:
+class SlabPacker:
     """Searching for an arrangement is slow, so one is kept until new sizes make it wasteful.
 
     Buffers of one `kind` always have the same size, and sizes are given by kind.
@@ -64,15 +64,15 @@ class SlabPlanner:
     def peak_live_bytes(self, nbytes: Sequence[int]) -> int:
         return max([sum(crowd(nbytes)) for crowd in self._crowds], default=0)
 
-    def lay_out(self, nbytes: Sequence[int]) -> SlabOffsets:
+    def pack(self, nbytes: Sequence[int]) -> SlabOffsets:
         sizes = list(map(align, nbytes))
         least = self.peak_live_bytes(sizes)
-        kept = self._stacking and self._stacking.lay_out(sizes)
+        kept = self._stacking and self._stacking.pack(sizes)
         if kept and kept.nbytes <= least * self._waste * _TOLERATED_WASTE:
             return kept
         offsets = self._search([sizes[kind] for kind in self._kinds], least, kept.offsets if kept else None)
         self._stacking = _Stacking(offsets, self._overlapping, self._kinds)
-        found = self._stacking.lay_out(sizes)
+        found = self._stacking.pack(sizes)
         self._waste = found.nbytes / least if least else 1
         return found
 
@@ -125,7 +125,7 @@ class SlabPlanner:
         return [offsets[buffer] for buffer in range(len(sizes))]
 
 
-class SlotPlanner:
+class SlotPacker:
     """For plans with thousands of buffers alive at once. It reuses a place only for a buffer of the same kind."""
 
     def __init__(self, lifetimes: Sequence[Lifetime], kinds: Sequence[int]) -> None:
@@ -145,16 +145,16 @@ class SlotPlanner:
     def peak_live_bytes(self, nbytes: Sequence[int]) -> int:
         return max(_live_bytes(self._lifetimes, [nbytes[kind] for kind in self._kinds]), default=0)
 
-    def lay_out(self, nbytes: Sequence[int]) -> SlabOffsets:
+    def pack(self, nbytes: Sequence[int]) -> SlabOffsets:
         starts = [0, *itertools.accumulate(align(nbytes[kind]) for kind in self._slot_kinds)]
         return SlabOffsets(self._by_buffer(starts), starts[-1])
 
 
-def planner_for(lifetimes: Sequence[Lifetime], kinds: Sequence[int]) -> SlabPlanner | SlotPlanner:
+def packer_for(lifetimes: Sequence[Lifetime], kinds: Sequence[int]) -> SlabPacker | SlotPacker:
     firsts, lasts = sorted(life.first for life in lifetimes), sorted(life.last for life in lifetimes)
     overlaps = sum(born - bisect.bisect_left(lasts, first) for born, first in enumerate(firsts))
     is_crowded = overlaps > max(_MAX_OVERLAPS, _MAX_OVERLAPS_PER_BUFFER * len(lifetimes))
-    return (SlotPlanner if is_crowded else SlabPlanner)(lifetimes, kinds)
+    return (SlotPacker if is_crowded else SlabPacker)(lifetimes, kinds)
 
 
 def _live_bytes(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:

@@ -10,13 +10,13 @@ from onnx_gpu.providers.cpu.registry import Kernel
 
 _Table = TypeVar("_Table")
 
-# For each node. Beyond this its shapes churn, and planning costs little more than an operator that has no plan.
-MAX_PLANS = 32
+# For each node. Beyond this its shapes churn, and specializing costs little more than a plain operator.
+MAX_KERNELS = 32
 _TABLES = "cpu_tables"  # their key in a node's metadata
 
 
-def with_kept_plans(planner: Callable[..., Kernel], varying: Sequence[int], host: Collection[int]) -> Kernel:
-    """The planner as an ordinary operator. `varying` has the positions of the inputs that are not constant."""
+def with_kept_kernels(specializer: Callable[..., Kernel], varying: Sequence[int], host: Collection[int]) -> Kernel:
+    """The specializer as an ordinary operator. `varying` has the positions of the inputs that are not constant."""
     kernels: dict[Hashable, Kernel] = {}
     key_of = _key_reader(varying, [position for position in varying if position in host])
 
@@ -24,9 +24,9 @@ def with_kept_plans(planner: Callable[..., Kernel], varying: Sequence[int], host
         key = key_of(inputs)
         kernel = kernels.get(key)
         if kernel is None:
-            if len(kernels) >= MAX_PLANS:
+            if len(kernels) >= MAX_KERNELS:
                 kernels.clear()  # unlike an order of use, this needs no lock
-            kernel = kernels[key] = planner(*inputs)
+            kernel = kernels[key] = specializer(*inputs)
         return kernel(*inputs)
 
     return run

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_gpu.operators import layouts, shapes
+from onnx_gpu.operators import movement, shapes
 from onnx_gpu.operators.inputs import HostArray, listed, listed_or_none
-from onnx_gpu.operators.layouts import PaddedAxis, centering_pads, check_pad_value, check_reverse_sequence, padded_axes
+from onnx_gpu.operators.movement import PaddedAxis, centering_pads, check_pad_value, check_reverse_sequence, padded_axes
 from onnx_gpu.operators.slices import slice_axes
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import remainder
@@ -123,28 +123,28 @@ def concat(*inputs: Tensor, axis: int) -> Tensor:
 
 @operators.register("Tile", since=6, host=["repeats"])
 def tile(x: Tensor, repeats: HostArray) -> Tensor:
-    counts = layouts.tile_repeats(listed(repeats), x.rank)
+    counts = movement.tile_repeats(listed(repeats), x.rank)
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
     return define(shape, x.dtype, lambda index: x[list(map(remainder, index, x.shape))])
 
 
 @operators.register("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    return _rearranged(x, layouts.depth_to_space(x.shape, blocksize, mode))
+    return _rearranged(x, movement.depth_to_space(x.shape, blocksize, mode))
 
 
 @operators.register("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    return _rearranged(x, layouts.space_to_depth(x.shape, blocksize, mode))
+    return _rearranged(x, movement.space_to_depth(x.shape, blocksize, mode))
 
 
-def _rearranged(x: Tensor, how: layouts.Rearrangement) -> Tensor:
+def _rearranged(x: Tensor, how: movement.Rearrangement) -> Tensor:
     return views.reshape(views.transpose(views.reshape(x, how.split_shape), how.perm), how.shape)
 
 
 @operators.register("Trilu")
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
-    layouts.check_trilu(x.shape)
+    movement.check_trilu(x.shape)
     diagonal = constant(0, INT64) if k is None else views.as_single(k, "k")
 
     def element(index: Coordinates) -> Scalar:

@@ -1,4 +1,4 @@
-"""A plan is reused only where it holds."""
+"""A specialized kernel is reused only where it holds."""
 
 import gc
 import weakref
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnx_gpu.errors import Fail
-from onnx_gpu.providers.cpu.plans import MAX_PLANS, with_kept_plans
+from onnx_gpu.providers.cpu.specialization import MAX_KERNELS, with_kept_kernels
 from tests.operators.node_cases import floats, ints
 from tests.support import CPU, assert_same, node_model, open_session, run_node
 from tests.support import random_array as rand
@@ -53,7 +53,7 @@ def test_shapes_that_do_not_fit_fail_every_time():
 
 
 @pytest.mark.parametrize(("op_type", "first", "second", "details"), SAME_SHAPES, ids=[case[0] for case in SAME_SHAPES])
-def test_a_plan_keeps_no_feed_alive(op_type, first, second, details):
+def test_a_kernel_keeps_no_feed_alive(op_type, first, second, details):
     model, feed = node_model(op_type, second, **details)
     session, feed = open_session(model, CPU), {name: array.copy() for name, array in feed.items()}
     session.run(None, feed)
@@ -63,9 +63,9 @@ def test_a_plan_keeps_no_feed_alive(op_type, first, second, details):
     assert all(reference() is None for reference in references)
 
 
-def test_a_shape_is_planned_once_and_only_so_many_are_kept():
-    planned = []
-    operator = with_kept_plans(lambda x: planned.append(len(x)) or len, varying=[0], host=[])
-    sizes = [1, 2, 1, 2, *range(3, MAX_PLANS + 2), 1]
+def test_a_shape_is_specialized_once_and_only_so_many_are_kept():
+    specialized = []
+    operator = with_kept_kernels(lambda x: specialized.append(len(x)) or len, varying=[0], host=[])
+    sizes = [1, 2, 1, 2, *range(3, MAX_KERNELS + 2), 1]
     assert [operator(np.zeros(size)) for size in sizes] == sizes
-    assert planned == [*range(1, MAX_PLANS + 2), 1]
+    assert specialized == [*range(1, MAX_KERNELS + 2), 1]
