@@ -120,8 +120,9 @@ def test_unfused_attention_has_its_reason(explain, no_gpu, changes, reason):
     ],
 )
 def test_other_refused_fusions_have_theirs(explain, no_gpu, nodes, kind, op_types, reason):
-    first = explain(f"g (float[6, 8] x) => (y) {{ {nodes} }}")["parts"][0]["refused_fusions"][0]
-    assert (first["kind"], sorted(first["op_types"])) == (kind, sorted(op_types)) and reason in first["reason"]
+    refused = explain(f"g (float[6, 8] x) => (y) {{ {nodes} }}")["parts"][0]["refused_fusions"]
+    first = next(each for each in refused if each["kind"] == kind)
+    assert sorted(first["op_types"]) == sorted(op_types) and reason in first["reason"]
 
 
 def test_like_layers_are_folded(command, no_gpu):

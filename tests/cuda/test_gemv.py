@@ -66,7 +66,7 @@ def check_rows(product, row_counts, kernel):
     for rows in row_counts:
         x = random_array((rows, len(weights)), bias.dtype)
         assert_rounded_once(session.run(None, {"in0": x})[0], x, weights, bias)
-        assert launch_names(session) in ([kernel], [kernel, "map_kernel"])  # which carries the result to the caller
+        assert launch_names(session) == [kernel]
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,9 @@ from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
 from onnx_gpu.providers.cuda.target import Target
-from onnx_gpu.providers.cuda.values.element_types import INT64, DType, compute_type
+from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, compute_type, is_float
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
-from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, Supplied, as_index, value_of
+from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, Select, Supplied, as_index, value_of, walk
 from onnx_gpu.providers.cuda.values.tensor import (
     LazyCall,
     Tensor,
@@ -59,9 +59,11 @@ _MAX_SIBLINGS_SEEN = 32  # or thousands of products of one value would each look
 
 
 class UndecidedCall(LazyCall, abc.ABC):
-    """One whose kernel is chosen only when its result is needed. Those of one `left` operand may be made together."""
+    """One whose kernel is chosen only when its result is needed."""
 
-    left: Tensor
+    def shared_operand(self) -> Tensor | None:
+        """Calls that have the same one may be made together."""
+        return None
 
     @abc.abstractmethod
     def make(self, result: Tensor, builder: "Builder") -> None:
@@ -90,6 +92,7 @@ class Builder:
         self.candidates: tuple[str, ...] = ()  # for the problem being built, with the chosen one first
         self._axes: dict[tuple[Index, ...], tuple[Variable | None, ...]] = {}
         self._written: dict[Hashable, View] = {}
+        self._launched: set[ir.Node] = set()  # the nodes that have a launch of their own
         self._filled: set[Tensor] = set()  # by template kernels
         self._pending: dict[Tensor, OrderedDict[ir.Node, Tensor]] = defaultdict(OrderedDict)  # by left operand
         self._copies: dict[tuple[Tensor, tuple[Index, ...]], Tensor] = {}
@@ -114,24 +117,20 @@ class Builder:
 
     def store(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
         """Put a tensor in memory unless it is there. A new buffer has `order`, or else that of the main input."""
-        if tensor.view is None:
-            buffer = Buffer("activation", tensor.dtype, element_count(tensor))
-            if isinstance(tensor.call, LibraryCall):
-                self.steps.append(dataclasses.replace(tensor.call, out=buffer))
-                tensor.view = View(buffer, dense_strides(tensor.shape, tensor.call.order(tensor.rank)))
-            elif isinstance(tensor.call, UndecidedCall):
-                outer, self.candidates = self.candidates, ()
-                tensor.call.make(tensor, self)
-                self.candidates = outer
-            else:
-                tensor.view = self._write(tensor, buffer, order)
+        if tensor.view is None and isinstance(call := tensor.call, UndecidedCall):
+            outer = self.node, self.candidates
+            self.node, self.candidates = call.nodes[0] if call.nodes else self.node, ()
+            call.make(tensor, self)
+            self.node, self.candidates = outer
+        elif tensor.view is None:
+            tensor.view = self._write(tensor, Buffer("activation", tensor.dtype, element_count(tensor)), order)
         assert tensor.view is not None
         return tensor.view
 
     def note_pending(self, result: Tensor) -> None:
         """Let a node's result be made along with another's. One with a further epilogue replaces it."""
-        if isinstance(result.call, UndecidedCall) and result.view is None:
-            self._pending[result.call.left][result.call.nodes[0]] = result
+        if isinstance(call := result.call, UndecidedCall) and result.view is None and (left := call.shared_operand()):
+            self._pending[left][call.nodes[0]] = result
 
     def pending_results(self, left: Tensor) -> list[Tensor]:
         """The earliest products of `left` that are not made yet."""
@@ -227,16 +226,25 @@ class Builder:
     ) -> None:
         """Add a kernel written by hand, for `nodes` or the node being lowered. `TemplateKernel` explains the rest."""
         expanded = tuple(map(self._expand_argument, arguments))
+        formulas = (lazy_ancestry(each.tensor) for each in arguments if isinstance(each, Elements))
+        fused = [
+            each.lowered_from for ancestry in formulas for each in ancestry if each.lowered_from and _computes(each)
+        ]
         for pointer in (each for each in arguments if isinstance(each, Pointer) and each.written):
             if pointer.read or pointer.tensor in self._filled:
                 self._written.clear()  # from here on, the same expression may have another value
             self._filled.add(pointer.tensor)
-        behind = tuple(nodes) or self._nodes_of(())
-        self.steps.append(
-            TemplateKernel(
-                header, function, expanded, blocks, threads, behind, shared_bytes, tensor_cores, self.candidates
-            )
-        )
+        own = tuple(nodes) or self._nodes_of(())
+        self._launched.update(own)
+        behind = tuple(dict.fromkeys((*own, *fused)))
+        kernel = TemplateKernel(header, function, expanded, blocks, threads, behind, shared_bytes, tensor_cores)
+        self.steps.append(dataclasses.replace(kernel, candidates=self.candidates))
+
+    def call_library(self, call: LibraryCall) -> None:
+        dtype = call.reads[0].dtype
+        tensor_cores = not is_float(dtype) or self.target.uses_tensor_cores(dtype)
+        self._launched.update(call.nodes)
+        self.steps.append(dataclasses.replace(call, tensor_cores=tensor_cores, candidates=self.candidates))
 
     def _expand_argument(self, argument: Argument) -> Argument:
         if isinstance(argument, Scalar):
@@ -273,7 +281,7 @@ class Builder:
                 result = build(inliner)
             except StoreFirst as request:
                 needed = request.tensor
-                self.note_refusal("stored", request.reason, _node_computing(needed, inliner) or self.node)
+                self.note_refusal("stored", request.reason, needed.lowered_from or self.node)
             else:
                 self.fused_sizes.update(dict.fromkeys(map(element_count, inliner.inlined)))
                 return result
@@ -310,22 +318,27 @@ class Builder:
         return view
 
     def _nodes_of(self, tensors: Iterable[Tensor]) -> tuple[ir.Node, ...]:
-        nodes = dict.fromkeys(tensor.node for tensor in tensors if tensor.node is not None)
+        """Those whose work a kernel does. It is no work to read a result that lies in another launch's own layout."""
+        nodes = dict.fromkeys(
+            node
+            for tensor in tensors
+            if (node := tensor.lowered_from or self.node)
+            and ((tensor.lowered_from and node not in self._launched) or _computes(tensor))
+        )
         return tuple(reversed(nodes)) if nodes or self.node is None else (self.node,)
 
 
-def _node_computing(tensor: Tensor, inliner: Inliner) -> ir.Node | None:
-    """A tensor with no node is inside an operator, whose result is the nearest that reads it."""
-    if tensor.node:
-        return tensor.node
-    ancestries = (lazy_ancestry(each) for each in inliner.inlined if each.node)
-    return min((each for each in ancestries if tensor in each), key=len, default=[tensor])[0].node
+def _computes(tensor: Tensor) -> bool:
+    """Whether its formula does more than move or pad elements."""
+    nodes = walk([tensor.formula.body]) if tensor.formula else ()
+    return any(node.cost and node.dtype != BOOL and not isinstance(node, Select) for node in nodes)
 
 
 def _moved_to_float32(tensor: Tensor) -> Tensor:
     """A tensor to store in place of a 16-bit one, so that later kernels see the bits that an earlier one did."""
     wide = Tensor(tensor.shape, compute_type(tensor.dtype))
     wide.formula, wide.node, wide.prefers_memory = tensor.formula, tensor.node, tensor.prefers_memory
+    wide.lowered_from = tensor.lowered_from
     tensor.define(wide.__getitem__).prefers_memory = False
     return wide
 

@@ -1,135 +1,140 @@
-"""Folds a bias, a residual or an activation into a library call that has not been made yet."""
+"""Reads a pointwise formula as a library's epilogue, and adds it to a call that has not been made yet.
 
-from __future__ import annotations
+What a library cannot express stays a formula. A kernel of ours then takes it: see `fusion/epilogues.py`.
+"""
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
+import onnx_ir as ir
 
-from onnx_gpu.ir.structure import is_operator
-from onnx_gpu.operators.registry import Operation
+from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.conv.channel_padding import ChannelPadded, Fill, padded_form, trimmed
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
-from onnx_gpu.providers.cuda.libraries.calls import ConvCall, GemmCall, PointwiseCall
+from onnx_gpu.providers.cuda.kernels.products import Epilogue, Product, gelu_tanh_of
 from onnx_gpu.providers.cuda.libraries.problems import Activation
-from onnx_gpu.providers.cuda.sizes.polynomial import plain
-from onnx_gpu.providers.cuda.values.element_types import FLOAT32, FLOAT64
-from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last, dense_strides
-from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array
-from onnx_gpu.providers.cuda.values.views import reshape
+from onnx_gpu.providers.cuda.values.element_types import FLOAT64
+from onnx_gpu.providers.cuda.values.memory import channels_last, dense_strides
+from onnx_gpu.providers.cuda.values.scalars import Apply, Read, Scalar, walk
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, coordinates, new_variables
+from onnx_gpu.providers.cuda.values.tracing import expanded, is_pointwise_in, known_value, tensors_between
+from onnx_gpu.providers.cuda.values.views import broadcast_read
 
-_Pending: TypeAlias = GemmCall | ConvCall | Gemm
+
+class _Refused(Exception):
+    """The text says why."""
 
 
-def fuse_epilogue(operation: Operation, arguments: Sequence[Any], builder: Builder) -> Tensor | None:
-    """The operation's result as part of the call that produces one of its inputs, if it can be."""
-    node = operation.node
-    if not is_operator(node, "Add", "Relu", "Gelu") or "axis" in operation.keywords:
-        return None
-    refusals = []
-    for position, tensor in enumerate(arguments):
-        made = padded_form(tensor) or tensor
+def fuse_epilogue(result: Tensor, arguments: Sequence[Any], builder: Builder) -> Tensor:
+    """A node's result as part of the call that produces one of its arguments, if it can be."""
+    refusals: list[tuple[str, ir.Node]] = []
+    for argument in (each for each in arguments if isinstance(each, Tensor) and result.is_lazy):
+        made = padded_form(argument) or argument
         call = made.call
-        if not isinstance(call, _Pending) or made.view is not None:
+        if not isinstance(call, Product) or argument.dtype != result.dtype or not is_pointwise_in(result, argument):
             continue
-        fused = _why_no_epilogue(call, tensor, builder) or _with_operation(
-            call, made, operation, arguments, position, builder
-        )
-        if isinstance(fused, str):
-            refusals.append((fused, call.nodes[0]))
+        index = coordinates(new_variables(result.shape))
+        element = expanded(result[index], tensors_between(argument, result))
+        if element is argument[index] or argument[index] not in set(walk([element])):
             continue
-        result = Tensor(made.shape, made.dtype) if made is tensor else ChannelPadded(made.shape, made.dtype)
-        result.call = dataclasses.replace(fused, nodes=(*call.nodes, node))
-        return trimmed(result, tensor.shape[1]) if isinstance(result, ChannelPadded) else result
+        try:
+            _check_is_open(call, made, argument, builder)
+            added = _parsed(element, argument[index], index, result.shape)
+            epilogue = _appended(call.epilogue, _with_operand_in_place(added, call, made, argument))
+            if reason := call.why_not(epilogue, builder):
+                raise _Refused(reason)
+        except _Refused as refusal:
+            refusals.append((str(refusal), call.nodes[0]))
+            continue
+        if added.addend and epilogue.addend:
+            builder.store(epilogue.addend)  # now, or making the last of a long chain would recurse through it all
+        longer = Tensor(made.shape, made.dtype) if made is argument else ChannelPadded(made.shape, made.dtype)
+        assert builder.node is not None
+        longer.call = dataclasses.replace(call, epilogue=epilogue, nodes=(*call.nodes, builder.node))
+        return trimmed(longer, argument.shape[1]) if isinstance(longer, ChannelPadded) else longer
     for reason, producer in refusals:
-        builder.note_refusal("epilogue", reason, producer, node)
-    return None
+        builder.note_refusal("epilogue", reason, producer, builder.node)
+    return result
 
 
-def _why_no_epilogue(call: _Pending, result: Tensor, builder: Builder) -> str | None:
-    if result.readers != 1:
-        return "something else reads the result as it is"
-    if result.dtype == FLOAT64:
-        return "float64 calls take no epilogue"
+def _check_is_open(call: Product, made: Tensor, argument: Tensor, builder: Builder) -> None:
+    if argument.readers != 1:
+        raise _Refused("something else reads the result as it is")
+    if made.view:
+        raise _Refused("the call was already made, along with another")
+    if made.dtype == FLOAT64:
+        raise _Refused("float64 calls take no epilogue")
     if not builder.choices.allows(call.nodes[0], LIBRARY_EPILOGUE):
-        return "the library refused the fused call"
-    return None
+        raise _Refused("the library refused the fused call")
 
 
-def _with_operation(
-    call: _Pending, made: Tensor, operation: Operation, arguments: Sequence[Any], position: int, builder: Builder
-) -> _Pending | str:
-    """This and the functions that it calls give the longer call, or else why there is none."""
-    if isinstance(call, ConvCall) and call.transposed:
-        return "a transposed convolution takes no epilogue"
-    if operation.node.op_type == "Relu":
-        return _with_activation(call, made, "relu")
-    if operation.node.op_type == "Gelu":
-        if operation.keywords["approximate"] != "tanh":
-            return "the libraries have no exact GELU"
-        if made.dtype == FLOAT32 and not builder.target.allow_tf32:
-            return "the library's GELU may be only as precise as TF32"
-        return _with_activation(call, made, "gelu_tanh")
-    tensor, addend = arguments[position], arguments[1 - position]
-    if made is not tensor:
-        addend = padded_form(addend) if addend.shape == tensor.shape else None
+def _parsed(element: Scalar, product: Scalar, index: Coordinates, shape: Shape) -> Epilogue:
+    """`element` as `activation(alpha * product + beta * addend)`."""
+    activation, total = _outer_activation(element)
+    terms = total.operands if _is(total, "add") else (total,)
+    (alpha, scaled), *others = sorted(map(_factored, terms), key=lambda term: term[1] is not product)
+    if scaled is product and not others:
+        return Epilogue(alpha, activation=activation)
+    beta, read = others[0] if others else (1.0, None)
+    addend = read.tensor if isinstance(read, Read) and read is not product else None
+    if scaled is product and addend and addend.rank <= len(shape) and read is broadcast_read(addend, index, shape):
+        return Epilogue(alpha, beta, addend, activation=activation)
+    raise _Refused("a library has only scales, sums, ReLU and GELU's tanh form: no exact GELU, and no other formula")
+
+
+def _outer_activation(value: Scalar) -> tuple[Activation | None, Scalar]:
+    if _is(value, "maximum"):
+        for inner, other in (value.operands, value.operands[::-1]):
+            if not other.variables and known_value(other) == 0:
+                return "relu", inner
+    inner_values = (inner for operand in value.operands for inner in operand.operands if inner.dtype == value.dtype)
+    return next((("gelu_tanh", each) for each in inner_values if gelu_tanh_of(each) is value), (None, value))
+
+
+def _factored(term: Scalar) -> tuple[float, Scalar]:
+    """Not by 0, with which a library would skip the term, infinite or not."""
+    for rest, factor in (term.operands, term.operands[::-1]) if _is(term, "multiply") else ():
+        if not factor.variables and (known := known_value(factor)) and math.isfinite(known):
+            return float(known), rest
+    return 1.0, term
+
+
+def _is(value: Scalar, primitive: str) -> bool:
+    return isinstance(value, Apply) and value.name == primitive
+
+
+def _with_operand_in_place(added: Epilogue, call: Product, made: Tensor, argument: Tensor) -> Epilogue:
+    """Its addend as a bias or a residual. If that had to be copied first, the copying kernel might as well add it."""
+    addend = added.addend
+    if addend is None:
+        return added
+    if made is not argument:
+        addend = padded_form(addend) if addend.shape == argument.shape else None
         if addend is None or addend.fill is not Fill.COPIES:
-            return "the convolution's channels are padded, and those of the addend are not padded alike"
-    return _with_addend(call, made, addend, builder)
-
-
-def _with_addend(call: _Pending, result: Tensor, addend: Tensor, builder: Builder) -> _Pending | str:
-    if not isinstance(call, ConvCall):
-        # Anything but a bias is better added by the kernel that follows, which is nearly always a norm.
-        if call.has_epilogue or not is_bias(addend, result, call, builder):
-            return "a product adds only one constant bias; the kernel that follows adds anything else"
-        return dataclasses.replace(call, bias=builder.library_buffer(reshape(addend, [addend.size])))
-    if call.residual or call.relu:
-        return "the convolution already ends in a residual or an activation"
-    if not _is_residual(addend, result):
-        return "the addend is not stored in the shape and layout of the convolution's result"
-    residual = builder.library_buffer(addend, channels_last(addend.rank))
-    return dataclasses.replace(call, residual=residual, bias=_bias_for_epilogue(call, result))
-
-
-def is_bias(addend: Tensor, result: Tensor, call: GemmCall | Gemm, builder: Builder) -> bool:
-    """Whether it is a weight with one value for each column of the product."""
-    if not 0 < addend.rank <= result.rank or addend.is_lazy or addend.call:
-        return False
-    shape = [plain(size) for size in addend.shape]
-    is_row = shape == [*[1] * (addend.rank - 1), call.n] and plain(result.shape[-1]) == call.n
-    return is_row and builder.store(addend).buffer.kind == "weight"
-
-
-def _is_residual(addend: Tensor, result: Tensor) -> bool:
-    """Whether cuDNN can add it as it lies. If it had to be copied first, the copying kernel might as well add it."""
+            raise _Refused("the convolution's channels are padded, and those of the addend are not padded alike")
+    elif added.beta == 1 and addend.view and addend.view.buffer.kind == "weight" and call.is_bias(addend):
+        return dataclasses.replace(added, addend=None, bias=addend)
+    if not call.has_channels:  # the kernel that follows is nearly always a norm
+        raise _Refused("a product adds only one constant bias; the kernel that follows adds anything else")
     if addend.view is None:
-        is_channels_last = isinstance(addend.call, ConvCall)
+        is_in_place = isinstance(addend.call, Product) and addend.call.has_channels
     else:
         strides = dense_strides(addend.shape, channels_last(addend.rank)) if addend.rank > 2 else None
-        is_channels_last = addend.view.strides == strides and addend.view.buffer.kind == "activation"
-    return is_channels_last and addend.shape == result.shape
+        is_in_place = addend.view.strides == strides and addend.view.buffer.kind == "activation"
+    if not (is_in_place and addend.shape == made.shape):
+        raise _Refused("the addend is not stored in the shape and layout of the convolution's result")
+    return dataclasses.replace(added, addend=addend)
 
 
-def _with_activation(call: _Pending, result: Tensor, activation: Activation) -> _Pending | str:
-    if not isinstance(call, ConvCall):
-        if call.activation:
-            return "the product already ends in an activation"
-        return dataclasses.replace(call, activation=activation)
-    if activation != "relu":
-        return "ReLU is the only activation that a convolution takes"
-    return dataclasses.replace(call, relu=True, bias=_bias_for_epilogue(call, result))
-
-
-def _bias_for_epilogue(call: ConvCall, result: Tensor) -> Buffer | None:
-    """All of cuDNN's fused engines add a bias."""
-    if call.bias or isinstance(call, PointwiseCall):
-        return call.bias
-    channels = int(result.shape[1])
-    view = from_array(np.zeros(channels, result.dtype), "zeros").view
-    assert view is not None
-    return view.buffer
+def _appended(first: Epilogue, then: Epilogue) -> Epilogue:
+    if first.activation:
+        raise _Refused("the call already ends in an activation")
+    if then.alpha != 1 and first != Epilogue():
+        raise _Refused("a library scales only once, before it adds")
+    if (first.bias and then.bias) or (first.addend and then.addend):
+        raise _Refused("a library adds only one bias and one residual")
+    adding = then if then.addend else first
+    return Epilogue(first.alpha * then.alpha, adding.beta, adding.addend, first.bias or then.bias, then.activation)

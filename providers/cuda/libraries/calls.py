@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -15,9 +15,8 @@ from onnx_gpu.device.device import Device
 from onnx_gpu.providers.cuda.libraries.cublaslt import GemmPlan, plan_gemm
 from onnx_gpu.providers.cuda.libraries.cudnn import ConvPlan, plan_conv
 from onnx_gpu.providers.cuda.libraries.problems import Activation, ConvProblem, GemmProblem, MatrixLayout
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all
-from onnx_gpu.providers.cuda.values.memory import Buffer, channels_last
-from onnx_gpu.providers.cuda.values.tensor import LazyCall
+from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.values.memory import Buffer
 
 LibraryPlan: TypeAlias = GemmPlan | ConvPlan
 Evaluate: TypeAlias = Callable[[Index], int]
@@ -50,8 +49,8 @@ class Matrices:
 
 
 @dataclass(frozen=True, eq=False)
-class GemmCall(LazyCall):
-    """A `GemmProblem` whose `c` and `out` are dense. `out` is set when the result is first needed."""
+class GemmCall:
+    """A `GemmProblem` whose `c` and `out` are dense."""
 
     name: ClassVar[str] = "cublaslt_gemm"
     library: ClassVar[str] = "cuBLASLt"
@@ -85,9 +84,6 @@ class GemmCall(LazyCall):
     def has_epilogue(self) -> bool:
         return bool(self.bias or self.activation)
 
-    def order(self, rank: int) -> Sequence[int]:
-        return range(rank)
-
     def bind(self, evaluate: Evaluate, device: Device) -> BoundCall:
         batch, m, n, k = evaluate(self.batch), evaluate(self.m), evaluate(self.n), evaluate(self.k)
         (a, a_place), (b, b_place) = self.a.bind(evaluate), self.b.bind(evaluate)
@@ -117,8 +113,8 @@ class GemmCall(LazyCall):
 
 
 @dataclass(frozen=True, eq=False)
-class ConvCall(LazyCall):
-    """A `ConvProblem`. `out` is set when the result is first needed."""
+class ConvCall:
+    """A `ConvProblem`."""
 
     name: ClassVar[str] = "cudnn_convolution"
     library: ClassVar[str] = "cuDNN"
@@ -156,9 +152,6 @@ class ConvCall(LazyCall):
     def has_epilogue(self) -> bool:
         return bool(self.residual or self.bias or self.relu)
 
-    def order(self, rank: int) -> Sequence[int]:
-        return channels_last(rank)
-
     def bind(self, evaluate: Evaluate, device: Device) -> BoundCall:
         x_shape, w_shape, y_shape, pads_before, pads_after = (
             tuple(map(evaluate, sizes))
@@ -183,38 +176,6 @@ class ConvCall(LazyCall):
         )
         operands = _whole(x=self.x, w=self.w, y=self.out, residual=self.residual, bias=self.bias)
         return BoundCall(plan_conv(problem, device), operands)
-
-
-class PointwiseCall(ConvCall):
-    """A convolution of one tap and one group, with no stride or padding. With channels last, that is a product.
-
-    `x` may have more channels than the weights, and those are not read.
-    """
-
-    name: ClassVar[str] = GemmCall.name
-    library: ClassVar[str] = GemmCall.library
-
-    def bind(self, evaluate: Evaluate, device: Device) -> BoundCall:
-        return self._product.bind(evaluate, device)
-
-    @functools.cached_property
-    def _product(self) -> GemmCall:
-        outputs, inputs = self.w_shape[:2]
-        return GemmCall(
-            self.nodes,
-            batch=1,
-            m=multiply_all((self.y_shape[0], *self.y_shape[2:])),
-            n=outputs,
-            k=inputs,
-            a=Matrices(self.x, 0, self.x_shape[1], False, 0),
-            b=Matrices(self.w, 0, inputs, True, 0),
-            allow_tf32=self.allow_tf32,
-            beta=1.0 if self.residual else 0.0,
-            c=self.residual,
-            bias=self.bias,
-            activation="relu" if self.relu else None,
-            out=self.out,
-        )
 
 
 LibraryCall: TypeAlias = GemmCall | ConvCall

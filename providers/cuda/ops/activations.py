@@ -3,6 +3,7 @@
 import math
 
 from onnx_gpu.operators.shapes import aligned_at_axis, check_broadcasts_to
+from onnx_gpu.providers.cuda.kernels.products import gelu_tanh_of
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, is_float
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, clamp, is_nan, maximum, minimum, select
@@ -115,12 +116,9 @@ def gelu(x: Tensor, *, approximate: str) -> Tensor:
     def exact(value: Scalar) -> Scalar:
         return 0.5 * value * (1 + apply("erf", value * math.sqrt(0.5)))
 
-    def by_tanh(value: Scalar) -> Scalar:
-        return 0.5 * value * (1 + apply("tanh", math.sqrt(2 / math.pi) * (value + 0.044715 * value * value * value)))
-
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    return elementwise(by_tanh if approximate == "tanh" else exact, x)
+    return elementwise(gelu_tanh_of if approximate == "tanh" else exact, x)
 
 
 @operators.register("SwiGLU")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import ml_dtypes
 
 from onnx_gpu.operators.casts import bit_cast_target, check_round_mode, is_float8
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import (

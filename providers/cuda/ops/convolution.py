@@ -6,9 +6,7 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.windows import convolution_kernel, sliding_window, transposed_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.conv.routes import (
-    convolve,
-)
+from onnx_gpu.providers.cuda.kernels.conv.select import convolve
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.tensor import Tensor
 

@@ -11,22 +11,19 @@ import onnx_ir as ir
 from onnx_gpu.operators.einsum import parse_einsum
 from onnx_gpu.operators.shapes import broadcast_shapes, check_broadcasts_to, same_size, square_side
 from onnx_gpu.operators.sizes import Shape, Size
-from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Pointer
 from onnx_gpu.providers.cuda.kernels.attention.match import as_attention
-from onnx_gpu.providers.cuda.kernels.epilogues import is_bias
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm, lazy_gemm, libraries_have
-from onnx_gpu.providers.cuda.kernels.gemm.simt import simt_gemm
-from onnx_gpu.providers.cuda.libraries.calls import GemmCall
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
+from onnx_gpu.providers.cuda.kernels.gemm.select import multiply
+from onnx_gpu.providers.cuda.kernels.products import Epilogue
 from onnx_gpu.providers.cuda.ops.reductions import sum_over, without_axes
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of, plain
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, is_float
 from onnx_gpu.providers.cuda.values.scalars import Scalar, cast
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, lazy_sources
 from onnx_gpu.providers.cuda.values.views import (
-    broadcast_to,
     convert,
     elementwise,
     reshape,
@@ -49,23 +46,15 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Shape, Size, Shap
 
 @operators.register("MatMul")
 def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
-    """The product as numpy defines it. Unless our own kernel must compute it, its `call` is a `Gemm`."""
+    """The product as numpy defines it."""
     left, right, batch, k, shape = as_matrices(a, b)
-    m, n = left.shape[-2], right.shape[-1]
     if left.is_empty or right.is_empty:
         return define(shape, a.dtype, lambda _: 0)
     if plain(k) == 1:
         return reshape(elementwise(Scalar.__mul__, left, right), shape)
-    if libraries_have(a.dtype, builder) and builder.choices.allows(node, GemmCall.name):
-        if attention := as_attention(left, right, batch, builder, node):
-            return reshape(attention, shape)
-        return lazy_gemm(Gemm((node,), left, right, batch, k), shape, builder)
-    for operand in (a, b):
-        builder.materialize(operand)  # the kernel reads each element once for every tile
-    batches = math.prod(batch)
-    left = reshape(broadcast_to(left, (*batch, m, k)), (batches, m, k))
-    right = reshape(broadcast_to(right, (*batch, k, n)), (batches, k, n))
-    return elementwise(lambda value: value, reshape(simt_gemm(left, right, builder), shape), dtype=a.dtype)
+    if attention := as_attention(left, right, batch, builder, node):
+        return reshape(attention, shape)
+    return multiply(Gemm(left, right, batch, k, nodes=(node,), shape=shape), builder)
 
 
 @operators.register("Gemm")
@@ -89,16 +78,14 @@ def gemm(
     if c is not None:
         check_broadcasts_to(c.shape, product.shape)
     addend = None if beta == 0 else c
-    if not isinstance(product.call, Gemm):
+    call = product.call
+    if not isinstance(call, Gemm):
         return _scaled_sum(product, alpha, addend, beta)
-    call = dataclasses.replace(product.call, alpha=alpha)
-    if addend is not None:
-        may_fuse = builder.choices.allows(node, LIBRARY_EPILOGUE) and a.dtype != FLOAT64
-        if beta == 1 and may_fuse and is_bias(addend, product, call, builder):
-            call = dataclasses.replace(call, bias=builder.library_buffer(reshape(addend, [addend.size])))
-        else:
-            call = dataclasses.replace(call, beta=beta, c=builder.library_buffer(broadcast_to(addend, product.shape)))
-    product.call = call
+    for source in lazy_sources(addend) if addend else ():
+        builder.store(source)  # now, or making the last of a long chain would recurse through it all
+    is_bias = addend and beta == 1 and call.is_bias(addend)
+    epilogue = Epilogue(alpha, bias=addend) if is_bias else Epilogue(alpha, beta if addend else 1.0, addend)
+    product.call = dataclasses.replace(call, epilogue=epilogue)
     return product
 
 

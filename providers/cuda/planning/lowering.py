@@ -88,9 +88,10 @@ class Lowering:
             results = self._lower_branch(operation, arguments[0])
         else:
             self._builder.write_if_output = functools.partial(self._write_early, operation)
-            fused = fuse_epilogue(operation, arguments, self._builder)
             lower = functools.partial(operation, arguments, builder=self._builder)
-            results = (fused,) if fused else finish_stencils(lower, arguments, self._builder)
+            results = finish_stencils(lower, arguments, self._builder)
+            if len(results) == 1:
+                results = (fuse_epilogue(results[0], arguments, self._builder),)
         for position, value in enumerate(operation.outputs):
             if value.name:
                 self._record(value, results[position], operation.node)
@@ -130,6 +131,7 @@ class Lowering:
             return
         self._tensors[value] = tensor
         tensor.node = tensor.node or node
+        _label(tensor, node)
         # Added to, since an operator may return its input. The one reader that a tensor starts with is this node.
         tensor.readers += element_reader_count(value) - 1
         self._builder.note_pending(tensor)
@@ -162,6 +164,14 @@ class Lowering:
         if given is None or tensor.patch is None or given.size != element_count(tensor):
             return False
         return self._builder.view_of(tensor.patch.base) == View(given, dense_strides(tensor.shape))
+
+
+def _label(tensor: Tensor, node: ir.Node) -> None:
+    """The formulas behind a node's result that no earlier node wrote."""
+    if tensor.lowered_from is None and tensor.formula:
+        tensor.lowered_from = node
+        for source in tensor.formula.sources:
+            _label(source, node)
 
 
 def _best_cut(tensor: Tensor) -> Tensor:

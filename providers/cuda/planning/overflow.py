@@ -109,7 +109,7 @@ def _probes(call: LibraryCall, unwatched: Mapping[Buffer, Source]) -> Iterator[P
         scanned = [call.w, call.bias]
     else:
         yield from (_gemm_probe(call, side) for side, each in enumerate((call.a, call.b)) if each.buffer in unwatched)
-        scanned = []
+        scanned = [call.bias]
     residual = call.residual if isinstance(call, ConvCall) else call.c
     if residual and residual in unwatched and not _has_activation(unwatched[residual]):
         scanned.append(residual)

@@ -55,7 +55,7 @@ class Patch:
 class LazyCall:
     """A GEMM or a convolution that has not been made yet, so it may still gain an epilogue."""
 
-    nodes: tuple[ir.Node, ...]  # its own first, then those fused after it
+    nodes: tuple[ir.Node, ...] = ()  # its own first, then those fused after it
 
 
 class Tensor:
@@ -72,6 +72,7 @@ class Tensor:
         self.softmax_of: tuple[Tensor, int] | None = None  # its logits and its axis, if it is a softmax
         self.patch: Patch | None = None  # so that it can be made in the memory of its base
         self.node: ir.Node | None = None  # the one whose result it is
+        self.lowered_from: ir.Node | None = None  # the one whose work its formula is, once that node is lowered
         self.readers = 1  # in the model's graph
         self.uses_in_formulas = 0  # an operator is one reader, but may use an element several times
         self.is_read_unrounded = False  # whether a kernel has computed with more bits of it than memory would hold

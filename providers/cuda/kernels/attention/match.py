@@ -12,14 +12,14 @@ from onnx_gpu.providers.cuda.kernels.attention.candidates import UNFUSED, attent
 from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
 from onnx_gpu.providers.cuda.kernels.attention.scores import Scores, find_scores, has_stored_weights, may_be_weights
 from onnx_gpu.providers.cuda.kernels.candidates import build_first
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.sizes.division import Quotient, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, exact_quotient, plain, variables_of
 from onnx_gpu.providers.cuda.values import scalars
-from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
+from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, constant
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, coordinates, define, in_buffer, new_variables
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, coordinates, define, new_variables
 from onnx_gpu.providers.cuda.values.tracing import expanded, known_value, replaced
 from onnx_gpu.providers.cuda.values.views import broadcast_read, broadcast_to, convert, reshape, swap_last_axes
 
@@ -68,8 +68,8 @@ def _attend(weights: Tensor, values: Tensor, batch: Shape, builder: Builder, nod
         return define(shape, found.dtype, lambda index: Rewriter(_assigned(variables, index)).scalar(element))
 
     def score(dot_product: Scalar, index: Coordinates) -> Scalar:
-        positions = _assigned(found.variables[:4], index)
-        product = Rewriter(positions).scalar(_with_epilogue(dot_product * found.scale, found.scores.product))
+        positions, read = _assigned(found.variables[:4], index), found.scores.product
+        product = Rewriter(positions).scalar(_gemm_of(read).finished(dot_product * found.scale, read.indices))
         return replaced(found.scores.logit, found.scores.product, product, positions)
 
     problem = Attention(
@@ -153,14 +153,6 @@ def _folded_heads(found: _Elements) -> int:
             if is_of_rows and isinstance(count := atom.divisor, int) and exact_quotient(rows, count) is not None:  # type: ignore[attr-defined]
                 return count
     return 1
-
-
-def _with_epilogue(dot_product: Scalar, element: Read) -> Scalar:
-    product = _gemm_of(element)
-    scaled = dot_product if product.alpha == 1 else dot_product * constant(product.alpha, FLOAT32)
-    if product.bias is None:
-        return scaled
-    return scaled + in_buffer(product.bias, element.tensor.shape[-1:])[element.indices[-1:]]
 
 
 def _gemm_of(element: Read) -> Gemm:

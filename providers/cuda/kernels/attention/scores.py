@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_gpu.providers.cuda.kernels.gemm.lazy import Gemm
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, variables_of
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType, compute_type
@@ -93,7 +93,7 @@ def _products_behind(
     (query, key), (query_count, key_count) = index[-2:], weights.shape[-2:]
     for source in lazy_sources(logits):
         product = source.call
-        if source.view or not isinstance(product, Gemm) or product.c or product.activation:
+        if source.view or not isinstance(product, Gemm):
             continue
         if compute_type(source.dtype) != FLOAT32 or source.rank != len(product.batch) + 2:
             continue

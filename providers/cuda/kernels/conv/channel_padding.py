@@ -8,13 +8,16 @@ copies of the first ones, and the next convolution divides each weight among the
 infinite or NaN just where the model's is.
 """
 
+import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.conv.problem import Convolution
+from onnx_gpu.providers.cuda.kernels.products import adds_bias
 from onnx_gpu.providers.cuda.sizes.division import divide
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
@@ -22,7 +25,7 @@ from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import View, channels_last, dense_strides
 from onnx_gpu.providers.cuda.values.recipes import Derived, pad
 from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, choose, within
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, lazy_ancestry
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, LazyCall, Tensor, define, lazy_ancestry
 from onnx_gpu.providers.cuda.values.views import narrow
 from onnx_gpu.providers.cuda.values.weights import derived_weight
 
@@ -46,7 +49,33 @@ class ChannelPadded(Tensor):
         self.fill = fill
 
 
-def output_width(channels: int, dtype: DType, builder: Builder) -> int:
+def lazy_with_padding(
+    conv: Convolution, lazy_call: Callable[[Convolution, Builder], LazyCall], builder: Builder
+) -> Tensor:
+    """The result of a library's call, which is given the padded problem, and the bias if it can add that."""
+    x, w, channels = conv.x, conv.w, conv.shape[1]
+    takes_bias = adds_bias(conv.node, x.dtype, builder) and not conv.transposed
+    bias, is_padded = conv.bias if takes_bias else None, False
+    input_axis, output_axis = (0, 1) if conv.transposed else (1, 0)
+    if conv.groups == 1 and isinstance(w.shape[input_axis], int) and isinstance(outputs := w.shape[output_axis], int):
+        padding: dict[int, tuple[int, Fill]] = {}
+        x, fill = _padded_input(x, w, input_axis, conv.is_pointwise, builder)
+        if fill:
+            padding[input_axis] = int(x.shape[1]), fill
+        if is_padded := (width := _output_width(outputs, x.dtype, builder)) > outputs:
+            padding[output_axis] = width, Fill.COPIES
+            bias = bias and _padded_parameter(bias, {0: padding[output_axis]}, [0], builder)
+        w = _padded_parameter(w, padding, channels_last(x.rank), builder)
+    if conv.bias and not takes_bias:
+        builder.note_refusal("epilogue", "the library adds no bias to such a convolution, and no activation", conv.node)
+    padded = dataclasses.replace(conv, x=x, w=w, bias=bias)
+    result = ChannelPadded(padded.shape, x.dtype) if is_padded else Tensor(padded.shape, x.dtype)
+    result.call = lazy_call(padded, builder)
+    result = trimmed(result, channels) if isinstance(result, ChannelPadded) else result
+    return result if takes_bias else conv.plus_bias(result)
+
+
+def _output_width(channels: int, dtype: DType, builder: Builder) -> int:
     width = _tensor_core_width(channels, dtype, builder)
     return width if width <= _MAX_COPIES * channels else channels
 
@@ -61,7 +90,7 @@ def padded_form(x: Tensor) -> ChannelPadded | None:
     return source if isinstance(source, ChannelPadded) else None
 
 
-def padded_input(x: Tensor, w: Tensor, axis: int, is_pointwise: bool, builder: Builder) -> tuple[Tensor, Fill | None]:
+def _padded_input(x: Tensor, w: Tensor, axis: int, is_pointwise: bool, builder: Builder) -> tuple[Tensor, Fill | None]:
     """`x`, padded if that takes no kernel of its own; and how to pad `axis` of the weights `w` to match, if at all."""
     channels = int(w.shape[axis])
     width = _tensor_core_width(channels, x.dtype, builder)
@@ -71,7 +100,7 @@ def padded_input(x: Tensor, w: Tensor, axis: int, is_pointwise: bool, builder: B
     if found and found.fill is Fill.ZEROS:
         return found, Fill.ZEROS
     # Another reader may add `x` to a padded result, as a residual.
-    wants_copies = found or (x.readers > 1 and output_width(channels, x.dtype, builder) == width)
+    wants_copies = found or (x.readers > 1 and _output_width(channels, x.dtype, builder) == width)
     if wants_copies and _can_be_shared(w, axis, width, builder):
         return found or _stored_with_padding(x, width, Fill.COPIES, builder), Fill.SHARES
     if found and is_pointwise:
@@ -79,7 +108,7 @@ def padded_input(x: Tensor, w: Tensor, axis: int, is_pointwise: bool, builder: B
     return _stored_with_padding(x, width, Fill.ZEROS, builder), Fill.ZEROS
 
 
-def padded_parameter(
+def _padded_parameter(
     parameter: Tensor, axes: dict[int, tuple[int, Fill]], order: Sequence[int], builder: Builder
 ) -> Tensor:
     """Weights or a bias, with a width and a fill for some axes. A constant is padded as it is uploaded, in `order`."""

@@ -1,7 +1,8 @@
 """Convolutions with one input channel in each group. They are formulas, which `codegen/tilings.py` makes fast."""
 
-from onnx_gpu.operators.windows import Window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.candidates import Candidate
+from onnx_gpu.providers.cuda.kernels.conv.problem import Convolution
 from onnx_gpu.providers.cuda.kernels.stencils import Stencil
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
@@ -10,12 +11,15 @@ from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, all_of, ma
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, coordinates, in_view, new_variables
 
 
-def convolve_depthwise(
-    x: Tensor, w: Tensor, bias: Tensor | None, window: Window, groups: int, builder: Builder
-) -> Tensor:
+def _can_run(conv: Convolution, builder: Builder) -> bool:
+    return conv.groups > 1 and not (conv.transposed or conv.zero_points) and conv.w.shape[1] == 1
+
+
+def _build(conv: Convolution, builder: Builder) -> Tensor:
+    x, w, bias, window = conv.x, conv.w, conv.bias, conv.window
     image = _with_adjacent_channels(x, builder)
     filters = builder.dense(w, (*range(2, w.rank), 1, 0))
-    multiplier = int(w.shape[0]) // groups
+    multiplier = int(w.shape[0]) // conv.groups
 
     def element(index: Coordinates) -> Scalar:
         (sample, channel, *place), variables = index, new_variables(window.kernel)
@@ -36,7 +40,12 @@ def convolve_depthwise(
         # Even a zero is added: fusion would take all that follows a bare reduction for small, and store it first.
         return total + (bias[[channel]] if bias else 0)
 
-    return Stencil((x.shape[0], w.shape[0], *window.output), x.dtype).define(element)
+    result = Stencil(conv.shape, x.dtype).define(element)
+    result.candidates = builder.candidates
+    return result
+
+
+DEPTHWISE = Candidate[Convolution]("depthwise", _can_run, _build)
 
 
 def _with_adjacent_channels(x: Tensor, builder: Builder) -> Tensor:

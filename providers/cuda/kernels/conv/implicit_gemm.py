@@ -1,31 +1,43 @@
 """Convolutions by our own GEMM kernel, which gathers the patches as it goes."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
 from onnx_gpu.operators.windows import Window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.gemm.simt import simt_gemm
+from onnx_gpu.providers.cuda.kernels.candidates import Candidate
+from onnx_gpu.providers.cuda.kernels.conv.problem import Convolution
+from onnx_gpu.providers.cuda.kernels.gemm.select import multiply_gathered
 from onnx_gpu.providers.cuda.sizes.division import divide, ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.values.element_types import INT32
+from onnx_gpu.providers.cuda.values.memory import channels_last
 from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, all_of, choose, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.views import broadcast_to, reshape
 
 
-def implicit_gemm_conv(
-    result: Tensor,
-    x: Tensor,
-    w: Tensor,
-    window: Window,
-    groups: int,
-    builder: Builder,
-    multiply: Callable[[Tensor, Tensor, Builder], Tensor] = simt_gemm,
-    padding: Scalar | int = 0,
-) -> None:
-    builder.materialize(x)
-    builder.materialize(w)
-    inputs, outputs = x.shape[1] // groups, result.shape[1] // groups  # channels of one group
+def _build(conv: Convolution, builder: Builder) -> Tensor:
+    if conv.zero_points:  # channels come last along k, so in this order four codes are one load
+        x, w = (builder.dense(each, channels_last(each.rank)) for each in (conv.x, conv.w))
+        conv = dataclasses.replace(conv, x=x, w=w)
+    builder.materialize(conv.x)
+    builder.materialize(conv.w)
+    element = (_transposed if conv.transposed else _forward)(conv, builder)
+    return conv.plus_bias(define(conv.shape, INT32 if conv.zero_points else conv.x.dtype, element))
+
+
+IMPLICIT_GEMM = Candidate[Convolution]("implicit_gemm", lambda conv, builder: True, _build)
+
+
+def _forward(conv: Convolution, builder: Builder) -> Callable[[Coordinates], Scalar]:
+    x, w, window, groups, zero_points = conv.x, conv.w, conv.window, conv.groups, conv.zero_points
+    inputs, outputs = x.shape[1] // groups, w.shape[0] // groups  # channels of one group
+    padding = zero_points[0][()] if zero_points else 0
+    if zero_points:
+        zero_points = zero_points[0], reshape(broadcast_to(zero_points[1], w.shape[:1]), (groups, 1, outputs))
     places, taps = (x.shape[0], *window.output), (*window.kernel, inputs)
 
     def patch(index: Coordinates) -> Scalar:
@@ -41,22 +53,22 @@ def implicit_gemm_conv(
         return w[(group * outputs + output, channel, *tap)]
 
     patches = define((groups, math.prod(places), math.prod(taps)), x.dtype, patch)
-    product = multiply(patches, define((groups, math.prod(taps), outputs), w.dtype, weight), builder)
+    weights = define((groups, math.prod(taps), outputs), w.dtype, weight)
+    product = multiply_gathered(patches, weights, conv.node, builder, zero_points)
 
     def element(index: Coordinates) -> Scalar:
         group, output = unravel(index[1], (groups, outputs))
         return product[group, ravel((index[0], *index[2:]), places), output]
 
-    result.define(element)
+    return element
 
 
-def transposed_gemm_conv(result: Tensor, x: Tensor, w: Tensor, window: Window, groups: int, builder: Builder) -> None:
+def _transposed(conv: Convolution, builder: Builder) -> Callable[[Coordinates], Scalar]:
     """A transposed convolution: each input pixel times every tap, and then the sum of what lands on each output.
 
     Gathering patches instead would multiply the weights by zeros between the pixels, which is NaN for an infinite one.
     """
-    builder.materialize(x)
-    builder.materialize(w)
+    x, w, window, groups = conv.x, conv.w, conv.window, conv.groups
     inputs, outputs = x.shape[1] // groups, w.shape[1]  # channels of one group
     places, columns = (x.shape[0], *x.shape[2:]), (*window.kernel, outputs)
 
@@ -69,7 +81,8 @@ def transposed_gemm_conv(result: Tensor, x: Tensor, w: Tensor, window: Window, g
         return w[(index[0] * inputs + index[1], output, *tap)]
 
     pixels = define((groups, math.prod(places), inputs), x.dtype, pixel)
-    products = simt_gemm(pixels, define((groups, inputs, math.prod(columns)), w.dtype, weight), builder)
+    weights = define((groups, inputs, math.prod(columns)), w.dtype, weight)
+    products = multiply_gathered(pixels, weights, conv.node, builder)
 
     def element(index: Coordinates) -> Scalar:
         group, output = unravel(index[1], (groups, outputs))
@@ -83,7 +96,7 @@ def transposed_gemm_conv(result: Tensor, x: Tensor, w: Tensor, window: Window, g
 
         return reduce_window(window.kernel, "add", term)
 
-    result.define(element)
+    return element
 
 
 def _shifts(window: Window, tap: Sequence[Index]) -> list[Index]:

@@ -1,18 +1,19 @@
 """GEMV: products of a few rows with large weights, as in decoding, by `gemv.cuh`. They run at memory's speed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
-from onnx_gpu.operators.sizes import Size, ceil_div
+from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer, Results
+from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
+from onnx_gpu.providers.cuda.kernels.candidates import Candidate
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
+from onnx_gpu.providers.cuda.sizes.polynomial import example_of
 from onnx_gpu.providers.cuda.target import STATIC_SHARED_BYTES, VECTOR_BYTES, WARP, Target
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32
 from onnx_gpu.providers.cuda.values.primitives import SLOW
 from onnx_gpu.providers.cuda.values.scalars import Reduction
-from onnx_gpu.providers.cuda.values.tensor import Tensor, fused_cost, in_buffer, lazy_ancestry
+from onnx_gpu.providers.cuda.values.tensor import Tensor, fused_cost, lazy_ancestry
+from onnx_gpu.providers.cuda.values.views import reshape
 
 ROWS_AT_ONCE = 4
 
@@ -39,17 +40,19 @@ class GemvTiling:
     free_cost: int  # of a formula for one row of x that is better computed by the kernel than stored first
 
 
-def suits_gemv(rows: Size, weights: Tensor, builder: Builder) -> bool:
-    """Whether `gemv` can take the weights, and should for that many rows."""
-    if weights.dtype not in (FLOAT16, BFLOAT16, FLOAT32) or _lines_of(weights) is None:
-        return False
-    return weights.size >= _MIN_WEIGHTS and builder.guards.wrap(rows) <= ROWS_AT_ONCE
+def _can_run(gemm: Gemm, builder: Builder) -> bool:
+    return gemm.dtype in (FLOAT16, BFLOAT16, FLOAT32) and gemm.weights is not None and bool(_lines_of(gemm.weights))
 
 
-def gemv(x: Tensor, weights: Tensor, bias: Tensor | None, *, builder: Builder, nodes: Sequence[ir.Node]) -> Tensor:
-    """[rows, k] times [k, n], plus a bias of [n]. The weights are read as they lie, so a library can share them."""
-    lines = _lines_of(weights)
-    assert lines is not None and weights.view is not None
+def _is_default(gemm: Gemm, builder: Builder) -> bool:
+    return bool(gemm.right.size >= _MIN_WEIGHTS and gemm.rows <= ROWS_AT_ONCE)
+
+
+def _build(gemm: Gemm, builder: Builder) -> Tensor:
+    """The weights are read as they lie, so a library can share them."""
+    weights = gemm.weights
+    lines = weights and _lines_of(weights)
+    assert weights and weights.view and lines
     is_column_major, stride = lines
     n, width = int(weights.shape[1]), VECTOR_BYTES // weights.dtype.itemsize
     run, owned = (width, _LINES) if is_column_major else (_LINES, width)
@@ -65,46 +68,40 @@ def gemv(x: Tensor, weights: Tensor, bias: Tensor | None, *, builder: Builder, n
         span=WARP // across * run,
         free_cost=_COST_HIDDEN_BY_LOADS,
     )
-    return few_rows_gemm(x, tiling, n, bias, builder=builder, nodes=nodes)
+    return few_rows_gemm(gemm, tiling, builder)
 
 
-def few_rows_gemm(
-    x: Tensor, tiling: GemvTiling, n: int, bias: Tensor | None, *, builder: Builder, nodes: Sequence[ir.Node]
-) -> Tensor:
+GEMV = Candidate[Gemm]("gemv", _can_run, _build, _is_default)
+
+
+def few_rows_gemm(gemm: Gemm, tiling: GemvTiling, builder: Builder) -> Tensor:
     """There is one kernel for a single row, and one for any other number."""
-    k = int(x.shape[1])
-    rows, at_once = (1, 1) if x.shape[0] <= 1 else (x.shape[0], ROWS_AT_ONCE)
+    k, n = map(int, gemm.right.shape[-2:])
+    rows, at_once = (1, 1) if gemm.rows <= 1 else (gemm.rows, ROWS_AT_ONCE)
+    x = reshape(gemm.left, (gemm.rows, gemm.left.shape[-1]))
     if not _is_cheap(x, tiling.free_cost // at_once):
         builder.materialize(x)
-    result = builder.empty((1, x.shape[0], n), x.dtype)
-    results = Results(result, lambda value, index: value + bias[index[2:]] if bias else value)
     tiles = int(ceil_div(n, tiling.tile))
     warps = _warp_count(tiling, tiles, k, at_once, builder.target)
-    builder.launch(
+    return gemm.launch(
+        builder,
         tiling.header,
         f"{tiling.function}<{', '.join(map(str, (at_once, warps, *tiling.template_arguments)))}>",
-        [results, Elements(x), rows, n, k, *tiling.arguments],
+        [Elements(x), rows, n, k, *tiling.arguments],
         blocks=tiles * ceil_div(rows, at_once),
         threads=warps * WARP,
-        nodes=nodes,
     )
-    return in_buffer(builder.store(result).buffer, result.shape[1:])
 
 
 def _lines_of(weights: Tensor) -> tuple[bool, int] | None:
     """Whether a weight is column-major, and the stride of its lines, if all of them can be read 16 bytes at a time."""
     view = weights.view
-    if view is None or view.buffer.kind != "weight" or weights.rank != 2:
-        return None
+    assert view is not None
     is_column_major = view.strides[0] == 1
     inner = 0 if is_column_major else 1
     stride, width = view.strides[1 - inner], VECTOR_BYTES // weights.dtype.itemsize
-    if view.strides[inner] != 1 or not isinstance(stride, int) or not isinstance(weights.size, int):
-        return None
-    is_aligned = all(
-        isinstance(size, int) and size % width == 0 for size in (view.offset, stride, weights.shape[inner])
-    )
-    return (is_column_major, stride) if is_aligned else None
+    is_aligned = all(example_of(size) % width == 0 for size in (view.offset, stride, weights.shape[inner]))
+    return (is_column_major, example_of(stride)) if view.strides[inner] == 1 and is_aligned else None
 
 
 def _is_cheap(x: Tensor, limit: int) -> bool:

@@ -2,23 +2,30 @@
 
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Elements, Results
+from onnx_gpu.providers.cuda.fusion.kernels import Elements
+from onnx_gpu.providers.cuda.kernels.candidates import Candidate
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.values.tensor import Tensor
-from onnx_gpu.providers.cuda.values.views import widened
 
 _TILE_SIDE = 16  # threads
+_SPAN = 4  # results for each of them, along both sides
+TILE_ROWS = _TILE_SIDE * _SPAN
 
 
-def simt_gemm(a: Tensor, b: Tensor, builder: Builder) -> Tensor:
-    """[batches, m, k] times [batches, k, n], in the compute type. The operands' formulas are fused into the kernel."""
+def _build(gemm: Gemm, builder: Builder) -> Tensor:
+    for operand in () if gemm.gathers else (gemm.left, gemm.right):
+        builder.materialize(operand)  # the kernel reads each element once for every tile
+    a, b = gemm.as_left(gemm.left, gemm.k), gemm.as_right(gemm.right, gemm.k)
     (batches, m, k), n = a.shape, b.shape[2]
-    result = builder.empty((batches, m, n), widened(a).dtype)
-    span = 1 if any(isinstance(size, int) and size <= _TILE_SIDE for size in (m, n)) else 4
-    builder.launch(
+    span = 1 if any(isinstance(size, int) and size <= _TILE_SIDE for size in (m, n)) else _SPAN
+    return gemm.launch(
+        builder,
         "gemm.cuh",
         f"simt_gemm<{_TILE_SIDE}, {span}>",
-        [Results(result), Elements(a), Elements(b), batches, m, n, k],
+        [Elements(a), Elements(b), batches, m, n, k],
         blocks=batches * ceil_div(m, _TILE_SIDE * span) * ceil_div(n, _TILE_SIDE * span),
         threads=_TILE_SIDE**2,
     )
-    return result
+
+
+SIMT_GEMM = Candidate[Gemm]("simt_gemm", lambda gemm, builder: not gemm.zero_points, _build)

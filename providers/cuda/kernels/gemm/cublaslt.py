@@ -1,16 +1,48 @@
-"""Finds a product's operands in memory as cuBLASLt reads them, so that transposes and slices are only strides."""
+"""A GEMM by cuBLASLt. Its operands are read where they lie, so transposes and slices are only strides."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
 
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.libraries.calls import Matrices
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
-from onnx_gpu.providers.cuda.values.memory import View
-from onnx_gpu.providers.cuda.values.tensor import Tensor
+from onnx_gpu.providers.cuda.kernels.candidates import Candidate
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
+from onnx_gpu.providers.cuda.kernels.products import Epilogue, adds_bias
+from onnx_gpu.providers.cuda.libraries.calls import GemmCall, Matrices
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, multiply_all, plain
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from onnx_gpu.providers.cuda.values.memory import Buffer, View
+from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer
 from onnx_gpu.providers.cuda.values.views import broadcast_to
+
+
+def libraries_have(dtype: DType, builder: Builder) -> bool:
+    return builder.target.has_bfloat16 if dtype == BFLOAT16 else dtype in (FLOAT16, FLOAT32, FLOAT64)
+
+
+def _build(gemm: Gemm, builder: Builder) -> Tensor:
+    if gemm.epilogue.bias and not adds_bias(gemm.nodes[0], gemm.dtype, builder):
+        gemm = dataclasses.replace(gemm, epilogue=Epilogue(gemm.epilogue.alpha, addend=gemm.epilogue.bias))
+    left, right, batch, epilogue = gemm.left, gemm.right, gemm.batch, gemm.epilogue
+    if gemm.is_tall:
+        a, b = _matrices(left, left.shape, 0, builder), _matrices(right, right.shape, right.rank - 2, builder)
+    else:
+        a = _matrices(left, (*batch, gemm.rows, gemm.k), len(batch), builder)
+        b = _matrices(right, (*batch, gemm.k, right.shape[-1]), len(batch), builder)
+    c, bias = gemm.epilogue_buffers(builder)
+    sizes = plain(gemm.batches), plain(gemm.rows), gemm.n
+    out = Buffer("activation", gemm.dtype, multiply_all(sizes))
+    scales = epilogue.alpha, epilogue.beta if c else 0.0
+    operands = *sizes, plain(gemm.k), a, b, builder.target.allow_tf32
+    builder.call_library(GemmCall(gemm.nodes, *operands, *scales, c, bias, epilogue.activation, out))
+    return in_buffer(out, gemm.shape, gemm.order)
+
+
+CUBLASLT_GEMM = Candidate[Gemm](
+    GemmCall.name, lambda gemm, builder: gemm.is_plain and libraries_have(gemm.dtype, builder), _build
+)
 
 
 def stored_operand(x: Tensor, matrix_rank: int, builder: Builder) -> View:
@@ -18,7 +50,7 @@ def stored_operand(x: Tensor, matrix_rank: int, builder: Builder) -> View:
     return builder.view_of(x) or builder.store(x, _matrix_order(x, matrix_rank, builder))
 
 
-def library_matrices(x: Tensor, shape: Shape, batch_rank: int, builder: Builder) -> Matrices:
+def _matrices(x: Tensor, shape: Shape, batch_rank: int, builder: Builder) -> Matrices:
     """`x`, broadcast to `shape`, where cuBLASLt can read it. The axes between the batch's and the last are its rows."""
     view = stored_operand(x, len(shape) - batch_rank, builder)
     if view.buffer.kind != "external" and (found := _as_matrices(view, x.shape, shape, batch_rank, builder)):

@@ -8,18 +8,18 @@ lowered by 128, which leaves their differences alone, and the kernel that reads 
 The sums of b are weights. Those of a come from the library too, by a column of ones after the last of b.
 """
 
-import onnx_ir as ir
-
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.candidates import Candidate
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.libraries.calls import GemmCall, Matrices
 from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import INT8
-from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
+from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.values.element_types import INT32, UINT8, DType
 from onnx_gpu.providers.cuda.values.recipes import Derived
 from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, cast
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import broadcast_read, elementwise
+from onnx_gpu.providers.cuda.values.views import broadcast_read, elementwise, reshape
 from onnx_gpu.providers.cuda.values.weights import derived_weight
 
 _UNSIGNED_OFFSET = 128
@@ -34,35 +34,30 @@ class _SignedCodes(Tensor):
     """Unsigned codes less 128, in memory. No formula reads it but the one that gives those codes back."""
 
 
-def library_int8_gemm(
-    a: Tensor, b: Tensor, row_zeros: Tensor, column_zeros: Tensor, builder: Builder, node: ir.Node
-) -> Tensor | None:
-    """[..., m, k] times [k, n], less zero points that broadcast to the result; or None if the library will not do."""
-    weights = builder.view_of(b)
-    if weights is None or weights.buffer.kind != "weight" or not builder.choices.allows(node, GemmCall.name):
-        return None
+def _can_run(gemm: Gemm, builder: Builder) -> bool:
+    if not (gemm.zero_points and gemm.weights) or gemm.gathers or gemm.right.rank != 2:
+        return False
+    k = int(gemm.right.shape[0])
+    return k % _K_MULTIPLE == 0 and k < _K_LIMIT
+
+
+def _build(gemm: Gemm, builder: Builder) -> Tensor:
+    assert gemm.zero_points and gemm.weights and gemm.weights.view
+    a, b, weights, (row_zeros, column_zeros) = gemm.left, gemm.right, gemm.weights.view, gemm.zero_points
     k, n = map(int, b.shape)
-    if k % _K_MULTIPLE or k >= _K_LIMIT:
-        return None
     needs_row_sums = not _is_centered(column_zeros)
     width = int(ceil_div(n + needs_row_sums, _N_MULTIPLE)) * _N_MULTIPLE
-    columns = weights.pinned(builder.guards).recipe((k, n), (1, 0))
+    columns = weights.recipe((k, n), (1, 0))
     if b.dtype == UINT8:
         columns = Derived("less_128", (columns,))
     ones = Derived("full", (), ((width - n, k), 1, INT8))
     right = derived_weight((width, k), INT8, Derived("concat", (columns, ones), (0,)))
     column_sums = derived_weight((n,), INT32, Derived("row_sums", (columns,)))
-    product = Tensor((*a.shape[:-1], width), INT32)
-    product.call = GemmCall(
-        (node,),
-        batch=1,
-        m=multiply_all(a.shape[:-1]),
-        n=width,
-        k=k,
-        a=Matrices(builder.library_buffer(_signed(a, builder)), 0, k, False, 0),
-        b=Matrices(builder.library_buffer(right), 0, k, True, 0),
-        allow_tf32=False,
-    )
+    product = builder.empty((*a.shape[:-1], width), INT32)
+    codes = Matrices(builder.library_buffer(_signed(a, builder)), 0, k, False, 0)
+    columns_of_codes = Matrices(builder.library_buffer(right), 0, k, True, 0)
+    out = builder.store(product).buffer
+    builder.call_library(GemmCall(gemm.nodes, 1, plain(gemm.rows), width, k, codes, columns_of_codes, False, out=out))
     shape = (*a.shape[:-1], n)
 
     def element(index: Coordinates) -> Scalar:
@@ -74,7 +69,10 @@ def library_int8_gemm(
             return total
         return total - _lowered(broadcast_read(row_zeros, index, shape), a.dtype) * column_sum
 
-    return define(shape, INT32, element)
+    return reshape(define(shape, INT32, element), gemm.shape)
+
+
+CUBLASLT_INT8 = Candidate[Gemm](GemmCall.name, _can_run, _build)
 
 
 def _is_centered(zero_points: Tensor) -> bool:

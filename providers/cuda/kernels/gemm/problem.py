@@ -1,0 +1,90 @@
+"""The one description of a GEMM, which every candidate is given."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.kernels import Argument, Results
+from onnx_gpu.providers.cuda.kernels.products import Product
+from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.values.element_types import INT32, DType, compute_type
+from onnx_gpu.providers.cuda.values.scalars import Scalar
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, in_buffer
+from onnx_gpu.providers.cuda.values.views import broadcast_to, reshape
+
+
+class PackedWeights(NamedTuple):
+    """Codes of a few bits, in blocks along k. The scales and the zero points are [n, blocks]."""
+
+    codes: Tensor
+    scales: Tensor
+    zero_points: Tensor
+    bits: int
+    block_size: int | None  # None if a table says which block each code is in
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Product):
+    """[*batch, m, k] times [*batch, k, n], neither of them empty. The batch axes broadcast."""
+
+    left: Tensor
+    right: Tensor
+    batch: Shape
+    k: Size
+    zero_points: tuple[Tensor, Tensor] | None = None  # of 8-bit codes, which broadcast to their rows and their columns
+    packed: PackedWeights | None = None  # what the formula of `right` unpacks
+    gathers: bool = False  # whether the operands are formulas that repeat elements, too large to store
+    weights: Tensor | None = None  # `right` as one stored matrix that never changes; `multiply` finds it
+
+    @property
+    def n(self) -> Index:
+        return plain(self.right.shape[-1])
+
+    @property
+    def dtype(self) -> DType:
+        """Of the result. One that is gathered is not rounded, since it is only part of an operator."""
+        return INT32 if self.zero_points else compute_type(self.left.dtype) if self.gathers else self.left.dtype
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.zero_points or self.packed or self.gathers)
+
+    @property
+    def is_tall(self) -> bool:
+        """Whether one right matrix serves every batch, so that the batches are only more rows."""
+        return all(plain(size) == 1 for size in self.right.shape[:-2])
+
+    @property
+    def batches(self) -> Size:
+        return 1 if self.is_tall else math.prod(self.batch)
+
+    @property
+    def rows(self) -> Size:
+        return math.prod(self.left.shape[:-1]) if self.is_tall else self.left.shape[-2]
+
+    def as_left(self, x: Tensor, columns: Size) -> Tensor:
+        """[batches, rows, columns]."""
+        return reshape(broadcast_to(x, (*self.batch, self.left.shape[-2], columns)), (self.batches, self.rows, columns))
+
+    def as_right(self, x: Tensor, rows: Size) -> Tensor:
+        """[batches, rows, n]."""
+        batch, n = self.right.shape[:-2] if self.is_tall else self.batch, self.right.shape[-1]
+        return reshape(broadcast_to(x, (*batch, rows, n)), (self.batches, rows, n))
+
+    def launch(
+        self, builder: Builder, header: str, function: str, arguments: Sequence[Argument], *, blocks: Size, threads: int
+    ) -> Tensor:
+        """Run a template kernel whose first argument stores [batches, rows, n], through the epilogue."""
+        stored, order = builder.empty((self.batches, self.rows, self.right.shape[-1]), self.dtype), list(self.order)
+
+        def epilogue(product: Scalar, index: Coordinates) -> Scalar:
+            in_memory = unravel(ravel(index, stored.shape), [self.shape[axis] for axis in order])
+            return self.finished(product, tuple(in_memory[order.index(axis)] for axis in range(len(order))))
+
+        arguments = Results(stored, epilogue), *arguments
+        builder.launch(header, function, arguments, blocks=blocks, threads=threads, nodes=self.nodes)
+        return in_buffer(builder.store(stored).buffer, self.shape, order)

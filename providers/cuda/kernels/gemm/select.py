@@ -1,0 +1,104 @@
+"""Chooses how each GEMM runs. To add a candidate, write it in a file of its own, and list it here.
+
+One of floats stays lazy until its result is needed, so it may still gain an epilogue, join others, or become attention.
+"""
+
+import dataclasses
+import math
+
+import onnx_ir as ir
+
+from onnx_gpu.providers.cuda.fusion.builder import Builder, UndecidedCall
+from onnx_gpu.providers.cuda.kernels.candidates import Candidate, build_first, ranked
+from onnx_gpu.providers.cuda.kernels.gemm import cublaslt, cublaslt_int8, dot_products, dp4a, gemv, packed, simt
+from onnx_gpu.providers.cuda.kernels.gemm.horizontal_fusion import make_together
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
+from onnx_gpu.providers.cuda.kernels.products import Epilogue
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, is_float
+from onnx_gpu.providers.cuda.values.memory import View
+from onnx_gpu.providers.cuda.values.tensor import Tensor, in_view, lazy_sources
+from onnx_gpu.providers.cuda.values.views import swap_last_axes
+
+
+def _unpack_first(gemm: Gemm, builder: Builder) -> Tensor:
+    """The floats take memory only for this product's time."""
+    right = swap_last_axes(builder.dense(swap_last_axes(gemm.right)))
+    return multiply(dataclasses.replace(gemm, right=right, packed=None), builder)
+
+
+# The first that can run a problem, and is a default for it, is chosen.
+CANDIDATES = [
+    gemv.GEMV,
+    packed.PACKED_GEMV,
+    dot_products.ROW_DOTS,
+    dot_products.THREAD_DOTS,
+    cublaslt.CUBLASLT_GEMM,
+    cublaslt_int8.CUBLASLT_INT8,
+    Candidate[Gemm]("unpack_first", lambda gemm, builder: bool(gemm.packed), _unpack_first),
+    dp4a.INT8_GEMM,
+    simt.SIMT_GEMM,
+]
+
+
+def candidates(gemm: Gemm, builder: Builder) -> list[Candidate[Gemm]]:
+    return ranked(CANDIDATES, gemm, gemm.nodes[0], builder)
+
+
+def multiply(gemm: Gemm, builder: Builder) -> Tensor:
+    gemm = dataclasses.replace(gemm, weights=_weight_matrix(gemm.right, builder))
+    if not (gemm.is_plain and is_float(gemm.dtype)):
+        return build_first(candidates(gemm, builder), gemm, builder)
+    # Whatever the operands wait for is made now, or making the last of a long chain would recurse through it all.
+    if gemm.weights and candidates(gemm, builder)[0] is cublaslt.CUBLASLT_GEMM:
+        cublaslt.stored_operand(gemm.left, gemm.left.rank, builder)
+    else:
+        for source in lazy_sources(gemm.left) + lazy_sources(gemm.right):
+            if gemm.weights or (isinstance(source.call, Gemm) and not source.call.weights):
+                builder.store(source)
+    result = Tensor(gemm.shape, gemm.dtype)
+    result.call = LazyGemm(**vars(gemm), outer_candidates=builder.candidates)
+    return result
+
+
+def multiply_gathered(
+    a: Tensor, b: Tensor, node: ir.Node, builder: Builder, zero_points: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """Of operands with the same batch axes, whose formulas are computed as the product needs them."""
+    shape = *a.shape[:-1], b.shape[-1]
+    return multiply(
+        Gemm(a, b, a.shape[:-2], a.shape[-1], zero_points, gathers=True, nodes=(node,), shape=shape), builder
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class LazyGemm(Gemm, UndecidedCall):
+    outer_candidates: tuple[str, ...]  # for the convolution or the attention that it is a part of
+
+    def shared_operand(self) -> Tensor:
+        return self.left
+
+    def why_not(self, epilogue: Epilogue, builder: Builder) -> str | None:
+        if epilogue.activation == "gelu_tanh" and self.dtype == FLOAT32 and not builder.target.allow_tf32:
+            return "the library's GELU may be only as precise as TF32"
+        if epilogue.alpha != self.epilogue.alpha and len(builder.pending_results(self.left)) > 1:
+            return "with a scale, the product could not join the others of its operand"
+        return None
+
+    def make(self, result: Tensor, builder: Builder) -> None:
+        def build(gemm: Gemm) -> View:
+            with builder.choosing(self.outer_candidates):
+                return builder.store(build_first(candidates(gemm, builder), gemm, builder), gemm.order)
+
+        if not make_together(result, build, builder):
+            result.view = build(self)
+
+
+def _weight_matrix(right: Tensor, builder: Builder) -> Tensor | None:
+    sources = lazy_sources(right)
+    if not all(source.view and source.view.buffer.kind == "weight" for source in sources):
+        return None
+    view, shape = builder.view_of(right), right.shape[-2:]
+    if view is None or not all(isinstance(size, int) for size in (view.offset, *view.strides, *right.shape)):
+        return None
+    is_one_matrix = view.buffer.kind == "weight" and math.prod(right.shape) == math.prod(shape)
+    return in_view(View(view.buffer, view.strides[-2:], view.offset), shape) if is_one_matrix else None
