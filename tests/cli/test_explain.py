@@ -137,6 +137,13 @@ def test_like_layers_are_folded(command, no_gpu):
     assert "60 x" in folded and folded.count("cublaslt_gemm") == 1 and listed.count("cublaslt_gemm") == 60
 
 
+def test_the_table_of_launches_has_their_costs(command, no_gpu):
+    model = parse_model("g (float[4096, 8] x) => (y) { y = Slice(x, start, end) }", start=[0], end=[1024])
+    *_, headings, row = command("explain", "model.onnx", model=model).out.splitlines()
+    assert headings.split()[2:6] == ["launch", "blocks", "reads", "writes"]
+    assert row.split()[1:7] == ["map", "8", "32.0", "KiB", "32.0", "KiB"]
+
+
 def test_boxes_of_the_slab_never_overlap(explain, no_gpu):
     slots = slots_of(explain(COUNTED, "--shape", "x=12x8")["parts"][0]["launches"])
     assert len(slots) > 2

@@ -49,7 +49,7 @@ def totals(report: Entry) -> dict[str, tuple[str, str]]:
     parts = [part for part in report["parts"] if "launches" in part]
     launches = [launch for part in parts for launch in part["launches"]]
     providers = Counter(short_provider(node["provider"]) for node in report["nodes"])
-    calls = sum(not launch["name"].endswith("_kernel") for launch in launches if "step" in launch)
+    calls = sum(launch["blocks"] is None for launch in launches)
     fused = sum(len(launch["nodes"]) > 1 for launch in launches)
     refused = sum(len(part["refused_fusions"]) for part in parts)
     slab, live, workspace = (
@@ -82,8 +82,9 @@ def launch_tables(report: Entry, everything: bool) -> list[Table]:
         if launches := part.get("launches"):
             stretches = [Stretch(0, len(launches), 1)] if everything else like_layers(launches)
             rows = [row for stretch in stretches for row in _launch_rows(launches, stretch, everything)]
-            headings = ["#", "repeats", "launch", "writes", "operators", "nodes" if everything else "last node"]
-            tables.append(Table(f"Launches of part {position}", headings, rows))
+            headings = ["#", "repeats", "launch", "blocks", "reads", "writes", "operators"]
+            named = "nodes" if everything else "last node"
+            tables.append(Table(f"Launches of part {position}", [*headings, named], rows))
     return tables
 
 
@@ -136,7 +137,8 @@ def _launch_rows(launches: Sequence[Entry], stretch: Stretch, everything: bool) 
             str(stretch.start + offset),
             mark,
             launch["name"].removesuffix("_kernel"),
-            byte_size(sum(region["bytes"] for region in launch["writes"])),
+            str(launch["blocks"] or ""),
+            *(byte_size(sum(region["bytes"] for region in launch[access])) for access in ("reads", "writes")),
             operators_of(launch.get("op_types", ())),
             ", ".join(launch["nodes"] if everything else launch["nodes"][-1:]),
         ]

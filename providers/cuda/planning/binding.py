@@ -5,21 +5,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu._util import numbered, picker
 from onnx_gpu.errors import OnnxGpuError
-from onnx_gpu.ir.structure import NodeLabel
 from onnx_gpu.operators.failures import index_out_of_range, node_failure
 from onnx_gpu.providers.cuda.codegen.kernel_text import OverflowSite, Parameter, RandomKey
 from onnx_gpu.providers.cuda.planning.buckets import ShapeBuckets
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
-from onnx_gpu.providers.cuda.planning.plan import Plan, PlanOutput
+from onnx_gpu.providers.cuda.planning.lowering import Output
+from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature
 from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, value_at
 from onnx_gpu.providers.cuda.target import Target
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
@@ -63,9 +62,6 @@ class Binder:
     def serves(self, signature: Signature) -> bool:
         return signature.structure == self.plan.structure and self.buckets.guards_hold(signature.sizes)
 
-    def node(self, label: NodeLabel) -> ir.Node:
-        return self.segment.all_operations[label.number].node
-
 
 class Binding:
     input_bytes: tuple[int, ...]
@@ -85,7 +81,7 @@ class Binding:
         return parameters
 
     def evaluate(self, size: Index) -> int:
-        return size if isinstance(size, int) else size.evaluate(self._sizes)
+        return value_at(size, self._sizes)
 
     def nbytes(self, buffer: Buffer) -> int:
         return self.evaluate(buffer.size) * buffer.dtype.itemsize
@@ -96,7 +92,7 @@ class Binding:
             return self.nbytes(buffer)
         return self.bucket.capacity.nbytes[self.binder.buckets.sizes[buffer.nbytes]]
 
-    def host_output(self, output: PlanOutput) -> NDArray[Any]:
+    def host_output(self, output: Output) -> NDArray[Any]:
         assert output.values is not None
         if output.values.dtype != object:
             return output.values
@@ -104,16 +100,14 @@ class Binding:
         return np.array(numbers, output.dtype).reshape(output.values.shape)
 
     def fault_of(self, error_record: Sequence[int]) -> OnnxGpuError | None:
-        number, index, size, *flags = error_record
+        segment, (number, index, size, *flags) = self.binder.segment, error_record
         if number == 0:
             return None
         if number < 0:
-            monitor, sites = self.binder.segment.overflow_monitor, self.binder.overflow_sites
+            monitor, flagged = segment.overflow_monitor, itertools.compress(self.binder.overflow_sites, flags)
             assert monitor is not None
-            return monitor.report(
-                [tuple(map(self.binder.node, site.nodes)) for site in itertools.compress(sites, flags)]
-            )
+            return monitor.report([tuple(map(segment.node, site.nodes)) for site in flagged])
         label, symbolic = list(self.plan.checked_nodes.items())[number - 1]
         shapes = [None if shape is None else list(map(self.evaluate, shape)) for shape in symbolic]
         error = index_out_of_range(index, max(size, ~size), from_end=size >= 0)
-        return node_failure(self.binder.node(label), shapes, error)
+        return node_failure(segment.node(label), shapes, error)

@@ -10,7 +10,7 @@ from onnx_gpu.providers.cuda.libraries.calls import BoundCall, GemmCall, Library
 from onnx_gpu.providers.cuda.libraries.native import StatusError, Unsupported
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
 from onnx_gpu.providers.cuda.planning.steps import Step
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, value_at
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
 _MAX_CHOICES_TRIED = 8  # each costs a run's launches up to that call
@@ -41,7 +41,7 @@ class CallGroups:
 
         def evaluate(size: Index) -> int:
             asked.append(size)
-            return size if isinstance(size, int) else size.evaluate(symbols)
+            return value_at(size, symbols)
 
         refusals = []
         for call, node in self._nodes.items():

@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -14,13 +13,12 @@ from onnx_gpu.ir.structure import constant_of, describe, element_reader_count, i
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
-from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.epilogues import fuse_epilogue
 from onnx_gpu.providers.cuda.kernels.stencils import finish_stencils
 from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products
 from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
-from onnx_gpu.providers.cuda.sizes.polynomial import example_of
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Wrapper, example_of, plain
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.host import host_tensor, host_values
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
@@ -30,11 +28,13 @@ from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count, from_ar
 _MAX_FUSED_FORMULAS = 48
 
 
-@dataclass(frozen=True, eq=False)
-class Output:
+InputShapes: TypeAlias = tuple[tuple[Index, ...] | None, ...]
+
+
+class Output(NamedTuple):
     """Kernels write it to `buffer`; or else the host computes it, and `values` holds numbers and symbolic sizes."""
 
-    shape: Shape
+    shape: tuple[Index, ...]
     dtype: DType
     buffer: Buffer | None = None
     values: NDArray[Any] | None = None
@@ -53,7 +53,7 @@ class Lowering:
         self._segment, self._overwritten, self._builder = segment, overwritten, builder
         self._tensors = dict(zip(segment.inputs, inputs, strict=True))
         self._outputs: dict[ir.Value, Output | None] = dict.fromkeys(segment.outputs)
-        self.input_shapes: dict[ir.Node, list[Shape | None]] = {}  # for the errors that only the device finds
+        self.input_shapes: dict[ir.Node, InputShapes] = {}  # for the errors that only the device finds
 
     def run(self) -> list[Output]:
         self._lower_all(self._segment.operations)
@@ -63,8 +63,8 @@ class Lowering:
         for group in grouped_by_sibling_products(operations):
             for operation in group:
                 node = self._builder.node = operation.node
-                shapes = [self._tensor(value).shape if value else None for value in node.inputs]
-                self.input_shapes[node] = shapes
+                shapes = (_shape_of(self._tensor(value)) if value else None for value in node.inputs)
+                self.input_shapes[node] = tuple(shapes)
                 with self._failures_of(node):
                     self._lower(operation)
             # Only now, or the first of the products would be made before its siblings are known.
@@ -127,7 +127,7 @@ class Lowering:
             tensor = self._tensors[value] = host_tensor(tensor, self._builder.guards)
             if value in self._outputs:
                 values = host_values(tensor, self._builder.guards)
-                self._outputs[value] = Output(values.shape, tensor.dtype, values=_read_only(values))
+                self._outputs[value] = Output(values.shape, tensor.dtype, values=_plain_values(values))
             return
         self._tensors[value] = tensor
         tensor.node = tensor.node or node
@@ -157,7 +157,7 @@ class Lowering:
             self._builder.patch_output(tensor, buffer)
         else:
             self._builder.store_output(tensor, buffer)
-        self._outputs[value] = Output(tensor.shape, tensor.dtype, buffer, is_patch=is_patch)
+        self._outputs[value] = Output(_shape_of(tensor), tensor.dtype, buffer, is_patch=is_patch)
 
     def _patches_its_own_memory(self, output: ir.Value, tensor: Tensor) -> bool:
         given = self._overwritten.get(output)
@@ -189,8 +189,15 @@ def _best_cut(tensor: Tensor) -> Tensor:
     return max(sides, key=lambda each: len(lazy_ancestry(each)), default=tensor)
 
 
-def _read_only(values: NDArray[Any]) -> NDArray[Any]:
-    """The plan keeps it, so the executor must hand out copies."""
-    view = np.asarray(values).view()
-    view.flags.writeable = False
-    return view
+def _shape_of(tensor: Tensor) -> tuple[Index, ...]:
+    return tuple(map(plain, tensor.shape))
+
+
+def _plain_values(values: NDArray[Any]) -> NDArray[Any]:
+    """They are read-only, since the plan keeps them and the executor must hand out copies."""
+    kept = np.asarray(values).view()
+    if kept.dtype == object:
+        sizes = [plain(each) if isinstance(each, Wrapper) else each for each in kept.flat]
+        kept = np.array(sizes, object).reshape(kept.shape)
+    kept.flags.writeable = False
+    return kept

@@ -6,29 +6,25 @@ Each result follows from the arguments alone. `running/loaded_plan.py` has the l
 import dataclasses
 import sys
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnx_gpu.ir.structure import NodeLabel
-from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.choices import Choices
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, OverflowSite
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import RefusalKind
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
-from onnx_gpu.providers.cuda.planning.lowering import Lowering, Output
+from onnx_gpu.providers.cuda.planning.lowering import InputShapes, Lowering, Output
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, Symbols
 from onnx_gpu.providers.cuda.planning.slab import Lifetime
 from onnx_gpu.providers.cuda.planning.steps import Step, StepWriter
-from onnx_gpu.providers.cuda.sizes.dim import Dim, Guard, Guards
+from onnx_gpu.providers.cuda.sizes.dim import Guard, Guards
 from onnx_gpu.providers.cuda.sizes.division import forget_divisions
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.target import Target
-from onnx_gpu.providers.cuda.values.element_types import INT64, DType
+from onnx_gpu.providers.cuda.values.element_types import INT64
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
 _INDEX_ERROR_FIELDS = 3  # see `checked_index` in generated.cuh; the flags of overflow.cuh follow
@@ -42,16 +38,7 @@ class KernelGraph(NamedTuple):
     builder: Builder
     inputs: list[Buffer | None]
     outputs: list[Output]
-    input_shapes: Mapping[ir.Node, list[Shape | None]]
-
-
-class PlanOutput(NamedTuple):
-    """Kernels write it to `buffer`; or else the host computes it, and `values` holds numbers and sizes."""
-
-    shape: tuple[Index, ...]
-    dtype: DType
-    buffer: Buffer | None
-    values: NDArray[Any] | None
+    input_shapes: Mapping[ir.Node, InputShapes]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,7 +48,7 @@ class Plan:
     structure: Hashable  # which a run's signature must have
     guards: tuple[Guard, ...]
     inputs: tuple[Buffer | None, ...]  # None for one that no launch reads
-    outputs: tuple[PlanOutput, ...]
+    outputs: tuple[Output, ...]
     stored_outputs: Mapping[int, Buffer]
     spared_outputs: frozenset[int]  # those that lie on an input, and that a failed run leaves as that input was
     steps: tuple[Step, ...]
@@ -69,7 +56,7 @@ class Plan:
     activations: Mapping[Buffer, Lifetime]
     error_record: Buffer
     can_fail: bool
-    checked_nodes: Mapping[NodeLabel, tuple[tuple[Index, ...] | None, ...]]  # with their inputs' shapes, for errors
+    checked_nodes: Mapping[NodeLabel, InputShapes]  # those that may report a bad index
     kernel_families: tuple[KernelFamily, ...]  # to be checked on the card before it runs
     refusals: tuple[tuple[RefusalKind, tuple[NodeLabel, ...], str], ...]
 
@@ -105,35 +92,23 @@ def generate(graph: KernelGraph) -> Plan:
 
     lifetimes: dict[Buffer, Lifetime] = {}
     for time, step in enumerate(writer.steps):
-        for buffer in (*step.reads, *step.writes):
+        for buffer in (*step.work.reads, *step.work.writes):
             lifetimes[buffer] = Lifetime(lifetimes[buffer].first if buffer in lifetimes else time, time)
     parameters = [each for step in writer.steps if isinstance(step.work, Kernel) for each in step.work.parameters]
     error_record.size += sum(isinstance(each, OverflowSite) for each in parameters)
-    checked = {each: input_shapes[nodes[each.number]] for each in parameters if isinstance(each, NodeLabel)}
     return Plan(
-        signature.structure,
-        tuple(builder.guards.facts),
-        tuple(buffer if buffer in lifetimes and buffer.kind == "external" else None for buffer in inputs),
-        tuple(map(_plain_output, outputs)),
-        {at: output.buffer for at, output in enumerate(outputs) if output.buffer},
-        spared,
-        tuple(writer.steps),
-        tuple(buffer for buffer in lifetimes if buffer.kind == "weight"),
-        {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.kind == "activation"},
-        error_record,
-        writer.can_fail,
-        {
-            label: tuple(None if shape is None else tuple(map(plain, shape)) for shape in shapes)
-            for label, shapes in checked.items()
-        },
-        tuple(sorted(builder.kernel_families, key=repr)),
-        tuple((each.kind, writer.labelled(each.nodes), each.reason) for each in builder.refusals),
+        structure=signature.structure,
+        guards=tuple(builder.guards.facts),
+        inputs=tuple(buffer if buffer in lifetimes and buffer.kind == "external" else None for buffer in inputs),
+        outputs=tuple(outputs),
+        stored_outputs={at: output.buffer for at, output in enumerate(outputs) if output.buffer},
+        spared_outputs=spared,
+        steps=tuple(writer.steps),
+        weights=tuple(buffer for buffer in lifetimes if buffer.kind == "weight"),
+        activations={buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.kind == "activation"},
+        error_record=error_record,
+        can_fail=writer.can_fail,
+        checked_nodes={each: input_shapes[nodes[each.number]] for each in parameters if isinstance(each, NodeLabel)},
+        kernel_families=tuple(sorted(builder.kernel_families, key=repr)),
+        refusals=tuple((each.kind, writer.labelled(each.nodes), each.reason) for each in builder.refusals),
     )
-
-
-def _plain_output(output: Output) -> PlanOutput:
-    values = output.values
-    if values is not None and values.dtype == object:
-        sizes = [each.polynomial if isinstance(each, Dim) else each for each in values.flat]
-        values = np.array(sizes, object).reshape(values.shape)
-    return PlanOutput(tuple(map(plain, output.shape)), output.dtype, output.buffer, values)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_gpu.ir.structure import captured_values, constant_of, reads_only_shape, subgraphs
+from onnx_gpu.ir.structure import NodeLabel, captured_values, constant_of, reads_only_shape, subgraphs
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.host_knowledge import HostKnowledge, host_inputs
 from onnx_gpu.providers.cuda.planning.operations import BoundNodes
@@ -31,6 +31,9 @@ class Segment:
     def all_operations(self) -> tuple[Operation, ...]:
         """With those in the branches of inlined Ifs. A label's number is a position here."""
         return tuple(_with_branches(self.operations))
+
+    def node(self, label: NodeLabel) -> ir.Node:
+        return self.all_operations[label.number].node
 
 
 @dataclass(frozen=True)

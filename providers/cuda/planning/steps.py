@@ -47,14 +47,6 @@ class Step(NamedTuple):
     tensor_cores: bool = False
     candidates: tuple[str, ...] = ()
 
-    @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return self.work.reads
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return self.work.writes
-
 
 class StepWriter:
     def __init__(
@@ -69,7 +61,7 @@ class StepWriter:
         self._guards, self._error_record, self._monitor = builder.guards, error_record, monitor
         self._huge_sizes = [size for size in builder.fused_sizes if self._guards.wrap(size) > INT32_ELEMENTS]
         self.steps = list(self._with_overflow_checks(self._write_live_steps(builder, outputs)))
-        self.can_fail = any(error_record in step.writes for step in self.steps)
+        self.can_fail = any(error_record in step.work.writes for step in self.steps)
 
     def _write_live_steps(self, builder: Builder, outputs: Sequence[Output]) -> list[tuple[Source, Step]]:
         """From the outputs backwards, so that a store which nothing loads is never written."""
@@ -84,7 +76,7 @@ class StepWriter:
                 source = source.with_stores(tuple(each for each in source.stores if each.buffer in needed))
             if not (isinstance(source, FusedKernel) and fuse_into_producer(source, earlier)):
                 live.append((source, self._write(source)))
-                needed.update(live[-1][1].reads)
+                needed.update(live[-1][1].work.reads)
         return live[::-1]
 
     def _write(self, source: Source, probes: Sequence[Probe | Scan] = ()) -> Step:
@@ -126,11 +118,12 @@ class StepWriter:
         """
         if not (self.can_fail and output.buffer) or output.buffer.size == 0:
             return True
-        if given is None or given.size != output.buffer.size or not any(given in step.reads for step in self.steps):
+        is_read = any(given in step.work.reads for step in self.steps)
+        if given is None or given.size != output.buffer.size or not is_read:
             return output.is_patch
         at = Variable(given.size)
         store = Store(output.buffer, at.as_index(), load(given, at.as_index(), TRUE))
-        writer = next(step for step in self.steps if output.buffer in step.writes)
+        writer = next(step for step in self.steps if output.buffer in step.work.writes)
         roll_back = FusedKernel((at,), (at,), None, (store,), (), stores_when="failed")
         self.steps.append(Step(write_map_kernel(roll_back, self._new_text()), writer.nodes))
         return True

@@ -138,7 +138,7 @@ class PlanCache:
     def _use_libraries_less(self, refused: CallsRefused) -> None:
         messages = {}
         for call, label, refusal in refused.refusals:
-            node = self._segment.all_operations[label.number].node
+            node = self._segment.node(label)
             barred = node, LIBRARY_EPILOGUE if call.has_epilogue else call.name
             self._choices = dataclasses.replace(self._choices, barred=self._choices.barred | {barred})
             outcome = "without its fused epilogue" if call.has_epilogue else "on onnx_gpu's own, slower kernel"

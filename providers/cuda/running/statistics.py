@@ -74,7 +74,7 @@ def _launches(binding: Binding) -> Iterator[dict[str, Any]]:
     numbers = numbered(plan.activations)
 
     def regions(step: Step, written: bool) -> Iterator[dict[str, Any]]:
-        for buffer in step.writes if written else step.reads:
+        for buffer in step.work.writes if written else step.work.reads:
             accesses = [each for each in step.accesses if each.buffer is buffer and each.written == written]
             elements = touched_elements(accesses, binding.evaluate(buffer.size), binding.evaluate)
             region: dict[str, Any] = {"kind": buffer.kind, "bytes": elements * buffer.dtype.itemsize}

@@ -22,6 +22,7 @@ from onnx_gpu.providers.cuda.sizes.polynomial import (
     is_size,
     plain,
     terms_of,
+    value_at,
     variables_of,
 )
 
@@ -34,13 +35,6 @@ class Division(Atom):
         self.variables = variables_of(dividend)
         self.is_unsigned = is_nonnegative(dividend)
 
-    def _operands(self, symbols: Sequence[int] | None) -> tuple[int, int]:
-        dividend, divisor = self.dividend, self.divisor
-        return (
-            dividend if isinstance(dividend, int) else dividend.evaluate(symbols),
-            divisor if isinstance(divisor, int) else divisor.evaluate(symbols),
-        )
-
 
 class Quotient(Division):
     def __init__(self, dividend: Index, divisor: Index) -> None:
@@ -52,8 +46,7 @@ class Quotient(Division):
             self.limits = 0 if self.is_unsigned else None, None if greatest is None else floor_divide(greatest, divisor)
 
     def evaluate(self, symbols: Sequence[int] | None) -> int:
-        dividend, divisor = self._operands(symbols)
-        return dividend // divisor
+        return value_at(self.dividend, symbols) // value_at(self.divisor, symbols)
 
     def __repr__(self) -> str:
         return f"(({self.dividend}) // ({self.divisor}))"
@@ -67,8 +60,7 @@ class Remainder(Division):
         self.limits = 0, divisor - 1
 
     def evaluate(self, symbols: Sequence[int] | None) -> int:
-        dividend, divisor = self._operands(symbols)
-        return dividend % divisor
+        return value_at(self.dividend, symbols) % value_at(self.divisor, symbols)
 
     def __repr__(self) -> str:
         return f"(({self.dividend}) % ({self.divisor}))"

@@ -226,6 +226,10 @@ def variables_of(value: Index) -> frozenset[Variable]:
     return frozenset() if isinstance(value, int) else value.variables
 
 
+def value_at(size: Index, symbols: Sequence[int] | None) -> int:
+    return size if isinstance(size, int) else size.evaluate(symbols)
+
+
 def example_of(size: Operand) -> int:
     """The size in the run being lowered. It records no guard, so it may steer only what is right either way."""
     size = plain(size)
