@@ -1,6 +1,5 @@
 """Tensors stored beside the model. Each file is mapped or read once, however many tensors it holds."""
 
-import contextlib
 import mmap
 import os
 from pathlib import Path
@@ -77,19 +76,6 @@ class ExternalData:
             except (OSError, ValueError) as error:
                 raise _failure(tensor, f"cannot be read: {error}") from error
         return self._contents[path]
-
-
-def drop_mapped_pages(array: NDArray[Any]) -> None:
-    """Stop holding the memory of an array that lies in a mapped file. It stays valid, and is read again if touched."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        origin = np.frombuffer(owner, np.uint8).ctypes.data
-        start, end = (address - origin for address in np.lib.array_utils.byte_bounds(array))
-        start -= start % mmap.PAGESIZE
-        with contextlib.suppress(OSError):  # the process has locked its memory
-            owner.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def _cache_blob_folders(model_path: Path) -> list[Path]:

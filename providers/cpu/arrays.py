@@ -76,11 +76,6 @@ def blocks(count: int, length: int) -> Iterator[slice]:
     return (slice(start, min(start + length, count)) for start in range(0, count, length))
 
 
-def even_blocks(count: int, most: int) -> Iterator[slice]:
-    """As few as `blocks` gives, but with no short one at the end. Both numbers must be positive."""
-    return blocks(count, math.ceil(count / math.ceil(count / most)))
-
-
 def check_room(sizes: Sequence[int], dtype: np.dtype[Any]) -> None:
     """Fail now if that many elements cannot be had. A view fails only when read, and `np.repeat` can overflow."""
     if (nbytes := math.prod(sizes) * dtype.itemsize) > _MAX_UNCHECKED_BYTES:

@@ -3,13 +3,11 @@
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from onnx_gpu.operators import shapes
 from onnx_gpu.operators.einsum import parse_einsum
 from onnx_gpu.providers.cpu.arrays import Array
 from onnx_gpu.providers.cpu.conversion import convert
-from onnx_gpu.providers.cpu.panels import panels_for
 from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, specializes, widens
 
 
@@ -17,7 +15,7 @@ from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, specialize
 @widens
 @specializes
 @fresh
-def matmul(a: Array, b: Array, *, node: ir.Node) -> Kernel:
+def matmul(a: Array, b: Array) -> Kernel:
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError("both inputs must have a rank of at least 1")
     shapes.same_size(a.shape[-1], b.shape[-min(b.ndim, 2)], "the inner sizes")
@@ -26,8 +24,6 @@ def matmul(a: Array, b: Array, *, node: ir.Node) -> Kernel:
         return lambda a, b: np.matmul(_for_blas(a), _for_blas(b))
     # One large product, not one for each batch.
     flat, shape = shapes.flattened(a.shape, -1), (*a.shape[:-1], b.shape[1])
-    if panels := panels_for(flat[0], b, node.inputs[1]):
-        return lambda a, _: panels.multiply(np.ascontiguousarray(a).reshape(flat)).reshape(shape)
     return lambda a, b: np.matmul(_for_blas(a.reshape(flat)), _for_blas(b)).reshape(shape)
 
 
@@ -50,7 +46,6 @@ def gemm(
     transA: int,
     transB: int,
     version: int,
-    node: ir.Node,
 ) -> Kernel:
     if b.ndim != 2 or (a.ndim != 2 and version < 29):
         raise ValueError("A and B must have rank 2" if version < 29 else "B must have rank 2")
@@ -59,7 +54,7 @@ def gemm(
         return a.mT if transA and a.ndim > 1 else a, b.T if transB else b
 
     left, right = oriented(a, b)
-    multiply = matmul(left, right, node=node)
+    multiply = matmul(left, right)
     if c is not None:
         shapes.check_broadcasts_to(c.shape, (*left.shape[:-1], right.shape[1]))
 
