@@ -3,7 +3,6 @@
 The program is the real one. But its segments are only planned, and the CPU provider computes the values between them.
 """
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -111,8 +110,8 @@ class _PlannedSegment:
             (at, arrays[at].tobytes()) for at, each in enumerate(self.inputs) if each in segment.host_values
         )
         signature = Signature(self.inputs, (tuple(array.shape for array in arrays), contents, (), ()))
-        plan = next_plan(segment, signature, part.history, part.target, Choices(), sys.maxsize)
-        no_calls = CallGroups((), (), cast(Device, None))
+        plan = next_plan(segment, signature, part.history, part.target, Choices())
+        no_calls = CallGroups((), (), cast(Device, None), 0)
         binding = statistics.latest_activity[self] = Binding(Binder(plan, segment, no_calls, part.target, 0), signature)
         statistics.lowerings += 1
         statistics.kernels.update(kernel.source for kernel in plan.kernels)

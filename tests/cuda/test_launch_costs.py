@@ -94,6 +94,19 @@ def test_blocks_are_those_that_are_launched(monkeypatch):
     assert {each["blocks"] for each in launches if each["name"] == "cublaslt_gemm"} == {None}
 
 
+@pytest.mark.parametrize(("options", "is_used"), [({}, False), ({"use_tf32": 1}, True), ({"precision": "fp16"}, True)])
+def test_tensor_cores_follow_the_type_and_only_products_use_them(options, is_used):
+    for launch in open_session(encoder(), CUDA, **options).explain(encoder_feed(2, 40))["parts"][0]["launches"]:
+        multiplies = launch["name"] in ("cublaslt_gemm", "attention_kernel")
+        assert launch["tensor_cores"] is (is_used and multiplies)
+
+
+def test_candidates_start_with_the_one_that_ran():
+    *_, product, copy = launches_of("a = Slice(x, n0, n16, n1) y = MatMul(a, w)")
+    assert product["candidates"][0] == product["name"] == "cublaslt_gemm" and len(product["candidates"]) > 1
+    assert copy["candidates"] == ["map_kernel"]
+
+
 def test_a_copy_for_a_sequence_has_costs_too():
     launches = launches_of("pieces = SplitToSequence(x) y = ConcatFromSequence<axis = 1>(pieces)")
     assert launches and all(each["blocks"] > 0 and not each["tensor_cores"] and each["candidates"] for each in launches)

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import itertools
-import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -71,16 +70,9 @@ class UndecidedCall(LazyCall, abc.ABC):
 
 
 class Builder:
-    def __init__(
-        self,
-        guards: Guards,
-        target: Target,
-        choices: Choices,
-        max_workspace_bytes: int = sys.maxsize,
-    ) -> None:
+    def __init__(self, guards: Guards, target: Target, choices: Choices) -> None:
         self.guards = guards
         self.target = target
-        self.max_workspace_bytes = max_workspace_bytes
         self.choices = choices
         self.kernel_families: set[KernelFamily] = set()  # to be checked on the card before the plan runs
         self.steps: list[FusedKernel | TemplateKernel | LibraryCall] = []

@@ -84,7 +84,7 @@ class GemmCall:
     def has_epilogue(self) -> bool:
         return bool(self.bias or self.activation)
 
-    def bind(self, evaluate: Evaluate, device: Device) -> BoundCall:
+    def bind(self, evaluate: Evaluate, device: Device, max_workspace_bytes: int) -> BoundCall:
         batch, m, n, k = evaluate(self.batch), evaluate(self.m), evaluate(self.n), evaluate(self.k)
         (a, a_place), (b, b_place) = self.a.bind(evaluate), self.b.bind(evaluate)
         # With no stride for a lone batch, a result has the descriptor that its reader has for it.
@@ -132,7 +132,6 @@ class ConvCall:
     groups: int
     transposed: bool
     allow_tf32: bool
-    max_workspace_bytes: int
     residual: Buffer | None = None
     bias: Buffer | None = None
     relu: bool = False
@@ -152,7 +151,7 @@ class ConvCall:
     def has_epilogue(self) -> bool:
         return bool(self.residual or self.bias or self.relu)
 
-    def bind(self, evaluate: Evaluate, device: Device) -> BoundCall:
+    def bind(self, evaluate: Evaluate, device: Device, max_workspace_bytes: int) -> BoundCall:
         x_shape, w_shape, y_shape, pads_before, pads_after = (
             tuple(map(evaluate, sizes))
             for sizes in (self.x_shape, self.w_shape, self.y_shape, self.pads_before, self.pads_after)
@@ -172,7 +171,7 @@ class ConvCall:
             bias=self.bias is not None,
             relu=self.relu,
             allow_tf32=self.allow_tf32,
-            max_workspace_bytes=self.max_workspace_bytes,
+            max_workspace_bytes=max_workspace_bytes,
         )
         operands = _whole(x=self.x, w=self.w, y=self.out, residual=self.residual, bias=self.bias)
         return BoundCall(plan_conv(problem, device), operands)

@@ -26,8 +26,8 @@ class CallsRefused(Exception):
 class CallGroups:
     """Two calls that get one library plan at some sizes, from the same expressions, get one at all sizes."""
 
-    def __init__(self, steps: Sequence[Step], symbols: Sequence[int], device: Device) -> None:
-        self._device = device
+    def __init__(self, steps: Sequence[Step], symbols: Sequence[int], device: Device, max_workspace_bytes: int) -> None:
+        self._device, self._max_workspace_bytes = device, max_workspace_bytes
         self._nodes = {work: nodes[0] for work, nodes, *_ in steps if isinstance(work, LibraryCall)}
         # A library may accept a call and then fail to queue it. That is not kept for the process, since it may pass.
         self._failures: Counter[Hashable] = Counter()
@@ -47,7 +47,7 @@ class CallGroups:
         for call, node in self._nodes.items():
             start = len(asked)
             try:
-                bound = call.bind(evaluate, device)
+                bound = call.bind(evaluate, device, max_workspace_bytes)
             except LibraryRefusal as refusal:
                 refusals.append((call, node, refusal))
                 continue
@@ -74,7 +74,7 @@ class CallGroups:
         for members in self._members:
             try:
                 plan, operands = members[0].bind(
-                    lambda size: size if isinstance(size, int) else known[size], self._device
+                    lambda size: size if isinstance(size, int) else known[size], self._device, self._max_workspace_bytes
                 )
                 bound.append(BoundCall(self._avoiding_failures(plan), operands))
             except LibraryRefusal as refusal:

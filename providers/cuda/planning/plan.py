@@ -4,7 +4,6 @@ Each result follows from the arguments alone. `running/loaded_plan.py` has the l
 """
 
 import dataclasses
-import sys
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
@@ -65,15 +64,8 @@ class Plan:
         return [step.work for step in self.steps if isinstance(step.work, Kernel)]
 
 
-def lower(
-    segment: Segment,
-    signature: Signature,
-    symbols: Symbols,
-    target: Target,
-    choices: Choices,
-    max_workspace_bytes: int = sys.maxsize,
-) -> KernelGraph:
-    builder = Builder(Guards(), target, choices, max_workspace_bytes)
+def lower(segment: Segment, signature: Signature, symbols: Symbols, target: Target, choices: Choices) -> KernelGraph:
+    builder = Builder(Guards(), target, choices)
     inputs = signature.input_tensors(symbols, builder.guards)
     buffers = [tensor.view.buffer if tensor.view else None for tensor in inputs]
     overwritten = {segment.outputs[output]: buffers[given] for given, output in signature.overwritten}

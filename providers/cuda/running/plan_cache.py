@@ -34,13 +34,11 @@ _SPARE_SHARE = 1 / 16
 _WORKSPACE_SHARE = 1 / 4  # of that limit, for a convolution
 
 
-def next_plan(
-    segment: Segment, signature: Signature, history: SizeHistory, target: Target, choices: Choices, workspace_bytes: int
-) -> Plan:
+def next_plan(segment: Segment, signature: Signature, history: SizeHistory, target: Target, choices: Choices) -> Plan:
     """With the symbols that `history` suggests. It learns from the result."""
     # Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time.
     with collection_paused():
-        plan = generate(lower(segment, signature, history.symbols_for(signature), target, choices, workspace_bytes))
+        plan = generate(lower(segment, signature, history.symbols_for(signature), target, choices))
     for value, output in zip(segment.outputs, plan.outputs, strict=True):
         history.pass_on(value, output.shape, output.values)
     return plan
@@ -110,19 +108,16 @@ class PlanCache:
             return Executable(binding, loaded, {})
 
     def _load(self, plan: Plan, signature: Signature) -> LoadedPlan:
-        resources = self._resources
-        max_spare_bytes = min(_MAX_SPARE_BYTES, int(resources.options.gpu_mem_limit * _SPARE_SHARE))
-        calls = CallGroups(plan.steps, signature.sizes, resources.device)
-        binder = Binder(plan, self._segment, calls, resources.target, max_spare_bytes)
+        resources, limit = self._resources, self._resources.options.gpu_mem_limit
+        calls = CallGroups(plan.steps, signature.sizes, resources.device, int(limit * _WORKSPACE_SHARE))
+        binder = Binder(plan, self._segment, calls, resources.target, min(_MAX_SPARE_BYTES, int(limit * _SPARE_SHARE)))
         kernels = load_kernels((kernel.source for kernel in plan.kernels), resources.device)
         self._statistics.kernels.update(kernels)
         return LoadedPlan(binder, kernels, self._weights.load(plan.weights))
 
     def _plan(self, signature: Signature) -> Plan:
         self._statistics.lowerings += 1
-        resources = self._resources
-        workspace_bytes = int(resources.options.gpu_mem_limit * _WORKSPACE_SHARE)
-        plan = next_plan(self._segment, signature, resources.history, resources.target, self._choices, workspace_bytes)
+        plan = next_plan(self._segment, signature, self._resources.history, self._resources.target, self._choices)
         return plan if all(map(self._is_trusted, plan.kernel_families)) else self._plan(signature)
 
     def _is_trusted(self, family: KernelFamily) -> bool:

@@ -74,7 +74,6 @@ def _lazy_call(conv: Convolution, builder: Builder) -> _LazyConvolution:
         groups=conv.groups,
         transposed=conv.transposed,
         allow_tf32=builder.target.allow_tf32,
-        max_workspace_bytes=builder.max_workspace_bytes,
     )
     return _LazyConvolution(
         nodes=bare.nodes,
