@@ -84,7 +84,7 @@ class Graph:
     """Launches captured once, to be replayed as one submission. It keeps none of their memory alive."""
 
     def __init__(self, launches: Iterable[Launch], capture_stream: Stream) -> None:
-        self._issues = _issues_of(launches)  # they hold the library plans that the graph runs
+        self._issues = _issues_of(launches)  # they hold the library setups that the graph runs
         self._handle = driver.capture_graph(capture_stream.ptr, lambda: issue_all(launches, capture_stream))
         destroy_with(self, driver.destroy_graph, self._handle)
 

@@ -98,6 +98,6 @@ def test_a_right_answer_from_a_fallback_is_no_pass(monkeypatch):
     def refuse(problem, device):
         raise LibraryRefusal("not today")
 
-    monkeypatch.setattr(calls, "plan_gemm", refuse)
+    monkeypatch.setattr(calls, "set_up_gemm", refuse)
     outcome = check_family(FAMILIES["GEMM"], 0)
     assert outcome.status == "fell back" and "not today" in outcome.detail

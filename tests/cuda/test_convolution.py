@@ -43,7 +43,10 @@ def run(body, *shapes, dtype=np.float32, outputs="y", tf32=False, **constant_sha
 def planned(monkeypatch):
     """The input and output channels of each distinct problem that a library is given."""
     problems = {}
-    for name, channels in ("plan_conv", lambda p: (p.x_shape[1], p.y_shape[1])), ("plan_gemm", lambda p: (p.k, p.n)):
+    for name, channels in (
+        ("set_up_conv", lambda p: (p.x_shape[1], p.y_shape[1])),
+        ("set_up_gemm", lambda p: (p.k, p.n)),
+    ):
 
         def spy(problem, device, real=getattr(calls, name), channels=channels):  # noqa: B008
             problems[problem] = channels(problem)

@@ -15,15 +15,15 @@ from tests.support import CPU, CUDA, assert_same, node_model, open_session, rand
 pytestmark = pytest.mark.cuda
 
 
-def refuse(monkeypatch, planner, refuses=lambda problem: True):
-    real = getattr(calls, planner)
+def refuse(monkeypatch, function, refuses=lambda problem: True):
+    real = getattr(calls, function)
 
     def plan(problem, device):
         if refuses(problem):
             raise LibraryRefusal("it has no algorithm")
         return real(problem, device)
 
-    monkeypatch.setattr(calls, planner, plan)
+    monkeypatch.setattr(calls, function, plan)
 
 
 def run_degraded(model, feed, warning):
@@ -37,18 +37,18 @@ def run_degraded(model, feed, warning):
 
 
 def test_without_an_algorithm_for_its_epilogue_a_product_runs_plain(monkeypatch):
-    refuse(monkeypatch, "plan_gemm", lambda problem: problem.bias)
+    refuse(monkeypatch, "set_up_gemm", lambda problem: problem.bias)
     session = run_degraded(encoder(), encoder_feed(2, 7), "cuBLASLt refused .* without its fused epilogue")
     assert "simt_gemm_kernel" not in launch_names(session)
 
 
 def test_without_cublaslt_products_run_on_our_own_kernel(monkeypatch):
-    refuse(monkeypatch, "plan_gemm")
+    refuse(monkeypatch, "set_up_gemm")
     assert "cublaslt_gemm" not in launch_names(run_degraded(encoder(), encoder_feed(2, 7), "cuBLASLt refused"))
 
 
 def test_without_a_fused_engine_a_convolution_runs_plain(monkeypatch):
-    refuse(monkeypatch, "plan_conv", lambda problem: problem.relu)
+    refuse(monkeypatch, "set_up_conv", lambda problem: problem.relu)
     session = run_degraded(residual_network(), image_feed(2), "cuDNN refused .* without its fused epilogue")
     assert launch_names(session).count("cudnn_convolution") == 2
 
@@ -57,27 +57,27 @@ def test_without_a_fused_engine_a_convolution_runs_plain(monkeypatch):
     ("refuses", "outcome"), [(lambda problem: problem.c, "without its fused epilogue"), (lambda problem: True, "own")]
 )
 def test_a_pointwise_convolution_degrades_as_a_product_does(monkeypatch, refuses, outcome):
-    refuse(monkeypatch, "plan_gemm", refuses)
+    refuse(monkeypatch, "set_up_gemm", refuses)
     session = run_degraded(residual_network(), image_feed(2), "cuBLASLt refused")
     assert outcome in cuda_part(session)["fallbacks"][-1]
 
 
 @pytest.mark.parametrize(("op_type", "w"), [("Conv", (4, 3, 2, 2)), ("ConvTranspose", (3, 4, 2, 2))])
 def test_without_cublaslt_windows_side_by_side_run_on_our_own_kernel(monkeypatch, op_type, w):
-    refuse(monkeypatch, "plan_gemm")
+    refuse(monkeypatch, "set_up_gemm")
     inputs = [random_array((2, 3, 4, 6)), random_array(w), random_array((4,))]
     run_degraded(*node_model(op_type, inputs, constant=[1, 2], strides=[2, 2]), "cuBLASLt refused")
 
 
 def test_without_an_int8_algorithm_codes_are_multiplied_by_our_own_kernel(monkeypatch):
-    refuse(monkeypatch, "plan_gemm")
+    refuse(monkeypatch, "set_up_gemm")
     inputs = [random_array((20, 32), np.uint8), random_array((32, 24), np.int8), np.uint8(3)]
     session = run_degraded(*node_model("MatMulInteger", inputs, constant=[1]), "cuBLASLt refused .* own")
     assert launch_names(session) == ["int8_gemm_kernel"]
 
 
 def test_without_cudnn_convolutions_run_on_our_own_kernel(monkeypatch):
-    refuse(monkeypatch, "plan_conv")
+    refuse(monkeypatch, "set_up_conv")
     assert "cudnn_convolution" not in launch_names(run_degraded(residual_network(), image_feed(2), "cuDNN refused"))
 
 
@@ -92,7 +92,7 @@ def test_without_cudnn_convolutions_run_on_our_own_kernel(monkeypatch):
     ],
 )
 def test_our_own_convolution_has_every_geometry(monkeypatch, op_type, x, w, attributes):
-    refuse(monkeypatch, "plan_conv")
+    refuse(monkeypatch, "set_up_conv")
     model, feed = node_model(op_type, [random_array(x), random_array(w) * np.float32(0.2)], dynamic=True, **attributes)
     run_degraded(model, feed, "cuDNN refused .* own")
 

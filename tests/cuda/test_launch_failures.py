@@ -7,7 +7,7 @@ import pytest
 
 from onnx_gpu import DeviceTensor, FallbackWarning, Stream
 from onnx_gpu.providers.cuda.libraries import cublaslt_api, cudnn_api
-from onnx_gpu.providers.cuda.libraries.caches import forget_plans
+from onnx_gpu.providers.cuda.libraries.caches import forget_setups
 from tests.cuda.small_models import cuda_part, launch_names
 from tests.support import CPU, CUDA, assert_same, open_session, parse_model, random_array
 
@@ -20,7 +20,7 @@ class Library:
     def __init__(self, monkeypatch):
         self._monkeypatch, self.choices, self.failures = monkeypatch, [], 0
         open_session(self.model(), CUDA).run(None, self.feed(0))  # the check at first use
-        forget_plans()
+        forget_setups()
 
     def fail(self, status, fails):
         library = self.api.library()

@@ -39,9 +39,9 @@ FAILURES = {"error": statuses.INVALID_VALUE, "memory": statuses.OUT_OF_MEMORY, "
 
 def forget_what_the_process_has_loaded():
     kernel_cache._loaded.clear()
-    caches.forget_plans()
-    for planner in cublaslt._planner, cudnn._planner:
-        planner._handles_or_refusal.clear()
+    caches.forget_setups()
+    for setups in cublaslt._setups, cudnn._setups:
+        setups._handles_or_refusal.clear()
     handles._idle_handles.clear()
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_gpu import DeviceTensor, EPFail, FallbackWarning, OutOfMemory, Stream
-from onnx_gpu.providers.cuda.libraries.caches import forget_plans
+from onnx_gpu.providers.cuda.libraries.caches import forget_setups
 from tests.cuda.small_models import launch_names
 from tests.device.lifetimes import layer, layer_feed
 from tests.emulator import install, statuses
@@ -79,7 +79,7 @@ def test_a_failure_that_leaves_the_context_working_is_not_taken_for_poison(emula
 
 def fail_planning_twice(emulator, status):
     open_session(layer(), CUDA).run(None, FEED)  # the check at first use
-    forget_plans()
+    forget_setups()
     for _ in range(2):
         emulator.fail_next("cublasLtMatmulAlgoGetHeuristic", status)
 

@@ -1,4 +1,4 @@
-"""All that the bindings remember for the process: plans, the choices behind them, and descriptors."""
+"""All that the bindings remember for the process: setups, the choices behind them, and descriptors."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -20,7 +20,7 @@ def remembered(function: _Function) -> _Function:
 
 
 class Choices(Generic[_Choice]):
-    """What a heuristic chose for each neighbourhood of problems, oldest first. A planner's lock guards it."""
+    """What a heuristic chose for each neighbourhood of problems, oldest first. The lock of a `SetupCache` guards it."""
 
     def __init__(self) -> None:
         self._choices: dict[Hashable, _Choice] = {}
@@ -40,7 +40,7 @@ def magnitude(size: int) -> int:
     return (size - 1).bit_length()
 
 
-def forget_plans() -> None:
+def forget_setups() -> None:
     """Make the next problems cost what they would in a new process, less the check at first use. For measurements."""
     for clear in _clearers:
         clear()

@@ -1,4 +1,4 @@
-"""Library calls with symbolic sizes, and how each becomes a planned problem once the sizes are known."""
+"""Library calls with symbolic sizes, and how each is set up once the sizes are known."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ import onnx_ir as ir
 
 from onnx_gpu.device.arena import ALIGNMENT
 from onnx_gpu.device.device import Device
-from onnx_gpu.providers.cuda.libraries.cublaslt import GemmPlan, plan_gemm
-from onnx_gpu.providers.cuda.libraries.cudnn import ConvPlan, plan_conv
+from onnx_gpu.providers.cuda.libraries.cublaslt import GemmSetup, set_up_gemm
+from onnx_gpu.providers.cuda.libraries.cudnn import ConvSetup, set_up_conv
 from onnx_gpu.providers.cuda.libraries.problems import Activation, ConvProblem, GemmProblem, MatrixLayout
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
-LibraryPlan: TypeAlias = GemmPlan | ConvPlan
+LibrarySetup: TypeAlias = GemmSetup | ConvSetup
 Evaluate: TypeAlias = Callable[[Index], int]
 Operands: TypeAlias = dict[str, tuple[Buffer, int]]
 
 
 class BoundCall(NamedTuple):
-    """`operands` gives a buffer and a byte offset for each address that the plan's `prepare` takes."""
+    """`operands` gives a buffer and a byte offset for each address that the setup's `prepare` takes."""
 
-    plan: Any  # a GemmPlan or a ConvPlan
+    setup: Any  # a GemmSetup or a ConvSetup
     operands: Operands
 
 
@@ -105,7 +105,7 @@ class GemmCall:
             self.activation,
             self.allow_tf32,
         )
-        return BoundCall(plan_gemm(problem, device), {"a": a_place, "b": b_place, **self._whole_operands})
+        return BoundCall(set_up_gemm(problem, device), {"a": a_place, "b": b_place, **self._whole_operands})
 
     @functools.cached_property
     def _whole_operands(self) -> Operands:
@@ -174,7 +174,7 @@ class ConvCall:
             max_workspace_bytes=max_workspace_bytes,
         )
         operands = _whole(x=self.x, w=self.w, y=self.out, residual=self.residual, bias=self.bias)
-        return BoundCall(plan_conv(problem, device), operands)
+        return BoundCall(set_up_conv(problem, device), operands)
 
 
 LibraryCall: TypeAlias = GemmCall | ConvCall

@@ -16,8 +16,8 @@ from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import (
     describe_matmul,
 )
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
-from onnx_gpu.providers.cuda.libraries.planner import Planner
 from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal
+from onnx_gpu.providers.cuda.libraries.setups import SetupCache
 
 _SCALARS: dict[DataType, Callable[[float], Any]] = {
     DataType.R_32F: ctypes.c_float,
@@ -26,7 +26,7 @@ _SCALARS: dict[DataType, Callable[[float], Any]] = {
 }
 
 
-class GemmPlan:
+class GemmSetup:
     """The algorithm and the descriptors for a problem. Threads and layers share it."""
 
     def __init__(self, problem: GemmProblem, handles: LibraryHandles, *passed_over: Hashable) -> None:
@@ -43,8 +43,8 @@ class GemmPlan:
         self._alpha = ctypes.byref(scalar(problem.alpha))
         self._beta = ctypes.byref(scalar(problem.beta if problem.c else 0.0))
 
-    def alternative(self, device: Device, *passed_over: Hashable) -> "GemmPlan":
-        return _planner.plan(self.problem, device, *passed_over)
+    def alternative(self, device: Device, *passed_over: Hashable) -> "GemmSetup":
+        return _setups.get(self.problem, device, *passed_over)
 
     def prepare(
         self, handles: LibraryHandles, *, a: int, b: int, out: int, c: int = 0, bias: int = 0, workspace: int = 0
@@ -77,14 +77,14 @@ class GemmPlan:
         return issue
 
 
-def plan_gemm(problem: GemmProblem, device: Device) -> GemmPlan:
+def set_up_gemm(problem: GemmProblem, device: Device) -> GemmSetup:
     """Raises LibraryRefusal if cuBLASLt is missing, failed its known-answer check, or has no algorithm."""
-    return _planner.plan(problem, device)
+    return _setups.get(problem, device)
 
 
 def _check_known_answer(handles: LibraryHandles) -> None:
     case = known_answers.gemm_case()
-    case.check(GemmPlan(case.problem, handles), handles)
+    case.check(GemmSetup(case.problem, handles), handles)
 
 
-_planner: Planner[GemmProblem, GemmPlan] = Planner("cuBLASLt", GemmPlan, _check_known_answer)
+_setups: SetupCache[GemmProblem, GemmSetup] = SetupCache("cuBLASLt", GemmSetup, _check_known_answer)

@@ -11,13 +11,13 @@ from onnx_gpu.providers.cuda.libraries.cudnn_api import Attribute, Descriptor, K
 from onnx_gpu.providers.cuda.libraries.cudnn_engines import build_execution_plan, choose_engine
 from onnx_gpu.providers.cuda.libraries.cudnn_graph import DATA_TYPES, Operand, build_graph
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
-from onnx_gpu.providers.cuda.libraries.planner import Planner
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, LibraryRefusal
+from onnx_gpu.providers.cuda.libraries.setups import SetupCache
 
 _WORKSPACES_IN_A_CARD = 8
 
 
-class ConvPlan:
+class ConvSetup:
     """The engine chosen for a problem. Threads and layers share it."""
 
     def __init__(self, problem: ConvProblem, handles: LibraryHandles, *passed_over: Hashable) -> None:
@@ -27,20 +27,20 @@ class ConvPlan:
         engine = choose_engine(problem, build_graph(problem, handles.cudnn()), handles, passed_over)
         self._config, self.workspace_bytes = engine.config, engine.workspace_bytes
         self.choice: Hashable = engine.choice
-        # Executing one cuDNN plan from two threads is unsafe, whatever their handles. So each run state gets its own,
+        # Running one execution plan from two threads is unsafe, whatever their handles. So each run state gets its own,
         # which costs little once the engine is chosen.
         self._execution_plans: weakref.WeakKeyDictionary[LibraryHandles, Descriptor] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def alternative(self, device: Device, *passed_over: Hashable) -> "ConvPlan":
-        return _planner.plan(self.problem, device, *passed_over)
+    def alternative(self, device: Device, *passed_over: Hashable) -> "ConvSetup":
+        return _setups.get(self.problem, device, *passed_over)
 
     def prepare(
         self, handles: LibraryHandles, *, x: int, w: int, y: int, residual: int = 0, bias: int = 0, workspace: int = 0
     ) -> Callable[[Stream], None]:
         """A function that queues the convolution, for use while the device is current.
 
-        Keep it for as long as any graph that captured it: it owns cuDNN's plan.
+        Keep it for as long as any graph that captured it: it owns cuDNN's execution plan.
         """
         addresses = {Operand.X: x, Operand.W: w, Operand.Y: y}
         if self.problem.residual:
@@ -72,15 +72,15 @@ class ConvPlan:
             return self._execution_plans[handles]
 
 
-def plan_conv(problem: ConvProblem, device: Device) -> ConvPlan:
+def set_up_conv(problem: ConvProblem, device: Device) -> ConvSetup:
     """Raises LibraryRefusal if cuDNN is missing, failed its known-answer check, or has no engine."""
     most_bytes = min(problem.max_workspace_bytes, device.properties.memory_bytes // _WORKSPACES_IN_A_CARD)
-    return _planner.plan(problem._replace(max_workspace_bytes=most_bytes), device)
+    return _setups.get(problem._replace(max_workspace_bytes=most_bytes), device)
 
 
 def _check_known_answer(handles: LibraryHandles) -> None:
     case = known_answers.conv_case()
-    case.check(ConvPlan(case.problem, handles), handles)
+    case.check(ConvSetup(case.problem, handles), handles)
 
 
-_planner: Planner[ConvProblem, ConvPlan] = Planner("cuDNN", ConvPlan, _check_known_answer)
+_setups: SetupCache[ConvProblem, ConvSetup] = SetupCache("cuDNN", ConvSetup, _check_known_answer)

@@ -14,28 +14,28 @@ from numpy.typing import NDArray
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
-from onnx_gpu.providers.cuda.libraries.planner import Problem
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, GemmProblem, LibraryRefusal, MatrixLayout
+from onnx_gpu.providers.cuda.libraries.setups import Problem
 
 _FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
 class Case(Generic[Problem]):
-    """Arrays are in memory order, and named as in the plan's `prepare`."""
+    """Arrays are in memory order, and named as in the setup's `prepare`."""
 
     problem: Problem
     inputs: dict[str, NDArray[np.float32]]
     output_name: str
     expected: NDArray[np.float32]
 
-    def check(self, plan: Any, handles: LibraryHandles) -> None:
+    def check(self, setup: Any, handles: LibraryHandles) -> None:
         device_id = handles.device.id
         # Real outputs start as whatever the slab held, so a library that multiplies them by zero must fail here.
         arrays = {**self.inputs, self.output_name: np.full_like(self.expected, np.nan)}
         tensors = {name: DeviceTensor.from_numpy(array, device_id) for name, array in arrays.items()}
-        tensors["workspace"] = DeviceTensor.empty((plan.workspace_bytes,), np.uint8, device_id)
-        issue = plan.prepare(handles, **{name: tensor.ptr for name, tensor in tensors.items()})
+        tensors["workspace"] = DeviceTensor.empty((setup.workspace_bytes,), np.uint8, device_id)
+        issue = setup.prepare(handles, **{name: tensor.ptr for name, tensor in tensors.items()})
         stream = Stream(device_id)
         try:
             issue(stream)

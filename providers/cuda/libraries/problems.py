@@ -1,4 +1,4 @@
-"""What a library is asked to compute, with every size known. Problems are the keys of the plan caches.
+"""What a library is asked to compute, with every size known. Problems are the keys of the caches of setups.
 
 They are tuples since those are by far the cheapest to build and to hash, which each new shape does for every layer.
 """
@@ -12,7 +12,7 @@ Activation = Literal["relu", "gelu_tanh"]
 
 
 class LibraryRefusal(Exception):
-    """A library is missing, failed its known-answer check, or has no plan for a problem. The text says which."""
+    """A library is missing, failed its known-answer check, or cannot run a problem. The text says which."""
 
 
 class MatrixLayout(NamedTuple):

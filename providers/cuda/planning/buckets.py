@@ -1,4 +1,4 @@
-"""A shape bucket is all that a capture freezes: slab offsets, grids and library plans. Its shapes share a graph."""
+"""A shape bucket is all that a capture freezes: slab offsets, grids and library setups. Its shapes share a graph."""
 
 import functools
 import operator
@@ -39,7 +39,7 @@ class Footprint(NamedTuple):
 class ShapeBucket:
     def __init__(self, capacity: Footprint, slab: SlabOffsets, calls: list[BoundCall]) -> None:
         self.capacity, self.slab, self.calls = capacity, slab, calls
-        self.workspace_bytes: int = max([call.plan.workspace_bytes for call in calls], default=0)
+        self.workspace_bytes: int = max([call.setup.workspace_bytes for call in calls], default=0)
         self.slab_bytes = slab.nbytes + self.workspace_bytes  # the workspace lies after the activations
         self.has_run = False
 
@@ -84,7 +84,7 @@ class ShapeBuckets:
         return self._with_capacity(self._needs(sizes))
 
     def forget(self) -> None:
-        """For when the library plans that they hold may no longer be used."""
+        """For when the library setups that they hold may no longer be used."""
         self._by_capacity.clear()
         self._growing.clear()
         self._latest = None
@@ -124,7 +124,7 @@ class ShapeBuckets:
                 return None
             if capacity and self._affords(capacity, needs):
                 bucket = ShapeBucket(capacity, self.packer.pack(capacity.nbytes), earlier.calls)
-                bucket.has_run = earlier.has_run  # its kernels and library plans have, so it can be captured at once
+                bucket.has_run = earlier.has_run  # its kernels and library setups have, so it can be captured at once
                 self._growing.append(bucket)
                 return bucket
         return None

@@ -1,4 +1,4 @@
-"""Like layers make the same library call on other buffers, so a new shape plans each kind of call only once."""
+"""Like layers make the same library call on other buffers, so a new shape sets up each kind of call only once."""
 
 import contextlib
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from onnx_gpu.device.device import Device
 from onnx_gpu.ir.structure import NodeLabel
-from onnx_gpu.providers.cuda.libraries.calls import BoundCall, GemmCall, LibraryCall, LibraryPlan
+from onnx_gpu.providers.cuda.libraries.calls import BoundCall, GemmCall, LibraryCall, LibrarySetup
 from onnx_gpu.providers.cuda.libraries.native import StatusError, Unsupported
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
 from onnx_gpu.providers.cuda.planning.steps import Step
@@ -24,7 +24,7 @@ class CallsRefused(Exception):
 
 
 class CallGroups:
-    """Two calls that get one library plan at some sizes, from the same expressions, get one at all sizes."""
+    """Two calls that get one library setup at some sizes, from the same expressions, get one at all sizes."""
 
     def __init__(self, steps: Sequence[Step], symbols: Sequence[int], device: Device, max_workspace_bytes: int) -> None:
         self._device, self._max_workspace_bytes = device, max_workspace_bytes
@@ -56,7 +56,7 @@ class CallGroups:
                 roles.remove(call.m)
             exact.update(roles)
             offsets = tuple((name, offset) for name, (_, offset) in bound.operands.items())
-            number = self.group_of[call] = numbers.setdefault((bound.plan, offsets, *asked[start:]), len(numbers))
+            number = self.group_of[call] = numbers.setdefault((bound.setup, offsets, *asked[start:]), len(numbers))
             if number == len(self._members):
                 self._members.append([])
             self._members[number].append(call)
@@ -73,33 +73,33 @@ class CallGroups:
         bound, refusals = [], []
         for members in self._members:
             try:
-                plan, operands = members[0].bind(
+                setup, operands = members[0].bind(
                     lambda size: size if isinstance(size, int) else known[size], self._device, self._max_workspace_bytes
                 )
-                bound.append(BoundCall(self._avoiding_failures(plan), operands))
+                bound.append(BoundCall(self._avoiding_failures(setup), operands))
             except LibraryRefusal as refusal:
                 refusals += [(call, self._nodes[call], refusal) for call in members]
         if refusals:
             raise CallsRefused(refusals)
         return bound
 
-    def note_failure(self, plan: LibraryPlan, error: StatusError) -> None:
+    def note_failure(self, setup: LibrarySetup, error: StatusError) -> None:
         """A refusal counts at once. Any other status may mean a lack of memory, so it must come again with more free.
 
         Such a status can be lasting too: cuBLASLt 13.6.0 gives EXECUTION_FAILED for one algorithm at 2**31 elements.
         """
         self._device.raise_if_poisoned(error)
-        self._failures[plan.problem, plan.choice] += 1
-        if isinstance(error, Unsupported) or self._failures[plan.problem, plan.choice] > 1:
-            self._reasons.setdefault(plan.problem, {})[plan.choice] = error.reason
+        self._failures[setup.problem, setup.choice] += 1
+        if isinstance(error, Unsupported) or self._failures[setup.problem, setup.choice] > 1:
+            self._reasons.setdefault(setup.problem, {})[setup.choice] = error.reason
         else:
             self._device.arena._relieve()
 
-    def _avoiding_failures(self, plan: LibraryPlan) -> LibraryPlan:
-        """`plan`, or the library's next choice if this one has failed. Raises LibraryRefusal if none is left."""
-        if not self._reasons or plan.choice not in (reasons := self._reasons.get(plan.problem, {})):
-            return plan
+    def _avoiding_failures(self, setup: LibrarySetup) -> LibrarySetup:
+        """`setup`, or the library's next choice if this one has failed. Raises LibraryRefusal if none is left."""
+        if not self._reasons or setup.choice not in (reasons := self._reasons.get(setup.problem, {})):
+            return setup
         if len(reasons) < _MAX_CHOICES_TRIED:
             with contextlib.suppress(LibraryRefusal):
-                return plan.alternative(self._device, *reasons)
-        raise LibraryRefusal(f"{reasons[plan.choice]}, and none of its other choices runs")
+                return setup.alternative(self._device, *reasons)
+        raise LibraryRefusal(f"{reasons[setup.choice]}, and none of its other choices runs")

@@ -12,7 +12,7 @@ from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
 from onnx_gpu.providers.cuda.launch import Issue, Region
-from onnx_gpu.providers.cuda.libraries.calls import LibraryCall, LibraryPlan
+from onnx_gpu.providers.cuda.libraries.calls import LibraryCall, LibrarySetup
 from onnx_gpu.providers.cuda.libraries.native import StatusError
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.buckets import ShapeBucket
@@ -29,8 +29,8 @@ _Template: TypeAlias = Callable[[ShapeBucket, RunState, list[int], list[np.uint6
 class LaunchFailed(Exception):
     """A library did not queue a call. The launches before it are queued, and those after it are not."""
 
-    def __init__(self, plan: LibraryPlan, error: StatusError) -> None:
-        self.plan, self.error = plan, error
+    def __init__(self, setup: LibrarySetup, error: StatusError) -> None:
+        self.setup, self.error = setup, error
 
 
 class LoadedPlan:
@@ -71,7 +71,7 @@ class LoadedPlan:
                 for buffer in dict.fromkeys((*step.reads, *step.writes))
             ]
             if not isinstance(step, Kernel):
-                if nbytes := bucket.calls[self.binder.calls.group_of[step]].plan.workspace_bytes:
+                if nbytes := bucket.calls[self.binder.calls.group_of[step]].setup.workspace_bytes:
                     found.append(Region(state.slab.address + bucket.slab.nbytes, nbytes, read=True, written=True))
             elif step.parameters:
                 start = addresses[self._places[step.parameters]]
@@ -100,16 +100,16 @@ class LoadedPlan:
         places = [(name, self._places[buffer]) for name, buffer in self.binder.calls.buffers_of[call].items()]
 
         def template(bucket: ShapeBucket, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:
-            plan, operands = bucket.calls[group]
+            setup, operands = bucket.calls[group]
             pointers = {name: addresses[place] + operands[name][1] for name, place in places}
-            issue = plan.prepare(state.handles, workspace=state.slab.address + bucket.slab.nbytes, **pointers)
-            return functools.partial(_issue_call, plan, issue)
+            issue = setup.prepare(state.handles, workspace=state.slab.address + bucket.slab.nbytes, **pointers)
+            return functools.partial(_issue_call, setup, issue)
 
         return template
 
 
-def _issue_call(plan: LibraryPlan, issue: Issue, stream: Stream) -> None:
+def _issue_call(setup: LibrarySetup, issue: Issue, stream: Stream) -> None:
     try:
         issue(stream)
     except StatusError as error:
-        raise LaunchFailed(plan, error) from error
+        raise LaunchFailed(setup, error) from error

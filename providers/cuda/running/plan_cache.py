@@ -71,10 +71,10 @@ class PlanCache:
             return self._keep(facts, self._make(Signature(self._segment.inputs, facts), is_exact=True))
 
     def recover(self, executable: Executable, failure: LaunchFailed) -> None:
-        """The next binding gives the call its next choice, or else degrades it as for a refusal in planning."""
+        """The next binding gives the call its next choice, or else degrades it as for a refusal in setting up."""
         loaded = executable.loaded
         with self._making:
-            loaded.binder.calls.note_failure(failure.plan, failure.error)
+            loaded.binder.calls.note_failure(failure.setup, failure.error)
             loaded.binder.buckets.forget()
             with self._looking_up:
                 self._latest = None

@@ -5,8 +5,8 @@ import pytest
 
 from onnx_gpu.device.device import get_device
 from onnx_gpu.providers.cuda.libraries import cublaslt_api
-from onnx_gpu.providers.cuda.libraries.caches import forget_plans
-from onnx_gpu.providers.cuda.libraries.cublaslt import plan_gemm
+from onnx_gpu.providers.cuda.libraries.caches import forget_setups
+from onnx_gpu.providers.cuda.libraries.cublaslt import set_up_gemm
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal, MatrixLayout
 from tests.cuda.libraries.harness import (
@@ -93,7 +93,7 @@ def test_layers_that_share_a_plan_keep_their_own_biases():
 
 
 def test_the_workspace_is_bounded():
-    assert plan_gemm(gemm_problem(FLOAT16, m=1024, n=1024, k=1 << 18), get_device()).workspace_bytes <= 32 << 20
+    assert set_up_gemm(gemm_problem(FLOAT16, m=1024, n=1024, k=1 << 18), get_device()).workspace_bytes <= 32 << 20
 
 
 @pytest.mark.parametrize(
@@ -105,8 +105,8 @@ def test_the_workspace_is_bounded():
     ],
 )
 def test_refusals_give_the_cause(changes, cause):
-    with pytest.raises(LibraryRefusal, match=f"cuBLASLt has no plan.*{cause}"):
-        plan_gemm(gemm_problem()._replace(**changes), get_device())
+    with pytest.raises(LibraryRefusal, match=f"cuBLASLt cannot run.*{cause}"):
+        set_up_gemm(gemm_problem()._replace(**changes), get_device())
 
 
 @pytest.mark.parametrize("sizes", [{}, {"m": 1, "n": 4, "k": 4}, {"m": 33, "n": 48, "k": 1024}])
@@ -128,14 +128,14 @@ def test_int8_is_exact(sizes):
 )
 def test_int8_outside_the_documented_rules_is_refused(emulator, changes):
     with pytest.raises(LibraryRefusal, match="NOT_SUPPORTED"):
-        plan_gemm(int8_problem(**changes), get_device())
+        set_up_gemm(int8_problem(**changes), get_device())
 
 
 @pytest.fixture
 def searches(monkeypatch):
     """Grows with each call of the heuristic, from a start at which nothing is remembered."""
-    plan_gemm(gemm_problem(), get_device())  # the known-answer check searches too
-    forget_plans()
+    set_up_gemm(gemm_problem(), get_device())  # the known-answer check searches too
+    forget_setups()
     calls, library = [], cublaslt_api.library()
     real = library.cublasLtMatmulAlgoGetHeuristic
     monkeypatch.setattr(library, "cublasLtMatmulAlgoGetHeuristic", lambda *rest: calls.append(None) or real(*rest))
@@ -146,8 +146,8 @@ def test_nearby_sizes_share_one_search_until_it_is_forgotten(emulator, searches)
     for m in 40, 33, 57, 64:
         check(gemm_case(gemm_problem(m=m, bias=True)))
     assert len(searches) == 1
-    forget_plans()
-    plan_gemm(gemm_problem(m=40, bias=True), get_device())
+    forget_setups()
+    set_up_gemm(gemm_problem(m=40, bias=True), get_device())
     assert len(searches) == 2
 
 
@@ -170,10 +170,10 @@ def test_an_algorithm_that_fails_its_check_is_replaced(emulator, searches):
 
 
 def test_a_new_size_describes_only_the_matrices_that_changed(emulator, monkeypatch):
-    forget_plans()
+    forget_setups()
     handles, addresses = LibraryHandles(get_device()), {"a": 256, "b": 512, "out": 768, "bias": 1024}
-    plan_gemm(gemm_problem(m=41, bias=True), get_device()).prepare(handles, **addresses)
+    set_up_gemm(gemm_problem(m=41, bias=True), get_device()).prepare(handles, **addresses)
     made, real = [], cublaslt_api.call
     monkeypatch.setattr(cublaslt_api, "call", lambda function, *rest: made.append(function) or real(function, *rest))
-    plan_gemm(gemm_problem(m=43, bias=True), get_device()).prepare(handles, **addresses)
+    set_up_gemm(gemm_problem(m=43, bias=True), get_device()).prepare(handles, **addresses)
     assert made == ["cublasLtMatrixLayoutCreate"] * 2

@@ -1,4 +1,4 @@
-"""What planning has in common for both libraries: the check at first use, the cache, and the wording of refusals."""
+"""What both libraries share in setting up a problem: the check at first use, the cache, and the wording of refusals."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -14,36 +14,36 @@ from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, GemmProblem,
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT32
 
 Problem = TypeVar("Problem", GemmProblem, ConvProblem)
-Plan = TypeVar("Plan")
+Setup = TypeVar("Setup")
 
 
 # Any other failure may pass, so it is never remembered.
 _LASTING_REFUSALS = LibraryRefusal, MissingLibrary, Unsupported
 
 
-class Planner(Generic[Problem, Plan]):
-    """One library's plans for the process. Its two functions run one call at a time, with the device current.
+class SetupCache(Generic[Problem, Setup]):
+    """One library's setups for the process. Its two functions run one call at a time, with the device current.
 
-    `make_plan` takes a problem, handles, and then any choices of algorithm or engine that it must pass over.
+    `make_setup` takes a problem, handles, and then any choices of algorithm or engine that it must pass over.
     """
 
     def __init__(
         self,
         library_name: str,
-        make_plan: Callable[..., Plan],
+        make_setup: Callable[..., Setup],
         check_known_answer: Callable[[LibraryHandles], None],
     ) -> None:
         self._library_name = library_name
-        self._make_plan = make_plan
+        self._make_setup = make_setup
         self._check_known_answer = check_known_answer
         self._lock = threading.Lock()
         self._handles_or_refusal: dict[Device, LibraryHandles | str] = {}
-        self._cached_plan_or_refusal: Callable[..., Plan | str] = remembered(self._plan_or_refusal)
+        self._cached_setup_or_refusal: Callable[..., Setup | str] = remembered(self._setup_or_refusal)
 
-    def plan(self, problem: Problem, device: Device, *passed_over: Hashable) -> Plan:
+    def get(self, problem: Problem, device: Device, *passed_over: Hashable) -> Setup:
         # Refusals are kept as text: an exception would keep the frames of its first caller alive.
         try:
-            outcome = self._cached_plan_or_refusal(problem, device, *passed_over)
+            outcome = self._cached_setup_or_refusal(problem, device, *passed_over)
         except (EPFail, OutOfMemory) as error:
             outcome = self._second_try(error, problem, device, *passed_over)
         if isinstance(outcome, str):
@@ -52,17 +52,17 @@ class Planner(Generic[Problem, Plan]):
 
     def _second_try(
         self, first_error: OnnxGpuError, problem: Problem, device: Device, *passed_over: Hashable
-    ) -> Plan | str:
+    ) -> Setup | str:
         """With all the memory that can be spared, since the libraries report a lack of it under many statuses."""
         device.raise_if_poisoned(first_error)
         device.arena._relieve()
         try:
-            return self._cached_plan_or_refusal(problem, device, *passed_over)
+            return self._cached_setup_or_refusal(problem, device, *passed_over)
         except EPFail as error:
             device.raise_if_poisoned(error)
             return f"{self._library_name} failed twice: {error.reason}"
 
-    def _plan_or_refusal(self, problem: Problem, device: Device, *passed_over: Hashable) -> Plan | str:
+    def _setup_or_refusal(self, problem: Problem, device: Device, *passed_over: Hashable) -> Setup | str:
         with self._lock, device.current():
             if device not in self._handles_or_refusal:
                 self._handles_or_refusal[device] = self._open(device)
@@ -70,9 +70,9 @@ class Planner(Generic[Problem, Plan]):
             if isinstance(handles, str):
                 return handles
             try:
-                return self._make_plan(_fitted_to(device, problem), handles, *passed_over)
+                return self._make_setup(_fitted_to(device, problem), handles, *passed_over)
             except _LASTING_REFUSALS as error:
-                return f"{self._library_name} has no plan for this problem: {_cause(error)}"
+                return f"{self._library_name} cannot run this problem: {_cause(error)}"
 
     def _open(self, device: Device) -> LibraryHandles | str:
         handles = LibraryHandles(device)

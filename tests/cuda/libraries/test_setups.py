@@ -21,7 +21,7 @@ from onnx_gpu.providers.cuda.libraries import (
     cudnn,
     cudnn_api,
     cudnn_graph,
-    planner,
+    setups,
 )
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
@@ -32,14 +32,14 @@ pytestmark = pytest.mark.cuda
 CUBLASLT = SimpleNamespace(
     api=cublaslt_api,
     entry_point="cublasLtMatmul",
-    plan=cublaslt.plan_gemm,
+    set_up=cublaslt.set_up_gemm,
     problem=gemm_problem(k=128, bias=True, activation="relu"),
     case=gemm_case,
 )
 CUDNN = SimpleNamespace(
     api=cudnn_api,
     entry_point="cudnnBackendExecute",
-    plan=cudnn.plan_conv,
+    set_up=cudnn.set_up_conv,
     problem=conv_problem(residual=True, bias=True, relu=True),
     case=conv_case,
 )
@@ -56,23 +56,23 @@ def unchecked_device():
     return Device(get_device().id)
 
 
-def test_equal_problems_share_a_plan(library):
-    assert library.plan(library.problem, get_device()) is library.plan(library.problem._replace(), get_device())
+def test_equal_problems_share_a_setup(library):
+    assert library.set_up(library.problem, get_device()) is library.set_up(library.problem._replace(), get_device())
 
 
-def test_the_least_recently_used_plan_is_dropped(monkeypatch):
+def test_the_least_recently_used_setup_is_dropped(monkeypatch):
     monkeypatch.setattr(caches, "CAPACITY", 2)
-    cache = planner.Planner("test", lambda problem, handles: object(), lambda handles: None)
+    cache = setups.SetupCache("test", lambda problem, handles: object(), lambda handles: None)
     first, second, _, _, first_again, second_again = (
-        cache.plan(gemm_problem(m=m), get_device()) for m in (1, 2, 1, 3, 1, 2)
+        cache.get(gemm_problem(m=m), get_device()) for m in (1, 2, 1, 3, 1, 2)
     )
     assert first is first_again
     assert second is not second_again
 
 
-def test_a_call_outlives_its_plan_and_handles(library):
+def test_a_call_outlives_its_setup_and_handles(library):
     on_device = DeviceCase(library.case(library.problem))
-    caches.forget_plans()
+    caches.forget_setups()
     gc.collect()
     on_device.case.assert_matches(on_device.run())
 
@@ -101,7 +101,7 @@ def test_capturing_a_call_does_not_run_it(library):
     assert np.isnan(on_device.output()).all()
 
 
-def test_threads_with_their_own_handles_share_a_plan(library):
+def test_threads_with_their_own_handles_share_a_setup(library):
     def run_repeatedly(seed):
         on_device = DeviceCase(library.case(library.problem, seed))
         for _ in range(5):
@@ -136,16 +136,16 @@ def test_a_missing_library_is_a_refusal(library, unchecked_device, monkeypatch):
     monkeypatch.setattr(library.api, "library", library.api.library.__wrapped__)
     # For cuDNN too it is cuBLASLt that is named, since that must be loaded first.
     with pytest.raises(LibraryRefusal, match="libcublasLt is missing"):
-        library.plan(library.problem, unchecked_device)
+        library.set_up(library.problem, unchecked_device)
 
 
 def test_a_failed_known_answer_check_is_final(library, unchecked_device, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(library.api.library(), library.entry_point, lambda *arguments: 0)
         with pytest.raises(LibraryRefusal, match="known-answer"):
-            library.plan(library.problem, unchecked_device)
+            library.set_up(library.problem, unchecked_device)
     with pytest.raises(LibraryRefusal, match="known-answer"):
-        library.plan(library.problem._replace(allow_tf32=True), unchecked_device)
+        library.set_up(library.problem._replace(allow_tf32=True), unchecked_device)
 
 
 def test_the_known_answer_check_sees_a_matrix_read_in_the_wrong_order(unchecked_device, monkeypatch):
@@ -157,24 +157,24 @@ def test_the_known_answer_check_sees_a_matrix_read_in_the_wrong_order(unchecked_
     monkeypatch.setattr(cublaslt, "describe_layouts", lambda problem: describe(plain_b(problem)))
     monkeypatch.setattr(cublaslt, "arithmetic_of", lambda problem: cublaslt_descriptors.arithmetic_of(plain_b(problem)))
     with pytest.raises(LibraryRefusal, match="known-answer"):
-        cublaslt.plan_gemm(CUBLASLT.problem, unchecked_device)
+        cublaslt.set_up_gemm(CUBLASLT.problem, unchecked_device)
 
 
 def test_the_known_answer_check_sees_tensors_read_channels_first(unchecked_device, monkeypatch):
     monkeypatch.setattr(cudnn_graph, "_tensor", cudnn_graph._tensor.__wrapped__)
     monkeypatch.setattr(cudnn_graph, "_channels_last_strides", lambda shape: np.ones(shape, np.uint8).strides)
     with pytest.raises(LibraryRefusal, match="known-answer"):
-        cudnn.plan_conv(CUDNN.problem, unchecked_device)
+        cudnn.set_up_conv(CUDNN.problem, unchecked_device)
 
 
 def test_bfloat16_is_refused_before_ampere(library, unchecked_device):
     unchecked_device.properties = dataclasses.replace(unchecked_device.properties, architecture=75)
     with pytest.raises(LibraryRefusal, match=r"bfloat16 needs compute capability 8\.0"):
-        library.plan(library.problem._replace(dtype=BFLOAT16), unchecked_device)
+        library.set_up(library.problem._replace(dtype=BFLOAT16), unchecked_device)
 
 
 def test_the_known_answer_check_passes_on_an_emulator_that_only_counts(library, emulator, unchecked_device):
     emulator.count_only = True
     launches_before = emulator.launches
-    library.plan(library.problem, unchecked_device)
+    library.set_up(library.problem, unchecked_device)
     assert emulator.launches == launches_before + 1
