@@ -9,7 +9,7 @@ import pytest
 
 from onnx_gpu.providers.cuda.choices import Choices
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.attention.candidates import attention_candidates
+from onnx_gpu.providers.cuda.kernels.attention.candidates import CANDIDATES, attention_candidates
 from onnx_gpu.providers.cuda.kernels.attention.known_answer import TensorCoreAttention
 from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
 from onnx_gpu.providers.cuda.sizes.dim import Guards
@@ -73,7 +73,7 @@ def assert_runs_on(name, session):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", [*FLASH, UNFUSED])
+@pytest.mark.parametrize("name", [each.name for each in CANDIDATES])
 @pytest.mark.parametrize(
     "variant", [pytest.param(each, marks=() if each == "float16" else pytest.mark.slow) for each in VARIANTS]
 )
@@ -90,7 +90,7 @@ def test_each_candidate_for_the_operator(monkeypatch, name, variant):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", [*FLASH, UNFUSED])
+@pytest.mark.parametrize("name", [each.name for each in CANDIDATES])
 def test_each_candidate_for_a_spelling(monkeypatch, name):
     prefer(monkeypatch, name)
     session = run(SPELLINGS["key heads repeated"], dtype=np.float16, tolerance=6e-3)

@@ -11,10 +11,10 @@ from onnx_gpu.ir.limits import MAX_FOURIER_LENGTH
 from onnx_gpu.operators.failures import TooLarge
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
 from onnx_gpu.providers.cuda.sizes.division import divide, remainder
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, example_of, plain
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, DType
-from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, at_least, cast, choose, select, value_of, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_array
 

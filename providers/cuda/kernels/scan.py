@@ -31,10 +31,10 @@ from onnx_gpu.providers.cuda.values.views import convert, reshape
 _THREADS = 256
 _SPAN = 4  # elements for each thread in a step
 
-# A group of threads walks along a row. A few long rows would leave most of the GPU idle, so they are cut into pieces.
-_PIECE = 1 << 11
-_LONG_ROW = 4 * _PIECE
-_FEW_ROWS = 1 << 10
+# A group of threads walks along a row. A few long rows would leave most of the GPU idle, so they are cut into chunks.
+_CHUNK = 1 << 11
+_LONG_ROW = 4 * _CHUNK
+_FEW_ROWS = 8  # for each multiprocessor
 
 _WIDE_ENOUGH_TO_INTERLEAVE = 8  # neighbouring rows, which then fill a sector of memory
 
@@ -62,30 +62,31 @@ def scan(x: Tensor, axis: int, how: Accumulation, builder: Builder) -> Tensor:
     if x.is_empty:
         return define(x.shape, compute_type(x.dtype), lambda _: 0)
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    scan_rows = _scan_in_pieces if length > _LONG_ROW and outer * inner < _FEW_ROWS else _scan_whole_rows
+    is_split = length > _LONG_ROW and outer * inner < _FEW_ROWS * builder.target.wave
+    scan_rows = _scan_in_chunks if is_split else _scan_whole_rows
     return reshape(scan_rows(reshape(x, (outer, length, inner)), how, builder), x.shape)
 
 
-def _scan_in_pieces(x: Tensor, how: Accumulation, builder: Builder) -> Tensor:
-    """Scans each piece, and then the pieces' totals. Whatever reads the result puts the two together."""
+def _scan_in_chunks(x: Tensor, how: Accumulation, builder: Builder) -> Tensor:
+    """Scans each chunk, and then the chunks' totals. Whatever reads the result puts the two together."""
     outer, length, inner = x.shape
-    count = ceil_div(length, _PIECE)
+    count = ceil_div(length, _CHUNK)
 
-    def element_of_piece(index: Coordinates) -> Scalar:
-        at = index[1] * _PIECE + index[2]
+    def element_of_chunk(index: Coordinates) -> Scalar:
+        at = index[1] * _CHUNK + index[2]
         return choose(within(at, length), x[index[0], at, index[3]], how.identity)
 
-    pieces = define((outer, count, _PIECE, inner), x.dtype, element_of_piece)
-    local = reshape(_scan_whole_rows(reshape(pieces, (outer * count, _PIECE, inner)), how, builder), pieces.shape)
+    chunks = define((outer, count, _CHUNK, inner), x.dtype, element_of_chunk)
+    local = reshape(_scan_whole_rows(reshape(chunks, (outer * count, _CHUNK, inner)), how, builder), chunks.shape)
 
-    def total_of_previous_piece(index: Coordinates) -> Scalar:
-        return choose(at_least(index[1], 1), local[index[0], index[1] - 1, _PIECE - 1, index[2]], how.identity)
+    def total_of_previous_chunk(index: Coordinates) -> Scalar:
+        return choose(at_least(index[1], 1), local[index[0], index[1] - 1, _CHUNK - 1, index[2]], how.identity)
 
-    carried = _scan_whole_rows(define((outer, count, inner), local.dtype, total_of_previous_piece), how, builder)
+    carried = _scan_whole_rows(define((outer, count, inner), local.dtype, total_of_previous_chunk), how, builder)
 
     def element(index: Coordinates) -> Scalar:
-        piece, at = divide(index[1], _PIECE)
-        return how.combine(carried[index[0], piece, index[2]], local[index[0], piece, at, index[2]])
+        chunk, at = divide(index[1], _CHUNK)
+        return how.combine(carried[index[0], chunk, index[2]], local[index[0], chunk, at, index[2]])
 
     return define(x.shape, local.dtype, element)
 

@@ -172,7 +172,8 @@ def _unfused_scores(q: Tensor, k: Tensor, scoring: Scoring, builder: Builder, no
     scaled = elementwise(lambda product: product * scoring.scale, products)
     capped = elementwise(scoring.capped, scaled) if scoring.softcap else scaled
     masked = define(capped.shape, capped.dtype, lambda index: _masked_score(capped, index, scoring))
-    return [scaled, capped, masked, convert(_softmax_or_zeros(convert(masked, scoring.softmax_type)), masked.dtype)]
+    weights = _softmax_or_zeros(convert(masked, scoring.softmax_type), builder)
+    return [scaled, capped, masked, convert(weights, masked.dtype)]
 
 
 def _grouped_product(left: Tensor, shared: Tensor, builder: Builder, node: ir.Node) -> Tensor:
@@ -197,11 +198,11 @@ def _zeroed_beyond(v: Tensor, lengths: Tensor) -> Tensor:
     return define(v.shape, v.dtype, lambda index: choose(value_of(index[2]) < lengths[index[:1]], v[index], 0))
 
 
-def _softmax_or_zeros(scores: Tensor) -> Tensor:
+def _softmax_or_zeros(scores: Tensor, builder: Builder) -> Tensor:
     """A row with every key hidden becomes zeros. Any other's largest term is 1."""
-    least = np.finfo(scores.dtype).min
-    powers = elementwise(lambda score, peak: apply("exp", score - maximum(peak, least)), scores, max_over(scores, [3]))
-    return elementwise(lambda power, total: power * (1 / maximum(total, 1)), powers, sum_over(powers, [3]))
+    least, peaks = np.finfo(scores.dtype).min, max_over(scores, [3], builder)
+    powers = elementwise(lambda score, peak: apply("exp", score - maximum(peak, least)), scores, peaks)
+    return elementwise(lambda power, total: power * (1 / maximum(total, 1)), powers, sum_over(powers, [3], builder))
 
 
 def _as_heads(x: Tensor, heads: Size) -> Tensor:

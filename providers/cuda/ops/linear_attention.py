@@ -8,13 +8,13 @@ from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
+from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
 from onnx_gpu.providers.cuda.ops.activations import sigmoid_of
 from onnx_gpu.providers.cuda.ops.movement import concat
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.target import WARP
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
-from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, narrow, reshape

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from onnx_gpu.operators.indexing import Loss, check_loss
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.shapes import normalize_axis
+from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.reductions import sum_over
 from onnx_gpu.providers.cuda.ops.softmax import log_softmax
@@ -18,7 +19,7 @@ from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, 
 
 @operators.register("NegativeLogLikelihoodLoss")
 def negative_log_likelihood_loss(
-    x: Tensor, target: Tensor, class_weights: Tensor | None = None, *, how: Loss, node: ir.Node
+    x: Tensor, target: Tensor, class_weights: Tensor | None = None, *, how: Loss, node: ir.Node, builder: Builder
 ) -> Tensor:
     reduction, ignore_index = how
     check_loss(x.shape, target.shape, shapes_of(class_weights)[0], how)
@@ -38,15 +39,17 @@ def negative_log_likelihood_loss(
     if reduction == "none":
         return define(target.shape, x.dtype, loss)
     terms = (loss,) if reduction == "sum" else (loss, weight)
-    totals = [sum_over(define(target.shape, compute_type(x.dtype), term), range(target.rank)) for term in terms]
+    totals = [
+        sum_over(define(target.shape, compute_type(x.dtype), term), range(target.rank), builder) for term in terms
+    ]
     result = elementwise(lambda total, *weights: total / weights[0] if weights else total, *totals, dtype=x.dtype)
     return reshape(result, ())
 
 
 @operators.register("SoftmaxCrossEntropyLoss")
 def softmax_cross_entropy_loss(
-    scores: Tensor, labels: Tensor, class_weights: Tensor | None = None, *, how: Loss, node: ir.Node
+    scores: Tensor, labels: Tensor, class_weights: Tensor | None = None, *, how: Loss, node: ir.Node, builder: Builder
 ) -> tuple[Tensor, Tensor]:
-    logs = log_softmax(widened(scores), [normalize_axis(1, scores.rank)])
-    loss = negative_log_likelihood_loss(logs, labels, class_weights, how=how, node=node)
+    logs = log_softmax(widened(scores), [normalize_axis(1, scores.rank)], builder)
+    loss = negative_log_likelihood_loss(logs, labels, class_weights, how=how, node=node, builder=builder)
     return convert(loss, scores.dtype), convert(logs, scores.dtype)

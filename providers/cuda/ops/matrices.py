@@ -141,7 +141,7 @@ def einsum(*inputs: Tensor, equation: str, builder: Builder, node: ir.Node) -> T
         first, second, needed = _cheapest_pair(terms, output, sizes)
         others = [term for position, term in enumerate(terms) if position not in (first, second)]
         terms = [_product(terms[first], terms[second], needed, sizes, builder, node), *others]
-    return convert(_summed_to(terms[0], output).ordered(output), inputs[0].dtype)
+    return convert(_summed_to(terms[0], output, builder).ordered(output), inputs[0].dtype)
 
 
 def _as_term(x: Tensor, labels: Sequence[int], sizes: Shape) -> _Term:
@@ -171,15 +171,16 @@ def _cheapest_pair(terms: Sequence[_Term], output: Sequence[int], sizes: Shape) 
     return min(candidates, key=lambda candidate: math.prod(example_of(sizes[label]) for label in candidate[2]))
 
 
-def _summed_to(term: _Term, needed: Collection[int]) -> _Term:
+def _summed_to(term: _Term, needed: Collection[int], builder: Builder) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
     if not axes:
         return term
-    return _Term(without_axes(sum_over(term.tensor, axes), axes), [label for label in term.labels if label in needed])
+    total = without_axes(sum_over(term.tensor, axes, builder), axes)
+    return _Term(total, [label for label in term.labels if label in needed])
 
 
 def _product(a: _Term, b: _Term, needed: set[int], sizes: Shape, builder: Builder, node: ir.Node) -> _Term:
-    a, b = _summed_to(a, needed.union(b.labels)), _summed_to(b, needed.union(a.labels))
+    a, b = _summed_to(a, needed.union(b.labels), builder), _summed_to(b, needed.union(a.labels), builder)
     if a.tensor.dtype != b.tensor.dtype:  # a sum is wider than its terms
         a, b = _Term(widened(a.tensor), a.labels), _Term(widened(b.tensor), b.labels)
     batch = [label for label in a.labels if label in b.labels and label in needed]
@@ -193,7 +194,7 @@ def _product(a: _Term, b: _Term, needed: set[int], sizes: Shape, builder: Builde
     if not summed or not (rows or columns):  # a matrix product would be one of single numbers, or give single numbers
         labels = batch + rows + columns + summed
         terms = define(shape_of(labels), widened(a.tensor).dtype, lambda at: a.at(labels, at) * b.at(labels, at))
-        return _summed_to(_Term(terms, labels), needed)
+        return _summed_to(_Term(terms, labels), needed, builder)
     m, k, n = (math.prod(shape_of(group)) for group in (rows, summed, columns))
     left = reshape(a.ordered(batch + rows + summed), (*shape_of(batch), m, k))
     right = reshape(b.ordered(batch + summed + columns), (*shape_of(batch), k, n))

@@ -11,10 +11,11 @@ from onnx_gpu.operators.normalization import (
     per_channel_shape,
     response_window,
 )
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
 from onnx_gpu.providers.cuda.ops.reductions import l1_norm, l2_norm, mean_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import DType, compute_type
-from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, choose, equal, select, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_to, convert, elementwise, reshape, widened
@@ -30,8 +31,9 @@ def layer_normalization(
     epsilon: float,
     stash_type: int,
     output_dtypes: Sequence[DType | None],
+    builder: Builder,
 ) -> tuple[Tensor, ...]:
-    centered, mean, variance = moments(x, range(shapes.normalize_axis(axis, x.rank), x.rank))
+    centered, mean, variance = moments(x, range(shapes.normalize_axis(axis, x.rank), x.rank), builder)
     inverse = inverse_deviation(variance, epsilon)
     result = scale_and_shift(elementwise(Scalar.__mul__, centered, inverse), scale, bias, x.dtype)
     return result, *_as_outputs([mean, inverse], output_dtypes[1:])
@@ -39,31 +41,47 @@ def layer_normalization(
 
 @operators.register("RMSNormalization")
 def rms_normalization(
-    x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int, output_dtypes: Sequence[DType]
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: int,
+    output_dtypes: Sequence[DType],
+    builder: Builder,
 ) -> Tensor:
     x, (dtype,) = widened(x), output_dtypes
     squares = elementwise(lambda value: value * value, x)
-    inverse = inverse_deviation(mean_over(squares, range(shapes.normalize_axis(axis, x.rank), x.rank)), epsilon)
+    axes = range(shapes.normalize_axis(axis, x.rank), x.rank)
+    inverse = inverse_deviation(mean_over(squares, axes, builder), epsilon)
     normalized = convert(elementwise(Scalar.__mul__, x, inverse), compute_type(dtype))
     return scale_and_shift(normalized, scale, None, dtype)
 
 
 @operators.register("InstanceNormalization")
-def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float, builder: Builder) -> Tensor:
     scale, bias = per_channel(x, scale, "scale"), per_channel(x, bias, "the bias")
-    return scale_and_shift(_standardized(x, range(2, x.rank), epsilon), scale, bias, x.dtype)
+    return scale_and_shift(_standardized(x, range(2, x.rank), epsilon, builder), scale, bias, x.dtype)
 
 
 @operators.register("GroupNormalization")
 def group_normalization(
-    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float, stash_type: int = 1, version: int
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float,
+    stash_type: int = 1,
+    version: int,
+    builder: Builder,
 ) -> Tensor:
     members = channels_per_group(x.shape, num_groups)
     if version < 21:  # one value for each group
         scale, bias = _repeated(scale, members), _repeated(bias, members)
     scale, bias = per_channel(x, scale, "scale"), per_channel(x, bias, "the bias")
     grouped = reshape(x, (x.shape[0], num_groups, members, *x.shape[2:]))
-    normalized = reshape(_standardized(grouped, range(2, grouped.rank), epsilon), x.shape)
+    normalized = reshape(_standardized(grouped, range(2, grouped.rank), epsilon, builder), x.shape)
     return scale_and_shift(normalized, scale, bias, x.dtype)
 
 
@@ -80,6 +98,7 @@ def batch_normalization(
     training_mode: int,
     spatial: int = 1,
     output_dtypes: Sequence[DType | None],
+    builder: Builder,
 ) -> tuple[Tensor, ...]:
     shape, statistics_shape = x.shape, mean.shape
     if x.rank == 1:
@@ -90,7 +109,7 @@ def batch_normalization(
     scale, bias = per_channel(x, scale, "scale"), per_channel(x, bias, "the bias")
     mean, variance = per_channel(x, mean, "the mean"), per_channel(x, variance, "the variance")
     if training_mode:
-        centered, batch_mean, batch_variance = moments(x, (0, *range(2, x.rank)))
+        centered, batch_mean, batch_variance = moments(x, (0, *range(2, x.rank)), builder)
         running = [
             elementwise(lambda old, new: old * momentum + new * (1 - momentum), *pair)
             for pair in ((mean, batch_mean), (variance, batch_variance))
@@ -104,16 +123,16 @@ def batch_normalization(
 
 
 @operators.register("MeanVarianceNormalization")
-def mean_variance_normalization(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9) -> Tensor:
-    centered, _, variance = moments(x, shapes.reduced_axes(axes, x.rank, noop_with_empty_axes=0))
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9, builder: Builder) -> Tensor:
+    centered, _, variance = moments(x, shapes.reduced_axes(axes, x.rank, noop_with_empty_axes=0), builder)
     deviation = elementwise(lambda value: apply("sqrt", value) + epsilon, variance)
     return elementwise(Scalar.__truediv__, centered, deviation, dtype=x.dtype)
 
 
 @operators.register("LpNormalization")
-def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
+def lp_normalization(x: Tensor, *, axis: int, p: int, builder: Builder) -> Tensor:
     check_norm_order(p)
-    norm = (l1_norm if p == 1 else l2_norm)(widened(x), [shapes.normalize_axis(axis, x.rank)])
+    norm = (l1_norm if p == 1 else l2_norm)(widened(x), [shapes.normalize_axis(axis, x.rank)], builder)
     return elementwise(lambda value, length: value / select(equal(length, 0), math.inf, length), x, norm)
 
 
@@ -132,8 +151,8 @@ def local_response_normalization(x: Tensor, *, size: int, alpha: float, beta: fl
     return define(x.shape, x.dtype, element)
 
 
-def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    centered, _, variance = moments(x, axes)
+def _standardized(x: Tensor, axes: Sequence[int], epsilon: float, builder: Builder) -> Tensor:
+    centered, _, variance = moments(x, axes, builder)
     return elementwise(Scalar.__mul__, centered, inverse_deviation(variance, epsilon))
 
 
@@ -141,12 +160,12 @@ def _repeated(values: Tensor, times: int) -> Tensor:
     return reshape(broadcast_to(reshape(values, (values.size, 1)), (values.size, times)), [values.size * times])
 
 
-def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def moments(x: Tensor, axes: Sequence[int], builder: Builder) -> tuple[Tensor, Tensor, Tensor]:
     """`x` less its mean, the mean, and the variance. Two passes, so that a large mean does no harm."""
     x = widened(x)
-    mean = mean_over(x, axes)
+    mean = mean_over(x, axes, builder)
     centered = elementwise(Scalar.__sub__, x, mean)
-    return centered, mean, mean_over(elementwise(lambda value: value * value, centered), axes)
+    return centered, mean, mean_over(elementwise(lambda value: value * value, centered), axes, builder)
 
 
 def inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:

@@ -10,9 +10,8 @@ from onnx_gpu.operators.inputs import HostArray, listed_or_none
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.operators.windows import Window, pool_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.scatter import (
-    scatter,
-)
+from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
+from onnx_gpu.providers.cuda.kernels.scatter import scatter
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.reductions import max_over, mean_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
@@ -20,7 +19,6 @@ from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import INT32, INT64, DType, highest
-from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     all_of,
@@ -122,18 +120,18 @@ def lp_pool(
 
 
 @operators.register("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
-    return elementwise(lambda value: value, mean_over(x, _spatial_axes(x)), dtype=x.dtype)
+def global_average_pool(x: Tensor, *, builder: Builder) -> Tensor:
+    return elementwise(lambda value: value, mean_over(x, _spatial_axes(x), builder), dtype=x.dtype)
 
 
 @operators.register("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
-    return elementwise(lambda value: value, max_over(x, _spatial_axes(x)), dtype=x.dtype)
+def global_max_pool(x: Tensor, *, builder: Builder) -> Tensor:
+    return elementwise(lambda value: value, max_over(x, _spatial_axes(x), builder), dtype=x.dtype)
 
 
 @operators.register("GlobalLpPool")
-def global_lp_pool(x: Tensor, *, p: float) -> Tensor:
-    return _lp_norm(x, p, lambda powers: sum_over(powers, _spatial_axes(x)))
+def global_lp_pool(x: Tensor, *, p: float, builder: Builder) -> Tensor:
+    return _lp_norm(x, p, lambda powers: sum_over(powers, _spatial_axes(x), builder))
 
 
 def _lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:

@@ -11,13 +11,13 @@ from onnx_gpu.operators.quantization import (
     granularity,
 )
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.reductions import reduce
 from onnx_gpu.providers.cuda.ops.cast import to_small_float
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.values.contraction import round_every_product, rounded_product
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, UINT8, DType, highest, is_float, lowest
 from onnx_gpu.providers.cuda.values.primitives import SLOW
-from onnx_gpu.providers.cuda.values.reductions import reduce
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     apply,
@@ -105,7 +105,7 @@ def _parameter_at(parameter: Tensor, index: Coordinates, grain: Granularity) -> 
 def dynamic_quantize_linear(x: Tensor, *, builder: Builder) -> tuple[Tensor, Tensor, Tensor]:
     round_every_product(x)
     builder.materialize(x)  # the range must be that of the very values that are quantised
-    reach = _reach_from_zero(transpose(x, builder.natural_order(x)))
+    reach = _reach_from_zero(transpose(x, builder.natural_order(x)), builder)
     below, above = maximum(reach[[0]], 0), maximum(reach[[1]], 0)
     step = select(equal(below + above, 0), 1, (below + above) / highest(UINT8))
     shift = round_to_code(below / step, 0, UINT8)
@@ -114,9 +114,9 @@ def dynamic_quantize_linear(x: Tensor, *, builder: Builder) -> tuple[Tensor, Ten
     return codes, scale, zero_point
 
 
-def _reach_from_zero(x: Tensor) -> Tensor:
+def _reach_from_zero(x: Tensor, builder: Builder) -> Tensor:
     """The negated minimum and the maximum, as two rows of one reduction, so that they share their kernels."""
     both = define((2, *x.shape), x.dtype, lambda index: select(at_least(index[0], 1), x[index[1:]], -x[index[1:]]))
-    reach = reduce(both, range(1, both.rank), "maximum")
+    reach = reduce("maximum", both, range(1, both.rank), builder)
     reach.prefers_memory = True
     return reshape(reach, [2])

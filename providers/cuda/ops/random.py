@@ -97,7 +97,7 @@ def multinomial(
 ) -> Tensor:
     check_multinomial(x.shape, sample_size)
     batch, classes = x.shape
-    bounds = scan(softmax(convert(x, FLOAT64), [1]), 1, SUM, builder)
+    bounds = scan(softmax(convert(x, FLOAT64), [1], builder), 1, SUM, builder)
     fractions = _fractions(random_key, (batch, sample_size), FLOAT64)
 
     def first_class_above_draw(index: Coordinates) -> Scalar:

@@ -2,21 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from onnx_gpu.operators.inputs import HostArray, listed_or_none, only_element
 from onnx_gpu.operators.shapes import normalize_axis, reduced_axes
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.scan import (
-    LOG_SUM_EXP,
-    PRODUCT,
-    SUM,
-    Accumulation,
-    scan,
-)
+from onnx_gpu.providers.cuda.kernels.reductions import reduce
+from onnx_gpu.providers.cuda.kernels.scan import LOG_SUM_EXP, PRODUCT, SUM, Accumulation, scan
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, INT64, UINT64, compute_type, highest, is_float
-from onnx_gpu.providers.cuda.values.reductions import reduce
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     apply,
@@ -31,7 +26,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_read, convert, elementwise, reshape, rounded, widened
 
-_Reduction = Callable[[Tensor, Sequence[int]], Tensor]  # the result keeps the reduced axes, and may be of a wider type
+_Reduction = Callable[[Tensor, Sequence[int], Builder], Tensor]  # it keeps the reduced axes, and may widen the type
 
 
 def without_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -41,9 +36,11 @@ def without_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
 def _reduction(op_type: str) -> Callable[[_Reduction], _Reduction]:
     def register(function: _Reduction) -> _Reduction:
         @operators.register(op_type, host=["axes"])
-        def lower(x: Tensor, axes: HostArray | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
+        def lower(
+            x: Tensor, axes: HostArray | None = None, *, keepdims: int, noop_with_empty_axes: int = 0, builder: Builder
+        ) -> Tensor:
             reduced = reduced_axes(listed_or_none(axes), x.rank, noop_with_empty_axes)
-            wide = function(widened(x), reduced)
+            wide = function(widened(x), reduced, builder)
             result = elementwise(lambda value: cast(value, compute_type(x.dtype)), wide, dtype=x.dtype)
             return result if keepdims else without_axes(result, reduced)
 
@@ -52,59 +49,45 @@ def _reduction(op_type: str) -> Callable[[_Reduction], _Reduction]:
     return register
 
 
-@_reduction("ReduceSum")
-def sum_over(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduce(x, axes, "add")
+sum_over = _reduction("ReduceSum")(partial(reduce, "add"))
+max_over = _reduction("ReduceMax")(partial(reduce, "maximum"))
+_reduction("ReduceMin")(partial(reduce, "minimum"))
+_reduction("ReduceProd")(partial(reduce, "multiply"))
 
 
 @_reduction("ReduceMean")
-def mean_over(x: Tensor, axes: Sequence[int]) -> Tensor:
+def mean_over(x: Tensor, axes: Sequence[int], builder: Builder) -> Tensor:
     if not is_float(x.dtype):  # the mean fits the type even where the sum does not
         x = convert(x, UINT64 if x.dtype.kind == "u" else INT64)
     count = math.prod(x.shape[axis] for axis in axes)
-    return elementwise(lambda total: total / count, sum_over(x, axes))
-
-
-@_reduction("ReduceMax")
-def max_over(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduce(x, axes, "maximum")
-
-
-@_reduction("ReduceMin")
-def min_over(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduce(x, axes, "minimum")
-
-
-@_reduction("ReduceProd")
-def _product_over(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduce(x, axes, "multiply")
+    return elementwise(lambda total: total / count, sum_over(x, axes, builder))
 
 
 @_reduction("ReduceSumSquare")
-def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return sum_over(elementwise(lambda value: value * value, x), axes)
+def _sum_of_squares(x: Tensor, axes: Sequence[int], builder: Builder) -> Tensor:
+    return sum_over(elementwise(lambda value: value * value, x), axes, builder)
 
 
 @_reduction("ReduceL1")
-def l1_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return sum_over(elementwise(abs, x), axes)
+def l1_norm(x: Tensor, axes: Sequence[int], builder: Builder) -> Tensor:
+    return sum_over(elementwise(abs, x), axes, builder)
 
 
 @_reduction("ReduceL2")
-def l2_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return elementwise(lambda total: apply("sqrt", total), _sum_of_squares(_as_float(x), axes))
+def l2_norm(x: Tensor, axes: Sequence[int], builder: Builder) -> Tensor:
+    return elementwise(lambda total: apply("sqrt", total), _sum_of_squares(_as_float(x), axes, builder))
 
 
 @_reduction("ReduceLogSum")
-def _log_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return elementwise(lambda total: apply("log", total), sum_over(_as_float(x), axes))
+def _log_sum(x: Tensor, axes: Sequence[int], builder: Builder) -> Tensor:
+    return elementwise(lambda total: apply("log", total), sum_over(_as_float(x), axes, builder))
 
 
 @_reduction("ReduceLogSumExp")
-def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+def _log_sum_exp(x: Tensor, axes: Sequence[int], builder: Builder) -> Tensor:
     x = _as_float(x)
-    peak = elementwise(lambda value: select(abs(value) < math.inf, value, 0), max_over(x, axes))
-    total = sum_over(elementwise(lambda value, top: apply("exp", value - top), x, peak), axes)
+    peak = elementwise(lambda value: select(abs(value) < math.inf, value, 0), max_over(x, axes, builder))
+    total = sum_over(elementwise(lambda value, top: apply("exp", value - top), x, peak), axes, builder)
     return elementwise(lambda value, top: apply("log", value) + top, total, peak)
 
 
@@ -112,30 +95,26 @@ def _as_float(x: Tensor) -> Tensor:
     return x if is_float(x.dtype) else convert(x, FLOAT64)
 
 
-@operators.register("ArgMax")
-def arg_max(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    return _position_of("maximum", x, axis, keepdims, select_last_index)
-
-
-@operators.register("ArgMin")
-def arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    return _position_of("minimum", x, axis, keepdims, select_last_index)
-
-
-def _position_of(extreme: str, x: Tensor, axis: int, keepdims: int, select_last_index: int) -> Tensor:
+def _position_of(
+    extreme: str, x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0, builder: Builder
+) -> Tensor:
     """Two passes: one finds the extreme, which is NaN if there is any, and one the first or last place that has it."""
     axis = normalize_axis(axis, x.rank)
     if x.shape[axis] == 0:
         raise ValueError(f"axis {axis} has no element to choose")
     x = rounded(x)
-    found = reduce(x, [axis], extreme)
+    found = reduce(extreme, x, [axis], builder)
 
     def candidate(index: Coordinates) -> Scalar:
         is_extreme = equal(x[index], broadcast_read(found, index, x.shape)) | is_nan(x[index])
         return select(is_extreme, value_of(index[axis]), -1 if select_last_index else highest(INT64))
 
-    result = reduce(define(x.shape, INT64, candidate), [axis], "maximum" if select_last_index else "minimum")
+    result = reduce("maximum" if select_last_index else "minimum", define(x.shape, INT64, candidate), [axis], builder)
     return result if keepdims else without_axes(result, [axis])
+
+
+arg_max = operators.register("ArgMax")(partial(_position_of, "maximum"))
+operators.register("ArgMin")(partial(_position_of, "minimum"))
 
 
 @operators.register("CumSum", host=["axis"])

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 from onnx_gpu.operators.inputs import HostArray
 from onnx_gpu.operators.resizing import ResizeAttributes, ResizedAxis, resized_axes
+from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, FLOAT64, INT64, is_float
-from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, constant, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, widened

@@ -20,13 +20,13 @@ from onnx_gpu.operators.sampling import (
 from onnx_gpu.operators.shapes import aligned_at_axis
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
 from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.ops.resize import filter_weight
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide, ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type
-from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     all_of,

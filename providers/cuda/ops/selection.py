@@ -9,6 +9,7 @@ from onnx_gpu.operators.indexing import check_compress_condition, check_top_k
 from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.shapes import normalize_axis
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.reductions import reduce
 from onnx_gpu.providers.cuda.kernels.scan import partition
 from onnx_gpu.providers.cuda.kernels.scatter import inverse_permutation
 from onnx_gpu.providers.cuda.kernels.sort import (
@@ -18,7 +19,6 @@ from onnx_gpu.providers.cuda.kernels.sort import (
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
 from onnx_gpu.providers.cuda.values.element_types import BOOL, INT32, INT64
-from onnx_gpu.providers.cuda.values.reductions import reduce
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     as_index,
@@ -64,7 +64,7 @@ def unique(x: Tensor, *, sorted: int, axis: int | None = None, builder: Builder)
     x = settled(x, builder)
     items = _slices_as_rows(x, axis)
     order = reshape(sorted_positions(reshape(items, (1, *items.shape)), length, builder), [length])
-    starts_run = _differs_from_previous(_taken(items, order, 0))
+    starts_run = _differs_from_previous(_taken(items, order, 0), builder)
     builder.store(starts_run)
     runs = partition(starts_run, builder)
     ranks = inverse_permutation(order, builder)
@@ -95,7 +95,7 @@ def _slices_as_rows(x: Tensor, axis: int) -> Tensor:
     return reshape(transpose(x, [axis, *others]), (x.shape[axis], math.prod(x.shape[other] for other in others)))
 
 
-def _differs_from_previous(rows: Tensor) -> Tensor:
+def _differs_from_previous(rows: Tensor, builder: Builder) -> Tensor:
     """True for the first row. NaN equals NaN."""
 
     def differs(index: Coordinates) -> Scalar:
@@ -103,7 +103,7 @@ def _differs_from_previous(rows: Tensor) -> Tensor:
         is_same = equal(own, previous) | (is_nan(own) & is_nan(previous))
         return cast(choose(at_least(index[0], 1), ~is_same, True), INT32)
 
-    return convert(reshape(reduce(define(rows.shape, INT32, differs), [1], "maximum"), rows.shape[:1]), BOOL)
+    return convert(reshape(reduce("maximum", define(rows.shape, INT32, differs), [1], builder), rows.shape[:1]), BOOL)
 
 
 def _taken(x: Tensor, positions: Tensor, axis: int) -> Tensor:

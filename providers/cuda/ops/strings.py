@@ -3,9 +3,10 @@
 import numpy as np
 
 from onnx_gpu.operators.ngrams import Grams, Vectorizer, read_pool
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.reductions import reduce, reduce_window
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT64
-from onnx_gpu.providers.cuda.values.reductions import reduce, reduce_window
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     all_of,
@@ -22,13 +23,13 @@ from onnx_gpu.providers.cuda.values.views import elementwise, reshape
 
 
 @operators.register("TfIdfVectorizer")
-def tf_idf_vectorizer(x: Tensor, *, vectorizer: Vectorizer) -> Tensor:
+def tf_idf_vectorizer(x: Tensor, *, vectorizer: Vectorizer, builder: Builder) -> Tensor:
     vectorizer.check(x.rank)
     tables, factors = read_pool(vectorizer.pool_int64s, vectorizer)
     rows = reshape(x, (1, *x.shape)[-2:])
     counts = define((rows.shape[0], len(factors)), FLOAT32, lambda _: 0)
     for grams in tables:
-        found = _by_column(_occurrences(rows, grams, vectorizer.max_skip_count), grams, len(factors))
+        found = _by_column(_occurrences(rows, grams, vectorizer.max_skip_count, builder), grams, len(factors))
         counts = elementwise(Scalar.__add__, counts, found)
     if (mode := vectorizer.mode) != "TF":
         weigh = Scalar.__mul__ if mode == "TFIDF" else lambda count, factor: cast(count > 0, FLOAT32) * factor
@@ -36,7 +37,7 @@ def tf_idf_vectorizer(x: Tensor, *, vectorizer: Vectorizer) -> Tensor:
     return reshape(counts, (*x.shape[:-1], len(factors)))
 
 
-def _occurrences(rows: Tensor, grams: Grams, max_skip_count: int) -> Tensor:
+def _occurrences(rows: Tensor, grams: Grams, max_skip_count: int, builder: Builder) -> Tensor:
     """[rows, n-grams, 1, 1]"""
     (count, length), width, pool = grams.tokens.shape, rows.shape[1], from_array(grams.tokens)
     gaps = 1 if length == 1 else min(max_skip_count + 1, width)
@@ -47,7 +48,7 @@ def _occurrences(rows: Tensor, grams: Grams, max_skip_count: int) -> Tensor:
         same = [equal(cast(rows[row, place], INT64), pool[gram, step]) for step, place in enumerate(places)]
         return cast(choose(within(places[-1], width), all_of(same), False), FLOAT32)
 
-    return reduce(define((rows.shape[0], count, gaps, width), FLOAT32, is_match), [2, 3], "add")
+    return reduce("add", define((rows.shape[0], count, gaps, width), FLOAT32, is_match), [2, 3], builder)
 
 
 def _by_column(occurrences: Tensor, grams: Grams, column_count: int) -> Tensor:

@@ -21,7 +21,7 @@ _MANY_ROWS = 256
 
 def attention_candidates(problem: Attention, builder: Builder) -> list[Candidate[Attention]]:
     """With the chosen one first. If that is `UNFUSED`, it builds the weights, and the caller multiplies by them."""
-    candidates = ranked(_CANDIDATES, problem, problem.nodes[-1], builder)
+    candidates = ranked(CANDIDATES, problem, problem.nodes[-1], builder)
     if candidates[0] is UNFUSED:
         reason = _why_no_kernel(problem, 16, builder) or "the unfused route was chosen for it"
         builder.note_refusal("attention", reason, problem.nodes[-1])
@@ -73,7 +73,7 @@ def _weights(problem: Attention, builder: Builder) -> Tensor:
 
 UNFUSED = Candidate("unfused_attention", lambda problem, builder: True, _weights)
 
-_CANDIDATES = (
+CANDIDATES = (
     _flash("flash_split_kv", 16, is_worth_splitting, is_split=True),
     _flash("flash_16_rows", 16, _has_few_rows),
     _flash("flash_128_rows", 128, _has_many_rows),

@@ -9,11 +9,11 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate
 from onnx_gpu.providers.cuda.kernels.conv.problem import Convolution
 from onnx_gpu.providers.cuda.kernels.gemm.select import multiply_gathered
+from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
 from onnx_gpu.providers.cuda.sizes.division import divide, ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values.element_types import INT32
 from onnx_gpu.providers.cuda.values.memory import channels_last
-from onnx_gpu.providers.cuda.values.reductions import reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, all_of, choose, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_to, reshape

@@ -6,9 +6,9 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate
 from onnx_gpu.providers.cuda.kernels.gemm.dp4a import code_operands
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
+from onnx_gpu.providers.cuda.kernels.reductions import reduce, reduce_window
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
 from onnx_gpu.providers.cuda.values.element_types import INT32, compute_type
-from onnx_gpu.providers.cuda.values.reductions import reduce, reduce_window
 from onnx_gpu.providers.cuda.values.scalars import Scalar, cast
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import reshape
@@ -27,7 +27,7 @@ def _by_rows(gemm: Gemm, builder: Builder) -> Tensor:
         batch, column, row, at = index
         return a[batch, row, at] * b[batch, at, column]
 
-    sums = reduce(define((batches, n, m, k), compute_type(a.dtype), term), [3], "add")
+    sums = reduce("add", define((batches, n, m, k), compute_type(a.dtype), term), [3], builder)
     sums.candidates = builder.candidates
     if plain(m) != 1:
         builder.store(sums, range(4))  # a column's rows run one after another, and find its weights in the cache

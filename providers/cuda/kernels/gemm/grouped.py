@@ -10,9 +10,9 @@ from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate, build_first, ranked
 from onnx_gpu.providers.cuda.kernels.gemm.select import multiply_gathered
 from onnx_gpu.providers.cuda.kernels.gemm.simt import TILE_ROWS
+from onnx_gpu.providers.cuda.kernels.reductions import reduce
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.values.element_types import INT32
-from onnx_gpu.providers.cuda.values.reductions import reduce
 from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, at_least, cast, equal, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import elementwise, reshape
@@ -85,7 +85,7 @@ def _sorted_into_tiles(groups: Tensor, group_count: int, builder: Builder) -> tu
     tiles = ceil_div(groups.size, TILE_ROWS) + group_count - 1  # at most, since each group's last may be nearly empty
 
     def row_sums(terms: Tensor) -> Tensor:
-        return builder.dense(reshape(reduce(terms, [1], "add"), terms.shape[:1]))
+        return builder.dense(reshape(reduce("add", terms, [1], builder), terms.shape[:1]))
 
     def is_chosen(index: Coordinates) -> Scalar:
         return cast(equal(choices[index[1:]], value_of(index[0], INT32)), INT32)
