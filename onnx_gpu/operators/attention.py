@@ -2,12 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.operators.shapes import check_broadcasts_to, normalize_axis, same_size
 from onnx_gpu.operators.sizes import Shape, Size
 
 _MaybeShape = Sequence[Size] | None
+
+
+class AttentionAttributes(NamedTuple):
+    is_causal: int
+    softcap: float
+    qk_matmul_output_mode: int  # output 3 has the scores as scaled (0), capped (1), masked (2) or normalised (3)
+    q_num_heads: int | None = None
+    kv_num_heads: int | None = None
+    scale: float | None = None
+    softmax_precision: int | None = None
+    left_window_size: int = -1
+    right_window_size: int = -1
+
+    def key_window(self) -> tuple[int | None, int | None]:
+        """How many keys before and after its own position a query sees. None is all."""
+        if min(self.left_window_size, self.right_window_size) < -1:
+            raise ValueError("a window size must be -1 or more")
+        before, after = self.left_window_size, 0 if self.is_causal else self.right_window_size
+        return None if before < 0 else before, None if after < 0 else after
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +53,11 @@ def head_shape(name: str, shape: Sequence[Size], heads: int | None) -> Shape:
     return shape[0], heads, shape[1], shape[2] // heads
 
 
-def attention_sizes(shapes: Sequence[_MaybeShape], q_num_heads: int | None, kv_num_heads: int | None) -> AttentionSizes:
+def attention_sizes(shapes: Sequence[_MaybeShape], how: AttentionAttributes) -> AttentionSizes:
     """Check the shapes of all seven inputs, which are in order, with None for one that is absent."""
     q, k, v, mask, past_k, past_v, lengths = shapes
-    batch, heads, queries, head_size = head_shape("Q", q or (), q_num_heads)
-    k, v = head_shape("K", k or (), kv_num_heads), head_shape("V", v or (), kv_num_heads)
+    batch, heads, queries, head_size = head_shape("Q", q or (), how.q_num_heads)
+    k, v = head_shape("K", k or (), how.kv_num_heads), head_shape("V", v or (), how.kv_num_heads)
     kv_heads, new_keys, value_size = k[1], k[2], v[3]
     _expect("K, split into heads,", k, (batch, kv_heads, new_keys, head_size))
     _expect("V, split into heads,", v, (batch, kv_heads, new_keys, value_size))
@@ -53,22 +73,9 @@ def attention_sizes(shapes: Sequence[_MaybeShape], q_num_heads: int | None, kv_n
         if mask[-1] > past + new_keys:
             raise ValueError(f"the mask covers {mask[-1]} keys, but there are {past + new_keys}")
         check_broadcasts_to(mask[:-1], (batch, heads, queries))
+    if how.qk_matmul_output_mode not in range(4):
+        raise ValueError(f"qk_matmul_output_mode must be from 0 to 3, not {how.qk_matmul_output_mode}")
     return AttentionSizes(batch, heads, kv_heads, queries, past, past + new_keys, head_size, value_size)
-
-
-def reported_stage(qk_matmul_output_mode: int) -> int:
-    """Whether the fourth output has the scores as scaled (0), capped (1), masked (2) or normalised (3)."""
-    if qk_matmul_output_mode not in range(4):
-        raise ValueError(f"qk_matmul_output_mode must be from 0 to 3, not {qk_matmul_output_mode}")
-    return qk_matmul_output_mode
-
-
-def key_window(is_causal: int, left_window_size: int, right_window_size: int) -> tuple[int | None, int | None]:
-    """How many keys before and after its own position a query sees. None is all."""
-    if min(left_window_size, right_window_size) < -1:
-        raise ValueError("a window size must be -1 or more")
-    after = 0 if is_causal else right_window_size
-    return None if left_window_size < 0 else left_window_size, None if after < 0 else after
 
 
 def rotary_pairs(heads: Shape, cos: Sequence[Size], sin: Sequence[Size], ids: _MaybeShape, rotary_dim: int) -> Size:

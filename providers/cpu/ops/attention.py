@@ -5,12 +5,11 @@ import math
 import numpy as np
 
 from onnx_gpu.operators.attention import (
+    AttentionAttributes,
     AttentionSizes,
     attention_sizes,
     cache_axis,
     head_shape,
-    key_window,
-    reported_stage,
     rotary_pairs,
 )
 from onnx_gpu.operators.inputs import shapes_of
@@ -31,19 +30,10 @@ def attention(
     lengths: Array | None = None,
     *,
     output_count: int,
-    is_causal: int,
-    softcap: float,
-    qk_matmul_output_mode: int,
-    q_num_heads: int | None = None,
-    kv_num_heads: int | None = None,
-    scale: float | None = None,
-    softmax_precision: int | None = None,
-    left_window_size: int = -1,
-    right_window_size: int = -1,
+    how: AttentionAttributes,
 ) -> tuple[Array | None, ...]:
-    sizes = attention_sizes(shapes_of(q, k, v, mask, past_k, past_v, lengths), q_num_heads, kv_num_heads)
-    stage = reported_stage(qk_matmul_output_mode)
-    reported = stage if output_count == 4 else None
+    sizes = attention_sizes(shapes_of(q, k, v, mask, past_k, past_v, lengths), how)
+    scale, softcap, reported = how.scale, how.softcap, how.qk_matmul_output_mode if output_count == 4 else None
     k, v = _as_heads(k, sizes.kv_heads), _as_heads(v, sizes.kv_heads)
     if past_k is not None and past_v is not None:
         k, v = np.concatenate([past_k, k], axis=2), np.concatenate([past_v, v], axis=2)
@@ -60,9 +50,9 @@ def attention(
         scores = softcap * np.tanh(scores / softcap)
     report = scores.copy() if reported == 1 else report
     _apply_mask(scores, mask)
-    _hide_keys(scores, sizes, lengths, *key_window(is_causal, left_window_size, right_window_size))
+    _hide_keys(scores, sizes, lengths, *how.key_window())
     report = scores.copy() if reported == 2 else report
-    weights = _softmax_in_place(scores.astype(np.float64) if softmax_precision == _DOUBLE else scores)
+    weights = _softmax_in_place(scores.astype(np.float64) if how.softmax_precision == _DOUBLE else scores)
     y = _grouped_product(weights.astype(scores.dtype, copy=False), values)
     return _as_given(y, q.ndim), k, v, weights if reported == 3 else report
 

@@ -6,14 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.operators.attention import (
-    attention_sizes,
-    cache_axis,
-    head_shape,
-    key_window,
-    reported_stage,
-    rotary_pairs,
-)
+from onnx_gpu.operators.attention import AttentionAttributes, attention_sizes, cache_axis, head_shape, rotary_pairs
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -108,20 +101,12 @@ def attention(
     past_v: Tensor | None = None,
     lengths: Tensor | None = None,
     *,
-    is_causal: int,
-    softcap: float,
-    qk_matmul_output_mode: int,
-    q_num_heads: int | None = None,
-    kv_num_heads: int | None = None,
-    scale: float | None = None,
-    softmax_precision: int | None = None,
-    left_window_size: int = -1,
-    right_window_size: int = -1,
+    how: AttentionAttributes,
     builder: Builder,
     node: ir.Node,
 ) -> tuple[Tensor, ...]:
-    sizes = attention_sizes(shapes_of(q, k, v, mask, past_k, past_v, lengths), q_num_heads, kv_num_heads)
-    reported = reported_stage(qk_matmul_output_mode)
+    sizes = attention_sizes(shapes_of(q, k, v, mask, past_k, past_v, lengths), how)
+    scale, softmax_precision = how.scale, how.softmax_precision
     k, v = _as_heads(k, sizes.kv_heads), _as_heads(v, sizes.kv_heads)
     if past_k is not None and past_v is not None:
         k, v = concat(past_k, k, axis=2), concat(past_v, v, axis=2)
@@ -130,11 +115,11 @@ def attention(
     real = compute_type(q.dtype)
     scoring = Scoring(
         1 / apply("sqrt", maximum(value_of(sizes.head_size, real), 1)) if scale is None else constant(scale, real),
-        softcap,
+        how.softcap,
         mask,
         lengths,
         sizes.past,
-        key_window(is_causal, left_window_size, right_window_size),
+        how.key_window(),
         FLOAT64 if softmax_precision == ir.DataType.DOUBLE else real,
         (sizes.batch, sizes.heads, sizes.queries, k.shape[2]),
     )
@@ -155,7 +140,7 @@ def attention(
     y, scores = build_first(candidates, problem, builder), define(scoring.shape, q.dtype, lambda _: 0)
     if candidates[0] is UNFUSED:
         values = convert(v if lengths is None else _zeroed_beyond(v, lengths), y.dtype)
-        y, scores = _grouped_product(y, values, builder, node), stages()[reported]
+        y, scores = _grouped_product(y, values, builder, node), stages()[how.qk_matmul_output_mode]
     return _as_given(convert(y, q.dtype), q.rank), k, v, convert(scores, q.dtype)
 
 
