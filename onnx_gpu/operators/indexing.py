@@ -8,7 +8,7 @@ import numpy as np
 from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.operators.shapes import checked_shape, normalize_axis
 from onnx_gpu.operators.sizes import Shape, Size
-from onnx_gpu.operators.windows import transposed_window
+from onnx_gpu.operators.windows import WindowAttributes, transposed_window
 
 SCATTER_REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
 
@@ -49,16 +49,11 @@ def check_has_mean(dtype: np.dtype[Any]) -> None:
 
 
 def unpooled_shape(
-    x: Sequence[Size],
-    indices: Sequence[Size],
-    output_shape: Sequence[Size] | None,
-    kernel_shape: Sequence[int],
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
+    x: Shape, indices: Shape, output_shape: Sequence[Size] | None, attributes: WindowAttributes
 ) -> Shape:
     if tuple(indices) != tuple(x):
         raise ValueError("the values and the indices must have one shape")
-    window = transposed_window(x[2:], kernel_shape, pads=pads, strides=strides)
+    window = transposed_window(x[2:], attributes)
     if output_shape is None:
         return (*x[:2], *window.output)
     shape = checked_shape(output_shape)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx_gpu.operators.inputs import HostArray, one_of, only_element
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.operators.sizes import Shape, Size
-from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window
+from onnx_gpu.operators.windows import Window, WindowAttributes, convolution_window, sliding_window
 
 GRID_CUBIC_COEFFICIENT = -0.75
 FAR_OUTSIDE = 1 << 30  # where infinite and NaN coordinates go, so that they convert to integers
@@ -55,40 +55,20 @@ def check_roi_align(x: Shape, rois: Shape, batch_indices: Shape, how: RoiAlignAt
     same_size(batch_indices, rois[:1], "the shape of batch_indices and the number of rois")
 
 
-def deformable_window(
-    x: Sequence[Size],
-    w: Sequence[Size],
-    offset: Sequence[Size],
-    bias: Sequence[Size] | None,
-    mask: Sequence[Size] | None,
-    *,
-    group: int,
-    offset_group: int,
-    kernel_shape: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-) -> Window:
-    kernel = convolution_kernel(x, w, bias, group, kernel_shape)
-    window = sliding_window(x[2:], kernel, pads=pads, strides=strides, dilations=dilations)
+def deformable_window(shapes: Sequence[Any], offset_group: int, attributes: WindowAttributes) -> Window:
+    x, w, offset, bias, mask = shapes
+    window = convolution_window(x, w, bias, attributes)
     if offset_group < 1 or x[1] % offset_group != 0:
         raise ValueError(f"offset_group {offset_group} does not divide {x[1]} channels")
-    taps = offset_group * math.prod(kernel)
-    for name, shape, channels in (("offset", offset, taps * len(kernel)), ("mask", mask, taps)):
+    taps = offset_group * math.prod(window.kernel)
+    for name, shape, channels in (("offset", offset, taps * len(window.kernel)), ("mask", mask, taps)):
         if shape is not None and tuple(shape) != (x[0], channels, *window.output):
             raise ValueError(f"{name} must have shape {[x[0], channels, *window.output]}, not {list(shape)}")
     return window
 
 
-def col2im_window(
-    columns: Sequence[Size],
-    image: Sequence[Size],
-    block: Sequence[int],
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-) -> Window:
-    window = sliding_window(image, block, pads=pads, strides=strides, dilations=dilations)
+def col2im_window(columns: Shape, image: Sequence[Size], block: Sequence[int], attributes: WindowAttributes) -> Window:
+    window = sliding_window(image, attributes._replace(kernel_shape=block))
     if len(columns) != 3 or columns[1] % math.prod(block) != 0:
         raise ValueError(f"the input must have rank 3, and its second size must be a multiple of {math.prod(block)}")
     same_size(columns[2], math.prod(window.output), "the numbers of columns and of blocks in the image")

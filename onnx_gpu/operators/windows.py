@@ -2,9 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.operators.sizes import Shape, Size, ceil_div
+
+
+class WindowAttributes(NamedTuple):
+    """Those of all convolutions and pools. Each operator has some, and an empty list stands for the defaults."""
+
+    auto_pad: str = "NOTSET"
+    kernel_shape: Sequence[int] = ()
+    pads: Sequence[int] = ()
+    strides: Sequence[int] = ()
+    dilations: Sequence[int] = ()
+    ceil_mode: int = 0
+    group: int = 1
+    output_padding: Sequence[int] = ()
+    output_shape: Sequence[int] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,17 +38,9 @@ class Window:
     output: Shape
 
 
-def sliding_window(
-    spatial: Sequence[Size],
-    kernel: Sequence[int],
-    *,
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    ceil_mode: int = 0,
-) -> Window:
-    kernel, strides, dilations, pads = _checked_attributes(len(spatial), kernel, strides, dilations, pads, auto_pad)
+def sliding_window(spatial: Sequence[Size], attributes: WindowAttributes) -> Window:
+    kernel, strides, dilations, pads = _checked_lists(len(spatial), attributes)
+    auto_pad, ceil_mode = attributes.auto_pad, attributes.ceil_mode
     axes = []
     for axis, (size, stride) in enumerate(zip(spatial, strides, strict=True)):
         reach = (kernel[axis] - 1) * dilations[axis] + 1
@@ -52,36 +59,11 @@ def sliding_window(
     return Window(kernel, strides, dilations, *zip(*axes, strict=True))
 
 
-def pool_window(
-    shape: Sequence[Size],
-    kernel: Sequence[int],
-    auto_pad: str,
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    ceil_mode: int,
-) -> Window:
-    """The window over a whole input shape, from the attributes that all pools have."""
-    return sliding_window(
-        shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations, ceil_mode=ceil_mode
-    )
-
-
-def transposed_window(
-    spatial: Sequence[Size],
-    kernel: Sequence[int],
-    *,
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    output_padding: Sequence[int] | None = None,
-    output_shape: Sequence[int] | None = None,
-) -> Window:
+def transposed_window(spatial: Sequence[Size], attributes: WindowAttributes) -> Window:
     """`pads_after` is net of `output_padding`."""
-    rank = len(spatial)
-    kernel, strides, dilations, pads = _checked_attributes(rank, kernel, strides, dilations, pads, auto_pad)
-    extra = _per_axis("output_padding", output_padding, rank, default=0)
+    rank, auto_pad, output_shape = len(spatial), attributes.auto_pad, attributes.output_shape
+    kernel, strides, dilations, pads = _checked_lists(rank, attributes)
+    extra = _per_axis("output_padding", attributes.output_padding, rank, default=0)
     if output_shape and len(output_shape) not in (rank, rank + 2):
         raise ValueError(f"output_shape has {len(output_shape)} values for {rank} spatial axes")
     axes = []
@@ -99,15 +81,11 @@ def transposed_window(
     return Window(kernel, strides, dilations, *zip(*axes, strict=True))
 
 
-def convolution_kernel(
-    x: Sequence[Size],
-    w: Sequence[Size],
-    bias: Sequence[Size] | None,
-    group: int,
-    kernel_shape: Sequence[int] | None,
-    transposed: bool = False,
-) -> tuple[int, ...]:
-    """Check that the shapes of a convolution's inputs fit together, and return the kernel's."""
+def convolution_window(
+    x: Shape, w: Shape, bias: Shape | None, attributes: WindowAttributes, transposed: bool = False
+) -> Window:
+    """Check that the shapes of a convolution's inputs fit together. The weights give the kernel's."""
+    group, kernel_shape = attributes.group, attributes.kernel_shape
     if len(x) < 3 or len(w) != len(x):
         raise ValueError("the input and the weights must have one rank, of at least 3")
     if group < 1 or w[0] % group != 0:
@@ -118,30 +96,23 @@ def convolution_kernel(
     kernel = tuple(map(int, w[2:]))
     if kernel_shape and tuple(kernel_shape) != kernel:
         raise ValueError(f"kernel_shape {list(kernel_shape)} differs from the weights' {list(kernel)}")
-    return kernel
+    return (transposed_window if transposed else sliding_window)(x[2:], attributes._replace(kernel_shape=kernel))
 
 
-def _checked_attributes(
-    rank: int,
-    kernel: Sequence[int],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    auto_pad: str,
-) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+def _checked_lists(rank: int, attributes: WindowAttributes) -> tuple[tuple[int, ...], ...]:
     if rank < 1:
         raise ValueError("the input must have a batch axis, a channel axis and at least one more")
-    if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+    if (auto_pad := attributes.auto_pad) not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ValueError(f"auto_pad cannot be {auto_pad!r}")
     return (
-        _per_axis("kernel_shape", kernel, rank, default=1),
-        _per_axis("strides", strides, rank, default=1),
-        _per_axis("dilations", dilations, rank, default=1),
-        _per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, default=0),
+        _per_axis("kernel_shape", attributes.kernel_shape, rank, default=1),
+        _per_axis("strides", attributes.strides, rank, default=1),
+        _per_axis("dilations", attributes.dilations, rank, default=1),
+        _per_axis("pads", () if auto_pad == "VALID" else attributes.pads, 2 * rank, default=0),
     )
 
 
-def _per_axis(name: str, values: Sequence[int] | None, count: int, default: int) -> tuple[int, ...]:
+def _per_axis(name: str, values: Sequence[int], count: int, default: int) -> tuple[int, ...]:
     """Each of these attributes' default is also its least value."""
     if not values:
         return (default,) * count

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from onnx_gpu.operators.shapes import reshaped
 from onnx_gpu.operators.slices import slice_axes
-from onnx_gpu.operators.windows import sliding_window
+from onnx_gpu.operators.windows import WindowAttributes, sliding_window
 from onnx_gpu.providers.cuda.sizes.bounds import is_nonnegative
 from onnx_gpu.providers.cuda.sizes.compiled import compile_conditions
 from onnx_gpu.providers.cuda.sizes.dim import Guards
@@ -71,8 +71,8 @@ GEOMETRIES = {
     "slice": lambda n, m: [size for axis in slice_axes([n], [-m], [9], None, [2]) for size in axis],
     "backward slice": lambda n, m: [size for axis in slice_axes([n], [m], [-7], None, [-1]) for size in axis],
     "reshape": lambda n, m: reshaped([n, 6], [m, -1], 0),
-    "same padding": lambda n, m: sliding_window([n + m], [4], auto_pad="SAME_LOWER", strides=[3]).pads_before,
-    "ceil mode": lambda n, m: sliding_window([n * m], [3], strides=[2], pads=[1, 1], ceil_mode=1).output,
+    "same padding": lambda n, m: sliding_window([n + m], WindowAttributes("SAME_LOWER", [4], strides=[3])).pads_before,
+    "ceil mode": lambda n, m: sliding_window([n * m], WindowAttributes("NOTSET", [3], [1, 1], [2], ceil_mode=1)).output,
 }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from onnx_gpu.operators.windows import Window, convolution_kernel, sliding_window, transposed_window
+from onnx_gpu.operators.windows import Window, WindowAttributes, convolution_window
 from onnx_gpu.providers.cpu.arrays import Array, along, blocks
 from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, specializes, widens
 from onnx_gpu.providers.cpu.windows import padded_sizes, tap_viewer
@@ -21,21 +21,9 @@ _CACHED_COLUMN_ELEMENTS = 1 << 17
 @widens
 @specializes
 @fresh
-def conv(
-    x: Array,
-    w: Array,
-    bias: Array | None = None,
-    *,
-    group: int,
-    auto_pad: str,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-) -> Kernel:
-    kernel = convolution_kernel(x.shape, w.shape, None if bias is None else bias.shape, group, kernel_shape)
-    window = sliding_window(x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
-    convolve = convolver(x, w, window, group)
+def conv(x: Array, w: Array, bias: Array | None = None, *, attributes: WindowAttributes) -> Kernel:
+    window = convolution_window(x.shape, w.shape, None if bias is None else bias.shape, attributes)
+    convolve = convolver(x, w, window, attributes.group)
     return lambda x, w, bias=None: _add_bias(convolve(x, w), bias)
 
 
@@ -106,33 +94,9 @@ def _multiply_by_channels(weights: Array, patches: Array, out: Array) -> None:
 @operators.register("ConvTranspose")
 @widens
 @fresh
-def conv_transpose(
-    x: Array,
-    w: Array,
-    bias: Array | None = None,
-    *,
-    group: int,
-    auto_pad: str,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    output_padding: Sequence[int] | None = None,
-    output_shape: Sequence[int] | None = None,
-) -> Array:
-    bias_shape = None if bias is None else bias.shape
-    kernel = convolution_kernel(x.shape, w.shape, bias_shape, group, kernel_shape, transposed=True)
-    spatial = x.shape[2:]
-    window = transposed_window(
-        spatial,
-        kernel,
-        auto_pad=auto_pad,
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-        output_padding=output_padding,
-        output_shape=output_shape,
-    )
+def conv_transpose(x: Array, w: Array, bias: Array | None = None, *, attributes: WindowAttributes) -> Array:
+    window = convolution_window(x.shape, w.shape, None if bias is None else bias.shape, attributes, transposed=True)
+    group, kernel, spatial = attributes.group, window.kernel, x.shape[2:]
     result = np.zeros((x.shape[0], w.shape[1] * group, *window.output), x.dtype)
     if x.size and w.size:
         weights = w.reshape(group, w.shape[0] // group, -1).mT

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from onnx_gpu.operators.indexing import unpooled_shape
 from onnx_gpu.operators.inputs import listed_or_none
-from onnx_gpu.operators.windows import Window, pool_window
+from onnx_gpu.operators.windows import Window, WindowAttributes, sliding_window
 from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
 from onnx_gpu.providers.cpu.ops.reductions import lowest_value, max_over, mean_over, sum_over
 from onnx_gpu.providers.cpu.registry import operators, widens
@@ -23,18 +23,9 @@ _MAX_UNROLLED_TAPS = 16
 @operators.register("MaxPool")
 @widens
 def max_pool(
-    x: Array,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-    output_dtypes: Sequence[np.dtype[Any] | None],
+    x: Array, *, attributes: WindowAttributes, storage_order: int = 0, output_dtypes: Sequence[np.dtype[Any] | None]
 ) -> tuple[Array, ...]:
-    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = sliding_window(x.shape[2:], attributes)
     surrounded = padded(x, window, lowest_value(x.dtype))
     maxima = _pooled(np.maximum, surrounded, window)
     if len(output_dtypes) == 1 or output_dtypes[1] is None:
@@ -58,18 +49,8 @@ def _offsets_of_maxima(
 
 @operators.register("AveragePool")
 @widens
-def average_pool(
-    x: Array,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-) -> Array:
-    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+def average_pool(x: Array, *, attributes: WindowAttributes, count_include_pad: int = 0) -> Array:
+    window = sliding_window(x.shape[2:], attributes)
     counts = [_taps_counted(window, axis, size, count_include_pad) for axis, size in enumerate(x.shape[2:])]
     divisors = np.maximum(functools.reduce(np.multiply.outer, counts), 1).astype(x.dtype)
     return np.asarray(_pooled(np.add, padded(x, window), window) / divisors)
@@ -85,18 +66,8 @@ def _taps_counted(window: Window, axis: int, size: int, count_include_pad: int) 
 
 @operators.register("LpPool")
 @widens
-def lp_pool(
-    x: Array,
-    *,
-    kernel_shape: Sequence[int] = (),
-    p: float,
-    auto_pad: str,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    ceil_mode: int = 0,
-) -> Array:
-    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+def lp_pool(x: Array, *, attributes: WindowAttributes, p: float) -> Array:
+    window = sliding_window(x.shape[2:], attributes)
     return np.asarray(_pooled(np.add, padded(_powers(x, p), window), window) ** (1 / p))
 
 
@@ -119,16 +90,8 @@ def global_lp_pool(x: Array, *, p: float) -> Array:
 
 
 @operators.register("MaxUnpool")
-def max_unpool(
-    x: Array,
-    indices: Array,
-    output_shape: Array | None = None,
-    *,
-    kernel_shape: Sequence[int],
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Array:
-    shape = unpooled_shape(x.shape, indices.shape, listed_or_none(output_shape), kernel_shape, pads, strides)
+def max_unpool(x: Array, indices: Array, output_shape: Array | None = None, *, attributes: WindowAttributes) -> Array:
+    shape = unpooled_shape(x.shape, indices.shape, listed_or_none(output_shape), attributes)
     result = np.zeros(math.prod(shape), x.dtype)
     check_indices(indices, result.size)
     result[indices.ravel()] = x.ravel()

@@ -1,7 +1,6 @@
 """Products and convolutions of 8-bit codes. They are exact, but run in floating point, which has a BLAS."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +8,7 @@ import onnx_ir as ir
 from onnx_gpu.operators.inputs import only_element
 from onnx_gpu.operators.quantization import conv_parameter_shape, matmul_parameter_shape
 from onnx_gpu.operators.shapes import same_size
-from onnx_gpu.operators.windows import convolution_kernel, sliding_window
+from onnx_gpu.operators.windows import WindowAttributes, convolution_window
 from onnx_gpu.providers.cpu.arrays import Array, blocks, is_integer
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ops.convolution import convolver
@@ -92,24 +91,13 @@ def _requantize(total: Array, scale: Array, y_scale: Array, y_zero: Array) -> Ar
 
 @operators.register("ConvInteger")
 def conv_integer(
-    x: Array,
-    w: Array,
-    x_zero: Array | None = None,
-    w_zero: Array | None = None,
-    *,
-    group: int,
-    auto_pad: str,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
+    x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, *, attributes: WindowAttributes
 ) -> Array:
-    kernel = convolution_kernel(x.shape, w.shape, None, group, kernel_shape)
-    window = sliding_window(x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
+    window = convolution_window(x.shape, w.shape, None, attributes)
     exact = np.float32 if math.prod(w.shape[1:]) <= _EXACT_TERMS else np.float64
     image = x.astype(exact) - (0 if x_zero is None else only_element(x_zero, "x_zero_point"))
     weights = w.astype(exact) - (0 if w_zero is None else _per_channel(w_zero, "w_zero_point", w, axis=0))
-    return convolver(image, weights, window, group)(image, weights).astype(np.int32)
+    return convolver(image, weights, window, attributes.group)(image, weights).astype(np.int32)
 
 
 @operators.register("QLinearConv")
@@ -124,25 +112,9 @@ def qlinear_conv(
     y_zero: Array,
     bias: Array | None = None,
     *,
-    group: int,
-    auto_pad: str,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
+    attributes: WindowAttributes,
 ) -> Array:
-    total = conv_integer(
-        x,
-        w,
-        x_zero,
-        w_zero,
-        group=group,
-        auto_pad=auto_pad,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-    )
+    total = conv_integer(x, w, x_zero, w_zero, attributes=attributes)
     if bias is not None:
         total += _per_channel(bias, "B", total, axis=1)
     scale = np.float32(only_element(x_scale, "x_scale")) * _per_channel(w_scale, "w_scale", total, axis=1)

@@ -18,6 +18,7 @@ from onnx_gpu.operators.sampling import (
     grid_sample_mode,
     grid_sample_shape,
 )
+from onnx_gpu.operators.windows import WindowAttributes
 from onnx_gpu.providers.cpu.arrays import Array, zero_of
 from onnx_gpu.providers.cpu.registry import operators, widens
 
@@ -113,25 +114,10 @@ def deform_conv(
     bias: Array | None = None,
     mask: Array | None = None,
     *,
-    group: int,
+    attributes: WindowAttributes,
     offset_group: int,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
 ) -> Array:
-    window = deformable_window(
-        x.shape,
-        w.shape,
-        offset.shape,
-        *shapes_of(bias, mask),
-        group=group,
-        offset_group=offset_group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-    )
+    window, group = deformable_window(shapes_of(x, w, offset, bias, mask), offset_group, attributes), attributes.group
     rank, images, shape = x.ndim - 2, len(x) * offset_group, (len(x), len(w), *window.output)
     tap_count, places = math.prod(window.kernel), math.prod(window.output)
     if x.size == 0 or places == 0:
@@ -153,17 +139,9 @@ def deform_conv(
 
 @operators.register("Col2Im", host=["image_shape", "block_shape"])
 @widens
-def col2im(
-    columns: Array,
-    image_shape: Array,
-    block_shape: Array,
-    *,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-) -> Array:
+def col2im(columns: Array, image_shape: Array, block_shape: Array, *, attributes: WindowAttributes) -> Array:
     image = listed(image_shape)
-    window = col2im_window(columns.shape, image, listed(block_shape), pads, strides, dilations)
+    window = col2im_window(columns.shape, image, listed(block_shape), attributes)
     tap_count = math.prod(window.kernel)
     blocks = columns.reshape(len(columns), columns.shape[1] // tap_count, tap_count, *window.output)
     padded_sizes = map(sum, zip(window.pads_before, image, window.pads_after, strict=True))

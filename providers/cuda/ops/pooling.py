@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_gpu.operators import indexing
 from onnx_gpu.operators.inputs import HostArray, listed_or_none
 from onnx_gpu.operators.sizes import Size
-from onnx_gpu.operators.windows import Window, pool_window
+from onnx_gpu.operators.windows import Window, WindowAttributes, sliding_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
 from onnx_gpu.providers.cuda.kernels.scatter import scatter
@@ -36,18 +36,9 @@ from onnx_gpu.providers.cuda.values.views import elementwise, rounded, widened
 
 @operators.register("MaxPool")
 def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-    output_dtypes: Sequence[DType | None],
+    x: Tensor, *, attributes: WindowAttributes, storage_order: int = 0, output_dtypes: Sequence[DType | None]
 ) -> tuple[Tensor, ...]:
-    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window = sliding_window(x.shape[2:], attributes)
     if len(output_dtypes) == 1 or output_dtypes[1] is None:
         return (_pooled(x, window, "maximum"),)
     x = rounded(x)
@@ -73,18 +64,8 @@ def _offsets_of_maxima(x: Tensor, maxima: Tensor, window: Window, storage_order:
 
 
 @operators.register("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-) -> Tensor:
-    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+def average_pool(x: Tensor, *, attributes: WindowAttributes, count_include_pad: int = 0) -> Tensor:
+    window = sliding_window(x.shape[2:], attributes)
     totals = _pooled(widened(x), window, "add")
 
     def taps_counted(axis: int, at: Index) -> Scalar:
@@ -104,18 +85,8 @@ def average_pool(
 
 
 @operators.register("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int] = (),
-    p: float,
-    auto_pad: str,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    ceil_mode: int = 0,
-) -> Tensor:
-    window = pool_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+def lp_pool(x: Tensor, *, attributes: WindowAttributes, p: float) -> Tensor:
+    window = sliding_window(x.shape[2:], attributes)
     return _lp_norm(x, p, lambda powers: _pooled(powers, window, "add"))
 
 
@@ -178,13 +149,11 @@ def max_unpool(
     indices: Tensor,
     output_shape: HostArray | None = None,
     *,
-    kernel_shape: Sequence[int],
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    attributes: WindowAttributes,
     builder: Builder,
     node: ir.Node,
 ) -> Tensor:
-    shape = indexing.unpooled_shape(x.shape, indices.shape, listed_or_none(output_shape), kernel_shape, pads, strides)
+    shape = indexing.unpooled_shape(x.shape, indices.shape, listed_or_none(output_shape), attributes)
     zeros = define(shape, x.dtype, lambda _: 0)
     places = elementwise(lambda index: value_of(position_on_axis(index, zeros.size, node)), indices)
     return scatter(zeros, zeros.rank, places, x, "none", builder)

@@ -1,13 +1,11 @@
 """Products and convolutions of 8-bit codes, summed exactly in int32."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.operators.quantization import conv_parameter_shape, matmul_parameter_shape
 from onnx_gpu.operators.sizes import Shape
-from onnx_gpu.operators.windows import convolution_kernel, sliding_window
+from onnx_gpu.operators.windows import WindowAttributes, convolution_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.conv.select import convolve
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
@@ -72,22 +70,16 @@ def conv_integer(
     x_zero: Tensor | None = None,
     w_zero: Tensor | None = None,
     *,
-    group: int,
-    auto_pad: str,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
+    attributes: WindowAttributes,
     builder: Builder,
     node: ir.Node,
 ) -> Tensor:
-    kernel = convolution_kernel(x.shape, w.shape, None, group, kernel_shape)
-    window = sliding_window(x.shape[2:], kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
+    window = convolution_window(x.shape, w.shape, None, attributes)
     zero_points = (
         define((), x.dtype, lambda _: as_single(x_zero or _zero(x), "x_zero_point")),
         _per_channel(w_zero or _zero(w), "w_zero_point", w.shape[:1], axis=0),
     )
-    return convolve(x, w, None, window, group, builder, node, zero_points=zero_points)
+    return convolve(x, w, None, window, attributes.group, builder, node, zero_points=zero_points)
 
 
 @operators.register("QLinearConv")
@@ -102,29 +94,11 @@ def qlinear_conv(
     y_zero: Tensor,
     bias: Tensor | None = None,
     *,
-    group: int,
-    auto_pad: str,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
+    attributes: WindowAttributes,
     builder: Builder,
     node: ir.Node,
 ) -> Tensor:
-    total = conv_integer(
-        x,
-        w,
-        x_zero,
-        w_zero,
-        group=group,
-        auto_pad=auto_pad,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-        builder=builder,
-        node=node,
-    )
+    total = conv_integer(x, w, x_zero, w_zero, attributes=attributes, builder=builder, node=node)
     if bias is not None:
         total = elementwise(Scalar.__add__, total, _per_channel(bias, "B", total.shape, axis=1))
     step = as_single(x_scale, "x_scale")

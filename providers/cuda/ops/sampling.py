@@ -19,6 +19,7 @@ from onnx_gpu.operators.sampling import (
 )
 from onnx_gpu.operators.shapes import aligned_at_axis
 from onnx_gpu.operators.sizes import Size
+from onnx_gpu.operators.windows import WindowAttributes
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
 from onnx_gpu.providers.cuda.ops.matrices import matmul
@@ -141,27 +142,12 @@ def deform_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    group: int,
+    attributes: WindowAttributes,
     offset_group: int,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
     builder: Builder,
     node: ir.Node,
 ) -> Tensor:
-    window = deformable_window(
-        x.shape,
-        w.shape,
-        offset.shape,
-        *shapes_of(bias, mask),
-        group=group,
-        offset_group=offset_group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-    )
+    window, group = deformable_window(shapes_of(x, w, offset, bias, mask), offset_group, attributes), attributes.group
     (batch, channels), rank, taps, real = x.shape[:2], x.rank - 2, math.prod(window.kernel), compute_type(x.dtype)
     builder.materialize(x)
 
@@ -186,18 +172,10 @@ def deform_conv(
 
 
 @operators.register("Col2Im", host=["image_shape", "block_shape"])
-def col2im(
-    columns: Tensor,
-    image_shape: HostArray,
-    block_shape: HostArray,
-    *,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-) -> Tensor:
+def col2im(columns: Tensor, image_shape: HostArray, block_shape: HostArray, *, attributes: WindowAttributes) -> Tensor:
     """Each pixel gathers from the blocks that cover it, so no two threads add to one place."""
     image = listed(image_shape)
-    window = col2im_window(columns.shape, image, list(map(int, listed(block_shape))), pads, strides, dilations)
+    window = col2im_window(columns.shape, image, list(map(int, listed(block_shape))), attributes)
     taps = math.prod(window.kernel)
 
     def term(index: Coordinates, tap: Coordinates) -> Scalar:

@@ -2,7 +2,7 @@
 
 import math
 
-from onnx_gpu.operators.windows import sliding_window
+from onnx_gpu.operators.windows import WindowAttributes, sliding_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate
 from onnx_gpu.providers.cuda.kernels.conv.channel_padding import lazy_with_padding, padded_form
@@ -38,9 +38,8 @@ def _pointwise(conv: Convolution, builder: Builder) -> Tensor:
 
 
 def _pixels_times(x: Tensor, matrix: Tensor, bias: Tensor | None, conv: Convolution, builder: Builder) -> Tensor:
-    ones = (1,) * (x.rank - 2)
-    w = reshape(matrix, (*matrix.shape, *ones))
-    return _pointwise(Convolution(conv.node, x, w, bias, sliding_window(x.shape[2:], ones)), builder)
+    w = reshape(matrix, (*matrix.shape, *[1] * (x.rank - 2)))
+    return _pointwise(Convolution(conv.node, x, w, bias, sliding_window(x.shape[2:], WindowAttributes())), builder)
 
 
 def _patches(conv: Convolution, builder: Builder) -> Tensor:
