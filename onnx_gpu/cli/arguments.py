@@ -60,17 +60,14 @@ def make_feed(
     overridable: Sequence[NodeArg],
     inputs: Sequence[str] | None,
     shapes: Sequence[str] | None,
-) -> dict[str, Any]:
-    """Checked, and in a form that every runtime takes. An optional input without a value is left out."""
+) -> tuple[dict[str, Any], dict[str, list[int]]]:
+    """A checked feed that every runtime takes, without optional inputs that have no value; and its shapes if random."""
     check_input_choice(inputs, shapes)
     given = read_inputs(inputs, required, overridable) if inputs else make_random_inputs(required, shapes or [])
-    with blaming_random_inputs(random_shapes(given, inputs)):
+    random_shapes = {} if inputs else {name: list(array.shape) for name, array in given.items()}
+    with blaming_random_inputs(random_shapes):
         checked = FeedChecker(required, overridable, None).check(given)
-    return {name: value for name, value in checked.items() if value is not None}
-
-
-def random_shapes(feed: Mapping[str, Any], inputs: Sequence[str] | None) -> dict[str, list[int]]:
-    return {} if inputs else {name: list(array.shape) for name, array in feed.items()}
+    return {name: value for name, value in checked.items() if value is not None}, random_shapes
 
 
 @contextmanager

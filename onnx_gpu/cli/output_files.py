@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from onnx_gpu.errors import InvalidArgument
 
 
-def check_destination(path: Path) -> None:
-    """Called before the run, so that a slip of the keyboard does not waste it."""
-    if path.suffix.lower() not in (".npz", ".json"):
-        raise InvalidArgument(f"the name of the output file ends in .npz or .json, unlike {path}")
+def check_destination(path: Path, what: str, *suffixes: str) -> None:
+    """Called before the run, so that a slip of the keyboard neither wastes it nor overwrites the model."""
+    if path.suffix.lower() not in suffixes:
+        raise InvalidArgument(f"the name of the {what} ends in {' or '.join(suffixes)}, unlike {path}")
     if not path.parent.is_dir():
         raise InvalidArgument(f"cannot write {path}: there is no folder {path.parent}")
 

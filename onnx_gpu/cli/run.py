@@ -25,11 +25,12 @@ def run(
     """Run a model once, and summarise its outputs."""
     arguments.check_input_choice(inputs, shapes)
     if output:
-        check_destination(output)
+        check_destination(output, "output file", ".npz", ".json")
     providers = None if provider is ProviderChoice.AUTO else [arguments.choose_provider(provider, {})[0]]
     session = InferenceSession(model, providers=providers)
-    feed = arguments.make_feed(session.get_inputs(), session.get_overridable_initializers(), inputs, shapes)
-    random_inputs = arguments.random_shapes(feed, inputs)
+    feed, random_inputs = arguments.make_feed(
+        session.get_inputs(), session.get_overridable_initializers(), inputs, shapes
+    )
     with arguments.blaming_random_inputs(random_inputs):
         results = session.run(None, feed)
     outputs = {argument.name: value for argument, value in zip(session.get_outputs(), results, strict=True)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx_gpu.operators.inputs import one_of
 from onnx_gpu.operators.shapes import check_broadcasts_to, normalize_axis, same_size
@@ -78,10 +78,17 @@ def attention_sizes(shapes: Sequence[_MaybeShape], how: AttentionAttributes) -> 
     return AttentionSizes(batch, heads, kv_heads, queries, past, past + new_keys, head_size, value_size)
 
 
-def rotary_pairs(heads: Shape, cos: Sequence[Size], sin: Sequence[Size], ids: _MaybeShape, rotary_dim: int) -> Size:
-    """How many pairs in each head turn. The caches and the ids may have a batch size of 1, as torch exports them."""
-    batch, _, length, head_size = heads
-    turning = rotary_dim or head_size
+class RotaryAttributes(NamedTuple):
+    interleaved: int
+    rotary_embedding_dim: int
+    num_heads: int | None = None
+
+
+def rotary_sizes(shapes: Sequence[Any], how: RotaryAttributes) -> tuple[Shape, Size]:
+    """X's shape as heads, and how many pairs in each turn. Caches and ids may have one row, as torch exports them."""
+    x, cos, sin, ids = shapes
+    batch, _, length, head_size = heads = head_shape("X", x, how.num_heads)
+    turning = how.rotary_embedding_dim or head_size
     if turning % 2 != 0 or not 0 <= turning <= head_size:
         raise ValueError(f"cannot rotate {turning} elements of a head of {head_size} in pairs")
     _expect("sin_cache", sin, tuple(cos))
@@ -89,7 +96,7 @@ def rotary_pairs(heads: Shape, cos: Sequence[Size], sin: Sequence[Size], ids: _M
         raise ValueError("the caches must have rank 2 with position_ids, and rank 3 without")
     same_size(cos[-1], turning // 2, "the caches' width and half the rotated size")
     check_broadcasts_to(cos[:2] if ids is None else ids, (batch, length))
-    return turning // 2
+    return heads, turning // 2
 
 
 @dataclass(frozen=True, eq=False)

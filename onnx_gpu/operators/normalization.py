@@ -12,6 +12,11 @@ def channel_count(x: Sequence[Size]) -> Size:
     return x[1]
 
 
+def spatial_axes(x: Sequence[Size]) -> tuple[int, ...]:
+    channel_count(x)
+    return tuple(range(2, len(x)))
+
+
 def per_channel_shape(x: Sequence[Size], values: Sequence[Size], name: str) -> Shape:
     """The shape in which `values` broadcast along the channels of `x`."""
     if tuple(values) != (channel_count(x),):

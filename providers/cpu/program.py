@@ -176,22 +176,17 @@ class _Conversion(functools.partial[Any]):
     """A step that is no node. Storing its result gives that the type of its slot."""
 
 
-class _Body(NamedTuple):
-    graph: ir.Graph
-    program: Program
-    captured: tuple[ir.Value, ...]
-
-
-def _compile_subgraphs(operation: Operation) -> dict[str, _Body]:
+def _compile_subgraphs(operation: Operation) -> dict[str, Subgraph]:
+    """As yet each has captured the graph's values, and not a run's."""
     bodies = {}
     for name, graph in operation.keywords.items():
         if isinstance(graph, ir.Graph):
             part = Part.of_subgraph(graph)
-            bodies[name] = _Body(graph, Program(part), part.inputs[len(graph.inputs) :])
+            bodies[name] = Subgraph(graph, Program(part).run, list(part.inputs[len(graph.inputs) :]))
     return bodies
 
 
-def _function(operation: Operation, bodies: Mapping[str, _Body], spare: tuple[int, ...]) -> Callable[..., Any]:
+def _function(operation: Operation, bodies: Mapping[str, Subgraph], spare: tuple[int, ...]) -> Callable[..., Any]:
     """The operator as a function of its inputs, and then of what each subgraph captures."""
     keywords = dict(operation.keywords)
     if "generator" in operation.needs:
@@ -202,13 +197,13 @@ def _function(operation: Operation, bodies: Mapping[str, _Body], spare: tuple[in
     if operation.function in specializes:
         varying = [at for at, value in enumerate(operation.inputs) if value is not None and constant_of(value) is None]
         return with_kept_kernels(function, varying, operation.host_positions)
-    return functools.partial(_call_with_subgraphs, function, len(operation.inputs), bodies) if bodies else function
+    return functools.partial(_call_with_bodies, function, len(operation.inputs), bodies) if bodies else function
 
 
-def _call_with_subgraphs(function: Callable[..., Any], count: int, bodies: Mapping[str, _Body], *arguments: Any) -> Any:
+def _call_with_bodies(function: Callable[..., Any], count: int, bodies: Mapping[str, Subgraph], *arguments: Any) -> Any:
     captured = iter(arguments[count:])
     subgraphs = {
-        name: Subgraph(body.graph, body.program.run, [next(captured) for _ in body.captured])
+        name: Subgraph(body.graph, body.program, [next(captured) for _ in body.captured])
         for name, body in bodies.items()
     }
     return function(*arguments[:count], **subgraphs)

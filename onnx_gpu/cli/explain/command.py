@@ -10,6 +10,7 @@ import typer
 from onnx_gpu.cli import arguments
 from onnx_gpu.cli.explain.page import render_page
 from onnx_gpu.cli.explain.text import print_explanation
+from onnx_gpu.cli.output_files import check_destination
 from onnx_gpu.device.device import OLDEST_ARCHITECTURE, get_device
 from onnx_gpu.errors import FallbackWarning, InvalidArgument
 from onnx_gpu.execution.provider import CUDA
@@ -45,12 +46,11 @@ def explain(
     named = None if architecture is None else _parse_architecture(architecture)
     cuda_options = arguments.parse_cuda_options(options)
     if html:
-        _check_page_destination(html)
+        check_destination(html, "page", ".html", ".htm")
     with terminal.progress_bar() as show:
         show("Loading the model", None)
         loaded = ModelFile(model).load()
-        feed = arguments.make_feed(loaded.inputs, loaded.overridable, inputs, shapes)
-        random_inputs = arguments.random_shapes(feed, inputs)
+        feed, random_inputs = arguments.make_feed(loaded.inputs, loaded.overridable, inputs, shapes)
         why_no_gpu = None if named else provider_class(CUDA).why_unavailable()
         if named or why_no_gpu:
             from onnx_gpu.cli.explain.forecast import Forecast
@@ -81,14 +81,6 @@ def _parse_architecture(text: str) -> int:
     if architecture < OLDEST_ARCHITECTURE:
         raise InvalidArgument(f"sm_{OLDEST_ARCHITECTURE} is the oldest supported architecture, and {text} is older")
     return architecture
-
-
-def _check_page_destination(path: Path) -> None:
-    """The suffix keeps a slip of the keyboard from overwriting the model."""
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise InvalidArgument(f"the name of the page ends in .html, unlike {path}")
-    if not path.parent.is_dir():
-        raise InvalidArgument(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def _explain_a_run(

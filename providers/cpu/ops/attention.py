@@ -7,10 +7,10 @@ import numpy as np
 from onnx_gpu.operators.attention import (
     AttentionAttributes,
     AttentionSizes,
+    RotaryAttributes,
     attention_sizes,
     cache_axis,
-    head_shape,
-    rotary_pairs,
+    rotary_sizes,
 )
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices, widened
@@ -108,23 +108,15 @@ def _softmax_in_place(scores: Array) -> Array:
 @operators.register("RotaryEmbedding")
 @widens
 def rotary_embedding(
-    x: Array,
-    cos: Array,
-    sin: Array,
-    position_ids: Array | None = None,
-    *,
-    interleaved: int,
-    rotary_embedding_dim: int,
-    num_heads: int | None = None,
+    x: Array, cos: Array, sin: Array, position_ids: Array | None = None, *, how: RotaryAttributes
 ) -> Array:
-    shape = head_shape("X", x.shape, num_heads)
-    pairs = rotary_pairs(shape, cos.shape, sin.shape, shapes_of(position_ids)[0], rotary_embedding_dim)
+    shape, pairs = rotary_sizes(shapes_of(x, cos, sin, position_ids), how)
     if position_ids is not None:
         check_unsigned_indices(position_ids, len(cos))
         cos, sin = cos[np.atleast_2d(position_ids)], sin[np.atleast_2d(position_ids)]
     cos, sin = cos[:, None], sin[:, None]
-    first = np.s_[..., 0 : 2 * pairs : 2] if interleaved else np.s_[..., 0:pairs]
-    second = np.s_[..., 1 : 2 * pairs : 2] if interleaved else np.s_[..., pairs : 2 * pairs]
+    first = np.s_[..., 0 : 2 * pairs : 2] if how.interleaved else np.s_[..., 0:pairs]
+    second = np.s_[..., 1 : 2 * pairs : 2] if how.interleaved else np.s_[..., pairs : 2 * pairs]
     heads = _as_heads(x, shape[1])
     y = heads.copy(order="K")
     y[first] = heads[first] * cos - heads[second] * sin

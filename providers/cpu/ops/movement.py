@@ -198,8 +198,11 @@ def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
 @operators.register("ReverseSequence")
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
     movement.check_reverse_sequence(x.shape, lengths.shape, batch_axis, time_axis)
-    by_time = x.swapaxes(0, time_axis)
-    steps, batch = by_time.shape[:2]
-    check_unsigned_indices(lengths, steps + 1)
-    time = np.arange(steps)[:, None]
-    return by_time[np.where(time < lengths, lengths - 1 - time, time), np.arange(batch)].swapaxes(0, time_axis)
+    check_unsigned_indices(lengths, x.shape[time_axis] + 1)
+    return reversed_rows(x.swapaxes(0, time_axis), lengths).swapaxes(0, time_axis)
+
+
+def reversed_rows(by_time: Array, lengths: Array) -> Array:
+    """Of [steps, rows, ...], with each row's valid steps reversed, and the rest left."""
+    times = np.arange(len(by_time))[:, None]
+    return by_time[np.where(times < lengths, lengths - 1 - times, times), np.arange(len(lengths))]

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from onnx_gpu.operators.indexing import unpooled_shape
 from onnx_gpu.operators.inputs import listed_or_none
+from onnx_gpu.operators.normalization import spatial_axes
 from onnx_gpu.operators.windows import Window, WindowAttributes, sliding_window
 from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
 from onnx_gpu.providers.cpu.ops.reductions import lowest_value, max_over, mean_over, sum_over
@@ -74,19 +75,19 @@ def lp_pool(x: Array, *, attributes: WindowAttributes, p: float) -> Array:
 @operators.register("GlobalAveragePool")
 @widens
 def global_average_pool(x: Array) -> Array:
-    return mean_over(x, _spatial_axes(x))
+    return mean_over(x, spatial_axes(x.shape))
 
 
 @operators.register("GlobalMaxPool")
 @widens
 def global_max_pool(x: Array) -> Array:
-    return max_over(x, _spatial_axes(x))
+    return max_over(x, spatial_axes(x.shape))
 
 
 @operators.register("GlobalLpPool")
 @widens
 def global_lp_pool(x: Array, *, p: float) -> Array:
-    return np.asarray(sum_over(_powers(x, p), _spatial_axes(x)) ** (1 / p))
+    return np.asarray(sum_over(_powers(x, p), spatial_axes(x.shape)) ** (1 / p))
 
 
 @operators.register("MaxUnpool")
@@ -117,9 +118,3 @@ def _powers(x: Array, p: float) -> Array:
     if p <= 0:
         raise ValueError(f"p must be positive, not {p}")
     return np.asarray(np.abs(x) ** p)
-
-
-def _spatial_axes(x: Array) -> tuple[int, ...]:
-    if x.ndim < 2:
-        raise ValueError("the input must have a batch axis and a channel axis")
-    return tuple(range(2, x.ndim))

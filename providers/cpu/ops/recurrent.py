@@ -11,6 +11,7 @@ from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.recurrence import Activation, RecurrentAttributes, check_quantized_weights, recurrence
 from onnx_gpu.providers.cpu.arrays import Array, check_unsigned_indices
+from onnx_gpu.providers.cpu.ops.movement import reversed_rows
 from onnx_gpu.providers.cpu.ops.quantization import dynamic_quantize_linear
 from onnx_gpu.providers.cpu.registry import operators, widens
 from onnx_gpu.providers.cpu.special import sigmoid
@@ -125,30 +126,16 @@ def lstm(
 
 
 @operators.register("DynamicQuantizeLSTM", domain=MICROSOFT)
-def dynamic_quantize_lstm(
-    x: Array,
-    w: Array,
-    r: Array,
-    bias: Array | None,
-    lengths: Array | None,
-    initial_h: Array | None,
-    initial_c: Array | None,
-    peepholes: Array | None,
-    w_scale: Array,
-    w_zero_point: Array,
-    r_scale: Array,
-    r_zero_point: Array,
-    *,
-    node: ir.Node,
-    attributes: RecurrentAttributes,
-) -> tuple[Array, ...]:
+def dynamic_quantize_lstm(*inputs: Any, attributes: RecurrentAttributes, node: ir.Node) -> tuple[Array, ...]:
     """The whole input is quantised once, and the state at each step."""
+    x, w, r, *as_in_lstm, w_scale, w_zero_point, r_scale, r_zero_point = inputs
     weights = prepared(
         node,
         lambda: (_real_weights(w, w_scale, w_zero_point), _real_weights(r, r_scale, r_zero_point)),
         from_inputs=(1, 2, 8, 9, 10, 11),
     )
-    return lstm(x, *weights, bias, lengths, initial_h, initial_c, peepholes, _multiply_quantized, attributes=attributes)
+    arguments: list[Any] = [x, *weights, *as_in_lstm, _multiply_quantized]
+    return lstm(*arguments, attributes=attributes)
 
 
 def _real_weights(codes: Array, scale: Array, zero_point: Array) -> Array:
@@ -182,10 +169,10 @@ def _recur(op_type: str, inputs: Sequence[Any], attributes: RecurrentAttributes,
         projected = projected.reshape(steps, batch, projected.shape[1])
         states = tuple(np.zeros((batch, hidden), x.dtype) if state is None else state[way] for state in initial)
         if direction.is_reversed:
-            projected = _reverse_rows(projected, lengths)
+            projected = reversed_rows(projected, lengths)
         _run_steps(step, projected, states, lengths, y[:, way], final[:, way])
         if direction.is_reversed:
-            y[:, way] = _reverse_rows(y[:, way], lengths)
+            y[:, way] = reversed_rows(y[:, way], lengths)
     return (y.transpose(2, 0, 1, 3), *final.swapaxes(1, 2)) if layout else (y, *final)
 
 
@@ -199,12 +186,6 @@ def _run_steps(step: _Step, inputs: Array, states: tuple[Array, ...], lengths: A
         y[start:end, lengths < end] = 0
         final[:, lengths == end] = np.stack(states)[:, lengths == end]
         start = end
-
-
-def _reverse_rows(sequence: Array, lengths: Array) -> Array:
-    """Reverse each row's valid steps, and leave the rest."""
-    times = np.arange(len(sequence))[:, None]
-    return sequence[np.where(times < lengths, lengths - 1 - times, times), np.arange(len(lengths))]
 
 
 def _summed_bias(bias: Array | None, way: int) -> Array | int:

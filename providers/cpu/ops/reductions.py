@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_gpu.operators import shapes
 from onnx_gpu.operators.inputs import listed_or_none, only_element
@@ -121,16 +122,9 @@ def _as_float(x: Array) -> Array:
 
 
 @operators.register("ArgMax")
-def arg_max(x: Array, *, axis: int, keepdims: int, select_last_index: int = 0) -> Array:
-    return _position_of(np.argmax, x, axis, keepdims, select_last_index)
-
-
 @operators.register("ArgMin")
-def arg_min(x: Array, *, axis: int, keepdims: int, select_last_index: int = 0) -> Array:
-    return _position_of(np.argmin, x, axis, keepdims, select_last_index)
-
-
-def _position_of(find: Callable[..., Array], x: Array, axis: int, keepdims: int, select_last_index: int) -> Array:
+def position_of_extreme(x: Array, *, axis: int, keepdims: int, select_last_index: int = 0, node: ir.Node) -> Array:
+    find: Callable[..., Array] = np.argmax if node.op_type == "ArgMax" else np.argmin
     axis = shapes.normalize_axis(axis, x.ndim)
     if x.shape[axis] == 0:
         raise ValueError(f"axis {axis} has no element to choose")

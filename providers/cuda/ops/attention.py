@@ -6,7 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_gpu.operators.attention import AttentionAttributes, attention_sizes, cache_axis, head_shape, rotary_pairs
+from onnx_gpu.operators.attention import (
+    AttentionAttributes,
+    RotaryAttributes,
+    attention_sizes,
+    cache_axis,
+    rotary_sizes,
+)
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -201,18 +207,9 @@ def _as_given(heads: Tensor, rank: int) -> Tensor:
 
 @operators.register("RotaryEmbedding")
 def rotary_embedding(
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    position_ids: Tensor | None = None,
-    *,
-    interleaved: int,
-    rotary_embedding_dim: int,
-    num_heads: int | None = None,
-    node: ir.Node,
+    x: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None = None, *, how: RotaryAttributes, node: ir.Node
 ) -> Tensor:
-    shape = head_shape("X", x.shape, num_heads)
-    pairs = rotary_pairs(shape, cos.shape, sin.shape, shapes_of(position_ids)[0], rotary_embedding_dim)
+    shape, pairs = rotary_sizes(shapes_of(x, cos, sin, position_ids), how)
     heads, (batch, _, length, head_size) = _as_heads(x, shape[1]), shape
 
     def coefficient(cache: Tensor, index: Coordinates) -> Scalar:
@@ -223,8 +220,8 @@ def rotary_embedding(
         return cache[position_on_axis(position, cache.shape[0], node, from_end=False), index[2]]
 
     def element(index: Coordinates) -> Scalar:
-        pair, side = divide(index[3], 2) if interleaved else divide(index[3], pairs)[::-1]
-        partner = heads[(*index[:3], 2 * pair + 1 - side if interleaved else pair + (1 - side) * pairs)]
+        pair, side = divide(index[3], 2) if how.interleaved else divide(index[3], pairs)[::-1]
+        partner = heads[(*index[:3], 2 * pair + 1 - side if how.interleaved else pair + (1 - side) * pairs)]
         cosine, sine = (coefficient(cache, (index[0], index[2], pair)) for cache in (cos, sin))
         return heads[index] * cosine + select(at_least(side, 1), partner, -partner) * sine
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnx_gpu.operators import indexing
 from onnx_gpu.operators.inputs import HostArray, listed_or_none
+from onnx_gpu.operators.normalization import spatial_axes
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.operators.windows import Window, WindowAttributes, sliding_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -92,17 +93,17 @@ def lp_pool(x: Tensor, *, attributes: WindowAttributes, p: float) -> Tensor:
 
 @operators.register("GlobalAveragePool")
 def global_average_pool(x: Tensor, *, builder: Builder) -> Tensor:
-    return elementwise(lambda value: value, mean_over(x, _spatial_axes(x), builder), dtype=x.dtype)
+    return elementwise(lambda value: value, mean_over(x, spatial_axes(x.shape), builder), dtype=x.dtype)
 
 
 @operators.register("GlobalMaxPool")
 def global_max_pool(x: Tensor, *, builder: Builder) -> Tensor:
-    return elementwise(lambda value: value, max_over(x, _spatial_axes(x), builder), dtype=x.dtype)
+    return elementwise(lambda value: value, max_over(x, spatial_axes(x.shape), builder), dtype=x.dtype)
 
 
 @operators.register("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: float, builder: Builder) -> Tensor:
-    return _lp_norm(x, p, lambda powers: sum_over(powers, _spatial_axes(x), builder))
+    return _lp_norm(x, p, lambda powers: sum_over(powers, spatial_axes(x.shape), builder))
 
 
 def _lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
@@ -135,12 +136,6 @@ def _over_window(
 
 def _source(window: Window, axis: int, at: Index, tap: Index) -> Index:
     return at * window.strides[axis] + tap * window.dilations[axis] - plain(window.pads_before[axis])
-
-
-def _spatial_axes(x: Tensor) -> range:
-    if x.rank < 2:
-        raise ValueError("the input must have a batch axis and a channel axis")
-    return range(2, x.rank)
 
 
 @operators.register("MaxUnpool", host=["output_shape"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -169,28 +170,13 @@ def _launch_steps(cell: Cell, operands: Sequence[Argument], y: Tensor, has_peeph
 
 @operators.register("DynamicQuantizeLSTM", domain=MICROSOFT)
 def dynamic_quantize_lstm(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None,
-    lengths: Tensor | None,
-    initial_h: Tensor | None,
-    initial_c: Tensor | None,
-    peepholes: Tensor | None,
-    w_scale: Tensor,
-    w_zero_point: Tensor,
-    r_scale: Tensor,
-    r_zero_point: Tensor,
-    *,
-    attributes: RecurrentAttributes,
-    builder: Builder,
-    node: ir.Node,
+    *inputs: Any, attributes: RecurrentAttributes, builder: Builder, node: ir.Node
 ) -> tuple[Tensor, ...]:
     """The whole input is quantised once, and the state at each step. The products are of what the codes stand for."""
+    x, w, r, *as_in_lstm, w_scale, w_zero_point, r_scale, r_zero_point = inputs
     x = elementwise(_real_value, *dynamic_quantize_linear(x, builder=builder), dtype=FLOAT32)
     w, r = _real_weights(w, w_scale, w_zero_point), _real_weights(r, r_scale, r_zero_point)
-    inputs = x, w, r, bias, lengths, initial_h, initial_c, peepholes
-    return recurrent(*inputs, attributes=attributes, builder=builder, node=node)
+    return recurrent(x, w, r, *as_in_lstm, attributes=attributes, builder=builder, node=node)
 
 
 def _real_value(code: Scalar, scale: Scalar, zero_point: Scalar) -> Scalar:
