@@ -116,16 +116,21 @@ def packing(attributes: PackingAttributes) -> Packing:
     return Packing(radix, group_size)
 
 
-def check_not_prepacked(weight_prepacked: int) -> None:
-    if weight_prepacked:
-        raise errors.NotImplemented("MatMulNBits cannot read weights that were prepacked for onnxruntime's kernels")
+class NBitsAttributes(NamedTuple):
+    K: int
+    N: int
+    bits: int
+    block_size: int
+    accuracy_level: int  # the least that will do; the input's own type meets them all
+    weight_prepacked: int
 
 
-def nbits_block_count(
-    shapes: Sequence[Sequence[Size] | None], zero_points_are_packed: bool, k: int, n: int, bits: int, block_size: int
-) -> int:
+def nbits_block_count(shapes: Sequence[Shape | None], zero_points_are_packed: bool, how: NBitsAttributes) -> int:
     """Check MatMulNBits' inputs. All but A and the bias may be flattened, as older exporters left them."""
     a, b, scales, zero_points, group_indices, bias = shapes
+    k, n, bits, block_size, *_ = how
+    if how.weight_prepacked:
+        raise errors.NotImplemented("MatMulNBits cannot read weights that were prepacked for onnxruntime's kernels")
     if bits not in (2, 4, 8) or block_size < 16 or block_size & (block_size - 1):
         raise ValueError("bits must be 2, 4 or 8, and block_size a power of two of at least 16")
     same_size(a[-1] if a else None, k, "A's last size and K")
@@ -156,16 +161,15 @@ class BlockGather:
     zero_grid: Shape  # the same, packed as the zero points are
 
 
-def block_gather(
-    data: Sequence[Size],
-    scales: Sequence[Size],
-    zero_points: Sequence[Size] | None,
-    is_bytes: bool,
-    bits: int,
-    block_size: int,
-    gather_axis: int,
-    quantize_axis: int,
-) -> BlockGather:
+class BlockGatherAttributes(NamedTuple):
+    bits: int
+    block_size: int
+    gather_axis: int
+    quantize_axis: int
+
+
+def block_gather(shapes: Sequence[Any], is_bytes: bool, how: BlockGatherAttributes) -> BlockGather:
+    (data, scales, zero_points), (bits, block_size, gather_axis, quantize_axis) = shapes, how
     gathered, blocked = normalize_axis(gather_axis, len(data)), normalize_axis(quantize_axis, len(data))
     is_packed = is_bytes and bits != 8
     if is_bytes and (bits not in (2, 4, 8) or (is_packed and gathered in (blocked, len(data) - 1))):

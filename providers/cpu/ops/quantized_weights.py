@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
+from onnx_gpu.operators.quantization import BlockGatherAttributes, NBitsAttributes, block_gather, nbits_block_count
 from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
 from onnx_gpu.providers.cpu.registry import operators, widens
 from onnx_gpu.providers.cpu.specialization import prepared
@@ -24,18 +24,13 @@ def matmul_nbits(
     bias: Array | None = None,
     *,
     node: ir.Node,
-    K: int,
-    N: int,
-    bits: int,
-    block_size: int,
-    accuracy_level: int,  # the least that will do; float32 meets them all
-    weight_prepacked: int,
+    how: NBitsAttributes,
 ) -> Array:
     """Constant weights are kept as float32: numpy takes far longer to unpack them than to multiply by them."""
-    check_not_prepacked(weight_prepacked)
+    K, N, bits, block_size, *_ = how
     are_packed = zero_points is not None and zero_points.dtype == np.uint8
     shapes = shapes_of(a, b, scales, zero_points, group_indices, bias)
-    block_count = nbits_block_count(shapes, are_packed, K, N, bits, block_size)
+    block_count = nbits_block_count(shapes, are_packed, how)
 
     def real_weights() -> Array:
         if b.size == 0:
@@ -58,20 +53,11 @@ def matmul_nbits(
 
 @operators.register("GatherBlockQuantized", domain=MICROSOFT)
 def gather_block_quantized(
-    data: Array,
-    indices: Array,
-    scales: Array,
-    zero_points: Array | None = None,
-    *,
-    bits: int,
-    block_size: int,
-    gather_axis: int,
-    quantize_axis: int,
+    data: Array, indices: Array, scales: Array, zero_points: Array | None = None, *, how: BlockGatherAttributes
 ) -> Array:
     """Only the rows that are asked for are unpacked. An index out of range gives zeros, as in onnxruntime."""
-    is_bytes = data.dtype == np.uint8
-    shapes = data.shape, scales.shape, shapes_of(zero_points)[0]
-    lookup = block_gather(*shapes, is_bytes, bits, block_size, gather_axis, quantize_axis)
+    is_bytes, bits = data.dtype == np.uint8, how.bits
+    lookup = block_gather(shapes_of(data, scales, zero_points), is_bytes, how)
     gathered, blocked, block_size, shape = lookup.gathered, lookup.blocked, lookup.block_size, lookup.shape
     is_valid = (indices.ravel() >= -shape[gathered]) & (indices.ravel() < shape[gathered])
     rows = np.where(is_valid, indices.ravel() % shape[gathered], 0)

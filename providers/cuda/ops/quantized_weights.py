@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
-from onnx_gpu.operators.quantization import block_gather, check_not_prepacked, nbits_block_count
+from onnx_gpu.operators.quantization import BlockGatherAttributes, NBitsAttributes, block_gather, nbits_block_count
 from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm, PackedWeights
@@ -32,19 +32,14 @@ def matmul_nbits(
     group_indices: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    K: int,
-    N: int,
-    bits: int,
-    block_size: int,
-    accuracy_level: int,  # the least that will do; the input's own type meets them all
-    weight_prepacked: int,
+    how: NBitsAttributes,
     builder: Builder,
     node: ir.Node,
 ) -> Tensor:
-    check_not_prepacked(weight_prepacked)
+    K, N, bits, block_size, *_ = how
     are_packed = zero_points is not None and zero_points.dtype == UINT8
     shapes = shapes_of(a, b, scales, zero_points, group_indices, bias)
-    block_count = nbits_block_count(shapes, are_packed, K, N, bits, block_size)
+    block_count = nbits_block_count(shapes, are_packed, how)
 
     def by_column(tensor: Tensor) -> Tensor:
         return reshape(tensor, (N, tensor.size // N))
@@ -76,20 +71,11 @@ def _block_zero_points(given: Tensor | None, shape: Shape, bits: int) -> Tensor:
 
 @operators.register("GatherBlockQuantized", domain=MICROSOFT)
 def gather_block_quantized(
-    data: Tensor,
-    indices: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None = None,
-    *,
-    bits: int,
-    block_size: int,
-    gather_axis: int,
-    quantize_axis: int,
+    data: Tensor, indices: Tensor, scales: Tensor, zero_points: Tensor | None = None, *, how: BlockGatherAttributes
 ) -> Tensor:
     """An index out of range gives zeros, as in onnxruntime."""
-    is_bytes = data.dtype == UINT8
-    shapes = data.shape, scales.shape, shapes_of(zero_points)[0]
-    tiling = block_gather(*shapes, is_bytes, bits, block_size, gather_axis, quantize_axis)
+    is_bytes, bits = data.dtype == UINT8, how.bits
+    tiling = block_gather(shapes_of(data, scales, zero_points), is_bytes, how)
     axis, blocked, after = tiling.gathered, tiling.blocked, tiling.gathered + indices.rank
     scales, zeros = broadcast_to(scales, tiling.grid), zero_points and broadcast_to(zero_points, tiling.zero_grid)
 
