@@ -176,7 +176,8 @@ def test_the_attention_operator_takes_its_mask_in_float32(precision):
     mask = np.where(np.tri(8, k=-1), np.float32(0), np.float32(-1e30))  # hides every key of the first query
     model, feed = node_model("Attention", [q, k, v, mask], opset=23)
     (launch,) = (each for each in run_mixed(model, feed, precision)["launches"] if "attention" in each["name"])
-    assert [region["bytes"] for region in launch["writes"]] == [2 * q.size]
+    assert [region["bytes"] for region in launch["reads"] if region["kind"] == "activation"] == [2 * k.size, 2 * v.size]
+    assert {"kind": "external", "bytes": mask.nbytes} in launch["reads"]
 
 
 def test_a_norm_whose_squares_overflow_float16(precision):
