@@ -8,6 +8,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 
+def getter(attribute: str) -> Any:
+    """A read-only property that runs no Python code, which a run would notice."""
+    return property(operator.attrgetter(attribute))
+
+
 def picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
     """Like `operator.itemgetter`, but it gives a tuple for any number of keys."""
     if len(keys) > 1:

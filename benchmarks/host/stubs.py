@@ -8,7 +8,7 @@ from typing import Any
 import cupy.cuda.runtime
 
 from onnx_gpu.device import driver
-from onnx_gpu.device.arena import Arena
+from onnx_gpu.device.arena import Allocator
 from onnx_gpu.device.libraries import load_library
 from onnx_gpu.providers.cuda import launch
 
@@ -26,7 +26,7 @@ class StubbedDevice:
     """Make it before the emulator is installed. That still loads kernels, and lets cuDNN plan."""
 
     def __init__(self) -> None:
-        self._unhooked = {name: getattr(Arena, name) for name in ("_allocate", "_release")}
+        self._unhooked = {name: getattr(Allocator, name) for name in ("allocate", "_release")}
 
     def take_over(self) -> None:
         """From here on nothing is computed, not even the libraries' checks at first use."""
@@ -34,7 +34,7 @@ class StubbedDevice:
 
         launch.observers.clear()
         for name, original in self._unhooked.items():
-            setattr(Arena, name, original)
+            setattr(Allocator, name, original)
         Kernel.__call__ = _nothing
         handles = itertools.count(1 << 32)
         for runtime in (cupy.cuda.runtime, driver._runtime()):

@@ -8,12 +8,12 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from onnx_gpu.device import health
-from onnx_gpu.errors import InvalidArgument, OutOfMemory
+from onnx_gpu.errors import InvalidArgument, OnnxGpuError, OutOfMemory
 
 if TYPE_CHECKING:
     from onnx_gpu.device.stream import Fence, Stream, StreamId, Work
@@ -24,8 +24,9 @@ _MAX_OUTGROWN_BYTES = 64 << 20  # giving memory back waits for the device, so a 
 _MAX_QUARANTINED_BYTES = 256 << 20  # taking it back waits for the device too
 _MAX_QUARANTINED_BLOCKS = 1024  # each holds on to events
 _STREAMS_BEFORE_PRUNING = 32
+_MAX_RECYCLING_SEARCH = 64
 _fit_order = operator.attrgetter("nbytes", "address")
-_BORROWER = None  # among a block's last uses, where every other key is a stream
+ANY_STREAM = None  # among a block's last uses, the key of one whose stream does not matter
 
 
 def align(nbytes: int, alignment: int = ALIGNMENT) -> int:
@@ -70,6 +71,7 @@ class _Span:
     before: _Span | None = None
     after: _Span | None = None
     is_free: bool = True
+    asked_bytes: int | None = None  # unless it may not be recycled
     budget: Budget | None = None
     is_lent: bool = False  # to another library, which may use it on any stream
     fence_borrower: Callable[[], Fence] | None = None  # if it is lent for use on the default stream
@@ -80,57 +82,50 @@ class LastUses(dict["StreamId | None", "Fence"]):
 
     __slots__ = ()
 
-    def note(self, work: Work) -> None:
-        self[work.stream_id] = work.fence
-        if len(self) > _STREAMS_BEFORE_PRUNING:
-            self._forget_finished()
-
     def order_before(self, stream: Stream) -> None:
-        own = stream._id
-        for stream_id, fence in list(self.items()):
-            if stream_id != own:
-                fence.order_before(stream)
+        for fence in [*self.values()]:
+            fence.order_before(stream)
 
-    def _forget_finished(self) -> None:
+    def forget_finished(self) -> None:
         """A fence keeps its stream alive, and weights would collect those of a caller who makes one for each run."""
-        for stream_id, fence in list(self.items()):
-            if fence.is_surely_done() and (removed := self.pop(stream_id, fence)) is not fence:
-                self.setdefault(stream_id, removed)  # another thread has just used that stream again
+        with suppress(OnnxGpuError):  # the marking must not fail halfway
+            for stream_id, fence in list(self.items()):
+                if fence.done and (removed := self.pop(stream_id, fence)) is not fence:
+                    self.setdefault(stream_id, removed)  # another thread has just used that stream again
 
 
 class Block:
     """Memory that queued work may still be using. An arena takes its blocks back when they are collected."""
 
-    __slots__ = ("_lease", "_whole", "address", "last_uses", "last_write", "nbytes", "owner", "read_only")
-
-    def __init__(self, address: int, nbytes: int, owner: object = None, read_only: bool = False) -> None:
+    def __init__(
+        self,
+        address: int,
+        nbytes: int,
+        owner: object = None,
+        read_only: bool = False,
+        uses: LastUses | None = None,
+        lease: tuple[Allocator, _Span] | None = None,
+    ) -> None:
         self.address = address
         self.nbytes = nbytes
         self.owner = owner
         self.read_only = read_only
-        self.last_uses = LastUses()
+        self.last_uses = LastUses() if uses is None else uses
         self.last_write: Work | None = None
-        self._lease: tuple[Arena, _Span] | None = None
+        self._lease = lease
         self._whole: Block | None = None
 
     def split(self, count: int, nbytes: int) -> list[Block]:
         """Blocks that are written and read on their own. The memory goes back when the last of them does."""
         stride = align(nbytes)
-        pieces = [Block(self.address + number * stride, nbytes) for number in range(count)]
+        pieces = [Block(self.address + number * stride, nbytes, uses=self.last_uses) for number in range(count)]
         for piece in pieces:
-            piece._whole, piece.last_uses = self, self.last_uses
+            piece._whole = self
         return pieces
-
-    def order_after_uses(self, stream: Stream) -> None:
-        """Before the block is written again."""
-        self.last_uses.order_before(stream)
-
-    def mark_used(self, work: Work) -> None:
-        self.last_uses.note(work)
 
     def mark_written(self, work: Work) -> None:
         self.last_write = work
-        self.last_uses.note(work)
+        mark_used([self], work.fence)
 
     def mark_lent(self, fence_borrower: Callable[[], Fence] | None) -> None:
         """Another library has the address, and may still have work queued when it lets go.
@@ -139,6 +134,7 @@ class Block:
         """
         if lease := (self._whole or self)._lease:
             _, span = lease
+            span.asked_bytes = None
             span.is_lent |= fence_borrower is None
             span.fence_borrower = fence_borrower or span.fence_borrower
 
@@ -149,25 +145,39 @@ class Block:
             arena._retired.append(span)
 
 
-def mark_all_used(blocks: Iterable[Block], work: Work) -> None:
-    """As `mark_used`, without a call for each block."""
-    stream_id, fence = work.stream_id, work.fence
+def mark_used(blocks: Iterable[Block], fence: Fence, owners: object = None) -> object:
+    """Gives `owners` together with those of the blocks, which must stay alive until the fence is done."""
+    stream_id = fence.stream_id
     for block in blocks:
         uses = block.last_uses
         uses[stream_id] = fence
         if len(uses) > _STREAMS_BEFORE_PRUNING:
-            uses._forget_finished()
+            uses.forget_finished()
+        if block.owner is not None:
+            owners = owners, block.owner
+    return owners
 
 
-class Arena:
-    """Best-fit allocation from chunks that are kept until `shrink`. `stats`, `limit` and `shrink` are public."""
+class Arena(Protocol):
+    """The memory that onnx_gpu holds on one GPU."""
+
+    limit: int | None = None  # the most bytes that it may hold from the driver. Lowering it frees only what is cached
+
+    def stats(self) -> ArenaStats: ...
+
+    def shrink(self) -> int:
+        """Give every wholly unused chunk back to the driver, and return the number of bytes."""
+
+
+class Allocator(Arena):
+    """Best-fit allocation from chunks that are kept until `shrink`."""
 
     def __init__(
         self,
         name: str,
         reserve: Callable[[int], int],
         unreserve: Callable[[int], None],
-        staging: Arena | None = None,
+        staging: Allocator | None = None,
         wait_for_device: Callable[[], None] | None = None,
     ) -> None:
         """`staging` is the arena of pinned memory that shrinks along with this one.
@@ -191,7 +201,6 @@ class Arena:
 
     @property
     def limit(self) -> int | None:
-        """The most bytes the arena may hold from the driver, or None. Lowering it frees only what is cached."""
         return self._limit
 
     @limit.setter
@@ -211,7 +220,6 @@ class Arena:
             )
 
     def shrink(self) -> int:
-        """Give every wholly unused chunk back to the driver, and return the number of bytes."""
         health.check()
         with self._lock:
             return self._shrink()
@@ -223,7 +231,7 @@ class Arena:
             self._staging.shrink()
         return freed
 
-    def _trim(self, seconds: float, may_free_within: Callable[[float], AbstractContextManager[bool]]) -> None:
+    def trim(self, seconds: float, may_free_within: Callable[[float], AbstractContextManager[bool]]) -> None:
         """A `shrink` for finalizers. It waits for no fence, and gives up on the lock, which its thread may hold."""
         if self._lock.acquire(timeout=seconds):
             try:
@@ -234,11 +242,11 @@ class Arena:
             finally:
                 self._lock.release()
 
-    def _add_hoarder(self, hoarder: Hoarder) -> None:
+    def add_hoarder(self, hoarder: Hoarder) -> None:
         with self._lock:
             self._hoarders.add(hoarder)
 
-    def _relieve(self) -> None:
+    def relieve(self) -> None:
         """Give the driver all that can be spared."""
         with self._lock:
             self._drop_idle_memory()
@@ -259,9 +267,20 @@ class Arena:
             self._reserved -= span.nbytes
         return sum(span.nbytes for span in chunks)
 
-    def _allocate(self, nbytes: int, budget: Budget | None = None) -> Block:
-        wanted = align(max(nbytes, 1))
+    def allocate(self, nbytes: int, budget: Budget | None = None, stream_id: StreamId | None = None) -> Block:
+        """For work on the stream `stream_id`, it may give a block that has been let go and only that stream still uses.
+
+        The stream's order then stands in for a wait, so a loop of queued runs needs few blocks for its outputs.
+        """
         with self._lock:
+            if stream_id and len(self._retired) <= _MAX_RECYCLING_SEARCH:
+                for span in [*self._retired]:
+                    uses = self._last_uses[span]
+                    if span.asked_bytes == nbytes and span.budget is budget and len(uses) == 1 and stream_id in uses:
+                        self._retired.remove(span)
+                        self._allocations += 1
+                        return Block(span.address, nbytes, None, False, uses, (self, span))
+            wanted = align(max(nbytes, 1))
             self._reclaim(wait=False)
             if budget and budget.in_use_bytes + wanted > budget.limit_bytes:
                 self._check_budget(budget, wanted)
@@ -270,14 +289,13 @@ class Arena:
             span = self._best_fit(wanted) or self._grow(wanted)
             self._take_from_free_list(span)
             self._split(span, wanted)
-            span.is_free, span.budget = False, budget
+            span.is_free, span.budget, span.asked_bytes = False, budget, nbytes
             if budget:
                 budget.in_use_bytes += wanted
             self._in_use += wanted
             self._peak = max(self._peak, self._in_use)
             self._allocations += 1
-            block = Block(span.address, nbytes)
-            block._lease = self, span
+            block = Block(span.address, nbytes, lease=(self, span))
             self._last_uses[span] = block.last_uses
             return block
 
@@ -351,7 +369,7 @@ class Arena:
                 self._quarantined.append(self._retired.popleft())
                 continue
             if span.fence_borrower:
-                self._last_uses[span][_BORROWER], span.fence_borrower = span.fence_borrower(), None
+                self._last_uses[span][ANY_STREAM], span.fence_borrower = span.fence_borrower(), None
             for fence in self._last_uses[span].values():
                 if wait:
                     fence.wait()

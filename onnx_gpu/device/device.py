@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from onnx_gpu.device import driver, health
-from onnx_gpu.device.arena import Arena, Block, Budget
+from onnx_gpu.device.arena import Allocator, Arena, Block, Budget
 from onnx_gpu.device.libraries import load_library
 from onnx_gpu.errors import EPFail, FallbackWarning, InvalidArgument, OnnxGpuError, OutOfMemory, warn_user
 
@@ -31,46 +32,17 @@ class DeviceProperties:
     memory_bytes: int
 
 
-class _Selection:
-    __slots__ = ("_device", "_previous")
-    _device: Device
-
-    def __enter__(self) -> None:
-        device = self._device
-        if health.losses:
-            health.check(device.id)
-        if not device._context:
-            device._context = driver.open_context(device.id)
-        self._previous = driver.read_context()
-        if self._previous != device._context:
-            driver.bind_context(device._context)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        # To the runtime, no context means GPU 0. So that one's may stay, which spares the thread two calls each time.
-        if self._previous != self._device._context and (self._previous or self._device.id):
-            driver.bind_context(self._previous)
+_charged: ContextVar[Budget | None] = ContextVar("charged", default=None)
 
 
-class _Charging(threading.local):
-    budget: Budget | None = None
-
-
-_charging = _Charging()
-
-
-class ChargedTo:
-    """Within this context, the thread's allocations that name no budget count against this one."""
-
-    __slots__ = ("_budget", "_previous")
-
-    def __init__(self, budget: Budget | None) -> None:
-        self._budget = budget
-
-    def __enter__(self) -> None:
-        self._previous, _charging.budget = _charging.budget, self._budget
-
-    def __exit__(self, *exception: object) -> None:
-        _charging.budget = self._previous
+@contextmanager
+def charged_to(budget: Budget | None) -> Iterator[None]:
+    """Within this context, allocations that name no budget count against this one."""
+    token = _charged.set(budget)
+    try:
+        yield
+    finally:
+        _charged.reset(token)
 
 
 class Device:
@@ -78,7 +50,7 @@ class Device:
 
     def __init__(self, device_id: int) -> None:
         self.id = device_id
-        self._context = 0  # made at first use, since it takes hundreds of megabytes of the GPU's memory
+        self.context = 0  # made at first use, since it takes hundreds of megabytes of the GPU's memory
         found = driver.read_properties(device_id)
         self.properties = DeviceProperties(
             name=found["name"].decode(),
@@ -88,17 +60,33 @@ class Device:
             shared_bytes=found["sharedMemPerBlockOptin"],
             memory_bytes=found["totalGlobalMem"],
         )
-        self.pinned_arena = Arena("pinned host memory", self._reserve_pinned, self._unreserve_pinned)
-        self.arena = Arena(
-            f"memory on GPU {device_id}", self._reserve, self._unreserve, self.pinned_arena, self.synchronize
-        )
+        reserve, unreserve = map(self._selecting, (driver.allocate_pinned_memory, driver.free_pinned_memory))
+        self.pinned_arena = Allocator("pinned host memory", reserve, unreserve)
+        reserve, unreserve = map(self._selecting, (driver.allocate_device_memory, driver.free_device_memory))
+        self.arena = Allocator(f"memory on GPU {device_id}", reserve, unreserve, self.pinned_arena, self.synchronize)
         self.spare_events: list[int] = []  # every queued run needs one, and making it costs more than recording it
 
-    def current(self) -> _Selection:
+    @contextmanager
+    def current(self) -> Iterator[None]:
         """Make this the thread's device, and afterwards restore the context that other CUDA code had, or none."""
-        selection = _Selection()
-        selection._device = self  # an `__init__` would be one more call in every use of the device
-        return selection
+        previous = self.select()
+        try:
+            yield
+        finally:
+            if previous is not None:
+                driver.bind_context(previous)
+
+    def select(self) -> int | None:
+        """The first half of `current`, for a run, which would notice its cost. Gives any context to bind afterwards."""
+        if health.losses:
+            health.check(self.id)
+        if not self.context:
+            self.context = driver.open_context(self.id)
+        if (previous := driver.read_context()) == self.context:
+            return None
+        driver.bind_context(self.context)
+        # To the runtime, no context means GPU 0. So that one's may stay, which spares the thread two calls each time.
+        return previous if previous or self.id else None
 
     def synchronize(self) -> None:
         """Wait for every stream, those of other libraries too."""
@@ -114,7 +102,7 @@ class Device:
         """For what the driver or a library allocates by itself: out of memory, it is tried again with more free."""
         with suppress(OutOfMemory):
             return attempt()
-        self.arena._relieve()
+        self.arena.relieve()
         return attempt()
 
     def trim(self) -> None:
@@ -122,7 +110,7 @@ class Device:
         with suppress(OnnxGpuError):  # the next real call meets it again
             health.check(self.id)
             for arena in self.arena, self.pinned_arena:
-                arena._trim(_TRIM_PATIENCE_SECONDS, driver.no_captures_within)
+                arena.trim(_TRIM_PATIENCE_SECONDS, driver.no_captures)
 
     def take_event(self) -> int:
         """An event without timing. The device must be current."""
@@ -134,26 +122,17 @@ class Device:
             return driver.create_event(timing=False)
 
     def allocate(self, nbytes: int, budget: Budget | None = None) -> Block:
-        return self.arena._allocate(nbytes, budget or _charging.budget)
+        return self.arena.allocate(nbytes, budget or _charged.get())
 
     def allocate_pinned(self, nbytes: int) -> Block:
-        return self.pinned_arena._allocate(nbytes)
+        return self.pinned_arena.allocate(nbytes)
 
-    def _reserve(self, nbytes: int) -> int:
-        with self.current():
-            return driver.allocate_device_memory(nbytes)
+    def _selecting(self, call: Callable[[int], Any]) -> Callable[[int], Any]:
+        def on_this_device(argument: int) -> Any:
+            with self.current():
+                return call(argument)
 
-    def _unreserve(self, address: int) -> None:
-        with self.current():
-            driver.free_device_memory(address)
-
-    def _reserve_pinned(self, nbytes: int) -> int:
-        with self.current():
-            return driver.allocate_pinned_memory(nbytes)
-
-    def _unreserve_pinned(self, address: int) -> None:
-        with self.current():
-            driver.free_pinned_memory(address)
+        return on_this_device
 
 
 _devices: dict[int, Device] = {}
@@ -183,7 +162,7 @@ def chosen_or_any_gpu(device_id: int | None) -> int:
         return device_id
     health.check()
     opened = sorted(_devices.keys() - health.losses.keys())
-    if in_use := [each for each in opened if _devices[each]._context]:
+    if in_use := [each for each in opened if _devices[each].context]:
         return in_use[0]
     return next(filter(driver.look_for_context, range(_count_usable_devices())), opened[0] if opened else 0)
 

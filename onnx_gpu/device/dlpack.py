@@ -13,8 +13,6 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_gpu.device.host_arrays import array_over
-
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 1)  # the first with 8-bit floats
 NO_STREAM = -1  # from a consumer that orders its work by itself
@@ -122,21 +120,6 @@ def make_capsule(
     if header is not None and is_copy:
         header.flags |= _IS_COPIED
     return capsule
-
-
-def make_device_capsule(
-    address: int,
-    shape: tuple[int, ...],
-    dtype: np.dtype[Any],
-    device_id: int,
-    owner: object,
-    max_version: tuple[int, int] | None,
-    *,
-    read_only: bool,
-    is_copy: bool,
-) -> Any:
-    never_read = array_over(address, shape, dtype, owner, read_only=read_only)
-    return make_capsule(never_read, (CUDA, device_id), max_version, is_copy=is_copy)
 
 
 def _structures_in(capsule: object) -> tuple[_Tensor, _VersionedTensor | None]:

@@ -25,42 +25,32 @@ _STATUS_NOT_INITIALISED = 3
 _STATUS_NOT_READY = 600
 
 
-class _Captures:
-    """Waiting for a whole device spoils every capture on it, even in another thread. This keeps the two apart."""
-
-    def __init__(self) -> None:
-        self._open, self._changed = 0, threading.Condition()
-
-    @contextlib.contextmanager
-    def one_more(self) -> Iterator[None]:
-        with self._changed:
-            self._open += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._open -= 1
-                self._changed.notify_all()
-
-    @contextlib.contextmanager
-    def none(self) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._open)
-            yield
-
-    @contextlib.contextmanager
-    def none_within(self, seconds: float) -> Iterator[bool]:
-        """Gives whether that came about. For a finalizer, which may be in the way of the capture that it waits for."""
-        is_locked = self._changed.acquire(timeout=seconds)
-        try:
-            yield is_locked and self._changed.wait_for(lambda: not self._open, seconds)
-        finally:
-            if is_locked:
-                self._changed.release()
+# Waiting for a whole device spoils every capture on it, even in another thread. These keep the two apart.
+_capturing_streams: list[int] = []
+_capture_ended = threading.Condition()
 
 
-_captures = _Captures()
-no_captures_within = _captures.none_within
+@contextlib.contextmanager
+def _capturing(stream: int) -> Iterator[None]:
+    with _capture_ended:
+        _capturing_streams.append(stream)
+    try:
+        yield
+    finally:
+        with _capture_ended:
+            _capturing_streams.remove(stream)
+            _capture_ended.notify_all()
+
+
+@contextlib.contextmanager
+def no_captures(within_seconds: float | None = None) -> Iterator[bool]:
+    """Gives whether that came about. A finalizer needs a time limit, since it may be in the way of the capture."""
+    is_locked = _capture_ended.acquire(timeout=-1 if within_seconds is None else within_seconds)
+    try:
+        yield is_locked and _capture_ended.wait_for(lambda: not _capturing_streams, within_seconds)
+    finally:
+        if is_locked:
+            _capture_ended.release()
 
 
 @functools.cache
@@ -170,7 +160,7 @@ def find_memory(address: int) -> int | None:
 @_translated
 def wait_for_device(then: Callable[[], None] | None = None) -> None:
     """`then` is called before any capture can begin."""
-    with _captures.none():
+    with no_captures():
         _runtime().deviceSynchronize()
         if then:
             then()
@@ -219,7 +209,7 @@ def allocate_device_memory(nbytes: int) -> int:
 
 @_translated
 def free_device_memory(address: int) -> None:
-    with _captures.none():  # freeing waits for the device
+    with no_captures():  # freeing waits for the device
         _runtime().free(address)
 
 
@@ -230,20 +220,20 @@ def allocate_pinned_memory(nbytes: int) -> int:
 
 @_translated
 def free_pinned_memory(address: int) -> None:
-    with _captures.none():
+    with no_captures():
         _runtime().freeHost(address)
 
 
 def copy_to_device(target: int, source: int, nbytes: int, stream: int) -> None:
     try:
-        _runtime().memcpyAsync(target, source, nbytes, _runtime().memcpyHostToDevice, stream)
+        (runtime := _runtime()).memcpyAsync(target, source, nbytes, runtime.memcpyHostToDevice, stream)
     except RuntimeError as error:
         raise _translation("copy_to_device", error) from error
 
 
 def copy_to_host(target: int, source: int, nbytes: int, stream: int) -> None:
     try:
-        _runtime().memcpyAsync(target, source, nbytes, _runtime().memcpyDeviceToHost, stream)
+        (runtime := _runtime()).memcpyAsync(target, source, nbytes, runtime.memcpyDeviceToHost, stream)
     except RuntimeError as error:
         raise _translation("copy_to_host", error) from error
 
@@ -297,12 +287,14 @@ def wait_for_event(event: int) -> None:
     _runtime().eventSynchronize(event)
 
 
-@_translated
 def query_event(event: int) -> bool:
-    status = _runtime().eventQuery(event)  # unlike its neighbours, this returns the status and never raises
-    if status not in (0, _STATUS_NOT_READY):
-        raise _runtime().CUDARuntimeError(status)
-    return bool(status == 0)
+    try:
+        status: int = _runtime().eventQuery(event)  # unlike its neighbours, this returns the status
+        if status and status != _STATUS_NOT_READY:
+            _check(status)
+    except RuntimeError as error:
+        raise _translation("query_event", error) from error
+    return not status
 
 
 @_translated
@@ -312,21 +304,21 @@ def time_events(start: int, end: int) -> float:
 
 
 @_translated
-@_captures.one_more()
 def capture_graph(stream: int, issue_work: Callable[[], None]) -> int:
     """Record what `issue_work` queues on `stream`, without running it, and return an executable graph."""
     # Relaxed mode, because other threads and the garbage collector make CUDA calls of their own meanwhile.
-    _runtime().streamBeginCapture(stream, _runtime().streamCaptureModeRelaxed)
-    graph = 0
-    try:
+    with _capturing(stream):
+        _runtime().streamBeginCapture(stream, _runtime().streamCaptureModeRelaxed)
+        graph = 0
         try:
-            issue_work()
+            try:
+                issue_work()
+            finally:
+                graph = _runtime().streamEndCapture(stream)
+            return int(_runtime().graphInstantiate(graph))
         finally:
-            graph = _runtime().streamEndCapture(stream)
-        return int(_runtime().graphInstantiate(graph))
-    finally:
-        if graph:
-            _runtime().graphDestroy(graph)
+            if graph:
+                _runtime().graphDestroy(graph)
 
 
 def launch_graph(graph: int, stream: int) -> None:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from onnx_gpu.device import dlpack, driver
 from onnx_gpu.device.device import chosen_or_any_gpu, get_device
-from onnx_gpu.device.host_arrays import array_over
-from onnx_gpu.device.stream import LEGACY_STREAM, PER_THREAD_STREAM, Stream, Work, default_stream
+from onnx_gpu.device.raw_memory import array_over
+from onnx_gpu.device.stream import LEGACY_STREAM, PER_THREAD_STREAM, Stream, Work, default_stream, work_on
 from onnx_gpu.errors import InvalidArgument
 
 BFLOAT16_TYPESTR = "<V2"  # the CUDA array interface has no name for it, and this is what PyTorch writes
@@ -28,13 +28,7 @@ _IMMUTABLE_PACKAGES = ("jax", "jaxlib")
 
 
 @dataclass(frozen=True)
-class GpuArray:
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None  # in bytes; None for row-major
-    dtype: np.dtype[Any]
-    device_id: int
-    read_only: bool
+class GpuArray(dlpack.Contents):
     owner: object
     ready: Work  # follows all that the producer had queued
 
@@ -94,8 +88,9 @@ def borrow_by_interface(value: Any, what: str, device_id: int | None) -> GpuArra
         ) from error
     gpu = chosen_or_any_gpu(device_id) if 0 in shape else gpu_holding(address, what, device_id)
     # Before version 3 no stream could be named, and the default one is the likeliest.
-    ready = Work(Stream.from_pointer(interface["stream"], gpu) if interface.get("stream") else default_stream(gpu))
-    return GpuArray(address or 0, shape, strides and tuple(strides), dtype, gpu, bool(read_only), value, ready)
+    ready = work_on(Stream.from_pointer(interface["stream"], gpu) if interface.get("stream") else default_stream(gpu))
+    device = dlpack.CUDA, gpu
+    return GpuArray(address or 0, shape, strides and tuple(strides), dtype, device, bool(read_only), value, ready)
 
 
 def gpu_holding(address: int, what: str, device_id: int | None) -> int:
@@ -148,10 +143,8 @@ def _on_host(found: dlpack.Contents, capsule: object) -> NDArray[Any]:
 
 
 def _on_gpu(found: dlpack.Contents, capsule: object, stream: Stream, is_immutable: bool) -> GpuArray:
-    read_only = found.read_only or is_immutable
-    return GpuArray(
-        found.address, found.shape, found.strides, found.dtype, stream.device_id, read_only, capsule, Work(stream)
-    )
+    device, read_only = (dlpack.CUDA, stream.device_id), found.read_only or is_immutable
+    return GpuArray(found.address, found.shape, found.strides, found.dtype, device, read_only, capsule, work_on(stream))
 
 
 def _interface_dtype(typestr: str) -> np.dtype[Any]:

@@ -6,18 +6,21 @@ import contextlib
 import copy
 import functools
 import itertools
+import operator
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
+from onnx_gpu._util import getter
 from onnx_gpu.device import driver, health
-from onnx_gpu.device.arena import LastUses
+from onnx_gpu.device.arena import Block, LastUses, mark_used
 from onnx_gpu.device.device import get_device
 from onnx_gpu.errors import InvalidArgument, OnnxGpuError
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for its two kinds of default stream
+
+_WORK_BEFORE_CLEARING = 32
 
 
 class StreamId(NamedTuple):
@@ -26,17 +29,6 @@ class StreamId(NamedTuple):
     device_id: int
     ptr: int
     thread: int = 0  # only for a per-thread stream
-
-
-class _ThisThread(threading.local):
-    _numbers = itertools.count(1)
-
-    def __init__(self) -> None:
-        # Not `get_ident`: a new thread gets that of one which has ended, whose stream may still be at work.
-        self.number = next(self._numbers)
-
-
-_this_thread = _ThisThread()
 
 
 def destroy_with(owner: object, destroy: Callable[[int], None], handle: int) -> None:
@@ -61,52 +53,61 @@ def destroy_with(owner: object, destroy: Callable[[int], None], handle: int) -> 
 class _StreamLife:
     """An owned stream is destroyed when this is collected."""
 
+    def __init__(self, device_id: int, ptr: int) -> None:
+        self.id = StreamId(device_id, ptr)
+
+
+@functools.cache
+class _PerThreadLife(threading.local):
+    _numbers = itertools.count(1)
+
+    def __init__(self, device_id: int, ptr: int) -> None:
+        # Not `get_ident`: a new thread gets that of one which has ended, whose stream may still be at work.
+        self.id = StreamId(device_id, ptr, next(self._numbers))
+
 
 class Fence:
-    """The driver's side of an `Event`. Arenas hold fences, so one refers to nothing that can keep a block alive."""
+    """The driver's side of an `Event`. Make it while the stream's device is current.
 
-    def __init__(self, stream: Stream, timing: bool) -> None:
+    Arenas hold fences, so one refers to nothing that can keep a block alive.
+    """
+
+    __slots__ = ("__weakref__", "_spare_events", "_stream_life", "device", "ptr", "seen_done", "stream_id")
+
+    def __init__(self, stream: Stream, timing: bool = False) -> None:
         self._spare_events: list[int] | None = None
-        self._stream_life = stream._life  # streams are told apart by pointer, so this one's must not be reused yet
-        self.seen_done = False
-        device = self._device = stream._device
-        with device.current():
-            if timing:
-                self.ptr = driver.create_event(timing=True)
-                destroy_with(self, driver.destroy_event, self.ptr)
-            else:
-                self.ptr, self._spare_events = device.take_event(), device.spare_events
-            driver.record_event(self.ptr, stream.ptr)
+        life = self._stream_life = stream._life  # streams are told apart by pointer, so it must not be reused yet
+        device = self.device = stream._device
+        self.stream_id, self.seen_done = life.id, False
+        if timing:
+            self.ptr = driver.create_event(timing=True)
+            destroy_with(self, driver.destroy_event, self.ptr)
+        else:
+            self.ptr, self._spare_events = device.take_event(), device.spare_events
+        driver.record_event(self.ptr, stream._ptr)
 
     def __del__(self) -> None:
         if self._spare_events is not None:
             self._spare_events.append(self.ptr)
 
     def order_before(self, stream: Stream) -> None:
-        if not self.seen_done:
+        if not self.seen_done and self.stream_id != stream._life.id:
             with stream._device.current():
                 driver.order_stream_after(stream.ptr, self.ptr)
 
     @property
     def done(self) -> bool:
         if not self.seen_done:
-            with self._device.current():
+            with self.device.current():
                 if driver.query_event(self.ptr):
                     self.seen_done = True
         return self.seen_done
 
-    def is_surely_done(self) -> bool:
-        """For bookkeeping that must not fail halfway."""
-        try:
-            return self.done
-        except OnnxGpuError:
-            return False
-
     def wait(self) -> None:
         if health.losses:
-            health.check(self._device.id)
+            health.check(self.device.id)
         if not self.seen_done:
-            with self._device.current():
+            with self.device.current():
                 driver.wait_for_event(self.ptr)
             self.seen_done = True
 
@@ -118,7 +119,8 @@ class Event:
 
     def __init__(self, stream: Stream, *, timing: bool = False) -> None:
         self._timing = timing
-        self._fence = Fence(stream, timing)
+        with stream._device.current():
+            self._fence = Fence(stream, timing)
 
     @property
     def ptr(self) -> int:
@@ -129,26 +131,23 @@ class Event:
     def done(self) -> bool:
         """Whether the stream has passed this point. Never waits."""
         if health.losses:
-            health.check(self._fence._device.id)
+            health.check(self._fence.device.id)
         return self._fence.done
 
     def synchronize(self) -> None:
         """Wait until the stream has passed this point, and raise any error of the runs before it."""
-        self._wait()
+        self._fence.wait()
         if self._stream:
-            self._stream._unchecked.raise_finished_faults()
+            _raise_finished_faults(self._stream)
 
     def elapsed_ms(self, end: Event) -> float:
         """Wait for `end`, and return the device's time from this event to it."""
         if not (self._timing and end._timing):
             raise InvalidArgument("elapsed_ms needs two events made by record(timing=True)")
-        self._wait()
-        end._wait()
-        with self._fence._device.current():
-            return driver.time_events(self.ptr, end.ptr)
-
-    def _wait(self) -> None:
         self._fence.wait()
+        end._fence.wait()
+        with self._fence.device.current():
+            return driver.time_events(self.ptr, end.ptr)
 
 
 class Stream:
@@ -172,25 +171,13 @@ class Stream:
 
     def _adopt(self, ptr: int, device_id: int) -> None:
         self._ptr = ptr
-        self._life = _StreamLife()
+        self._life = (_PerThreadLife if ptr == PER_THREAD_STREAM else _StreamLife)(device_id, ptr)
         self._device = get_device(device_id)
         self._unchecked = WorkQueue()
-        self._fixed_id = None if ptr == PER_THREAD_STREAM else StreamId(device_id, ptr)
         self._work_by_thread = LastUses()  # empty unless it is the per-thread stream
 
-    @property
-    def _id(self) -> StreamId:
-        """Of the stream that the handle means in the calling thread."""
-        return self._fixed_id or StreamId(self._device.id, self._ptr, _this_thread.number)
-
-    @property
-    def ptr(self) -> int:
-        """The `cudaStream_t`."""
-        return self._ptr
-
-    @property
-    def device_id(self) -> int:
-        return self._device.id
+    ptr: int = getter("_ptr")  # the `cudaStream_t`
+    device_id: int = getter("_device.id")
 
     def record(self, *, timing: bool = False) -> Event:
         """Mark the end of the work queued so far."""
@@ -209,15 +196,31 @@ class Stream:
         with self._device.current():
             self._work_by_thread.order_before(self)
             driver.wait_for_stream(self._ptr)
-        self._unchecked.raise_finished_faults()
-
-    def _drain(self) -> None:
-        """After a failure that leaves queued work without a fence, whose memory is about to be let go."""
-        with contextlib.suppress(OnnxGpuError), self._device.current():
-            driver.wait_for_stream(self._ptr)
+            self._unchecked.check()
 
     def __repr__(self) -> str:
         return f"Stream(device_id={self.device_id}, ptr={self._ptr:#x})"
+
+
+# Of the stream that the handle means in the calling thread.
+id_of: Callable[[Stream], StreamId] = operator.attrgetter("_life.id")
+
+
+def drain(stream: Stream) -> None:
+    """After a failure that leaves queued work without a fence, whose memory is about to be let go."""
+    with contextlib.suppress(OnnxGpuError), stream._device.current():
+        driver.wait_for_stream(stream.ptr)
+
+
+def raise_any_fault(stream: Stream) -> None:
+    """As `synchronize`, but it does not wait if nothing that is queued can fail."""
+    if any(work.may_fail and not work.reported for work in [*stream._unchecked]):
+        stream.synchronize()
+
+
+def _raise_finished_faults(stream: Stream) -> None:
+    with stream._device.current():
+        stream._unchecked.check()
 
 
 @functools.cache
@@ -229,46 +232,53 @@ def default_stream(device_id: int) -> Stream:
 # Work that reads a failed run's results shares its fault, and one report serves for all of it.
 _reported_faults: weakref.WeakSet[OnnxGpuError] = weakref.WeakSet()
 
-# Once one thread has read an error record, its memory serves another run. So no other thread may still be reading it.
+# Once one thread has read a filled error record, its memory serves another run. So no other may still be reading it.
 _settling = threading.RLock()
+
+_serials = itertools.count()
+
+
+class ErrorRecord(Protocol):
+    words: memoryview  # the first is 0 unless the work has failed
+
+    def fault(self) -> OnnxGpuError: ...
 
 
 class Work:
-    """All that has been queued on a stream up to now.
+    """All that has been queued on a stream up to now. Make it while the stream's device is current, or by `work_on`.
 
-    `read_fault` is called once the work has run, and `keep_alive` is referenced until then. If any of the work that it
-    `follows` has failed, so has this.
+    It marks the blocks that it `uses`. Their owners and `keep_alive` are referenced until it has run, and then the
+    `record` is read. If any of the `suspects` has failed, so has this. It `is_sound` once it has been seen to end well.
     """
 
-    _serials = itertools.count()
-    _unreported: WorkQueue | None = None
+    _unreported_on: Stream | None = None
 
     def __init__(
         self,
         stream: Stream,
-        read_fault: Callable[[], OnnxGpuError | None] | None = None,
+        uses: Iterable[Block] = (),
+        suspects: Sequence[Work] = (),
+        record: ErrorRecord | None = None,
         keep_alive: object = None,
-        follows: Iterable[Work] = (),
     ) -> None:
         try:
-            self.fence = Fence(stream, timing=False)
+            self.fence = fence = Fence(stream)
         except BaseException:
-            stream._drain()
+            drain(stream)
             raise
-        self.stream_id = stream._id
-        if self.stream_id.thread:
-            stream._work_by_thread.note(self)
-        self._serial = next(self._serials)
-        self._read_fault = read_fault
-        self._keep_alive = keep_alive
-        self._suspects = [work for work in follows if work.may_fail] if follows else []
+        if stream._ptr == PER_THREAD_STREAM:
+            stream._work_by_thread[fence.stream_id] = fence
+            stream._work_by_thread.forget_finished()
+        self._kept = kept = mark_used(uses, fence, keep_alive)
+        self._serial, self._record, self._suspects = next(_serials), record, suspects
         self._fault: OnnxGpuError | None = None
-        if read_fault or self._suspects or keep_alive is not None:
-            stream._unchecked.add(self)
-
-    @property
-    def may_fail(self) -> bool:
-        return bool(self._suspects) or self._read_fault is not None or self._fault is not None
+        self.is_sound, self.may_fail = False, record is not None or bool(suspects)
+        if self.may_fail or kept is not None:
+            # What has finished is cleared away now and then, or at once where it may keep a caller's memory alive.
+            if kept is not None or len(stream._unchecked) >= _WORK_BEFORE_CLEARING:
+                with contextlib.suppress(OnnxGpuError):  # the work is queued, and its maker must go on to note that
+                    stream._unchecked.check(raises=False)
+            stream._unchecked[self] = None
 
     @property
     def reported(self) -> bool:
@@ -277,82 +287,71 @@ class Work:
     def without_own_fault(self, stream: Stream) -> Work:
         """For memory that the work leaves as it was if it fails. A reader is told only if nobody else has been."""
         other = copy.copy(self)
-        other._read_fault, other._keep_alive, other._unreported = None, None, stream._unchecked
+        other._record, other._kept, other._unreported_on = None, None, stream
+        other.may_fail = bool(other._suspects or other._fault)
         return other
-
-    def order_before(self, stream: Stream) -> None:
-        if stream._id != self.stream_id:
-            self.fence.order_before(stream)
 
     def finish(self) -> OnnxGpuError | None:
         """Wait for the work, and return its fault."""
-        if not self._suspects:
-            self._settle()
-            return self._fault
+        self.fence.wait()
+        self.poll()
+        return self._fault
+
+    def poll(self) -> bool:
+        """As `finish` if the work has run, and says whether it has. The device must be current."""
+        fence = self.fence
+        if not (fence.seen_done or driver.query_event(fence.ptr)):
+            return False
+        fence.seen_done = True
+        if self._suspects:
+            self._inherit_fault()
+        if (record := self._record) is not None and record.words[0]:
+            with _settling:
+                if self._record and not self._fault:
+                    self._fault = record.fault()
+        self._record = self._kept = None
+        self.may_fail, self.is_sound = self._fault is not None, self._fault is None
+        return True
+
+    def _inherit_fault(self) -> None:
         chain, pending = {self}, [self]  # without recursion, since the host may be thousands of runs ahead
         while pending:
             earlier = [work for work in pending.pop()._suspects if work not in chain]
             chain.update(earlier)
             pending += earlier
         for work in sorted(chain, key=lambda work: work._serial):
-            work._settle()
-        return self._fault
-
-    def _settle(self) -> None:
-        self.fence.wait()
-        if self._read_fault or self._suspects:
             with _settling:
-                inherited = [work._fault for work in self._suspects if work._fault]
-                if fault := inherited[0] if inherited else self._read_fault and self._read_fault():
-                    self._fault = self._fault or fault
-                self._read_fault, self._suspects = None, []
-        self._keep_alive = None
+                for suspect in work._suspects:
+                    work._fault = work._fault or suspect._fault
+                work._suspects = ()
+            work.finish()
 
     def wait(self) -> None:
         """Wait for the work, and raise its fault. Every call raises it, so that no reader trusts the results."""
         if fault := self.finish():
             _reported_faults.add(fault)
             raise type(fault)(fault.reason)
-        if self._unreported:
-            self._unreported.raise_finished_faults()
+        if self._unreported_on:
+            _raise_finished_faults(self._unreported_on)
 
 
-class WorkQueue:
-    """Work whose fault, if it has one, nobody has been told of."""
+def work_on(stream: Stream, uses: Sequence[Block] = (), keep_alive: object = None, follows: Work | None = None) -> Work:
+    """A `Work` on a stream of any GPU. If the work that it `follows` has failed, so has this."""
+    with stream._device.current():
+        return Work(stream, uses, [follows] if follows and follows.may_fail else (), None, keep_alive)
 
-    def __init__(self) -> None:
-        self._pending: deque[Work] = deque()
-        self._faulty: deque[Work] = deque()
-        self._lock = threading.Lock()
 
-    def add(self, work: Work) -> None:
-        with self._lock:
-            try:  # noqa: SIM105  (`suppress` costs three calls)
-                self._collect_finished()
-            except OnnxGpuError:
-                pass  # the work is queued by now, and its maker must go on to note that
-            self._pending.append(work)
+class WorkQueue(dict[Work, None]):
+    """Work whose fault, if it has one, nobody has been told of. Threads share it without a lock."""
 
-    @property
-    def may_fail(self) -> bool:
-        with self._lock:
-            return any(work.may_fail and not work.reported for work in (*self._pending, *self._faulty))
-
-    def raise_finished_faults(self) -> None:
-        if not (self._pending or self._faulty or self._lock.locked()):
-            return
-        with self._lock:
-            self._collect_finished()
-            while self._faulty:
-                work = self._faulty.popleft()
-                if not work.reported:
-                    work.wait()
-
-    def _collect_finished(self) -> None:
-        while self._faulty and self._faulty[0].reported:
-            self._faulty.popleft()
-        while self._pending and self._pending[0].fence.done:
-            work = self._pending[0]
-            if work.finish() and not work.reported:
-                self._faulty.append(work)
-            self._pending.popleft()
+    def check(self, raises: bool = True) -> None:
+        """Forgets what has finished, and raises the first fault. The device must be current."""
+        for work in [*self]:
+            if not (work.is_sound or work.poll()):
+                return
+            if work.is_sound or work.reported:
+                self.pop(work, None)
+            elif raises:
+                with _settling:
+                    if not work.reported:
+                        work.wait()

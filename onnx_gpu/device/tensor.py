@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from onnx_gpu._util import getter
 from onnx_gpu.device import dlpack, driver, foreign, health, transfer
-from onnx_gpu.device.arena import Block
+from onnx_gpu.device.arena import ALIGNMENT, Block
 from onnx_gpu.device.device import get_device
-from onnx_gpu.device.stream import LEGACY_STREAM, Fence, Stream, Work, default_stream
+from onnx_gpu.device.raw_memory import array_over, check_alignment, checked_dtype, checked_shape
+from onnx_gpu.device.stream import LEGACY_STREAM, Fence, Stream, Work, default_stream, work_on
 from onnx_gpu.device.strided_copy import copy_strided
-from onnx_gpu.device.tensor_checks import check_alignment, checked_dtype, checked_shape
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.ir.python_values import to_inferred_array
 
@@ -27,30 +29,22 @@ class DeviceTensor:
     It remembers the work that wrote it, so a run or a host read on any stream is ordered after that work.
     """
 
-    __slots__ = ("__weakref__", "_block", "_device_id", "_dtype", "_ptr", "_shape")
+    __slots__ = ("__weakref__", "_block", "_device_id", "_dtype", "_form", "_ptr", "_shape")
     _block: Block
     _ptr: int
     _device_id: int
     _shape: tuple[int, ...]
     _dtype: np.dtype[Any]
+    _form: object
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("make a DeviceTensor with DeviceTensor.from_numpy, .from_dlpack, .from_pointer or .empty")
 
     @classmethod
-    def _over(
-        cls, block: Block, shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int, offset: int = 0
-    ) -> DeviceTensor:
-        tensor = cls.__new__(cls)
-        tensor._block, tensor._ptr, tensor._device_id = block, block.address + offset, device_id
-        tensor._shape, tensor._dtype = shape, dtype
-        return tensor
-
-    @classmethod
     def empty(cls, shape: Sequence[int], dtype: DTypeLike, device_id: int = 0) -> DeviceTensor:
         """An uninitialised tensor from the device's arena."""
         shape, dtype = checked_shape(shape), checked_dtype(dtype)
-        return cls._over(get_device(device_id).allocate(math.prod(shape) * dtype.itemsize), shape, dtype, device_id)
+        return tensor_over(get_device(device_id).allocate(math.prod(shape) * dtype.itemsize), shape, dtype, device_id)
 
     @classmethod
     def from_numpy(
@@ -68,7 +62,7 @@ class DeviceTensor:
         tensor = cls.empty(array.shape, array.dtype, device_id)
         upload = transfer.upload if stream else transfer.upload_and_wait
         work = upload(tensor.ptr, array.astype(tensor.dtype, copy=False), stream or _copy_stream(device_id))
-        tensor._block.mark_written(work)
+        block_of(tensor).mark_written(work)
         return tensor
 
     @classmethod
@@ -82,7 +76,7 @@ class DeviceTensor:
         shape, dtype = checked_shape(shape), checked_dtype(dtype)
         check_alignment(ptr, dtype)
         get_device(device_id)
-        return cls._over(Block(ptr, math.prod(shape) * dtype.itemsize, owner), shape, dtype, device_id)
+        return tensor_over(Block(ptr, math.prod(shape) * dtype.itemsize, owner), shape, dtype, device_id)
 
     @classmethod
     def from_dlpack(cls, array: object, /) -> DeviceTensor:
@@ -94,7 +88,7 @@ class DeviceTensor:
         found = foreign.borrow_by_dlpack(array, "the array", None, None)
         if not isinstance(found, foreign.GpuArray):
             raise InvalidArgument("the array is on the host; copy it with DeviceTensor.from_numpy")
-        return cls._sharing(found, "the array")
+        return tensor_sharing(found, "the array")
 
     @classmethod
     def from_cuda_array_interface(cls, array: object, /) -> DeviceTensor:
@@ -103,42 +97,12 @@ class DeviceTensor:
             return array
         if (found := foreign.borrow_by_interface(array, "the array", None)) is None:
             raise TypeError(f"a {type(array).__name__} has no __cuda_array_interface__")
-        return cls._sharing(found, "the array")
+        return tensor_sharing(found, "the array")
 
-    @classmethod
-    def _sharing(cls, array: foreign.GpuArray, what: str) -> DeviceTensor:
-        if not array.is_contiguous:
-            raise InvalidArgument(
-                f"{what} is not contiguous (shape {list(array.shape)}, strides of {list(array.strides or ())} bytes), "
-                "so its memory cannot be shared"
-            )
-        shape = checked_shape(array.shape)
-        check_alignment(array.address, array.dtype)
-        block = Block(array.address, math.prod(shape) * array.dtype.itemsize, array.owner, array.read_only)
-        block.mark_written(array.ready)
-        return cls._over(block, shape, array.dtype, array.device_id)
-
-    @classmethod
-    def _copy_of_strided(cls, array: foreign.GpuArray, what: str, stream: Stream | None) -> DeviceTensor:
-        assert array.strides is not None
-        if math.gcd(array.address, *array.strides) % array.dtype.itemsize:
-            raise InvalidArgument(f"{what} has elements at addresses that are no multiple of their size")
-        tensor, queue = cls.empty(array.shape, array.dtype, array.device_id), stream or _copy_stream(array.device_id)
-        array.ready.order_before(queue)
-        copy_strided(tensor.ptr, array.address, array.shape, array.strides, array.dtype.itemsize, queue)
-        work = Work(queue, keep_alive=array.owner)
-        tensor._block.mark_written(work)
-        if stream is None:
-            work.wait()
-        return tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._dtype
+    shape: tuple[int, ...] = getter("_shape")
+    dtype: np.dtype[Any] = getter("_dtype")
+    ptr: int = getter("_ptr")  # the device address of the first element
+    device_id: int = getter("_device_id")
 
     @property
     def ndim(self) -> int:
@@ -148,15 +112,6 @@ class DeviceTensor:
     def nbytes(self) -> int:
         return math.prod(self._shape) * self._dtype.itemsize
 
-    @property
-    def ptr(self) -> int:
-        """The device address of the first element."""
-        return self._ptr
-
-    @property
-    def device_id(self) -> int:
-        return self._device_id
-
     def view(self, shape: Sequence[int], dtype: DTypeLike | None = None, *, byte_offset: int = 0) -> DeviceTensor:
         """Part or all of the same memory, under another shape or element type."""
         shape, dtype = checked_shape(shape), self._dtype if dtype is None else checked_dtype(dtype)
@@ -164,7 +119,7 @@ class DeviceTensor:
         if byte_offset < 0 or end > self.nbytes:
             raise InvalidArgument(f"a view of bytes {byte_offset} to {end} does not fit a tensor of {self.nbytes}")
         check_alignment(self.ptr + byte_offset, dtype)
-        return self._over(self._block, shape, dtype, self._device_id, self._ptr - self._block.address + byte_offset)
+        return tensor_over(self._block, shape, dtype, self._device_id, self._ptr - self._block.address + byte_offset)
 
     def numpy(self, *, stream: Stream | None = None, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Wait for the run that writes this tensor, and for `stream`; raise any error it met; and return a copy.
@@ -189,36 +144,8 @@ class DeviceTensor:
     def copy(self, *, stream: Stream | None = None) -> DeviceTensor:
         """A copy on the same GPU. With a stream, the host does not wait."""
         target = self.empty(self._shape, self._dtype, self._device_id)
-        self._copy_to(target, stream)
+        copy_into(target, self, stream)
         return target
-
-    def _copy_to(self, target: DeviceTensor, stream: Stream | None) -> None:
-        queue = stream or _copy_stream(self._device_id)
-        source_write = self._block.last_write
-        if source_write:
-            source_write.order_before(queue)
-        target._block.order_after_uses(queue)
-        if self.nbytes:
-            with get_device(self._device_id).current():
-                driver.copy_within_device(target.ptr, self.ptr, self.nbytes, queue.ptr)
-        owners = [block.owner for block in (self._block, target._block) if block.owner is not None]
-        work = Work(queue, keep_alive=owners or None, follows=[source_write] if source_write else [])
-        self._block.mark_used(work)
-        target._block.mark_written(work)
-        if stream is None:
-            work.wait()
-
-    def _overwrite(self, source: NDArray[Any] | DeviceTensor, stream: Stream) -> None:
-        """With as many bytes from anywhere, after the work on `stream`. It waits."""
-        if isinstance(source, DeviceTensor) and source.device_id == self._device_id:
-            is_overlapping = abs(source.ptr - self.ptr) < self.nbytes
-            (source.copy(stream=stream) if is_overlapping else source)._copy_to(self, stream)
-            assert self._block.last_write is not None
-            self._block.last_write.wait()
-        else:
-            array = source.numpy() if isinstance(source, DeviceTensor) else source
-            self._block.order_after_uses(stream)
-            self._block.mark_written(transfer.upload_and_wait(self.ptr, array, stream))
 
     def __dlpack__(
         self,
@@ -239,22 +166,15 @@ class DeviceTensor:
         if (write := self._block.last_write) and write.may_fail and write.fence.done:
             write.wait()
         tensor = self.copy() if copy else self
-        block = tensor._block
-        capsule = dlpack.make_device_capsule(
-            tensor.ptr,
-            self._shape,
-            self._dtype,
-            self._device_id,
-            tensor,
-            max_version,
-            read_only=block.read_only,
-            is_copy=bool(copy),
-        )
+        block = block_of(tensor)
+        never_read = array_over(tensor.ptr, self._shape, self._dtype, tensor, read_only=block.read_only)
+        capsule = dlpack.make_capsule(never_read, self.__dlpack_device__(), max_version, is_copy=bool(copy))
         consumer = stream or LEGACY_STREAM
         if consumer != dlpack.NO_STREAM:
-            block.order_after_uses(Stream.from_pointer(consumer, self._device_id))
+            block.last_uses.order_before(Stream.from_pointer(consumer, self._device_id))
         # Any stream but the default one may have been destroyed by the time the consumer lets go.
-        block.mark_lent(_default_stream_fencer(self._device_id) if consumer == LEGACY_STREAM else None)
+        fence_borrower = functools.partial(_fence_default_stream, self._device_id)
+        block.mark_lent(fence_borrower if consumer == LEGACY_STREAM else None)
         return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -291,11 +211,98 @@ class DeviceTensor:
         return f"DeviceTensor(shape={self._shape}, dtype={self._dtype}, device_id={self._device_id})"
 
 
+def tensor_over(
+    block: Block, shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int, offset: int = 0
+) -> DeviceTensor:
+    tensor, ptr = object.__new__(DeviceTensor), block.address + offset
+    tensor._block, tensor._ptr, tensor._device_id = block, ptr, device_id
+    tensor._shape, tensor._dtype, tensor._form = shape, dtype, (shape, dtype, device_id, ptr % ALIGNMENT)
+    return tensor
+
+
+block_of: Callable[[DeviceTensor], Block] = operator.attrgetter("_block")
+
+
+def tensor_sharing(array: foreign.GpuArray, what: str) -> DeviceTensor:
+    if not array.is_contiguous:
+        raise InvalidArgument(
+            f"{what} is not contiguous (shape {list(array.shape)}, strides of {list(array.strides or ())} bytes), "
+            "so its memory cannot be shared"
+        )
+    shape = checked_shape(array.shape)
+    check_alignment(array.address, array.dtype)
+    block = Block(array.address, math.prod(shape) * array.dtype.itemsize, array.owner, array.read_only)
+    block.mark_written(array.ready)
+    return tensor_over(block, shape, array.dtype, array.device[1])
+
+
+def contiguous_tensor(array: foreign.GpuArray, what: str, stream: Stream | None) -> DeviceTensor:
+    """The array's own memory, or else a copy."""
+    if array.strides is None or array.is_contiguous:
+        return tensor_sharing(array, what)
+    if math.gcd(array.address, *array.strides) % array.dtype.itemsize:
+        raise InvalidArgument(f"{what} has elements at addresses that are no multiple of their size")
+    tensor = DeviceTensor.empty(array.shape, array.dtype, array.device[1])
+    queue = stream or _copy_stream(tensor.device_id)
+    array.ready.fence.order_before(queue)
+    copy_strided(tensor.ptr, array.address, array.shape, array.strides, array.dtype.itemsize, queue)
+    block_of(tensor).mark_written(work := work_on(queue, keep_alive=array.owner))
+    if stream is None:
+        work.wait()
+    return tensor
+
+
+def copy_into(target: DeviceTensor, source: DeviceTensor, stream: Stream | None) -> Work:
+    """They are on one GPU, and do not overlap. With a stream, the host does not wait."""
+    queue, read, written = stream or _copy_stream(source.device_id), block_of(source), block_of(target)
+    if source_write := read.last_write:
+        source_write.fence.order_before(queue)
+    written.last_uses.order_before(queue)
+    if source.nbytes:
+        with get_device(source.device_id).current():
+            driver.copy_within_device(target.ptr, source.ptr, source.nbytes, queue.ptr)
+    work = written.last_write = work_on(queue, [read, written], follows=source_write)
+    if stream is None:
+        work.wait()
+    return work
+
+
+def overwrite(target: DeviceTensor, source: NDArray[Any] | DeviceTensor, stream: Stream) -> None:
+    """With as many bytes from anywhere, after the work on `stream`. It waits."""
+    if isinstance(source, DeviceTensor) and source.device_id == target.device_id:
+        is_overlapping = abs(source.ptr - target.ptr) < target.nbytes
+        copy_into(target, source.copy(stream=stream) if is_overlapping else source, stream).wait()
+    else:
+        array = source.numpy() if isinstance(source, DeviceTensor) else source
+        block_of(target).last_uses.order_before(stream)
+        block_of(target).mark_written(transfer.upload_and_wait(target.ptr, array, stream))
+
+
+def blocks_at(tensors: Sequence[Any], positions: Iterable[int]) -> list[Block]:
+    blocks = []
+    for at in positions:
+        blocks.append(tensors[at]._block)
+    return blocks
+
+
+def forms_of(values: Iterable[Any], in_place: bool = False) -> list[object]:
+    """Equal for two lists only if they hold tensors that are alike in shape, element type, device and alignment.
+
+    `in_place` says that device tensors must also lie at the same addresses, and be as writable.
+    """
+    forms: list[object] = []
+    for value in values:
+        if type(value) is DeviceTensor:
+            forms.append((value._form, value._ptr, value._block.read_only) if in_place else value._form)
+        else:
+            forms.append((value.shape, value.dtype) if type(value) is np.ndarray else object())
+    return forms
+
+
 @functools.cache
 def _copy_stream(device_id: int) -> Stream:
     return Stream(device_id)
 
 
-@functools.cache
-def _default_stream_fencer(device_id: int) -> Callable[[], Fence]:
-    return functools.partial(Fence, default_stream(device_id), timing=False)
+def _fence_default_stream(device_id: int) -> Fence:
+    return work_on(default_stream(device_id)).fence

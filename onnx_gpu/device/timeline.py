@@ -5,10 +5,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from onnx_gpu.device import health
-from onnx_gpu.device.stream import Event, Stream, StreamId
+from onnx_gpu.device.stream import Event, Stream, StreamId, id_of
 from onnx_gpu.errors import EPFail
 
 _Label = TypeVar("_Label")
@@ -23,17 +23,7 @@ class Interval(NamedTuple):
     end_ns: int
 
 
-class _Anchor(NamedTuple):
-    """One moment on both clocks."""
-
-    event: Event
-    host_ns: int
-
-
-class _Batch(NamedTuple):
-    stream: StreamId
-    anchor: _Anchor
-    events: list[Event]  # before the first launch, and after each
+_Anchor: TypeAlias = tuple[Event, int]  # one moment on both clocks
 
 
 class Timeline(Generic[_Label]):
@@ -42,7 +32,8 @@ class Timeline(Generic[_Label]):
     def __init__(self, report: Callable[[_Label, Interval], None]) -> None:
         self._report = report
         self._anchors: dict[int, _Anchor] = {}
-        self._unread: deque[tuple[_Batch, list[_Label]]] = deque()
+        # The events are those before the first launch, and after each.
+        self._unread: deque[tuple[list[Event], list[_Label], StreamId, _Anchor]] = deque()
         self._unread_count = 0
         self._latest_end_ns: dict[StreamId, int] = {}
         self._lock = threading.Lock()
@@ -52,12 +43,12 @@ class Timeline(Generic[_Label]):
         # Under the lock, or threads that share a stream would time each other's launches.
         with self._lock:
             self._read(keep=_MAX_UNREAD_LAUNCHES)
-            batch, labels = _Batch(stream._id, self._anchor(stream.device_id), [Event(stream, timing=True)]), []
+            anchor, events, labels = self._anchor(stream.device_id), [Event(stream, timing=True)], []
             for label, issue in launches:
                 issue()
-                batch.events.append(Event(stream, timing=True))
+                events.append(Event(stream, timing=True))
                 labels.append(label)
-            self._unread.append((batch, labels))
+            self._unread.append((events, labels, id_of(stream), anchor))
             self._unread_count += len(labels)
 
     def finish(self) -> None:
@@ -69,17 +60,17 @@ class Timeline(Generic[_Label]):
 
     def _anchor(self, device_id: int) -> _Anchor:
         anchor = self._anchors.get(device_id)
-        if anchor is None or time.perf_counter_ns() - anchor.host_ns > _ANCHOR_LIFE_NS:
+        if anchor is None or time.perf_counter_ns() - anchor[1] > _ANCHOR_LIFE_NS:
             event = Stream(device_id).record(timing=True)  # on an idle stream, so that no queued run is waited for
             event.synchronize()
-            anchor = self._anchors[device_id] = _Anchor(event, time.perf_counter_ns())
+            anchor = self._anchors[device_id] = event, time.perf_counter_ns()
         return anchor
 
     def _read(self, keep: int) -> None:
-        while self._unread and (self._unread_count > keep or self._unread[0][0].events[-1].done):
-            (stream, anchor, events), labels = self._unread.popleft()
+        while self._unread and (self._unread_count > keep or self._unread[0][0][-1].done):
+            events, labels, stream, (anchor, anchor_ns) = self._unread.popleft()
             self._unread_count -= len(labels)
-            first_ns = anchor.host_ns + _elapsed_ns(anchor.event, events[0])
+            first_ns = anchor_ns + _elapsed_ns(anchor, events[0])
             start_ns = first_ns = max(first_ns, self._latest_end_ns.get(stream, 0))  # anchors differ a little
             for label, event in zip(labels, events[1:], strict=True):
                 end_ns = self._latest_end_ns[stream] = first_ns + _elapsed_ns(events[0], event)

@@ -13,7 +13,7 @@ from onnx_gpu.device import driver
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.pinned import pinned_block
-from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.stream import Stream, Work, drain, work_on
 
 # Large arrays go piece by piece, so that pinned memory stays small and the host's copy overlaps the device's.
 _PIECE_BYTES = 16 << 20
@@ -35,8 +35,7 @@ def upload_and_wait(address: int, array: NDArray[Any], stream: Stream) -> Work:
     if block := pinned_block(array):
         with get_device(stream.device_id).current():
             driver.copy_to_device(address, array.ctypes.data, array.nbytes, stream.ptr)
-        work = Work(stream)
-        block.mark_used(work)
+        work = work_on(stream, [block])
     else:
         work = upload(address, array, stream)
     with _drained_on_failure(stream):
@@ -57,9 +56,8 @@ def upload_all(copies: Iterable[tuple[int, NDArray[Any]]], stream: Stream) -> Wo
                 pinned = device.allocate_pinned(piece.size)
                 host_bytes(pinned)[:] = piece
                 driver.copy_to_device(address + start, pinned.address, piece.size, stream.ptr)
-                in_flight.append(Work(stream))
-                pinned.mark_used(in_flight[-1])
-    return in_flight[-1] if in_flight else Work(stream)
+                in_flight.append(work_on(stream, [pinned]))
+    return in_flight[-1] if in_flight else work_on(stream)
 
 
 @contextlib.contextmanager
@@ -68,7 +66,7 @@ def _drained_on_failure(stream: Stream) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        stream._drain()
+        drain(stream)
         raise
 
 
@@ -78,8 +76,7 @@ def download(array: NDArray[Any], address: int, stream: Stream) -> None:
     if block := pinned_block(array):
         with device.current():
             driver.copy_to_host(array.ctypes.data, address, array.nbytes, stream.ptr)
-        work = Work(stream)
-        block.mark_used(work)
+        work = work_on(stream, [block])
         with _drained_on_failure(stream):
             work.finish()
         return
@@ -89,7 +86,6 @@ def download(array: NDArray[Any], address: int, stream: Stream) -> None:
         for start in range(0, target.size, _PIECE_BYTES):
             piece = target[start : start + _PIECE_BYTES]
             driver.copy_to_host(pinned.address, address + start, piece.size, stream.ptr)
-            work = Work(stream)
-            pinned.mark_used(work)
+            work = work_on(stream, [pinned])
             work.finish()
             piece[:] = host_bytes(pinned)[: piece.size]

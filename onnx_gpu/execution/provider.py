@@ -45,6 +45,9 @@ class RunContext:
     A part may write an output to its tensor among the `targets`, and return that, even if it is also an input. It may
     give None for an `unwanted` one. Both go by position. It calls `check_stop` between its steps, and in each iteration
     of a loop.
+
+    Two runs with an equal `key`, other than None, differ only in the stream, the options and what their tensors hold,
+    and in where those lie if there are no targets. So a part may reuse what it worked out for the first.
     """
 
     stream: Stream | None = None
@@ -53,6 +56,7 @@ class RunContext:
     profiler: Profiler | None = None
     waits: bool = False
     unwanted: frozenset[int] = frozenset()
+    key: object = None
 
 
 class CompiledPart(Protocol):

@@ -1,10 +1,9 @@
 """The caller's own device tensors as a run's outputs: the checks on them, and how a result gets there."""
 
 import bisect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument
 
@@ -39,12 +38,3 @@ def clear_of(targets: Mapping[_Key, DeviceTensor], inputs: Iterable[Any]) -> dic
     """The targets to offer to a step that does not take these inputs, and so could not put them back."""
     withheld = lying_on(targets, inputs)
     return {key: target for key, target in targets.items() if key not in withheld}
-
-
-def fill_targets(results: Sequence[tuple[str | None, DeviceTensor, DeviceTensor]], stream: Stream | None) -> None:
-    """Copy each named result to its target, unless the run wrote it there. If a shape is wrong, none is copied."""
-    for name, result, target in results:
-        check_target_shape(name, target, result.shape)
-    for _, result, target in results:
-        if result is not target:
-            result._copy_to(target, stream)

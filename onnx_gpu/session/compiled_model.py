@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx_gpu.device.arena import Budget
-from onnx_gpu.device.device import ChargedTo, Device, get_device
+from onnx_gpu.device.device import Device, charged_to, get_device
 from onnx_gpu.device.stream import Stream
+from onnx_gpu.device.tensor import forms_of
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.execution.provider import CPU, CUDA, Provider
@@ -22,7 +22,7 @@ from onnx_gpu.ir.structure import make_constant
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.model.loader import LoadedModel, ModelFile
 from onnx_gpu.operators.failures import reporting_exhaustion
-from onnx_gpu.session.executor import Executor
+from onnx_gpu.session.executor import Executor, Route
 from onnx_gpu.session.feeds import FeedChecker, adopt_targets
 from onnx_gpu.session.options import (
     GraphOptimizationLevel,
@@ -68,7 +68,6 @@ class CompiledModel:
 
         model = model_file.load()
         self.executor = self._compile(model, overridden=frozenset())
-        self.budget = self.executor.budget or (Budget(int(gpu.options["gpu_mem_limit"])) if gpu else None)
         self.inputs, self.overridable = model.inputs, model.overridable
         self.outputs = [
             dataclasses.replace(argument, _type=argument._type or type_of(value))
@@ -76,13 +75,14 @@ class CompiledModel:
         ]
         self._output_positions = {argument.name: position for position, argument in enumerate(self.outputs)}
         self.feed_checker = FeedChecker(self.inputs, self.overridable, self.device_id)
+        self._latest: tuple[object, Route] | None = None  # the key of the latest run that needed no conversion
         self._all_outputs = tuple(range(len(self.outputs)))
 
         # Many exporters list every weight as an input, and hardly any feed overrides one. So they are compiled as
         # constants, and the model is compiled again for a feed that does.
         self._model_file = model_file if self.overridable else None
         self._overriding: dict[frozenset[str], Executor] = {}
-        self._overriding_lock = threading.Lock()
+        self.overriding_lock = threading.Lock()
         if options.optimized_model_filepath:
             self._save_optimized(model_file, options)
 
@@ -104,17 +104,31 @@ class CompiledModel:
     ) -> list[Any]:
         """`waits` says that the caller will wait for the stream. The parts then do, and can mend what they find."""
         wanted = self._all_outputs if output_names is None else self.positions_of(output_names)
-        if device_outputs or stream is not None or out:
-            self._check_device_request(stream)
-        queue, executor, start_ns = stream or self.user_stream, self.executor, 0
+        if stream is not None and not (isinstance(stream, Stream) and stream.device_id == self.device_id):
+            raise self._wrong_device_request(stream)
+        queue, start_ns = stream or self.user_stream, 0
         waits = waits or (queue is not stream and not skips_waiting(run_options))
         try:
-            if (feeds := self.feed_checker.ready_inputs(input_feed)) is None:
-                executor, feeds = self._convert(input_feed, queue)
-            targets = {} if out is None else adopt_targets(out, self.outputs, wanted, self.device_id, queue)
-            route = executor.route(wanted, self.device_id if device_outputs else None, (*targets,) if out else ())
+            feeds, targets = self.feed_checker.in_order(input_feed), out
+            key: object = None  # all that the checks and the route follow from. Most runs repeat the latest
+            if feeds is not None and out is None:
+                key = forms_of(feeds), wanted, device_outputs
+            elif feeds is not None and type(out) is dict:
+                key = forms_of([*feeds, *out.values()], True), wanted, device_outputs, [*out]
+            if feeds is not None and (latest := self._latest) and key == latest[0]:
+                key, route = latest
+            else:
+                if self.device_id is None and (device_outputs or out):
+                    raise self._wrong_device_request(stream)
+                executor = self.executor
+                if feeds is None or not self.feed_checker.are_ready(feeds):
+                    key, (executor, feeds) = None, self._convert(input_feed, queue)
+                targets = None if out is None else adopt_targets(out, self.outputs, wanted, self.device_id, queue)
+                route = executor.route(wanted, self.device_id if device_outputs else None, (*(out or ()),))
+                if key:
+                    self._latest = key, route
             start_ns = time.perf_counter_ns() if profiler else 0
-            results = route.run(feeds, queue, targets, run_options, profiler, waits, self.budget)
+            results = route.run(feeds, key, queue, targets or {}, run_options, profiler, waits)
             if waits and queue and queue is not stream:
                 queue.synchronize()
         except MemoryError as error:
@@ -127,24 +141,21 @@ class CompiledModel:
                 profiler.record_span("model_run", start_ns)
         if run_options and self._device and shrinks_gpu_arena(run_options):
             self._device.arena.shrink()
-        return list(map(out.get, route.names, results)) if out else results
+        return list(map(out.get, route.names, results)) if out and targets is not out else results
 
     def _convert(self, input_feed: Mapping[str, Any], stream: Stream | None) -> tuple[Executor, list[Any]]:
-        with ChargedTo(self.budget):
+        with charged_to(self.executor.budget):
             feed = self.feed_checker.check(input_feed, stream)
-        executor = self._executor_for(feed)
+        executor = self.executor
+        if len(feed) > len(self.inputs):
+            names = frozenset(argument.name for argument in self.overridable if argument.name in feed)
+            with self.overriding_lock:
+                if names not in self._overriding:
+                    assert self._model_file is not None
+                    # Each holds its own copy of the weights, so only the latest is kept.
+                    self._overriding = {names: self._compile(self._model_file.load(), names)}
+                executor = self._overriding[names]
         return executor, [feed[value.name or ""] for value in executor.inputs]
-
-    def _executor_for(self, feed: Mapping[str, Any]) -> Executor:
-        if len(feed) == len(self.inputs):
-            return self.executor
-        names = frozenset(argument.name for argument in self.overridable if argument.name in feed)
-        with self._overriding_lock:
-            if names not in self._overriding:
-                assert self._model_file is not None
-                # Each holds its own copy of the weights, so only the latest is kept.
-                self._overriding = {names: self._compile(self._model_file.load(), names)}
-            return self._overriding[names]
 
     def positions_of(self, output_names: Sequence[str] | None) -> tuple[int, ...]:
         if isinstance(output_names, str):
@@ -158,18 +169,15 @@ class CompiledModel:
                 )
         return tuple(map(self._output_positions.__getitem__, output_names))
 
-    def _check_device_request(self, stream: Stream | None) -> None:
+    def _wrong_device_request(self, stream: object) -> Exception:
         if self.device_id is None:
             causes = "".join(f"; {name} is not available: {why}" for name, why in self.unavailable.items())
-            raise InvalidArgument(
+            return InvalidArgument(
                 f"device_outputs, stream and out need a session on a GPU, and this is on the CPU{causes}"
             )
-        if stream is not None and not isinstance(stream, Stream):
-            raise TypeError(f"stream must be an onnx_gpu.Stream, not {type(stream).__name__}; see Stream.from_pointer")
-        if stream is not None and stream.device_id != self.device_id:
-            raise InvalidArgument(
-                f"the stream is on GPU {stream.device_id}, but the session is on GPU {self.device_id}"
-            )
+        if not isinstance(stream, Stream):
+            return TypeError(f"stream must be an onnx_gpu.Stream, not {type(stream).__name__}; see Stream.from_pointer")
+        return InvalidArgument(f"the stream is on GPU {stream.device_id}, but the session is on GPU {self.device_id}")
 
     def _compile(self, model: LoadedModel, overridden: frozenset[str]) -> Executor:
         executor = compile_graph(model, self.providers, overridden, optimizes=self._optimizes)

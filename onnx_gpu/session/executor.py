@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from onnx_gpu._util import slicer
 from onnx_gpu.device.arena import Budget
-from onnx_gpu.device.device import ChargedTo
-from onnx_gpu.device.stream import Stream
-from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.device.device import charged_to
+from onnx_gpu.device.stream import Stream, raise_any_fault
+from onnx_gpu.device.tensor import DeviceTensor, block_of, copy_into
 from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.execution.provider import MAX_OUTPUT_CHOICES, CompiledPart, Part, Provider, RunContext
-from onnx_gpu.execution.targets import clear_of, fill_targets, lying_on
+from onnx_gpu.execution.targets import check_target_shape, clear_of, lying_on
 from onnx_gpu.graph.partitioner import partition, place_nodes
 from onnx_gpu.ir.structure import constant_of
 from onnx_gpu.ir.types import STRING
@@ -37,12 +37,8 @@ class Executor:
         self.outputs = tuple(graph.outputs)
         self.placements = place_nodes(graph, providers)
         self.stages = _compile_stages(partition(graph, self.placements))
+        self.budget: Budget | None = next(filter(None, (getattr(each, "budget", None) for each in providers)), None)
         self._routes: dict[object, Route] = {}
-
-    @property
-    def budget(self) -> Budget | None:
-        """That of the parts on a GPU, which all share one."""
-        return next(filter(None, (getattr(stage.compiled, "budget", None) for stage in self.stages)), None)
 
     def route(self, wanted: tuple[int, ...], device_id: int | None, targeted: tuple[str, ...]) -> "Route":
         """To the outputs at the `wanted` positions: in targets, on the GPU `device_id`, or else on the host."""
@@ -59,9 +55,10 @@ class _Step:
     arguments: Callable[[list[Any]], Sequence[Any]]
     is_on_host: bool
     on_device: tuple[bool, ...]
-    plain: RunContext  # that of a run with no stream, targets, options or profiler
+    waits: bool  # since something is wanted on the host
+    unwanted: frozenset[int]
     last_reads: list[int]
-    offered: dict[int, str]  # the names of the targets, by its outputs' positions
+    offered: list[tuple[int, str]]  # the positions of its outputs that have targets, and their names
 
 
 class Route:
@@ -74,9 +71,8 @@ class Route:
         self._device_id, self.names = device_id, [executor.output_names[at] for at in wanted]
         targets = {value: name for value, name in zip(results, self.names, strict=True) if name in targeted}
         for_host = set(results).difference(targets) if device_id is None else set()
-        self._waits = bool(for_host)
         constants = {value: array for value in results if (array := constant_of(value)) is not None}
-        self._constants = list(constants.values())
+        self._constants, self._budget = list(constants.values()), executor.budget
         values = [*executor.inputs, *constants, *(value for stage in stages for value in stage.part.outputs)]
         slots = {value: slot for slot, value in enumerate(values)}
         self._results = slicer([slots[value] for value in results])
@@ -84,7 +80,8 @@ class Route:
         # A target may be an input too, so it is offered only to a stage after which no input is read.
         final = stages[-1] if stages and set(results) <= set(stages[-1].part.outputs) else None
         passed = set(final.part.inputs if final and len(stages) > 1 else executor.inputs)
-        self._not_passed = [at for at, value in enumerate(executor.inputs) if value not in passed]
+        not_passed = [at for at, value in enumerate(executor.inputs) if value not in passed]
+        self._not_passed = slicer(not_passed) if not_passed else None
         self._steps: list[_Step] = []
         read_later = set(results)
         for stage in reversed(stages):
@@ -92,10 +89,11 @@ class Route:
             on_device = tuple(value not in for_host and value not in stage.read_on_host for value in outputs)
             unwanted = frozenset(at for at, value in enumerate(outputs) if value not in read_later)
             last_reads = [slots[value] for value in inputs if value not in read_later and value.producer() is not None]
-            offered = {at: targets[value] for at, value in enumerate(outputs) if value in targets and stage is final}
+            offered = [(at, targets[each]) for at, each in enumerate(outputs) if each in targets and stage is final]
             arguments, is_on_host = slicer([slots[value] for value in inputs]), stage.provider.device_id is None
-            plain = RunContext(waits=True, unwanted=unwanted)
-            self._steps.insert(0, _Step(stage.compiled, arguments, is_on_host, on_device, plain, last_reads, offered))
+            waits = bool(for_host) or not all(on_device)
+            step = _Step(stage.compiled, arguments, is_on_host, on_device, waits, unwanted, last_reads, offered)
+            self._steps.insert(0, step)
             read_later.update(inputs)
 
         self._places = list(enumerate(self.names))
@@ -106,24 +104,28 @@ class Route:
     def run(
         self,
         feeds: Sequence[Any],
+        key: object,
         stream: Stream | None,
         out: Mapping[str, DeviceTensor],
         run_options: RunOptions | None,
         profiler: Profiler | None,
         waits: bool,
-        budget: Budget | None,
     ) -> list[Any]:
-        check_stop = None if run_options is None else functools.partial(raise_if_terminated, run_options)
-        if check_stop:
-            check_stop()
+        """`key` is as in `RunContext`, for the feeds and `out`."""
+        check_stop = None
+        if run_options is not None:
+            (check_stop := functools.partial(raise_if_terminated, run_options))()
         values = [*feeds, *self._constants]
         for step in self._steps:
-            context, arguments = step.plain, step.arguments(values)
-            if stream or out or check_stop or profiler:
-                targets = self._offer(step, feeds, out) if step.offered else None
-                context = RunContext(stream, targets, check_stop, profiler, waits or self._waits, context.unwanted)
+            arguments, targets = step.arguments(values), {}
+            for at, name in step.offered:
+                targets[at] = out[name]
+            if self._not_passed and targets:
+                targets = clear_of(targets, self._not_passed(feeds))
+            context = RunContext(stream, targets, check_stop, profiler, waits or step.waits, step.unwanted, key)
+            key = None  # it says nothing of what a later step is given
             if step.is_on_host:
-                arguments = _on_host(arguments, stream)
+                arguments = on_host(arguments, stream)
             values += step.compiled.run(arguments, step.on_device, context)
             for slot in step.last_reads:
                 values[slot] = None
@@ -137,12 +139,8 @@ class Route:
         delivery = _Delivery(feeds, stream)
         if self._device_id is None and not out:
             return list(map(delivery.deliver, results))
-        with ChargedTo(budget):
+        with charged_to(self._budget):
             return delivery.deliver_with_targets(list(zip(self.names, results, strict=True)), out, self._device_id)
-
-    def _offer(self, step: _Step, feeds: Sequence[Any], out: Mapping[str, DeviceTensor]) -> dict[int, DeviceTensor]:
-        targets = {at: out[name] for at, name in step.offered.items()}
-        return clear_of(targets, [feeds[at] for at in self._not_passed]) if self._not_passed else targets
 
 
 def _compile_stages(parts: Sequence[tuple[Provider, Part]]) -> list[Stage]:
@@ -155,13 +153,13 @@ def _compile_stages(parts: Sequence[tuple[Provider, Part]]) -> list[Stage]:
     return stages[::-1]
 
 
-def _on_host(values: Sequence[Any], stream: Stream | None) -> list[Any]:
+def on_host(values: Sequence[Any], stream: Stream | None) -> list[Any]:
     moved = [*values]
     for at, value in enumerate(values):
         if isinstance(value, DeviceTensor):
             moved[at] = value.numpy(stream=stream)
         elif isinstance(value, list):
-            moved[at] = _on_host(value, stream)
+            moved[at] = on_host(value, stream)
     return moved
 
 
@@ -179,7 +177,7 @@ class _Delivery:
         if isinstance(value, DeviceTensor):
             if device_id is None:
                 return value.numpy(stream=self._stream)
-            return value if self._claim(value._block) else value.copy(stream=self._stream)
+            return value if self._claim(block_of(value)) else value.copy(stream=self._stream)
         if isinstance(value, list):
             return [self.deliver(item, device_id) for item in value]
         if isinstance(value, np.ndarray):
@@ -194,19 +192,22 @@ class _Delivery:
     ) -> list[Any]:
         """Every result is made fresh before any is copied, since a target may be an input that another passes on."""
         self._taken.update(id(_memory(target)) for target in out.values())
-        fresh: list[Any] = [
-            value if value is out.get(name) else self.deliver(value, out[name].device_id if name in out else device_id)
+        devices = {name: target.device_id for name, target in out.items()}
+        named: list[tuple[str, Any]] = [
+            (name, value if value is out.get(name) else self.deliver(value, devices.get(name, device_id)))
             for name, value in results
         ]
-        named = [(name, value) for (name, _), value in zip(results, fresh, strict=True)]
-        copied = {name: out[name] for name, value in named if name in out and value is not out[name]}
-        if self._stream and copied and lying_on(copied, self._feeds):  # only a run that succeeds may change its inputs
-            for value in fresh:
-                if isinstance(value, DeviceTensor) and (write := value._block.last_write) and write.may_fail:
+        copied = {name: value for name, value in named if name in out and value is not out[name]}
+        # Only a run that succeeds may change its inputs.
+        if self._stream and copied and lying_on({name: out[name] for name in copied}, self._feeds):
+            for _, value in named:
+                if isinstance(value, DeviceTensor) and (write := block_of(value).last_write) and write.may_fail:
                     write.wait()
-            if self._stream._unchecked.may_fail:
-                self._stream.synchronize()
-        fill_targets([(name, value, out[name]) for name, value in named if name in out], self._stream)
+            raise_any_fault(self._stream)
+        for name, value in copied.items():  # if a shape is wrong, none is copied
+            check_target_shape(name, out[name], value.shape)
+        for name, value in copied.items():
+            copy_into(out[name], value, self._stream)
         return [out.get(name, value) for name, value in named]
 
     def _claim(self, memory: object) -> bool:
@@ -217,7 +218,7 @@ class _Delivery:
 
 def _memory(tensor: Any) -> object:
     if isinstance(tensor, DeviceTensor):
-        return tensor._block
+        return block_of(tensor)
     while isinstance(tensor, np.ndarray) and isinstance(tensor.base, np.ndarray):
         tensor = tensor.base
     return tensor

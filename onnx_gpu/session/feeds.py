@@ -1,6 +1,7 @@
 """Checks a run's inputs, and the tensors that its outputs are to be written to, against what the model declares."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -8,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_gpu._util import slicer
+from onnx_gpu._util import picker, slicer
 from onnx_gpu.device import foreign, pinned
 from onnx_gpu.device.stream import Stream
-from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.device.tensor import DeviceTensor, block_of, contiguous_tensor, tensor_sharing
 from onnx_gpu.errors import InvalidArgument, MissingInput, NoTensor, NoValue
 from onnx_gpu.ir.python_values import Unrepresentable, to_array
 from onnx_gpu.ir.types import STRING, ValueType, dtype_name
 from onnx_gpu.model.signature import NodeArg
-from onnx_gpu.session.ort_value import OrtValue
+from onnx_gpu.session.ort_value import unwrapped
 
 
 class FeedChecker:
@@ -27,19 +28,22 @@ class FeedChecker:
         self._required = {argument.name for argument in required} - self._optional.keys()
         self._device_id = device_id
         self._is_ready = {name: _readiness_test(argument, device_id) for name, argument in self._known.items()}
-        self._tests_in_order = [(argument.name, self._is_ready[argument.name]) for argument in required]
+        self._in_order = picker([argument.name for argument in required])
 
-    def ready_inputs(self, feed: Mapping[str, Any]) -> Sequence[Any] | None:
-        """The required inputs in order, if the feed has just those, as tensors that are right as they are."""
+    def in_order(self, feed: Mapping[str, Any]) -> Sequence[Any] | None:
+        """The values of the required inputs, if the feed has just those, and none is a large pinned array."""
         if type(feed) is not dict or len(feed) != len(self._inputs):
             return None
-        tensors = []
-        for name, is_ready in self._tests_in_order:
-            if not is_ready(tensor := feed.get(name)):
-                return None
-            tensors.append(tensor)
-        is_pinned = pinned.large_arrays and self._device_id is not None and any(map(pinned.is_direct_feed, tensors))
-        return None if is_pinned else tensors
+        try:
+            values = self._in_order(feed)
+        except KeyError:
+            return None
+        is_pinned = pinned.large_arrays and self._device_id is not None and any(map(pinned.is_direct_feed, values))
+        return None if is_pinned else values
+
+    def are_ready(self, values: Sequence[Any]) -> bool:
+        """Whether those that `in_order` gave are tensors that are right as they are."""
+        return all(map(operator.call, self._is_ready.values(), values))  # which has the required ones first
 
     def check(self, feed: Mapping[str, Any], stream: Stream | None = None) -> dict[str, Any]:
         """The feed with each value in the form that providers take, and None for an optional input left out.
@@ -75,8 +79,7 @@ class FeedChecker:
         return converted
 
     def _convert_to(self, wanted: ValueType, argument: NodeArg, value: Any, stream: Stream | None) -> Any:
-        if isinstance(value, OrtValue):
-            value = value._value
+        value = unwrapped(value)
         if wanted.element is None:
             return self._convert_tensor(wanted.leaf_dtype, argument, value, stream)
         if wanted.kind == "optional":
@@ -114,11 +117,7 @@ class FeedChecker:
             raise NoTensor(_mismatch(argument, f"is a {type(value).__name__}").reason)
         if tensor.dtype != dtype:
             raise _mismatch(argument, f"has element type {_element_name(tensor.dtype)}")
-        if not isinstance(tensor, foreign.GpuArray):
-            return tensor
-        if tensor.is_contiguous:
-            return DeviceTensor._sharing(tensor, what)
-        return DeviceTensor._copy_of_strided(tensor, what, stream)
+        return contiguous_tensor(tensor, what, stream) if isinstance(tensor, foreign.GpuArray) else tensor
 
 
 def _detached(value: Any) -> Any:
@@ -136,7 +135,7 @@ def _readiness_test(argument: NodeArg, device_id: int | None) -> Callable[[Any],
     sizes = fixed_sizes(declared or ())
 
     def is_ready(value: Any) -> bool:
-        if type(value) is np.ndarray or (type(value) is DeviceTensor and value._device_id == device_id):
+        if type(value) is np.ndarray or (type(value) is DeviceTensor and value.device_id == device_id):
             shape = value.shape
             return value.dtype == dtype and (rank is None or (len(shape) == rank and fixed_sizes(shape) == sizes))
         return False
@@ -219,7 +218,7 @@ def adopt_targets(
             raise InvalidArgument(f"out[{name!r}] is on GPU {target.device_id}, but the session is on GPU {device_id}")
         if (made := types[name]) is None or made.kind != "tensor" or made.leaf_dtype != target.dtype:
             raise InvalidArgument(f"out[{name!r}] has element type {target.dtype}, but the output is {made}")
-        if target._block.read_only:
+        if block_of(target).read_only:
             raise InvalidArgument(f"out[{name!r}] is read-only")
     if len(targets) < 2:
         return targets
@@ -231,11 +230,11 @@ def adopt_targets(
 
 
 def _adopted(name: str, given: Any, device_id: int | None, stream: Stream | None) -> DeviceTensor:
-    what, value = f"out[{name!r}]", given._value if isinstance(given, OrtValue) else given
+    what, value = f"out[{name!r}]", unwrapped(given)
     if isinstance(value, DeviceTensor):
         return value
     found = value if isinstance(value, np.ndarray) else foreign.borrow(value, what, device_id, stream)
     if not isinstance(found, foreign.GpuArray):
         where = "" if found is None else " on the host"
         raise InvalidArgument(f"{what} must be a tensor on a GPU, not a {type(given).__name__}{where}")
-    return DeviceTensor._sharing(found, what)
+    return tensor_sharing(found, what)

@@ -17,14 +17,14 @@ from onnx_gpu.model.signature import ModelMetadata, NodeArg
 from onnx_gpu.session.compiled_model import CompiledModel
 from onnx_gpu.session.executor import Executor
 from onnx_gpu.session.explain import explain
-from onnx_gpu.session.io_binding import IOBinding
+from onnx_gpu.session.io_binding import IOBinding, run_bound
 from onnx_gpu.session.options import (
     RunOptions,
     SessionOptions,
     check_session_keywords,
     external_data_folder,
 )
-from onnx_gpu.session.ort_value import OrtValue
+from onnx_gpu.session.ort_value import OrtValue, wrapped
 from onnx_gpu.session.provider_selection import ProviderRequest
 
 _ASYNC_THREADS = 4
@@ -97,7 +97,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """The results are on the host, as onnxruntime's are."""
-        return list(map(OrtValue._wrap, self.run(output_names, input_dict_ort_values, run_options)))
+        return list(map(wrapped, self.run(output_names, input_dict_ort_values, run_options)))
 
     def run_async(
         self,
@@ -134,9 +134,7 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        if iobinding._session is not self:
-            raise ValueError("this IOBinding was made for another session")
-        iobinding._run(run_options)
+        run_bound(iobinding, self, run_options, self._profiler)
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._open_or_raise().inputs)
@@ -225,14 +223,6 @@ class InferenceSession:
     def _executor(self) -> Executor:
         return self._open_or_raise().executor
 
-    @property
-    def _device_id(self) -> int | None:
-        return self._open_or_raise().device_id
-
-    @property
-    def _user_stream(self) -> Stream | None:
-        return self._open_or_raise().user_stream
-
     def _open_or_raise(self) -> CompiledModel:
         if (model := self._compiled_model) is None:
             raise Fail("the session is closed")
@@ -256,7 +246,7 @@ def _forget_other_threads() -> None:
     for session in _sessions:
         session._lock, session._async_pool = threading.Lock(), None
         if model := getattr(session, "_compiled_model", None):
-            model._overriding_lock = threading.Lock()
+            model.overriding_lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)

@@ -11,14 +11,24 @@ from numpy.typing import NDArray
 
 from onnx_gpu.device import foreign
 from onnx_gpu.device.device import get_device
-from onnx_gpu.device.host_arrays import array_over
+from onnx_gpu.device.raw_memory import array_over, checked_shape
 from onnx_gpu.device.stream import Stream, default_stream
 from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.device.tensor_checks import checked_shape
 from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.ir.types import STRING
 from onnx_gpu.model.signature import NodeArg
-from onnx_gpu.session.ort_value import ElementType, OrtDevice, OrtValue, is_writable, memory_dtype
+from onnx_gpu.session.executor import on_host
+from onnx_gpu.session.ort_value import (
+    ElementType,
+    OrtValue,
+    gpu_named,
+    is_writable,
+    memory_dtype,
+    tensor_in,
+    unwrapped,
+    wrapped,
+)
 
 if TYPE_CHECKING:
     from onnx_gpu.session.inference_session import InferenceSession
@@ -33,13 +43,13 @@ class IOBinding:
     """
 
     def __init__(self, session: InferenceSession) -> None:
-        self._session = session
+        self._session, self._model = session, session._open_or_raise  # whose model may change, or go
         self._outputs = {argument.name: argument for argument in session.get_outputs()}
         self._input_names = dict.fromkeys(
             argument.name for argument in (*session.get_inputs(), *session.get_overridable_initializers())
         )
         self._feed: dict[str, Any] = {}
-        self._destinations: dict[str, OrtValue | OrtDevice] = {}  # a buffer, or where a fresh result is wanted
+        self._destinations: dict[str, OrtValue | bool] = {}  # a buffer, or whether a fresh result stays on the GPU
         self._results: dict[str, OrtValue] = {}
         self._stream: Stream | None = None
 
@@ -56,11 +66,11 @@ class IOBinding:
         buffer_ptr: int,
     ) -> None:
         """Contiguous memory by its address. The caller keeps it alive for as long as it is bound."""
-        device = OrtDevice.make(device_type, device_id)
-        self._bind_input(name, self._tensor_at(f"input {name!r}", device, element_type, shape, buffer_ptr))
+        gpu = gpu_named(device_type, device_id)
+        self._bind_input(name, self._tensor_at(f"input {name!r}", gpu, element_type, shape, buffer_ptr))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._bind_input(name, _checked_value(ortvalue)._value)
+        self._bind_input(name, unwrapped(_checked_value(ortvalue)))
 
     def bind_output(
         self,
@@ -72,17 +82,17 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         """Memory that each run writes in place, or with no `buffer_ptr`, the device for its fresh result."""
-        device = OrtDevice.make(device_type, device_id)
+        gpu = gpu_named(device_type, device_id)
         if buffer_ptr is None:
-            self._bind_output(name, device, device._gpu)
+            self._bind_output(name, gpu is not None, gpu)
         elif element_type is None or shape is None:
             raise ValueError(f"output {name!r} has a buffer_ptr, so it needs an element_type and a shape too")
         else:
-            tensor = self._tensor_at(f"output {name!r}", device, element_type, shape, buffer_ptr)
-            self._bind_output(name, OrtValue._wrap(tensor), device._gpu)
+            tensor = self._tensor_at(f"output {name!r}", gpu, element_type, shape, buffer_ptr)
+            self._bind_output(name, wrapped(tensor), gpu)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        tensor = _checked_value(ortvalue)._tensor
+        tensor = tensor_in(_checked_value(ortvalue))
         if not is_writable(tensor):
             raise InvalidArgument(f"output {name!r} is bound to read-only memory")
         self._bind_output(name, ortvalue, tensor.device_id if isinstance(tensor, DeviceTensor) else None)
@@ -90,12 +100,12 @@ class IOBinding:
     def get_outputs(self) -> list[OrtValue]:
         """The bound outputs, in the order in which they were first bound. One that no run has made has no value."""
         return [
-            destination if isinstance(destination, OrtValue) else self._results.get(name) or OrtValue._wrap(None)
+            destination if isinstance(destination, OrtValue) else self._results.get(name) or wrapped(None)
             for name, destination in self._destinations.items()
         ]
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [_copied_to_host(output._value) for output in self.get_outputs()]
+        return [_copied_to_host(unwrapped(output)) for output in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
         self._feed.clear()
@@ -111,7 +121,7 @@ class IOBinding:
 
     def synchronize_outputs(self) -> None:
         """Needed only after a run on the session's own stream that its options told not to wait."""
-        if stream := self._session._user_stream:
+        if stream := self._model().user_stream:
             stream.synchronize()
 
     def _bind_input(self, name: str, value: Any) -> None:
@@ -119,63 +129,59 @@ class IOBinding:
             raise InvalidArgument(f"the model has no input {name!r}; its inputs are {list(self._input_names)}")
         self._feed[name] = value
 
-    def _bind_output(self, name: str, destination: OrtValue | OrtDevice, gpu: int | None) -> None:
+    def _bind_output(self, name: str, destination: OrtValue | bool, gpu: int | None) -> None:
         if name not in self._outputs:
             raise InvalidArgument(f"the model has no output {name!r}; its outputs are {list(self._outputs)}")
+        if gpu is not None and self._model().device_id is None:
+            raise InvalidArgument(f"output {name!r} is bound to GPU {gpu}, but the session is on the CPU")
         if gpu is not None:
-            if self._session._device_id is None:
-                raise InvalidArgument(f"output {name!r} is bound to GPU {gpu}, but the session is on the CPU")
-            foreign.check_gpu(gpu, f"output {name!r}", self._session._device_id)
+            foreign.check_gpu(gpu, f"output {name!r}", self._model().device_id)
         if isinstance(destination, OrtValue):
-            _check_buffer(self._outputs[name], destination._tensor)
+            _check_buffer(self._outputs[name], tensor_in(destination))
         self._destinations[name] = destination
         self._results.pop(name, None)
 
     def _tensor_at(
-        self, what: str, device: OrtDevice, element_type: ElementType, shape: Sequence[int], address: int
+        self, what: str, gpu: int | None, element_type: ElementType, shape: Sequence[int], address: int
     ) -> NDArray[Any] | DeviceTensor:
         dtype, sizes, address = memory_dtype(element_type), checked_shape(shape), operator.index(address)
         is_empty = 0 in sizes
         if address <= 0 and not is_empty:
             raise InvalidArgument(f"{what} has shape {list(sizes)}, but its buffer_ptr is {address}")
-        if device._gpu is None:
+        if gpu is None:
             return array_over(address, sizes, dtype)
-        foreign.check_gpu(device._gpu, what, self._session._device_id)
+        foreign.check_gpu(gpu, what, self._model().device_id)
         if is_empty:  # callers pass any address for it
-            return DeviceTensor.from_pointer(0, sizes, dtype, device._gpu)
-        return DeviceTensor.from_pointer(address, sizes, dtype, foreign.gpu_holding(address, what, device._gpu))
+            return DeviceTensor.from_pointer(0, sizes, dtype, gpu)
+        return DeviceTensor.from_pointer(address, sizes, dtype, foreign.gpu_holding(address, what, gpu))
 
-    def _run(self, run_options: RunOptions | None) -> None:
-        destinations = self._destinations
+    def _run(self, run_options: RunOptions | None, profiler: Profiler | None) -> None:
+        model, destinations = self._model(), self._destinations
         if not destinations:
             raise InvalidArgument(f"no output is bound; the model's outputs are {list(self._outputs)}")
         buffers = {
-            name: _buffer_for(self._outputs[name], each._tensor)
+            name: _buffer_for(self._outputs[name], tensor_in(each))
             for name, each in destinations.items()
             if isinstance(each, OrtValue)
         }
         # A host buffer gets a twin on the GPU, so that its shape too is checked before anything is launched.
-        gpu = self._session._device_id
+        gpu = model.device_id
         out = {
             name: each if isinstance(each, DeviceTensor) else DeviceTensor.empty(each.shape, each.dtype, gpu)
             for name, each in buffers.items()
             if gpu is not None and each.dtype != STRING
         }
-        fresh = {name: each._gpu is not None for name, each in destinations.items() if isinstance(each, OrtDevice)}
+        fresh = {name: each for name, each in destinations.items() if isinstance(each, bool)}
 
-        self._results = {}
-        stream = self._stream_after_producers()
-        try:
-            results = self._session._open_or_raise().run(  # not the session's `run`, which a subclass may override
-                list(destinations),
-                self._feed,
-                run_options,
-                self._session._profiler,
-                device_outputs=any(fresh.values()),
-                stream=stream,
-                out=out or None,
-                waits=stream is not None,
-            )
+        self._results, stream = {}, None
+        if gpu is None:
+            self.synchronize_inputs()
+        elif model.user_stream is None:  # with one, producers use that too
+            stream = self._stream = self._stream if self._stream and self._stream.device_id == gpu else Stream(gpu)
+            stream.wait(default_stream(gpu).record())
+        try:  # not by the session's `run`, which a subclass may override
+            names, stays, waits = list(destinations), any(fresh.values()), stream is not None
+            results = model.run(names, self._feed, run_options, profiler, stays, stream, out or None, waits)
         finally:  # even after an error, since the caller may free bound memory next
             if stream is not None:
                 stream.synchronize()
@@ -184,21 +190,16 @@ class IOBinding:
             {name: (named[name], each) for name, each in buffers.items() if isinstance(each, np.ndarray)}
         )
         self._results = {
-            name: OrtValue._wrap(named[name] if on_gpu else _on_host(named[name])) for name, on_gpu in fresh.items()
+            name: wrapped(named[name] if on_gpu else on_host([named[name]], None)[0]) for name, on_gpu in fresh.items()
         }
 
-    def _stream_after_producers(self) -> Stream | None:
-        """None where the session's own choice is right: it is on the CPU, or has the stream that producers use."""
-        device_id = self._session._device_id
-        if device_id is None:
-            self.synchronize_inputs()
-            return None
-        if self._session._user_stream is not None:
-            return None
-        if self._stream is None or self._stream.device_id != device_id:
-            self._stream = Stream(device_id)
-        self._stream.wait(default_stream(device_id).record())
-        return self._stream
+
+def run_bound(
+    binding: IOBinding, session: InferenceSession, run_options: RunOptions | None, profiler: Profiler | None
+) -> None:
+    if binding._session is not session:
+        raise ValueError("this IOBinding was made for another session")
+    binding._run(run_options, profiler)
 
 
 def _checked_value(value: object) -> OrtValue:
@@ -239,15 +240,9 @@ def _fill_host_buffers(pairs: dict[str, tuple[Any, NDArray[Any]]]) -> None:
             buffer[...] = result
 
 
-def _on_host(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_on_host(item) for item in value]
-    return value.numpy() if isinstance(value, DeviceTensor) else value
-
-
 def _copied_to_host(value: Any) -> Any:
     if isinstance(value, list):
         return [_copied_to_host(item) for item in value]
     if isinstance(value, DeviceTensor):
-        return OrtValue._wrap(value).numpy()
+        return wrapped(value).numpy()
     return value.copy() if isinstance(value, np.ndarray | dict) else value

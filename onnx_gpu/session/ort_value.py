@@ -11,15 +11,14 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
 from onnx_gpu.device import dlpack, foreign
+from onnx_gpu.device.raw_memory import checked_shape
 from onnx_gpu.device.stream import default_stream
-from onnx_gpu.device.tensor import DeviceTensor
-from onnx_gpu.device.tensor_checks import checked_shape
+from onnx_gpu.device.tensor import DeviceTensor, block_of, overwrite, tensor_sharing
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.ir.types import STRING, dtype_name, numpy_dtype, onnx_dtype
 
 ElementType: TypeAlias = DTypeLike | int  # numpy's, or a `TensorProto.DataType`
 
-_DEVICE_TYPES = {"cpu": 0, "cuda": 1}  # onnxruntime's numbers
 _NVIDIA = 0x10DE
 
 
@@ -31,17 +30,13 @@ class OrtDevice:
 
     @staticmethod
     def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
-        if ort_device_name == "cuda" or (ort_device_name == "gpu" and vendor_id in (-1, _NVIDIA)):
-            return OrtDevice(device_id)
-        if ort_device_name != "cpu":
-            raise InvalidArgument(f"the device type must be 'cpu' or 'cuda', not {ort_device_name!r}")
-        return OrtDevice(None)
+        return OrtDevice(gpu_named(ort_device_name, device_id, vendor_id))
 
     def device_id(self) -> int:
         return self._gpu or 0
 
     def device_type(self) -> int:
-        return _DEVICE_TYPES[self._name]
+        return 0 if self._gpu is None else 1  # onnxruntime's numbers
 
     def device_vendor_id(self) -> int:
         return 0 if self._gpu is None else _NVIDIA
@@ -49,12 +44,8 @@ class OrtDevice:
     def device_mem_type(self) -> int:
         return 0
 
-    @property
-    def _name(self) -> str:
-        return "cpu" if self._gpu is None else "cuda"
-
     def __repr__(self) -> str:
-        return f"OrtDevice.make({self._name!r}, {self.device_id()})"
+        return f"OrtDevice.make({'cpu' if self._gpu is None else 'cuda'!r}, {self.device_id()})"
 
 
 class OrtValue:
@@ -69,19 +60,13 @@ class OrtValue:
         raise TypeError("make an OrtValue with ortvalue_from_numpy, ortvalue_from_shape_and_type or from_dlpack")
 
     @classmethod
-    def _wrap(cls, value: Any) -> OrtValue:
-        wrapped = cls.__new__(cls)
-        wrapped._value = value
-        return wrapped
-
-    @classmethod
     def ortvalue_from_numpy(
         cls, numpy_obj: NDArray[Any], /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
         """On the CPU it shares a contiguous array's memory. On a GPU it is a copy."""
-        gpu, array = OrtDevice.make(device_type, device_id, vendor_id)._gpu, _checked_array(numpy_obj)
+        gpu, array = gpu_named(device_type, device_id, vendor_id), _checked_array(numpy_obj)
         array = np.asarray(array, element_dtype(array.dtype), order="C")
-        return cls._wrap(array if gpu is None else DeviceTensor.from_numpy(array, gpu))
+        return wrapped(array if gpu is None else DeviceTensor.from_numpy(array, gpu))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:
@@ -89,7 +74,7 @@ class OrtValue:
         array, dtype = _checked_array(data), memory_dtype(onnx_element_type)
         if array.dtype.hasobject or array.itemsize != dtype.itemsize:
             raise InvalidArgument(f"an array of {array.dtype} cannot be viewed as {dtype}")
-        return cls._wrap(np.asarray(array, order="C").view(dtype))
+        return wrapped(np.asarray(array, order="C").view(dtype))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -101,9 +86,9 @@ class OrtValue:
         vendor_id: int = -1,
     ) -> OrtValue:
         """An uninitialised tensor."""
-        gpu, dtype = OrtDevice.make(device_type, device_id, vendor_id)._gpu, element_dtype(element_type)
+        gpu, dtype = gpu_named(device_type, device_id, vendor_id), element_dtype(element_type)
         sizes = checked_shape(shape)
-        return cls._wrap(np.empty(sizes, dtype) if gpu is None else DeviceTensor.empty(sizes, dtype, gpu))
+        return wrapped(np.empty(sizes, dtype) if gpu is None else DeviceTensor.empty(sizes, dtype, gpu))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
@@ -111,13 +96,13 @@ class OrtValue:
         if not (hasattr(data, "__dlpack__") or dlpack.is_capsule(data)):
             raise TypeError(f"a {type(data).__name__} neither has __dlpack__ nor is an unused DLPack capsule")
         if isinstance(data, DeviceTensor):
-            return cls._wrap(data)
+            return wrapped(data)
         found = foreign.borrow_by_dlpack(data, "the array", None, None)
         if isinstance(found, foreign.GpuArray):
-            return cls._wrap(DeviceTensor._sharing(found, "the array"))
+            return wrapped(tensor_sharing(found, "the array"))
         if not found.flags.c_contiguous:
             raise InvalidArgument("the array is not contiguous, so its memory cannot be shared")
-        return cls._wrap(found)
+        return wrapped(found)
 
     def has_value(self) -> bool:
         return self._value is not None
@@ -132,28 +117,28 @@ class OrtValue:
         return isinstance(self._value, list) and not any(isinstance(item, dict) for item in self._value)
 
     def data_ptr(self) -> int:
-        tensor = self._tensor
+        tensor = tensor_in(self)
         return tensor.ptr if isinstance(tensor, DeviceTensor) else int(tensor.ctypes.data)
 
     def device_name(self) -> str:
-        return "cuda" if isinstance(self._tensor, DeviceTensor) else "cpu"
+        return "cuda" if isinstance(tensor_in(self), DeviceTensor) else "cpu"
 
     def shape(self) -> list[int]:
-        return list(self._tensor.shape)
+        return list(tensor_in(self).shape)
 
     def data_type(self) -> str:
         """Such as `tensor(float)`. An empty sequence or map does not know its type, and raises."""
         return _type_name(self._value)
 
     def element_type(self) -> int:
-        return onnx_dtype(self._tensor.dtype)
+        return onnx_dtype(tensor_in(self).dtype)
 
     def tensor_size_in_bytes(self) -> int:
-        return self._tensor.nbytes
+        return tensor_in(self).nbytes
 
     def numpy(self) -> NDArray[Any]:
         """On the CPU, the same memory. From a GPU, a copy."""
-        tensor = self._tensor
+        tensor = tensor_in(self)
         return (
             tensor.numpy(stream=default_stream(tensor.device_id)) if isinstance(tensor, DeviceTensor) else tensor[...]
         )
@@ -162,7 +147,7 @@ class OrtValue:
         """Copy as many elements of the same type into this tensor, whose address and shape stay. It waits."""
         if not isinstance(data, np.ndarray | OrtValue):
             raise TypeError(f"data must be a numpy array or an OrtValue, not a {type(data).__name__}")
-        target, source = self._tensor, data._tensor if isinstance(data, OrtValue) else data
+        target, source = tensor_in(self), tensor_in(data)
         if source.dtype != target.dtype or source.nbytes != target.nbytes:
             raise InvalidArgument(
                 f"a {target.dtype} tensor of shape {list(target.shape)} cannot be updated "
@@ -171,7 +156,7 @@ class OrtValue:
         if not is_writable(target):
             raise InvalidArgument("the tensor is read-only")
         if isinstance(target, DeviceTensor):
-            target._overwrite(source, default_stream(target.device_id))
+            overwrite(target, source, default_stream(target.device_id))
         else:
             target[...] = np.asarray(data).reshape(target.shape)
 
@@ -188,7 +173,7 @@ class OrtValue:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        tensor = self._tensor
+        tensor = tensor_in(self)
         if isinstance(tensor, DeviceTensor):
             return tensor.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
@@ -196,7 +181,7 @@ class OrtValue:
         return dlpack.make_capsule(tensor.copy() if copy else tensor, (dlpack.CPU, 0), max_version, is_copy=bool(copy))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        tensor = self._tensor
+        tensor = tensor_in(self)
         return tensor.__dlpack_device__() if isinstance(tensor, DeviceTensor) else (dlpack.CPU, 0)
 
     def __repr__(self) -> str:
@@ -204,16 +189,35 @@ class OrtValue:
             return f"OrtValue({type(self._value).__name__})"
         return f"OrtValue({self.data_type()}, shape={self.shape()}, device={self.device_name()!r})"
 
-    @property
-    def _tensor(self) -> NDArray[Any] | DeviceTensor:
-        if not isinstance(self._value, np.ndarray | DeviceTensor):
-            held = "nothing" if self._value is None else f"a {type(self._value).__name__}"
-            raise InvalidArgument(f"this OrtValue holds {held}, not a tensor")
-        return self._value
+
+def wrapped(value: Any) -> OrtValue:
+    ort_value = object.__new__(OrtValue)
+    ort_value._value = value
+    return ort_value
+
+
+def unwrapped(value: Any) -> Any:
+    return value._value if isinstance(value, OrtValue) else value
+
+
+def tensor_in(ort_value: OrtValue | NDArray[Any]) -> NDArray[Any] | DeviceTensor:
+    if not isinstance(value := unwrapped(ort_value), np.ndarray | DeviceTensor):
+        held = "nothing" if value is None else f"a {type(value).__name__}"
+        raise InvalidArgument(f"this OrtValue holds {held}, not a tensor")
+    return value
+
+
+def gpu_named(device_type: str, device_id: int, vendor_id: int = -1) -> int | None:
+    """None for the CPU."""
+    if device_type == "cuda" or (device_type == "gpu" and vendor_id in (-1, _NVIDIA)):
+        return device_id
+    if device_type != "cpu":
+        raise InvalidArgument(f"the device type must be 'cpu' or 'cuda', not {device_type!r}")
+    return None
 
 
 def is_writable(tensor: NDArray[Any] | DeviceTensor) -> bool:
-    return not tensor._block.read_only if isinstance(tensor, DeviceTensor) else tensor.flags.writeable
+    return not block_of(tensor).read_only if isinstance(tensor, DeviceTensor) else tensor.flags.writeable
 
 
 def element_dtype(element_type: ElementType) -> np.dtype[Any]:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from onnx_gpu.device import driver
 from onnx_gpu.device.cubin_store import CubinStore
-from onnx_gpu.device.device import ChargedTo, Device
-from onnx_gpu.device.stream import Stream
+from onnx_gpu.device.device import Device, charged_to
+from onnx_gpu.device.stream import Stream, drain
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda import kernel_cache, launch
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
@@ -75,7 +75,7 @@ def _driver_release() -> str | None:
 def _output_of(case: KnownAnswer, device: Device) -> NDArray[Any]:
     kernel = kernel_cache.load_kernels([case.source], device)[case.source]
     unwritten = np.full(case.expected.shape, np.nan, case.output_dtype)
-    with device.current(), ChargedTo(None):  # it is made for the process, whichever session comes first
+    with device.current(), charged_to(None):  # it is made for the process, whichever session comes first
         tensors = [DeviceTensor.from_numpy(array, device.id) for array in (unwritten, *case.inputs)]
         output, addresses = tensors[0], tuple(np.uint64(tensor.ptr) for tensor in tensors)
         regions = tuple(launch.Region(each.ptr, each.nbytes, read=True, written=each is output) for each in tensors)
@@ -87,6 +87,6 @@ def _output_of(case: KnownAnswer, device: Device) -> NDArray[Any]:
             launch.issue_all([launch.Launch(case.source.name, regions, issue)], stream)
             stream.synchronize()
         except BaseException:
-            stream._drain()
+            drain(stream)
             raise
         return output.numpy()

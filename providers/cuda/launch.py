@@ -89,12 +89,11 @@ class Graph:
         destroy_with(self, driver.destroy_graph, self._handle)
 
     def replay(self, stream: Stream, stands_for: Callable[[], Iterable[Launch]]) -> None:
-        if not observers:
-            return driver.launch_graph(self._handle, stream.ptr)
-        graph: Issue = self._launch
+        graph: Issue = self.launch
         for observer in observers:
             graph = observer.replaying(graph, stands_for)
-        return graph(stream)
+        graph(stream)
 
-    def _launch(self, stream: Stream) -> None:
+    def launch(self, stream: Stream) -> None:
+        """Unseen by any observer."""
         driver.launch_graph(self._handle, stream.ptr)

@@ -69,6 +69,7 @@ class CudaFrontEnd:
 class CudaProvider(CudaFrontEnd):
     def __init__(self, options: Mapping[str, Any], threads: int) -> None:
         self._resources = Resources(CudaOptions.parse(options))
+        self.budget = self._resources.budget
         super().__init__(self._resources.options, self._resources.target)
 
     @staticmethod

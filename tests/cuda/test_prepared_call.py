@@ -81,13 +81,62 @@ def test_a_fault_stays_with_its_run_when_later_ones_reuse_its_pinned_block():
             failed.numpy()
 
 
-def test_a_replay_on_a_stream_makes_at_most_three_times_the_python_calls_of_one_with_arrays(emulator):
+def test_queued_runs_whose_results_are_dropped_take_turns_with_one_block(emulator):
+    session, stream, x = open_session(THREE_OUTPUTS, CUDA), Stream(), random_array((4,))
+    feed, kept, addresses = on_device({"x": x, "y": x}), [], set()
+    for _ in range(10):
+        (result,) = session.run(["sum"], feed, device_outputs=True, stream=stream)
+        addresses.add(result.ptr)
+        kept.append(result.copy(stream=stream))
+        del result
+    assert len(addresses) == 1
+    assert_same(on_host(kept), [x + x] * 10)
+
+
+def test_a_dropped_result_that_another_stream_has_yet_to_read_is_left_alone():
+    session, stream, other, x = open_session(THREE_OUTPUTS, CUDA), Stream(), Stream(), random_array((4,))
+    feeds = [on_device({"x": x, "y": x * scale}) for scale in range(4)]
+    copies = [session.run(["sum"], feed, device_outputs=True, stream=stream)[0].copy(stream=other) for feed in feeds]
+    stream.synchronize()
+    assert_same(on_host(copies), [x + x * scale for scale in range(4)])
+
+
+def test_a_run_that_differs_from_the_last_only_in_where_its_tensors_lie():
+    session, x = open_session(THREE_OUTPUTS, CUDA), random_array((16,))
+    for start, target_start in itertools.product([0, 1, 4], [8, 0, 2, 4]):
+        memory = DeviceTensor.from_numpy(x)
+        given, target = (memory.view([8], byte_offset=4 * at) for at in (start, target_start))
+        session.run(["sum"], {"x": given, "y": given}, out={"sum": target})
+        assert_same(target.numpy(), 2 * x[start : start + 8])
+
+
+def test_a_feed_or_target_is_refused_though_the_last_one_was_right():
+    session, right = open_session(THREE_OUTPUTS, CUDA), on_device({"x": random_array((4,)), "y": random_array((4,))})
+    target = DeviceTensor.empty([4], np.float32)
+    for feed, out, problem in [
+        (right | {"y": right["y"].view([4], np.int32)}, {"sum": target}, "element type"),
+        (right | {"y": right["y"].view([2, 2])}, {"sum": target}, "rank"),
+        (right, {"sum": target.view([4], np.int32)}, "element type"),
+        (right, {"sum": target.view([2])}, "shape"),
+        (right, {"minus": target}, "not among"),
+    ]:
+        session.run(["sum"], right, out={"sum": target})
+        with pytest.raises(InvalidArgument, match=problem):
+            session.run(["sum"], feed, out=out)
+
+
+def test_a_queued_replay_makes_at_most_twice_the_python_calls_of_one_with_arrays(emulator):
     install(count_only=True)
     session, stream, feed = open_session(encoder(), CUDA), Stream(), encoder_feed(2, 5)
     tensors, counts = on_device(feed), []
-    for run in lambda: session.run(None, feed), lambda: session.run(None, tensors, device_outputs=True, stream=stream):
+    out = {session.get_outputs()[0].name: session.run(None, feed, device_outputs=True)[0]}
+    for run in (
+        lambda: session.run(None, feed),
+        lambda: session.run(None, tensors, device_outputs=True, stream=stream),
+        lambda: session.run(None, tensors, stream=stream, out=out),
+    ):
         for _ in range(4):
             run()
             stream.synchronize()
         counts.append(python_calls(run))
-    assert counts[1] <= 3 * counts[0]
+    assert counts[0] <= 36 and max(counts[1:]) <= 2 * counts[0]

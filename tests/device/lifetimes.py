@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+from types import SimpleNamespace
 
 import numpy as np
 
 from onnx_gpu.device import driver
 from onnx_gpu.device.device import get_device
+from onnx_gpu.device.stream import Work
 from tests.support import parse_model, random_array
 
 WIDTH = 8
@@ -53,6 +55,11 @@ def loop():
     )
 
 
+def failing_work(stream, fault):
+    with get_device(stream.device_id).current():
+        return Work(stream, record=SimpleNamespace(words=[1], fault=fault))
+
+
 def held(emulator, device_id=0):
     """What the driver has handed out, less the pool of spare events, and what is in use in both arenas."""
     device = get_device(device_id)
@@ -64,7 +71,7 @@ def held(emulator, device_id=0):
 
 def settled(emulator):
     gc.collect()
-    get_device().arena._relieve()  # also from sessions that earlier tests have left open
+    get_device().arena.relieve()  # also from sessions that earlier tests have left open
     return held(emulator)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_gpu.device import dlpack, driver
 from onnx_gpu.device.device import get_device
-from onnx_gpu.device.host_arrays import array_over
+from onnx_gpu.device.raw_memory import array_over
 
 DEFAULT_STREAM = 1
 

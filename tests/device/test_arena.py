@@ -2,14 +2,13 @@
 
 import gc
 from itertools import pairwise
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from onnx_gpu.device.arena import ALIGNMENT, Arena, ArenaStats, Budget
+from onnx_gpu.device.arena import ALIGNMENT, Allocator, ArenaStats, Budget
 from onnx_gpu.device.device import get_arena, get_device
-from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.stream import Stream, work_on
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument, OutOfMemory
 
@@ -40,8 +39,7 @@ class FakeFence:
 
 
 def use_on_stream(block, stream_id: int) -> FakeFence:
-    event = FakeFence()
-    block.mark_used(SimpleNamespace(stream_id=stream_id, fence=event))
+    event = block.last_uses[stream_id] = FakeFence()
     return event
 
 
@@ -51,12 +49,12 @@ def driver() -> FakeDriver:
 
 
 @pytest.fixture
-def arena(driver) -> Arena:
-    return Arena("test memory", driver.reserve, driver.chunks.pop)
+def arena(driver) -> Allocator:
+    return Allocator("test memory", driver.reserve, driver.chunks.pop)
 
 
 def test_statistics(arena):
-    blocks = [arena._allocate(nbytes) for nbytes in (0, 257, 3 * MIB)]
+    blocks = [arena.allocate(nbytes) for nbytes in (0, 257, 3 * MIB)]
     peak = 256 + 512 + 3 * MIB
     assert arena.stats() == ArenaStats(peak, 6 * MIB, peak, 3, 2, None)
     blocks.pop()
@@ -64,26 +62,26 @@ def test_statistics(arena):
 
 
 def test_the_smallest_gap_that_fits_is_used(arena):
-    blocks = [arena._allocate(nbytes) for nbytes in (4096, 256, 1024, 256)]
+    blocks = [arena.allocate(nbytes) for nbytes in (4096, 256, 1024, 256)]
     small_gap = blocks[2].address
     del blocks[2], blocks[0]
-    assert arena._allocate(1000).address == small_gap
+    assert arena.allocate(1000).address == small_gap
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 1)])
 def test_free_neighbours_merge(arena, order):
-    blocks = {number: arena._allocate(MIB // 2) for number in range(3)}
+    blocks = {number: arena.allocate(MIB // 2) for number in range(3)}
     start = blocks[0].address
     for number in order:
         del blocks[number]
         arena.stats()
-    assert arena._allocate(2 * MIB).address == start
+    assert arena.allocate(2 * MIB).address == start
 
 
 def test_chunks_never_merge(arena):
-    blocks = [arena._allocate(2 * MIB) for _ in range(2)]
+    blocks = [arena.allocate(2 * MIB) for _ in range(2)]
     blocks.clear()
-    arena._allocate(4 * MIB)
+    arena.allocate(4 * MIB)
     assert arena.stats().driver_allocations == 3
 
 
@@ -93,7 +91,7 @@ def test_random_traffic_never_overlaps_and_leaks_nothing(arena, driver):
         if len(blocks) > random.integers(40):
             del blocks[random.integers(len(blocks))]
         else:
-            blocks.append(arena._allocate(int(2 ** random.uniform(0, 21))))
+            blocks.append(arena.allocate(int(2 ** random.uniform(0, 21))))
         extents = sorted((block.address, block.address + block.nbytes) for block in blocks)
         assert all(start % ALIGNMENT == 0 for start, _ in extents)
         assert all(end <= start for (_, end), (start, _) in pairwise(extents))
@@ -103,18 +101,43 @@ def test_random_traffic_never_overlaps_and_leaks_nothing(arena, driver):
 
 
 def test_a_block_is_reused_only_after_its_last_use_on_every_stream(arena):
-    block = arena._allocate(2 * MIB)
+    block = arena.allocate(2 * MIB)
     address, events, others = block.address, [use_on_stream(block, 1), use_on_stream(block, 2)], []
     del block
     for event in events:
-        others.append(arena._allocate(2 * MIB))
+        others.append(arena.allocate(2 * MIB))
         assert others[-1].address != address
         event.done = True
-    assert arena._allocate(2 * MIB).address == address
+    assert arena.allocate(2 * MIB).address == address
+
+
+def test_a_block_is_recycled_at_once_only_for_the_one_stream_that_uses_it(arena):
+    budget = Budget(MIB)
+    block = arena.allocate(1000, budget)
+    address, event = block.address, use_on_stream(block, 1)
+    assert arena.allocate(1000, budget, 1).address != address
+    del block
+    for asked in (1000, budget, 2), (999, budget, 1), (1000, Budget(MIB), 1), (1000, budget):
+        assert arena.allocate(*asked).address != address
+    assert arena.allocate(1000, budget, 1).address == address
+    assert arena.allocate(1000).address != address  # it was dropped unused, so it still waits for the earlier work
+    event.done = True
+    assert arena.stats().in_use_bytes == budget.in_use_bytes == 0
+
+
+@pytest.mark.parametrize("other_use", [lambda block: use_on_stream(block, 2), lambda block: block.mark_lent(FakeFence)])
+def test_a_block_that_another_stream_or_library_uses_is_not_recycled(arena, other_use):
+    budget = Budget(MIB)
+    block = arena.allocate(1000, budget)
+    address = block.address
+    use_on_stream(block, 1)
+    other_use(block)
+    del block
+    assert arena.allocate(1000, budget, 1).address != address
 
 
 def test_shrink_waits_for_the_device_and_keeps_chunks_in_use(arena, driver):
-    kept, dropped = arena._allocate(100), arena._allocate(4 * MIB)
+    kept, dropped = arena.allocate(100), arena.allocate(4 * MIB)
     event = use_on_stream(dropped, 1)
     del dropped
     assert arena.shrink() == 4 * MIB
@@ -124,17 +147,17 @@ def test_shrink_waits_for_the_device_and_keeps_chunks_in_use(arena, driver):
 
 def test_the_limit_holds_and_the_cache_gives_way_first(arena):
     arena.limit = 5 * MIB
-    block = arena._allocate(4 * MIB)
+    block = arena.allocate(4 * MIB)
     with pytest.raises(OutOfMemory, match=r"out of test memory: 2,097,152 more .* its limit is 5,242,880"):
-        arena._allocate(2 * MIB)
+        arena.allocate(2 * MIB)
     use_on_stream(block, 1)
     del block
-    assert arena._allocate(5 * MIB).nbytes == arena.stats().reserved_bytes == 5 * MIB
+    assert arena.allocate(5 * MIB).nbytes == arena.stats().reserved_bytes == 5 * MIB
 
 
 def test_lowering_the_limit_frees_only_the_cache(arena):
-    kept = arena._allocate(2 * MIB)
-    arena._allocate(4 * MIB)
+    kept = arena.allocate(2 * MIB)
+    arena.allocate(4 * MIB)
     arena.limit = 0
     assert arena.stats().reserved_bytes == kept.nbytes
 
@@ -149,17 +172,17 @@ def test_a_bad_limit(arena, limit):
 def test_a_full_driver_is_named_as_the_cause(arena, limit):
     arena.limit = limit
     with pytest.raises(OutOfMemory, match="the driver has no more"):
-        arena._allocate(65 * MIB)
+        arena.allocate(65 * MIB)
 
 
 def test_a_budget_limits_its_own_blocks_alone(arena):
     budget = Budget(1024)
-    _other, block = arena._allocate(MIB), arena._allocate(1000, budget)
+    _other, block = arena.allocate(MIB), arena.allocate(1000, budget)
     with pytest.raises(OutOfMemory, match="gpu_mem_limit allows 1,024"):
-        arena._allocate(1, budget)
+        arena.allocate(1, budget)
     use_on_stream(block, 1)
     del block
-    assert arena._allocate(512, budget).nbytes == budget.in_use_bytes
+    assert arena.allocate(512, budget).nbytes == budget.in_use_bytes
 
 
 @pytest.mark.cuda
@@ -179,7 +202,7 @@ def settled_bytes_in_use() -> int:
 def test_a_block_that_dies_in_a_reference_cycle_keeps_its_events():
     before = settled_bytes_in_use()
     cycle = [get_device().allocate(100)]
-    cycle[0].mark_used(Work(Stream()))
+    work_on(Stream(), cycle)
     cycle.append(cycle)
     del cycle
     assert settled_bytes_in_use() == before

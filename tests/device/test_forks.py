@@ -91,8 +91,8 @@ def test_a_child_of_a_process_that_used_cuda(gpu):
             assert calls == (gpu and (gpu.calls, gpu.holdings()))
 
         # As if other threads were in the middle of everything.
-        queue = session._executor.stages[0].compiled._resources.unchecked
-        with device._devices_lock, arena._lock, kernel_cache._loading, queue._lock, session._lock, on_cpu._lock:
+        from onnx_gpu.device.stream import _settling
+        with device._devices_lock, arena._lock, kernel_cache._loading, _settling, session._lock, on_cpu._lock:
             with collection_paused():
                 in_a_child(child)
         assert_same([session.run(None, feed), [tensor.numpy()]], [want, want])

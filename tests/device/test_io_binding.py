@@ -8,6 +8,7 @@ from onnx import TensorProto
 import onnx_gpu
 from onnx_gpu import DeviceTensor, InvalidArgument, OrtDevice, OrtValue
 from onnx_gpu.ir.types import numpy_dtype
+from onnx_gpu.session.ort_value import wrapped
 from tests.device.other_library import Library, Memory
 from tests.support import CPU, CUDA, assert_same, open_session, parse_model, random_array
 
@@ -81,7 +82,7 @@ def test_devices_are_numbered_as_in_onnxruntime(arguments):
         (lambda: OrtValue.from_dlpack(X.T), "not contiguous"),
         (lambda: OrtValue.ortvalue_from_numpy(X).update_inplace(X[:1]), r"from a float32 one of shape \[1, 3\]"),
         (lambda: OrtValue.ortvalue_from_numpy(X).update_inplace(X.view(np.int32)), "from a int32 one"),
-        (lambda: OrtValue._wrap([X]).numpy(), "holds a list"),
+        (lambda: wrapped([X]).numpy(), "holds a list"),
     ],
 )
 def test_mistakes_with_values(mistake, message):
@@ -90,8 +91,8 @@ def test_mistakes_with_values(mistake, message):
 
 
 def test_values_that_are_no_tensors():
-    assert OrtValue._wrap([{"a": 0.5}]).data_type() == "seq(map(string,tensor(float)))"
-    assert not OrtValue._wrap(None).has_value()
+    assert wrapped([{"a": 0.5}]).data_type() == "seq(map(string,tensor(float)))"
+    assert not wrapped(None).has_value()
 
 
 def test_host_memory_is_read_and_written_in_place(runtime_and_session):
@@ -149,7 +150,7 @@ def test_a_host_buffer_of_the_wrong_shape_is_left_alone(runtime_and_session, sha
         (lambda binding: binding.bind_output("y", "cuda"), "the session is on the CPU"),
         (lambda binding: binding.bind_input("x", "cpu", 0, np.float32, [2, 3], 0), "buffer_ptr is 0"),
         (lambda binding: binding.bind_output("y", "cpu", 0, np.int32, [2, 3], X.ctypes.data), "memory of int32"),
-        (lambda binding: binding.bind_ortvalue_output("y", OrtValue._wrap(np.broadcast_to(X, X.shape))), "read-only"),
+        (lambda binding: binding.bind_ortvalue_output("y", wrapped(np.broadcast_to(X, X.shape))), "read-only"),
         (lambda binding: binding._session.run_with_iobinding(binding), "no output is bound"),
     ],
 )

@@ -10,8 +10,8 @@ import pytest
 
 import onnx_gpu
 from onnx_gpu import DeviceTensor, InvalidArgument, Stream
-from onnx_gpu.device.stream import PER_THREAD_STREAM, Work
-from tests.device.lifetimes import layer, layer_feed
+from onnx_gpu.device.stream import PER_THREAD_STREAM
+from tests.device.lifetimes import failing_work, layer, layer_feed
 from tests.support import CPU, CUDA, assert_same, open_session, parse_model
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("idle_device")]
@@ -77,7 +77,7 @@ def test_runs_that_share_a_slab_take_turns(emulator, per_thread):
 def test_one_thread_waits_for_what_others_queued_through_the_wrapper(wait):
     stream = Stream.from_pointer(PER_THREAD_STREAM)
     results = [queue(negation(), X + number, stream) for number in range(2)]
-    in_a_thread(Work, stream, lambda: InvalidArgument("index 9 is out of range"))
+    in_a_thread(failing_work, stream, lambda: InvalidArgument("index 9 is out of range"))
     with pytest.raises(InvalidArgument, match="index 9"):
         wait(stream)
     assert_same(list(map(unordered_read, results)), [-X, -X - 1])

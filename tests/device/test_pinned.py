@@ -57,9 +57,10 @@ def test_an_array_may_change_as_soon_as_a_call_returns(host_addresses, queued):
     copy = DeviceTensor.from_numpy(x, stream=stream)
     x[:] = 2
     assert_same([y.numpy() if queued else y, copy.numpy()], [-np.ones_like(x), np.ones_like(x)])
-    address = x.ctypes.data
+    identity = id(pinned.pinned_block(x))
+    assert identity in pinned.large_arrays
     del x
-    assert address not in pinned.large_arrays
+    assert identity not in pinned.large_arrays
 
 
 def test_wrong_arguments():

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from onnx_gpu.device import driver, transfer
-from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.stream import Stream, work_on
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument
+from tests.device.lifetimes import failing_work
 
 pytestmark = pytest.mark.cuda
 
@@ -58,7 +59,7 @@ def test_a_stream_is_destroyed_by_its_owner_alone(monkeypatch):
 @pytest.mark.parametrize("waits_on", ["stream", "event"])
 def test_a_fault_is_raised_once_by_the_next_wait(waits_on):
     stream = Stream()
-    Work(stream, bad_index)
+    failing_work(stream, bad_index)
     with pytest.raises(InvalidArgument, match="index 9"):
         (stream if waits_on == "stream" else stream.record()).synchronize()
     stream.synchronize()
@@ -67,7 +68,7 @@ def test_a_fault_is_raised_once_by_the_next_wait(waits_on):
 def test_a_fault_that_a_reader_has_seen_is_not_raised_by_the_stream():
     stream = Stream()
     with pytest.raises(InvalidArgument, match="index 9"):
-        Work(stream, bad_index).wait()
+        failing_work(stream, bad_index).wait()
     stream.synchronize()
 
 
@@ -81,7 +82,7 @@ def test_no_thread_is_still_reading_an_error_record_when_another_has_finished_wi
             is_reading.set()
             may_end.wait()
 
-    work = Work(Stream(), read_fault)
+    work = failing_work(Stream(), read_fault)
     first, second = threading.Thread(target=work.finish), threading.Thread(target=work.finish)
     first.start()
     is_reading.wait()
@@ -97,7 +98,7 @@ def test_no_thread_is_still_reading_an_error_record_when_another_has_finished_wi
 def test_work_keeps_things_alive_until_it_has_run():
     stream, kept = Stream(), np.zeros(3)
     watcher = weakref.ref(kept)
-    Work(stream, keep_alive=kept)
+    work_on(stream, keep_alive=kept)
     del kept
     assert watcher() is not None
     stream.synchronize()

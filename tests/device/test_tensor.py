@@ -7,9 +7,10 @@ import pytest
 
 from onnx_gpu.device import transfer
 from onnx_gpu.device.device import get_device
-from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.errors import InvalidArgument
+from tests.device.lifetimes import failing_work
 
 pytestmark = pytest.mark.cuda
 
@@ -90,7 +91,7 @@ def test_from_pointer_keeps_the_owner_alive():
 
 def test_every_read_raises_the_fault_of_the_work_that_wrote_the_tensor():
     tensor = DeviceTensor.empty([1], np.float32)
-    tensor._block.mark_written(Work(Stream(), lambda: InvalidArgument("index 9 is out of range")))
+    tensor._block.mark_written(failing_work(Stream(), lambda: InvalidArgument("index 9 is out of range")))
     for read in (tensor.numpy, tensor.numpy, tensor.copy):
         with pytest.raises(InvalidArgument, match="index 9"):
             read()

@@ -48,7 +48,8 @@ def at_once(*jobs, meanwhile=()):
 
 def runs(session, feeds, way):
     """A job. It keeps every output until the end, so that one which a later run changes is found wrong."""
-    options = [{}, {"device_outputs": True}, {"device_outputs": True, "stream": Stream(session._device_id)}][way % 3]
+    stream = Stream(int(session.get_provider_options()[CUDA]["device_id"]))
+    options = [{}, {"device_outputs": True}, {"device_outputs": True, "stream": stream}][way % 3]
 
     def job():
         results = [session.run(None, feed, **options) for feed in feeds]
@@ -81,7 +82,7 @@ def test_eight_threads_share_a_session_while_much_else_goes_on(make_model):
     session = open_session(make_model(), CUDA)
     feeds = [[layer_feed(5 + (job + run) % 6, seed=100 * job + run) for run in range(12)] for job in range(8)]
     jobs = [runs(session, own, way) for way, own in enumerate(feeds)]
-    disturbers = [open_and_close, use_cupy, onnx_gpu.get_arena().shrink, onnx_gpu.get_arena()._relieve]
+    disturbers = [open_and_close, use_cupy, onnx_gpu.get_arena().shrink, onnx_gpu.get_arena().relieve]
     assert_right(make_model(), feeds, at_once(*jobs, meanwhile=disturbers))
     assert gc.isenabled()
 

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
-from onnx_gpu.device.arena import Arena, Block, Budget, _Span
-from onnx_gpu.device.stream import Stream
+from onnx_gpu.device.arena import Allocator, Block, Budget, _Span
+from onnx_gpu.device.stream import Stream, StreamId
 from onnx_gpu.providers.cuda.launch import Issue, Launch, Observer
 from tests.emulator.gpu import EmulatedGpu
 from tests.emulator.streams import Command
@@ -40,22 +40,34 @@ class LaunchChecker(Observer):
 
 
 def watch_arenas(gpu: EmulatedGpu) -> None:
-    allocate, release = Arena._allocate, Arena._release
+    allocate, release = Allocator.allocate, Allocator._release
+    leases: dict[int, object] = {}  # by address
 
-    def allocate_poisoned(arena: Arena, nbytes: int, budget: Budget | None = None) -> Block:
-        block = allocate(arena, nbytes, budget)
+    def poison_if_held(address: int, nbytes: int, lease: object) -> None:
+        if leases.get(address) is lease:  # a run may fail before it marks the block, which can then go back at once
+            gpu.poison(address, nbytes)
+
+    def allocate_poisoned(
+        arena: Allocator, nbytes: int, budget: Budget | None = None, stream_id: StreamId | None = None
+    ) -> Block:
+        block = allocate(arena, nbytes, budget, stream_id)
         with gpu.lock:
             if allocation := gpu.memory.find(block.address):  # a test may run an arena over made-up addresses
                 gpu.invalidate_own_captures()  # whether the arena had to ask the driver is a matter of luck
-                gpu.memory.start_block(allocation, block.address, nbytes)
-                gpu.poison(block.address, nbytes)
+                if stream_id and block.last_uses:  # recycled, so it is its new owner's only in the stream's order
+                    lease = leases.setdefault(block.address, object())
+                    gpu.find_stream(stream_id.ptr).add(functools.partial(poison_if_held, block.address, nbytes, lease))
+                else:
+                    gpu.memory.start_block(allocation, block.address, nbytes)
+                    gpu.poison(block.address, nbytes)
         return block
 
-    def release_poisoned(arena: Arena, span: _Span) -> None:
+    def release_poisoned(arena: Allocator, span: _Span) -> None:
         with gpu.lock:
+            leases.pop(span.address, None)
             if allocation := gpu.memory.find(span.address):
                 gpu.memory.end_block(allocation, span.address)
                 gpu.poison(span.address, span.nbytes)
         release(arena, span)
 
-    Arena._allocate, Arena._release = allocate_poisoned, release_poisoned
+    Allocator.allocate, Allocator._release = allocate_poisoned, release_poisoned

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from onnx_gpu.device import driver
-from onnx_gpu.device.arena import Arena
+from onnx_gpu.device.arena import Allocator
 from onnx_gpu.device.device import get_arena, get_device
-from onnx_gpu.device.stream import LEGACY_STREAM, PER_THREAD_STREAM, Stream, Work
+from onnx_gpu.device.stream import LEGACY_STREAM, PER_THREAD_STREAM, Stream, work_on
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import EPFail
@@ -72,12 +72,12 @@ def test_memory_is_poisoned_when_fresh_and_when_freed():
 
 @pytest.mark.parametrize("is_reused", [False, True])
 def test_use_after_free(is_reused):
-    arena = Arena("memory with no other user", driver.allocate_device_memory, driver.free_device_memory)
-    y, block, stream = floats(100), arena._allocate(400), Stream()
+    arena = Allocator("memory with no other user", driver.allocate_device_memory, driver.free_device_memory)
+    y, block, stream = floats(100), arena.allocate(400), Stream()
     launch.issue_all([add_one(y, DeviceTensor.from_pointer(block.address, [100], np.float32))], stream)
     del block
     arena.stats()
-    _successor = arena._allocate(400) if is_reused else None
+    _successor = arena.allocate(400) if is_reused else None
     with pytest.raises(EmulatorFault, match=f"^probe: use after free: .*{'new owner' if is_reused else 'no live'}"):
         stream.synchronize()
 
@@ -85,7 +85,7 @@ def test_use_after_free(is_reused):
 def test_a_block_marked_as_used_outlives_its_tensor():
     y, x, stream = floats(100), floats(100), Stream()
     launch.issue_all([add_one(y, x)], stream)
-    x._block.mark_used(Work(stream))
+    work_on(stream, [x._block])
     del x
     get_arena().stats()
     stream.synchronize()

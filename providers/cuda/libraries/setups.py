@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from onnx_gpu.device.device import AMPERE, ChargedTo, Device
+from onnx_gpu.device.device import AMPERE, Device, charged_to
 from onnx_gpu.device.libraries import MissingLibrary
 from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
 from onnx_gpu.providers.cuda.libraries.caches import remembered
@@ -55,7 +55,7 @@ class SetupCache(Generic[Problem, Setup]):
     ) -> Setup | str:
         """With all the memory that can be spared, since the libraries report a lack of it under many statuses."""
         device.raise_if_poisoned(first_error)
-        device.arena._relieve()
+        device.arena.relieve()
         try:
             return self._cached_setup_or_refusal(problem, device, *passed_over)
         except EPFail as error:
@@ -77,7 +77,7 @@ class SetupCache(Generic[Problem, Setup]):
     def _open(self, device: Device) -> LibraryHandles | str:
         handles = LibraryHandles(device)
         try:
-            with ChargedTo(None):  # it is made for the process, whichever session comes first
+            with charged_to(None):  # it is made for the process, whichever session comes first
                 self._check_known_answer(handles)
         except _LASTING_REFUSALS as error:
             return f"{self._library_name} cannot be used on {device.properties.name}: {_cause(error)}"

@@ -93,7 +93,7 @@ class CallGroups:
         if isinstance(error, Unsupported) or self._failures[setup.problem, setup.choice] > 1:
             self._reasons.setdefault(setup.problem, {})[setup.choice] = error.reason
         else:
-            self._device.arena._relieve()
+            self._device.arena.relieve()
 
     def _avoiding_failures(self, setup: LibrarySetup) -> LibrarySetup:
         """`setup`, or the library's next choice if this one has failed. Raises LibraryRefusal if none is left."""

@@ -39,7 +39,7 @@ class MixedPrecisionPart:
     """All its programs share their weights, so keeping a node in float32 uploads only that node's."""
 
     def __init__(self, part: Part, resources: Resources, dtype: DType) -> None:
-        self.budget, self._statistics = resources.budget, Statistics()
+        self._statistics = Statistics()
         self._program: _Program
         self._latest: _Program
         self._in_float32: _Program | None = None

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnx_gpu.device import driver
 from onnx_gpu.device.arena import align
-from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.device.tensor import DeviceTensor, block_of
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, load_kernels
@@ -98,11 +98,13 @@ def _copy(run: Run, whole: DeviceTensor, pieces: Sequence[DeviceTensor], rows: i
 
 
 def _submit(run: Run, record: launch.Launch, read: Sequence[DeviceTensor], written: Sequence[DeviceTensor]) -> None:
-    sources = dict.fromkeys(tensor._block for tensor in read)
+    sources, results = dict.fromkeys(map(block_of, read)), dict.fromkeys(map(block_of, written))
     run.state.begin(run.stream, slab_bytes=0, staging_bytes=0)  # which keeps the host from running too far ahead
     earlier = run.order_after_writers(sources)
     launch.issue_all([record], run.stream)
-    run.record_work(sources, [tensor._block for tensor in written], earlier)
+    run.last_work = run.state.end(run.stream, [*sources, *results], earlier)
+    for block in results:
+        block.last_write = run.last_work
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from onnx_gpu.device import driver
 from onnx_gpu.execution.provider import Part, RunContext
 from onnx_gpu.execution.stopping import ctrl_c_deferred
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
@@ -28,7 +29,6 @@ class CudaPart:
         monitor: OverflowMonitor | None = None,
     ) -> None:
         self._part, self._resources = part, resources
-        self.budget = resources.budget
         self._weights, self._statistics = weights, statistics
         self._constants = Constants(weights, resources.device.id)
         runner = functools.partial(SegmentRunner, resources=resources, weights=weights, statistics=statistics)
@@ -42,7 +42,8 @@ class CudaPart:
         if programs.has_loops and not defers_ctrl_c:
             with ctrl_c_deferred(context.check_stop) as check_stop:
                 return self.run(inputs, on_device, dataclasses.replace(context, check_stop=check_stop), True)
-        with resources.device.current():
+        previous_context = resources.device.select()
+        try:
             state = resources.take_state()
             try:
                 run = Run(resources, self._statistics, state, context)
@@ -51,11 +52,15 @@ class CudaPart:
                     results = self._constants.unshared(results, run)
             finally:
                 resources.give_back(state)
+        finally:
+            if previous_context is not None:
+                driver.bind_context(previous_context)
         self._statistics.latest_activity = run.activity
-        if run.last_work and (context.stream is None or context.waits or not all(on_device)):
-            run.last_work.wait()
-        elif run.last_work and run.last_work.may_fail:
-            resources.unchecked.add(run.last_work)
+        if work := run.last_work:
+            if context.stream is None or context.waits:
+                work.wait()
+            elif work.may_fail:
+                resources.unchecked[work] = None
         return results
 
     def explain(self) -> dict[str, Any]:

@@ -70,9 +70,8 @@ class PlanCache:
         with self._making:
             return self._keep(facts, self._make(Signature(self._segment.inputs, facts), is_exact=True))
 
-    def recover(self, executable: Executable, failure: LaunchFailed) -> None:
+    def recover(self, loaded: LoadedPlan, failure: LaunchFailed) -> None:
         """The next binding gives the call its next choice, or else degrades it as for a refusal in setting up."""
-        loaded = executable.loaded
         with self._making:
             loaded.binder.calls.note_failure(failure.setup, failure.error)
             loaded.binder.buckets.forget()

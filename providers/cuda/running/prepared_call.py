@@ -3,24 +3,24 @@
 Running it is one copy to the device, one graph launch, and one copy back if there is anything to fetch.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnx_gpu.device import driver
 from onnx_gpu.device.arena import Block, align
-from onnx_gpu.device.stream import Work
-from onnx_gpu.device.tensor import DeviceTensor
+from onnx_gpu.device.device import charged_to
+from onnx_gpu.device.stream import id_of
+from onnx_gpu.device.tensor import block_of, blocks_at, tensor_over
 from onnx_gpu.errors import OnnxGpuError
+from onnx_gpu.providers.cuda.launch import Issue, Launches, Region
 from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.running.loaded_plan import LoadedPlan
-from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
-from onnx_gpu.providers.cuda.running.run_state import Pinned
+from onnx_gpu.providers.cuda.running.run_state import Pinned, RunState
 from onnx_gpu.providers.cuda.running.staging import Destination, Staging
 from onnx_gpu.providers.cuda.running.submitter import Submitter
 from onnx_gpu.providers.cuda.values.memory import Buffer
@@ -31,8 +31,15 @@ from onnx_gpu.providers.cuda.values.scalars import PerRun
 _MIN_IN_ONE_ALLOCATION = 8
 _SIZES_PER_DOUBLING = 8
 
-# The positions of the inputs that are on the device, and the destination of each output.
-Placement: TypeAlias = tuple[tuple[int, ...], tuple[Destination, ...]]
+
+class Placement(NamedTuple):
+    """All but `destinations` hold positions."""
+
+    on_device: tuple[int, ...]  # of the inputs
+    destinations: tuple[Destination, ...]  # one for each output
+    targeted: tuple[int, ...] = ()  # the outputs that kernels write straight to their targets
+    copied: tuple[int, ...] = ()  # the inputs that such a target overlaps, and the plan reads
+    updated: tuple[int, ...] = ()  # the inputs that are outputs too
 
 
 @dataclass(slots=True)
@@ -46,92 +53,145 @@ class Executable:
 
 @dataclass(slots=True)
 class _Views:
-    """Of one pinned block, for a staging block at `address`. The arrays come with their positions."""
+    """Of one pinned block, for a staging block at `address`. It is an `ErrorRecord`."""
 
+    block: Block
+    binding: Binding
     address: int
     parameters: memoryview
     parameter_values: bytes  # but for the draws and the addresses of device tensors
-    inputs: list[tuple[int, NDArray[Any]]]
+    inputs: list[tuple[int, NDArray[Any]]]  # with their positions
     outputs: list[tuple[int, NDArray[Any]]]
-    error_record: memoryview
+    words: memoryview
+
+    def fault(self) -> OnnxGpuError:
+        return cast(OnnxGpuError, self.binding.fault_of(self.words.tolist()))
 
 
 class PreparedCall:
     def __init__(self, binding: Binding, loaded: LoadedPlan, placement: Placement, submitter: Submitter) -> None:
-        self.binding, self._loaded, self._submitter = binding, loaded, submitter
-        plan, (on_device, destinations) = binding.plan, placement
-        self.staging = Staging(binding, on_device, destinations)
-        self._device_inputs, self._destinations = len(on_device), destinations
-        # The positions of the device tensors that it touches, and their buffers.
-        self.read, self.written, self._buffers = [], [], []
-        for at in on_device:
-            if buffer := plan.inputs[at]:
-                self.read.append(at)
-                self._buffers.append(buffer)
-        for at, buffer in plan.stored_outputs.items():
-            if destinations[at] == "device":
-                self.written.append(at)
-                self._buffers.append(buffer)
-
-    @functools.cached_property
-    def _address_slots(self) -> list[tuple[int, int]]:
-        """Each slot of the parameter block that takes a device tensor's address, and which of `_buffers` that is."""
-        binder = self._loaded.binder
-        numbers = dict.fromkeys(self.staging.offsets) | {buffer: at for at, buffer in enumerate(self._buffers)}
-        slots = zip(binder.address_slots.tolist(), binder.addresses_in(numbers), strict=True)
-        return [(slot, number) for slot, number in slots if number is not None]
-
-    def allocate_outputs(self, outputs: list[Any], resources: Resources) -> None:
-        """Gives a fresh tensor to each output for the device that has none."""
-        binding = self.binding
+        self.binding, self.loaded, self._submitter = binding, loaded, submitter
+        self._placement, plan, (on_device, destinations, *_) = placement, binding.plan, placement
+        self._staging = Staging(binding, on_device, destinations)
+        # A run's tensors are its inputs and then its outputs. These are the positions of those on the device.
+        first_output = len(plan.inputs)
+        self._positions = {buffer: at for at in on_device if (buffer := plan.inputs[at])}
+        self._read = [*dict.fromkeys([*self._positions.values(), *placement.updated])]
+        written = [at for at in plan.stored_outputs if destinations[at] == "device"]
+        self._written = [first_output + at for at in written]
+        self._spared = [first_output + at for at in written if at in plan.spared_outputs]
         by_size: dict[int, list[int]] = {}
-        for at in self.written:
-            if outputs[at] is None:
+        for at in written:
+            self._positions[plan.stored_outputs[at]] = first_output + at
+            if at not in placement.targeted:
                 by_size.setdefault(binding.output_bytes[at], []).append(at)
+        self._fresh: list[tuple[int, int, tuple[int, ...], np.dtype[Any]]] = []  # outputs with a block of their own
+        self._layers: list[tuple[list[int], int]] = []  # those that share one
         for nbytes, alike in by_size.items():
-            if not _MIN_IN_ONE_ALLOCATION <= len(alike) <= self._device_inputs:
-                blocks = [*map(resources.allocate, [nbytes] * len(alike))]
+            if _MIN_IN_ONE_ALLOCATION <= len(alike) <= len(on_device):
+                self._layers.append((alike, nbytes))
             else:
-                blocks = resources.allocate(_rounded_up(len(alike) * align(nbytes))).split(len(alike), nbytes)
+                self._fresh += [(at, nbytes, binding.output_shapes[at], plan.outputs[at].dtype) for at in alike]
+        self._has_only_arrays = self._staging.has_host_outputs and not (self._positions or placement.updated)
+        # Each slot of the parameter block that takes a device tensor's address, and that tensor's position.
+        self._address_slots: list[tuple[int, int]] = []
+        if self._positions:
+            found = loaded.binder.addresses_in(dict.fromkeys(self._staging.offsets) | self._positions)
+            slots = zip(loaded.binder.address_slots.tolist(), found, strict=True)
+            self._address_slots = [(slot, at) for slot, at in slots if at is not None]
+
+    def claim(
+        self, inputs: Sequence[Any], targets: Any, run: Run, is_exact: bool = False
+    ) -> tuple[Sequence[Any], list[Any]]:
+        """The inputs for `run`, and the outputs with only the device tensors in place. Nothing is written."""
+        binding, stream = self.binding, run.stream
+        outputs: list[Any] = [None] * len(binding.output_shapes)
+        if targets:
+            if self._placement.copied:
+                inputs = self._with_copies([*inputs], run)
+            for at in self._placement.targeted:
+                outputs[at] = targets[at]
+                block_of(targets[at]).last_uses.order_before(stream)
+        for at, nbytes, shape, dtype in self._fresh:
+            device = run.resources.device
+            block = device.arena.allocate(nbytes, run.resources.budget, id_of(stream))
+            outputs[at] = tensor_over(block, shape, dtype, device.id)
+        for alike, nbytes in self._layers:
+            blocks = run.resources.allocate(_rounded_up(len(alike) * align(nbytes))).split(len(alike), nbytes)
             for at, block in zip(alike, blocks, strict=True):
                 dtype = binding.plan.outputs[at].dtype
-                outputs[at] = DeviceTensor._over(block, binding.output_shapes[at], dtype, resources.device.id)
+                outputs[at] = tensor_over(block, binding.output_shapes[at], dtype, stream.device_id)
+        run.state.begin(stream, binding.bucket.slab_bytes, self._staging.nbytes, is_exact)
+        return inputs, outputs
 
-    def run(
-        self, inputs: Sequence[Any], outputs: list[Any], updated: list[Block], drawn: dict[PerRun, int], run: Run
-    ) -> None:
+    def _with_copies(self, inputs: list[Any], run: Run) -> list[Any]:
+        with charged_to(run.resources.budget):
+            for at in self._placement.copied:
+                inputs[at] = inputs[at].copy(stream=run.stream)
+        return inputs
+
+    def run(self, inputs: Sequence[Any], outputs: list[Any], drawn: dict[PerRun, int], run: Run) -> None:
         """Writes the device tensors among `outputs`, and puts in the arrays. It waits only for those.
 
-        `updated` has the inputs that are outputs too. Raises LaunchFailed with some of the launches queued.
+        Raises LaunchFailed with some of the launches queued.
         """
-        staging, state = self.staging, run.state
+        staging, state = self._staging, run.state
         pinned = state.take_pinned(staging.pinned_bytes)
         views: _Views | None = pinned.views.get(staging)
         if views is None or views.address != state.staging.address:
             views = pinned.remember(staging, self._views_of(pinned, state.staging.address))
         views.parameters[:] = views.parameter_values
-        views.error_record[:] = staging.no_error
+        views.words[:] = staging.no_error
         for at, view in views.inputs:
             view[...] = inputs[at]
         if self.binding.draw_slots:
             self._draw(pinned, drawn)
-        if self._buffers or updated or run.last_work or run.stream is not state.stream or not staging.has_host_outputs:
-            work = self._enqueue(inputs, outputs, updated, pinned, views, run)
-            if staging.has_host_outputs:
-                work.wait()
+        if not self._has_only_arrays or run.stream is not state.stream or run.last_work:
+            self._enqueue([*inputs, *outputs], pinned, views, run)
         else:  # it waits, and touches only its state's memory, so nothing is left for an event to guard
             try:
-                self._submit(pinned, (), run)
+                self._submit((), pinned, run)
                 driver.wait_for_stream(run.stream.ptr)
             except BaseException:  # something may still be queued
-                run.record_work(self._loaded.weights.blocks, (), (), pinned)
+                state.end(run.stream, self.loaded.weights.blocks, (), pinned)
                 raise
             state.spare_pinned(pinned)
-            if views.error_record[0]:
+            if views.words[0]:
                 # In no variable, or the error and this frame would keep each other, and the session's memory too.
-                raise cast(OnnxGpuError, _read_fault(self.binding, views.error_record, pinned))
+                raise views.fault()
         for at, view in views.outputs:
             outputs[at] = view.copy()
+
+    def _enqueue(self, tensors: Sequence[Any], pinned: Pinned, views: _Views, run: Run) -> None:
+        for slot, at in self._address_slots:
+            pinned.words[slot] = tensors[at].ptr
+        read, written = blocks_at(tensors, self._read), blocks_at(tensors, self._written)
+        suspects, record = run.order_after_writers(read), None
+        if self._placement.updated:  # as late as can be, so that the host's work on this run overlaps the one before
+            for suspect in suspects:  # an update in place cannot see that the work behind its inputs has failed
+                suspect.wait()
+        try:
+            self._submit(tensors, pinned, run)
+            record = views if self.binding.plan.can_fail else None
+        finally:  # even after a failure, something may be queued that uses this memory
+            used = [*read, *written, *self.loaded.weights.blocks]
+            work = run.last_work = run.state.end(run.stream, used, suspects, pinned, record)
+            for block in written:
+                block.last_write = work
+        if self._spared and record:  # they still hold what they did if the work fails
+            harmless = work.without_own_fault(run.stream)
+            for at in self._spared:
+                block_of(tensors[at]).last_write = harmless
+        if self._staging.has_host_outputs:
+            work.wait()
+
+    def _submit(self, tensors: Sequence[Any], pinned: Pinned, run: Run) -> None:
+        staging, host, device, stream = self._staging, pinned.block.address, run.state.staging.address, run.stream.ptr
+        driver.copy_to_device(device, host, staging.upload_bytes, stream)
+        self._submitter.submit(self.binding, self._launches, tensors, run)
+        if staging.download_bytes:
+            start = staging.download_start
+            driver.copy_to_host(host + start, device + start, staging.download_bytes, stream)
 
     def _draw(self, pinned: Pinned, drawn: dict[PerRun, int]) -> None:
         """Fills in the random keys. All attempts at one run share them, so that a seeded sequence skips none."""
@@ -141,47 +201,20 @@ class PreparedCall:
             for slot in slots:
                 pinned.words[slot] = drawn[source]
 
-    def _enqueue(
-        self, inputs: Sequence[Any], outputs: list[Any], updated: list[Block], pinned: Pinned, views: _Views, run: Run
-    ) -> Work:
-        plan, read, written, spared, addresses = self.binding.plan, updated.copy(), [], [], []
-        for at in self.read:
-            read.append(inputs[at]._block)
-            addresses.append(inputs[at]._ptr)
-        for at in self.written:
-            written.append(outputs[at]._block)
-            addresses.append(outputs[at]._ptr)
-            if at in plan.spared_outputs:
-                spared.append(outputs[at]._block)
-        for slot, number in self._address_slots:
-            pinned.words[slot] = addresses[number]
-        suspects, read_fault = run.order_after_writers(read), None
-        if updated:  # as late as can be, so that the host's work on this run still overlaps the one before
-            for suspect in suspects:  # an update in place cannot see that the work behind its inputs has failed
-                suspect.wait()
-        try:
-            self._submit(pinned, addresses, run)
-            if plan.can_fail:
-                read_fault = functools.partial(_read_fault, self.binding, views.error_record, pinned)
-        finally:  # even after a failure, something may be queued that uses this memory
-            read += self._loaded.weights.blocks
-            work = run.record_work(read, written, suspects, pinned, read_fault, spared)
-        return work
+    def _launches(self, state: RunState, tensors: Sequence[Any], issues: Sequence[Issue] | None = None) -> Launches:
+        binding, loaded = self.binding, self.loaded
 
-    def _submit(self, pinned: Pinned, addresses: Sequence[int], run: Run) -> None:
-        staging, host, device, stream = self.staging, pinned.block.address, run.state.staging.address, run.stream.ptr
-        driver.copy_to_device(device, host, staging.upload_bytes, stream)
-        self._submitter.submit(self.binding, self._loaded, functools.partial(self._addresses, device, addresses), run)
-        if staging.download_bytes:
-            start = staging.download_start
-            driver.copy_to_host(host + start, device + start, staging.download_bytes, stream)
+        def describe() -> Sequence[tuple[str, tuple[Region, ...]]]:
+            given = {buffer: tensors[at].ptr for buffer, at in self._positions.items()}
+            return loaded.describe(binding, state, self._staged_addresses(state.staging.address) | given)
 
-    def _addresses(self, staging_block: int, of_tensors: Sequence[int]) -> dict[Buffer, int]:
-        staged = {buffer: staging_block + offset for buffer, offset in self.staging.offsets.items()}
-        return staged | dict(zip(self._buffers, of_tensors, strict=True)) if of_tensors else staged
+        return Launches(loaded.issues(binding.bucket, state) if issues is None else issues, describe)
+
+    def _staged_addresses(self, staging_block: int) -> dict[Buffer, int]:
+        return {buffer: staging_block + offset for buffer, offset in self._staging.offsets.items()}
 
     def _views_of(self, pinned: Pinned, staging_block: int) -> _Views:
-        binding, plan, staging, offsets = self.binding, self.binding.plan, self.staging, self.staging.offsets
+        binding, plan, staging, offsets = self.binding, self.binding.plan, self._staging, self._staging.offsets
         inputs = [
             (at, np.ndarray(binding.input_shapes[at], buffer.dtype, pinned.bytes, offsets[buffer]))
             for at, buffer in enumerate(plan.inputs)
@@ -191,16 +224,14 @@ class PreparedCall:
             (at, np.ndarray(binding.output_shapes[at], output.dtype, pinned.bytes, offsets[output.buffer]))
             if output.buffer
             else (at, binding.host_output(output))
-            for at, (output, destination) in enumerate(zip(plan.outputs, self._destinations, strict=True))
+            for at, (output, destination) in enumerate(zip(plan.outputs, self._placement.destinations, strict=True))
             if destination == "host" or not output.buffer
         ]
-        values = binding.parameters_with(self._addresses(staging_block, [0] * len(self._buffers))).tobytes()
-        error_record = pinned.bytes[staging.download_start : staging.upload_bytes].cast("q")
-        return _Views(staging_block, pinned.bytes[: len(values)], values, inputs, outputs, error_record)
-
-
-def _read_fault(binding: Binding, error_record: memoryview, kept_alive: Pinned) -> OnnxGpuError | None:
-    return binding.fault_of(error_record.tolist()) if error_record[0] else None
+        values = binding.parameters_with(
+            self._staged_addresses(staging_block) | dict.fromkeys(self._positions, 0)
+        ).tobytes()
+        parameters, words = pinned.bytes[: len(values)], pinned.bytes[staging.download_start : staging.upload_bytes]
+        return _Views(pinned.block, binding, staging_block, parameters, values, inputs, outputs, words.cast("q"))
 
 
 def _rounded_up(nbytes: int) -> int:

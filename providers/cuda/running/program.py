@@ -61,9 +61,8 @@ class Program:
         self._final = last if last and not isinstance(last, _HOST_STEPS) and outputs <= set(last.outputs) else None
         self.is_one_segment = len(steps) == 1 and last is self._final and set(steps[0].inputs) <= set(part.inputs)
         self._destinations: dict[object, _Destinations] = {}
-        if self._final:
-            self._final_positions = positions_in(part.outputs, self._final.outputs)
-            self._results = slicer(self._final_positions)
+        is_reordered = self._final and self._final.outputs != part.outputs
+        self._final_positions = positions_in(part.outputs, steps[-1].outputs) if is_reordered else None
         if self.is_one_segment:
             self._arguments = slicer(positions_in(steps[0].inputs, part.inputs))
 
@@ -79,23 +78,20 @@ class Program:
         final = self._final
         if (destinations := self._destinations.get((on_device, unwanted))) is None:
             destinations = self._choose_destinations(on_device, unwanted)
-        targets = self._by_final_position(targets, destinations[final]) if targets and final else None
+        if targets and self._final_positions:
+            targets = dict(zip(map(self._final_positions.__getitem__, targets), targets.values(), strict=True))
         if not (final and self.is_one_segment):
             return self._run_steps(inputs, run, destinations, targets)
         if run.check_stop:
             run.check_stop()
-        return [*self._results(final.run(self._arguments(inputs), destinations[final], run, targets))]
-
-    def _by_final_position(
-        self, targets: Mapping[int, DeviceTensor], destinations: Sequence[Destination]
-    ) -> dict[int, DeviceTensor]:
-        positions = self._final_positions
-        return {positions[at]: each for at, each in targets.items() if destinations[positions[at]] == "device"}
+        results = final.run(self._arguments(inputs), destinations[final], run, targets)
+        return results if self._final_positions is None else [*map(results.__getitem__, self._final_positions)]
 
     def _run_steps(
         self, inputs: Sequence[Any], run: Run, destinations: _Destinations, targets: Mapping[int, DeviceTensor] | None
     ) -> list[Any]:
         final, check_stop = self._final, run.check_stop
+        run.key = None  # it speaks of the part's inputs, and not of any one step's
         values = dict(zip(self.inputs, inputs, strict=True))
         if targets and final:
             targets = clear_of(targets, [value for key, value in values.items() if key not in final.inputs])

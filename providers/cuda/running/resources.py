@@ -28,7 +28,7 @@ class Resources:
         for _ in range(_MAX_CONCURRENT_RUNS):
             self._turns.put(None)
         self._warned: set[str] = set()
-        self.device.arena._add_hoarder(self)
+        self.device.arena.add_hoarder(self)
 
     def allocate(self, nbytes: int) -> Block:
         return self.device.allocate(nbytes, self.budget)
@@ -36,10 +36,11 @@ class Resources:
     def take_state(self) -> RunState:
         """Begins a run with the state used last, if it is free, since that one has the graphs. It must be given back.
 
-        First it raises the faults of runs that nobody waited for.
+        First it raises the faults of runs that nobody waited for. The device must be current.
         """
         try:
-            self.unchecked.raise_finished_faults()
+            if self.unchecked:
+                self.unchecked.check()
         except NotFinite as earlier:  # which this run must not take for its own overflow
             raise InvalidArgument(earlier.reason) from None
         self._turns.get()

@@ -1,13 +1,13 @@
 """What one run at a time needs for itself: a stream, library handles, a slab, a staging block, and the graphs."""
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onnx_gpu.device.arena import Block, Budget, align
+from onnx_gpu.device.arena import ANY_STREAM, Block, Budget, align
 from onnx_gpu.device.device import Device
-from onnx_gpu.device.stream import Stream, Work
+from onnx_gpu.device.stream import ErrorRecord, Stream, Work
 from onnx_gpu.device.transfer import host_bytes
 from onnx_gpu.errors import OutOfMemory
 from onnx_gpu.providers.cuda import launch
@@ -45,7 +45,7 @@ class Pinned:
 class Submission:
     """A bucket's launches at this state's addresses, and their graph once it has been captured."""
 
-    issues: list[launch.Issue]
+    issues: Sequence[launch.Issue]
     graph: launch.Graph | None = None
 
 
@@ -64,15 +64,19 @@ class RunState:
     def begin(self, stream: Stream, slab_bytes: int, staging_bytes: int, is_exact: bool = False) -> None:
         """Make room for a run, and order it after the last one, which may have been on another stream."""
         queued = self._queued
-        while queued and (queued[0][0].fence.done or self._is_far_ahead()):
-            queued[0][0].finish()  # which reads its error record, before the block can serve another run
-            _, nbytes, pinned = queued.popleft()
+        while queued:
+            work, nbytes, pinned = queued[0]
+            # Either reads its error record, before the block can serve another run.
+            if not (work.is_sound or work.poll()):
+                if not self._is_far_ahead():
+                    queued[-1][0].fence.order_before(stream)
+                    break
+                work.finish()
+            queued.popleft()
             self._queued_bytes -= nbytes
             if pinned:
                 pinned.block.last_uses.clear()
                 self._spare_pinned.append(pinned)
-        if queued:
-            queued[-1][0].order_before(stream)
         if slab_bytes > self.slab.nbytes:
             held, self.slab = self.slab.nbytes, Block(0, 0)  # let go first, so that the arena can reuse it
             self.slab = self._replacement(held, slab_bytes)
@@ -85,10 +89,23 @@ class RunState:
         self._submissions.clear()
         self.slab = self.staging = Block(0, 0)
 
-    def end(self, work: Work, pinned: Pinned | None) -> None:
-        nbytes = pinned.block.nbytes if pinned else 0
-        self._queued_bytes += nbytes
+    def end(
+        self,
+        stream: Stream,
+        blocks: Sequence[Block],
+        suspects: Sequence[Work],
+        pinned: Pinned | None = None,
+        record: ErrorRecord | None = None,
+    ) -> Work:
+        """Marks the end of what has been queued, so that its memory, its owners and its fault all wait for it."""
+        work, nbytes = Work(stream, blocks, suspects, record), 0
+        # The state's runs follow one another, so the latest stands for all.
+        self.slab.last_uses[ANY_STREAM] = self.staging.last_uses[ANY_STREAM] = work.fence
+        if pinned:
+            pinned.block.last_uses[ANY_STREAM], nbytes = work.fence, pinned.block.nbytes
+            self._queued_bytes += nbytes
         self._queued.append((work, nbytes, pinned if self._queued_bytes <= _MAX_KEPT_PINNED_BYTES else None))
+        return work
 
     def submission_of(self, bucket: Hashable) -> Submission | None:
         if found := self._submissions.get(bucket):

@@ -1,17 +1,16 @@
 """How a plan's launches reach the device: one by one, or as a graph."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from onnx_gpu.errors import EPFail, OutOfMemory
 from onnx_gpu.providers.cuda import launch
 from onnx_gpu.providers.cuda.planning.binding import Binding
-from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed, LoadedPlan
+from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.run_state import RunState, Submission
 from onnx_gpu.providers.cuda.running.statistics import Statistics
-from onnx_gpu.providers.cuda.values.memory import Buffer
 
 # After a capture has failed, this many runs go without one. Each further failure in a row doubles that.
 _FIRST_PAUSE = 2
@@ -25,27 +24,26 @@ class Submitter:
         self._captures = resources.options.enable_cuda_graph
         self._runs_before_capture, self._next_pause = 0, _FIRST_PAUSE
 
-    def submit(
-        self, binding: Binding, loaded: LoadedPlan, external: Callable[[], Mapping[Buffer, int]], run: Run
-    ) -> None:
-        """`external` gives the addresses of this run's inputs and outputs, for whoever checks the launches.
+    def submit(self, binding: Binding, launches_for: Callable[..., launch.Launches], tensors: object, run: Run) -> None:
+        """`launches_for` takes the run state, the `tensors`, and the launches' issues if those are known.
 
         Raises LaunchFailed with some of the launches queued.
         """
         bucket, state, stream, profiler = binding.bucket, run.state, run.stream, run.profiler
-        launches = functools.partial(_launches, binding, loaded, state, external)
-        submission = state.submission_of(bucket) or state.remember(bucket, Submission(loaded.issues(bucket, state)))
+        submission = state.submission_of(bucket)
+        if submission and submission.graph and not (profiler or launch.observers):
+            submission.graph.launch(stream)
+            return
+        launches = functools.partial(launches_for, state, tensors)
+        submission = submission or state.remember(bucket, Submission(launches().issues))
         if profiler and profiler.is_recording:
             nodes = [step.nodes for step in binding.plan.steps]
             launch.issue_profiled(launches(submission.issues), nodes, stream, profiler)
             bucket.has_run = True
             return
         why_not_captured = None
-        if submission.graph is None and bucket.has_run and self._captures and submission.issues:
-            if self._runs_before_capture > 0:
-                self._runs_before_capture -= 1
-            else:
-                why_not_captured = self._capture(submission, launches(submission.issues), state)
+        if submission.graph is None and bucket.has_run:
+            why_not_captured = self._capture(submission, launches(submission.issues), state)
         if submission.graph is not None:
             submission.graph.replay(stream, launches)
             return
@@ -55,7 +53,12 @@ class Submitter:
             self._pause_capturing(why_not_captured)
 
     def _capture(self, submission: Submission, launches: launch.Launches, state: RunState) -> str | None:
-        """Gives the submission its graph, or else says why not."""
+        """Gives the submission its graph, or else says why that failed."""
+        if not (self._captures and submission.issues):
+            return None
+        if self._runs_before_capture > 0:
+            self._runs_before_capture -= 1
+            return None
         device = self._resources.device
         try:
             # On the state's own stream whichever the run uses: a caller's may be the default one, which cannot capture.
@@ -75,14 +78,3 @@ class Submitter:
         if message not in self._statistics.fallbacks:
             self._statistics.fallbacks.append(message)
         self._resources.warn_once("capture", message)
-
-
-def _launches(
-    binding: Binding,
-    loaded: LoadedPlan,
-    state: RunState,
-    external: Callable[[], Mapping[Buffer, int]],
-    issues: list[launch.Issue] | None = None,
-) -> launch.Launches:
-    issues = loaded.issues(binding.bucket, state) if issues is None else issues
-    return launch.Launches(issues, lambda: loaded.describe(binding, state, external()))

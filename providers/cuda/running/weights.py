@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from onnx_gpu.device import transfer
-from onnx_gpu.device.arena import Block, align
+from onnx_gpu.device.arena import Block, align, mark_used
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
@@ -54,7 +54,7 @@ class WeightStore:
         work = transfer.upload_all(
             ((block.address + at, cast(Recipe, each.recipe).make()) for at, each in places), stream
         )
-        block.mark_used(work)
+        mark_used([block], work.fence)
         work.wait()
         block.last_uses.clear()  # or the stream would live as long as the weights
         return [(block, offset) for offset in offsets]
