@@ -5,7 +5,9 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
 
 
 def getter(attribute: str) -> Any:
@@ -21,6 +23,17 @@ def picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
         (key,) = keys
         return lambda items: (items[key],)
     return lambda items: ()
+
+
+def reachable(starts: Iterable[_Item], neighbours: Callable[[_Item], Iterable[_Item]]) -> list[_Item]:
+    """The starts, then all that they lead to, in the order found. It does not recurse, so paths may be long."""
+    found = dict.fromkeys(starts)
+    pending = list(found)
+    while pending:
+        fresh = dict.fromkeys(each for each in neighbours(pending.pop()) if each not in found)
+        found |= fresh
+        pending += fresh
+    return list(found)
 
 
 def slicer(positions: Sequence[int]) -> Callable[[Any], Sequence[Any]]:

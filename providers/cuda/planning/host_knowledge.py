@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from onnx_gpu._util import reachable
 from onnx_gpu.ir.structure import constant_of, is_operator, reads_only_shape, subgraphs
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.registry import Operation
@@ -149,13 +150,8 @@ def _grounded(sources: _Sources) -> set[ir.Value]:
 
 
 def _with_sources(values: Iterable[ir.Value], sources: Mapping[ir.Value, Sequence[ir.Value]]) -> set[ir.Value]:
-    found: set[ir.Value] = set()
-    pending = list(values)
-    while pending:
-        if (value := pending.pop()) not in found and constant_of(value) is None:
-            found.add(value)
-            pending += sources.get(value, ())
-    return found
+    found = reachable(values, lambda value: sources.get(value, ()) if constant_of(value) is None else ())
+    return {value for value in found if constant_of(value) is None}
 
 
 def _on_device(values: Iterable[ir.Value | None], on_host: Collection[ir.Value]) -> list[ir.Value]:

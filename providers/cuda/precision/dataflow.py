@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from onnx_gpu._util import reachable
 from onnx_gpu.execution.provider import Part
 from onnx_gpu.ir.structure import constant_of, is_operator, present_outputs, reads_only_shape, subgraphs
 from onnx_gpu.ir.types import type_of
@@ -92,11 +93,4 @@ def _handed_on(node: ir.Node, graph: ir.Graph) -> Iterator[tuple[ir.Value | None
 
 
 def _reached(values: Iterable[ir.Value], edges: _Edges, through: Callable[[ir.Node], bool]) -> set[ir.Value]:
-    found = set(values)
-    pending = list(found)
-    while pending:
-        for neighbour, node in edges.get(pending.pop(), ()):
-            if neighbour not in found and (node is None or through(node)):
-                found.add(neighbour)
-                pending.append(neighbour)
-    return found
+    return set(reachable(values, lambda value: (to for to, by in edges.get(value, ()) if by is None or through(by))))

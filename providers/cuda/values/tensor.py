@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_gpu._util import reachable
 from onnx_gpu.ir.limits import MAX_ELEMENTS, MAX_RANK
 from onnx_gpu.operators.failures import TooLarge
 from onnx_gpu.operators.sizes import Shape, Size
@@ -176,15 +177,11 @@ def element_count(tensor: Tensor) -> Index:
 
 def lazy_ancestry(tensor: Tensor) -> list[Tensor]:
     """The tensor, and all those that would be computed along with it."""
-    found = {tensor: None} if tensor.is_lazy else {}
-    pending = list(found)
-    while pending:
-        formula = pending.pop().formula
-        assert formula is not None
-        fresh = [source for source in formula.sources if source.is_lazy and source not in found]
-        found.update(dict.fromkeys(fresh))
-        pending += fresh
-    return list(found)
+    return reachable([tensor] if tensor.is_lazy else [], _lazy_reads)
+
+
+def _lazy_reads(tensor: Tensor) -> list[Tensor]:
+    return [source for source in tensor.formula.sources if source.is_lazy] if tensor.formula else []
 
 
 def lazy_sources(tensor: Tensor) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from onnx_gpu._util import reachable
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Constant, Read, Scalar, load, walk
@@ -38,13 +39,7 @@ def tensors_between(source: Tensor, result: Tensor) -> list[Tensor]:
         assert tensor.formula is not None
         for read in tensor.formula.sources:
             readers.setdefault(read, []).append(tensor)
-    found: dict[Tensor, None] = {}
-    pending = [source]
-    while pending:
-        fresh = [reader for reader in readers.get(pending.pop(), ()) if reader not in found]
-        found.update(dict.fromkeys(fresh))
-        pending += fresh
-    return list(found)
+    return reachable([source], lambda tensor: readers.get(tensor, ()))[1:]
 
 
 def is_pointwise_in(result: Tensor, source: Tensor) -> bool:

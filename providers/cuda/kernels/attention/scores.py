@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_gpu._util import reachable
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, variables_of
 from onnx_gpu.providers.cuda.values import scalars
@@ -114,15 +115,11 @@ def _products_behind(
 def _is_read_only_within(chain: Sequence[Tensor], weights: Tensor) -> bool:
     """Scores that something else reads must be stored anyway. A tensor with no node is inside an operator."""
 
+    def inner_sources(tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.formula.sources if tensor in chain and not tensor.node and tensor.formula else ()
+
     def node_results_read_by(tensors: Sequence[Tensor]) -> set[Tensor]:
-        found, pending = set(), [tensor for tensor in tensors if tensor in chain]
-        while pending:
-            tensor = pending.pop()
-            if tensor.node:
-                found.add(tensor)
-            elif tensor.formula:
-                pending += [source for source in tensor.formula.sources if source in chain]
-        return found
+        return {tensor for tensor in reachable(tensors, inner_sources) if tensor.node and tensor in chain}
 
     readers = Counter(node_results_read_by([weights]))
     for tensor in chain:
