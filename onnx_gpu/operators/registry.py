@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from onnx_gpu.ir.structure import describe, subgraphs
 from onnx_gpu.ir.types import has_type, type_of
 from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.old_opsets import RENAMED, newest_form
@@ -116,6 +117,17 @@ class Registry:
         for implementation in self._implementations.get((node.domain, op_type), ()):
             if implementation.since <= opset and (implementation.until is None or opset < implementation.until):
                 return implementation
+        return None
+
+    def why_not(self, node: ir.Node, supports: Callable[[ir.Node], str | None]) -> str | None:
+        """Why the node cannot be bound, or what `supports` has against a node of its subgraphs."""
+        try:
+            self.bind(node)
+        except UnsupportedNode as refusal:
+            return str(refusal)
+        for inner in (inner for graph in subgraphs(node) for inner in graph):
+            if reason := supports(inner):
+                return f"{reason}, for {describe(inner)} in its subgraph"
         return None
 
     def bind(self, node: ir.Node) -> Operation:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from onnx_gpu.operators.sizes import Shape, Size, ceil_div
 
@@ -30,6 +31,18 @@ def same_size(first: Size, second: Size, what: str) -> Size:
     if first != second:
         raise ValueError(f"{what} differ: {first} and {second}")
     return second if isinstance(second, int) else first
+
+
+class GemmAttributes(NamedTuple):
+    alpha: float
+    beta: float
+    transA: int
+    transB: int
+
+    def transposes(self, a_rank: int, b_rank: int, version: int) -> tuple[bool, bool]:
+        if b_rank != 2 or (a_rank != 2 and version < 29):
+            raise ValueError("A and B must have rank 2" if version < 29 else "B must have rank 2")
+        return bool(self.transA) and a_rank > 1, bool(self.transB)
 
 
 def square_side(shape: Sequence[Size]) -> Size:

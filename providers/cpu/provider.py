@@ -8,9 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.execution.provider import CPU, Part, RunContext
-from onnx_gpu.ir.structure import describe, subgraphs
 from onnx_gpu.operators.custom import custom_operator
-from onnx_gpu.operators.registry import UnsupportedNode
 from onnx_gpu.providers.cpu.program import Program
 from onnx_gpu.providers.cpu.registry import operators
 from onnx_gpu.providers.cpu.threads import ThreadLimit
@@ -37,14 +35,7 @@ class CpuProvider:
         return custom_operator(node) is not None or operators.find(node) is not None
 
     def supports(self, node: ir.Node) -> str | None:
-        try:
-            operators.bind(node)
-        except UnsupportedNode as refusal:
-            return str(refusal)
-        for inner in (inner for graph in subgraphs(node) for inner in graph):
-            if reason := self.supports(inner):
-                return f"{reason}, for {describe(inner)} in its subgraph"
-        return None
+        return operators.why_not(node, self.supports)
 
     def compile(self, part: Part) -> "CpuPart":
         return CpuPart(Program(part), self._threads)

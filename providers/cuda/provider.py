@@ -8,10 +8,9 @@ import onnx_ir as ir
 from onnx_gpu.device.device import why_cuda_is_unusable
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.execution.provider import CUDA, CompiledPart, Part
-from onnx_gpu.ir.structure import describe, present_outputs, subgraphs, values_read
+from onnx_gpu.ir.structure import present_outputs, subgraphs, values_read
 from onnx_gpu.ir.types import ValueType, type_of
 from onnx_gpu.operators.custom import custom_operator
-from onnx_gpu.operators.registry import UnsupportedNode
 from onnx_gpu.providers.cuda import ops  # noqa: F401  (fills the registry)
 from onnx_gpu.providers.cuda.custom import check_custom_sources
 from onnx_gpu.providers.cuda.options import CudaOptions
@@ -52,13 +51,8 @@ class CudaFrontEnd:
         return (custom.kernel if custom else operators.find(node)) is not None
 
     def supports(self, node: ir.Node) -> str | None:
-        try:
-            operators.bind(node)
-        except UnsupportedNode as refusal:
-            return str(refusal)
-        for inner in (inner for graph in subgraphs(node) for inner in graph):
-            if reason := self.supports(inner):
-                return f"{reason}, for {describe(inner)} in its subgraph"
+        if reason := operators.why_not(node, self.supports):
+            return reason
         passed_on = (value for graph in subgraphs(node) for value in graph.outputs)
         for value in (*values_read(node), *present_outputs(node), *passed_on):
             if reason := why_not_on_device(node.op_type, type_of(value)):

@@ -36,22 +36,11 @@ def _for_blas(x: Array) -> Array:
 @widens
 @specializes
 @fresh
-def gemm(
-    a: Array,
-    b: Array,
-    c: Array | None = None,
-    *,
-    alpha: float,
-    beta: float,
-    transA: int,
-    transB: int,
-    version: int,
-) -> Kernel:
-    if b.ndim != 2 or (a.ndim != 2 and version < 29):
-        raise ValueError("A and B must have rank 2" if version < 29 else "B must have rank 2")
+def gemm(a: Array, b: Array, c: Array | None = None, *, how: shapes.GemmAttributes, version: int) -> Kernel:
+    turns_a, turns_b = how.transposes(a.ndim, b.ndim, version)
 
     def oriented(a: Array, b: Array) -> tuple[Array, Array]:
-        return a.mT if transA and a.ndim > 1 else a, b.T if transB else b
+        return a.mT if turns_a else a, b.T if turns_b else b
 
     left, right = oriented(a, b)
     multiply = matmul(left, right)
@@ -59,9 +48,9 @@ def gemm(
         shapes.check_broadcasts_to(c.shape, (*left.shape[:-1], right.shape[1]))
 
     def kernel(a: Array, b: Array, c: Array | None = None) -> Array:
-        result = _scaled(multiply(*oriented(a, b)), alpha)
-        if c is not None and beta != 0:
-            result = result + _scaled(c, beta)
+        result = _scaled(multiply(*oriented(a, b)), how.alpha)
+        if c is not None and how.beta != 0:
+            result = result + _scaled(c, how.beta)
         return convert(result, a.dtype)
 
     return kernel

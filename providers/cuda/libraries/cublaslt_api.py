@@ -131,13 +131,6 @@ def failure(function: str, status: int) -> OnnxGpuError:
     return _FAILURES.get(status, StatusError)(f"{function} returned {library().cublasLtGetStatusName(status).decode()}")
 
 
-def create_handle() -> int:
-    """A handle for the thread's current device."""
-    handle = c_void_p()
-    call("cublasLtCreate", ctypes.byref(handle))
-    return handle.value or 0
-
-
 class Descriptor(Owned):
     """A descriptor that never changes once made.
 

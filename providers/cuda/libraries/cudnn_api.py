@@ -196,13 +196,6 @@ def _failure(function: str, status: int) -> OnnxGpuError:
     return kind(f"{function} returned {name}" + (f" ({cause})" if cause else ""))
 
 
-def create_handle() -> int:
-    """A handle for the thread's current device."""
-    handle = c_void_p()
-    call("cudnnCreate", ctypes.byref(handle))
-    return handle.value or 0
-
-
 class Descriptor(Owned):
     """A backend descriptor. Without attributes it is left empty, for cuDNN to fill."""
 

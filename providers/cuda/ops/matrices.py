@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_gpu.operators.einsum import parse_einsum
-from onnx_gpu.operators.shapes import broadcast_shapes, check_broadcasts_to, same_size, square_side
+from onnx_gpu.operators.shapes import GemmAttributes, broadcast_shapes, check_broadcasts_to, same_size, square_side
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Pointer
@@ -59,21 +59,10 @@ def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
 
 @operators.register("Gemm")
 def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float,
-    beta: float,
-    transA: int,
-    transB: int,
-    version: int,
-    builder: Builder,
-    node: ir.Node,
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, how: GemmAttributes, version: int, builder: Builder, node: ir.Node
 ) -> Tensor:
-    if b.rank != 2 or (a.rank != 2 and version < 29):
-        raise ValueError("A and B must have rank 2" if version < 29 else "B must have rank 2")
-    a, b = swap_last_axes(a) if transA and a.rank > 1 else a, swap_last_axes(b) if transB else b
+    alpha, beta, (turns_a, turns_b) = how.alpha, how.beta, how.transposes(a.rank, b.rank, version)
+    a, b = swap_last_axes(a) if turns_a else a, swap_last_axes(b) if turns_b else b
     product = matmul(a, b, builder=builder, node=node)
     if c is not None:
         check_broadcasts_to(c.shape, product.shape)
