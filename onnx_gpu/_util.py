@@ -3,11 +3,13 @@
 import operator
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 
 def getter(attribute: str) -> Any:
@@ -23,6 +25,24 @@ def picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
         (key,) = keys
         return lambda items: (items[key],)
     return lambda items: ()
+
+
+class BoundedCache(OrderedDict[_Key, _Item]):
+    """When it is full, `put` drops the entry that was added, or asked for by `recent`, longest ago. It has no lock."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+
+    def recent(self, key: _Key) -> _Item | None:
+        if (found := self.get(key)) is not None:
+            self.move_to_end(key)
+        return found
+
+    def put(self, key: _Key, item: _Item) -> _Item:
+        self[key] = item
+        if len(self) > self._capacity:
+            self.popitem(last=False)
+        return item
 
 
 def reachable(starts: Iterable[_Item], neighbours: Callable[[_Item], Iterable[_Item]]) -> list[_Item]:

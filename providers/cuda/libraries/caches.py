@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, TypeVar, cast
+
+from onnx_gpu._util import BoundedCache
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Choice = TypeVar("_Choice")
 
 CAPACITY = 4096  # of each cache: some eighty input shapes of a model with fifty different layers
 
@@ -19,20 +20,11 @@ def remembered(function: _Function) -> _Function:
     return cast(_Function, cached)
 
 
-class Choices(Generic[_Choice]):
-    """What a heuristic chose for each neighbourhood of problems, oldest first. The lock of a `SetupCache` guards it."""
-
-    def __init__(self) -> None:
-        self._choices: dict[Hashable, _Choice] = {}
-        _clearers.append(self._choices.clear)
-
-    def get(self, neighbourhood: Hashable) -> _Choice | None:
-        return self._choices.get(neighbourhood)
-
-    def put(self, neighbourhood: Hashable, choice: _Choice) -> None:
-        self._choices[neighbourhood] = choice
-        if len(self._choices) > CAPACITY:
-            del self._choices[next(iter(self._choices))]
+def remembered_choices() -> BoundedCache[Hashable, Any]:
+    """For what a heuristic chose for each neighbourhood of problems. The lock of a `SetupCache` guards it."""
+    choices = BoundedCache[Hashable, Any](CAPACITY)
+    _clearers.append(choices.clear)
+    return choices
 
 
 def magnitude(size: int) -> int:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Hashable
 
 from onnx_gpu.providers.cuda.libraries import cublaslt_api
-from onnx_gpu.providers.cuda.libraries.caches import Choices, magnitude
+from onnx_gpu.providers.cuda.libraries.caches import magnitude, remembered_choices
 from onnx_gpu.providers.cuda.libraries.cublaslt_api import Algorithm, HeuristicResult
 from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import (
     FULL_ALIGNMENT,
@@ -20,7 +20,7 @@ from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 
-_choices: Choices[Algorithm] = Choices()
+_choices = remembered_choices()
 
 
 def choose_algorithm(

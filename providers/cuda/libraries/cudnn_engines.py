@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from onnx_gpu.device.device import Device
-from onnx_gpu.providers.cuda.libraries.caches import Choices, magnitude, remembered
+from onnx_gpu.providers.cuda.libraries.caches import magnitude, remembered, remembered_choices
 from onnx_gpu.providers.cuda.libraries.cudnn_api import (
     Attribute,
     BehaviorNote,
@@ -39,7 +39,7 @@ class Engine(NamedTuple):
     choice: _Choice | None = None  # if cuDNN tells it
 
 
-_choices: Choices[_Choice] = Choices()
+_choices = remembered_choices()
 
 
 def choose_engine(

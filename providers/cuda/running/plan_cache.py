@@ -2,8 +2,9 @@
 
 import dataclasses
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 
+from onnx_gpu._util import BoundedCache
 from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE, Choices
 from onnx_gpu.providers.cuda.kernel_cache import load_kernels
@@ -47,7 +48,7 @@ def next_plan(segment: Segment, signature: Signature, history: SizeHistory, targ
 class PlanCache:
     def __init__(self, segment: Segment, resources: Resources, weights: WeightStore, statistics: Statistics) -> None:
         self._segment, self._resources, self._weights, self._statistics = segment, resources, weights, statistics
-        self._executables: OrderedDict[InputFacts, Executable] = OrderedDict()
+        self._executables: BoundedCache[InputFacts, Executable] = BoundedCache(_MAX_EXECUTABLES)
         self._latest: tuple[InputFacts, Executable] | None = None  # comparing facts costs less than hashing them
         self._plans: deque[LoadedPlan] = deque(maxlen=_MAX_PLANS)  # the one used last comes first
         self._choices = Choices()
@@ -58,8 +59,7 @@ class PlanCache:
         if (latest := self._latest) and latest[0] == facts:
             return latest[1]
         with self._looking_up:
-            if found := self._executables.get(facts):
-                self._executables.move_to_end(facts)
+            if found := self._executables.recent(facts):
                 self._latest = facts, found
                 return found
         with self._making:  # under which alone entries come and go
@@ -82,10 +82,8 @@ class PlanCache:
 
     def _keep(self, facts: InputFacts, executable: Executable) -> Executable:
         with self._looking_up:
-            self._executables[facts], self._latest = executable, None
-            if len(self._executables) > _MAX_EXECUTABLES:
-                self._executables.popitem(last=False)
-        return executable
+            self._latest = None
+            return self._executables.put(facts, executable)
 
     def _make(self, signature: Signature, is_exact: bool = False) -> Executable:
         while True:

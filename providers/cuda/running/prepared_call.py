@@ -139,7 +139,7 @@ class PreparedCall:
         pinned = state.take_pinned(staging.pinned_bytes)
         views: _Views | None = pinned.views.get(staging)
         if views is None or views.address != state.staging.address:
-            views = pinned.remember(staging, self._views_of(pinned, state.staging.address))
+            views = pinned.views.put(staging, self._views_of(pinned, state.staging.address))
         views.parameters[:] = views.parameter_values
         views.words[:] = staging.no_error
         for at, view in views.inputs:

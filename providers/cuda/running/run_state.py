@@ -1,10 +1,11 @@
 """What one run at a time needs for itself: a stream, library handles, a slab, a staging block, and the graphs."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
+from onnx_gpu._util import BoundedCache
 from onnx_gpu.device.arena import ANY_STREAM, Block, Budget, align
 from onnx_gpu.device.device import Device
 from onnx_gpu.device.stream import ErrorRecord, Stream, Work
@@ -23,8 +24,6 @@ _MAX_QUEUED_BYTES = 512 << 20
 
 _MAX_KEPT_PINNED_BYTES = 4 << 20  # any more goes back to the arena as soon as its run has finished
 
-_Views = TypeVar("_Views")
-
 
 class Pinned:
     """A pinned block that serves one run at a time, and the views of it that prepared calls have made."""
@@ -32,13 +31,7 @@ class Pinned:
     def __init__(self, block: Block) -> None:
         self.block, self.bytes = block, host_bytes(block).data
         self.words = self.bytes.cast("q")
-        self.views: dict[Hashable, Any] = {}
-
-    def remember(self, key: Hashable, views: _Views) -> _Views:
-        if len(self.views) >= _MAX_BUCKETS:
-            del self.views[next(iter(self.views))]
-        self.views[key] = views
-        return views
+        self.views: BoundedCache[Hashable, Any] = BoundedCache(_MAX_BUCKETS)
 
 
 @dataclass
@@ -57,7 +50,7 @@ class RunState:
         self.handles = LibraryHandles(device)
         self.slab = self.staging = Block(0, 0)
         self._spare_pinned: list[Pinned] = []
-        self._submissions: OrderedDict[Hashable, Submission] = OrderedDict()
+        self.submissions: BoundedCache[Hashable, Submission] = BoundedCache(_MAX_BUCKETS)
         self._queued: deque[tuple[Work, int, Pinned | None]] = deque()
         self._queued_bytes = 0
 
@@ -86,7 +79,7 @@ class RunState:
 
     def drop_memory(self) -> None:
         """The blocks are sized for the largest run so far, which may be far more than this one needs."""
-        self._submissions.clear()
+        self.submissions.clear()
         self.slab = self.staging = Block(0, 0)
 
     def end(
@@ -107,17 +100,6 @@ class RunState:
         self._queued.append((work, nbytes, pinned if self._queued_bytes <= _MAX_KEPT_PINNED_BYTES else None))
         return work
 
-    def submission_of(self, bucket: Hashable) -> Submission | None:
-        if found := self._submissions.get(bucket):
-            self._submissions.move_to_end(bucket)
-        return found
-
-    def remember(self, bucket: Hashable, submission: Submission) -> Submission:
-        self._submissions[bucket] = submission
-        if len(self._submissions) > _MAX_BUCKETS:
-            self._submissions.popitem(last=False)
-        return submission
-
     def take_pinned(self, nbytes: int) -> Pinned:
         """It comes back through `end`, or through `spare_pinned` once the device has finished with it."""
         if nbytes > _MAX_KEPT_PINNED_BYTES:
@@ -137,7 +119,7 @@ class RunState:
         )
 
     def _replacement(self, held: int, wanted: int) -> Block:
-        self._submissions.clear()  # they hold the old addresses
+        self.submissions.clear()  # they hold the old addresses
         if wanted < held * _GROWTH:
             try:
                 return self._device.allocate(int(held * _GROWTH), self._budget)

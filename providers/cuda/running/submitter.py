@@ -30,12 +30,12 @@ class Submitter:
         Raises LaunchFailed with some of the launches queued.
         """
         bucket, state, stream, profiler = binding.bucket, run.state, run.stream, run.profiler
-        submission = state.submission_of(bucket)
+        submission = state.submissions.recent(bucket)
         if submission and submission.graph and not (profiler or launch.observers):
             submission.graph.launch(stream)
             return
         launches = functools.partial(launches_for, state, tensors)
-        submission = submission or state.remember(bucket, Submission(launches().issues))
+        submission = submission or state.submissions.put(bucket, Submission(launches().issues))
         if profiler and profiler.is_recording:
             nodes = [step.nodes for step in binding.plan.steps]
             launch.issue_profiled(launches(submission.issues), nodes, stream, profiler)
