@@ -104,7 +104,7 @@ class Block:
         owner: object = None,
         read_only: bool = False,
         uses: LastUses | None = None,
-        lease: tuple[Allocator, _Span] | None = None,
+        lease: tuple[deque[_Span], _Span] | None = None,  # with the queue that takes it back
     ) -> None:
         self.address = address
         self.nbytes = nbytes
@@ -141,8 +141,8 @@ class Block:
     def __del__(self) -> None:
         # Only a queue is touched: this can run under the arena's lock, or during a capture.
         if self._lease:
-            arena, span = self._lease
-            arena._retired.append(span)
+            retired, span = self._lease
+            retired.append(span)
 
 
 def mark_used(blocks: Iterable[Block], fence: Fence, owners: object = None) -> object:
@@ -273,13 +273,13 @@ class Allocator(Arena):
         The stream's order then stands in for a wait, so a loop of queued runs needs few blocks for its outputs.
         """
         with self._lock:
-            if stream_id and len(self._retired) <= _MAX_RECYCLING_SEARCH:
-                for span in [*self._retired]:
+            if stream_id and len(retired := self._retired) <= _MAX_RECYCLING_SEARCH:
+                for span in [*retired]:
                     uses = self._last_uses[span]
                     if span.asked_bytes == nbytes and span.budget is budget and len(uses) == 1 and stream_id in uses:
-                        self._retired.remove(span)
+                        retired.remove(span)
                         self._allocations += 1
-                        return Block(span.address, nbytes, None, False, uses, (self, span))
+                        return Block(span.address, nbytes, None, False, uses, (retired, span))
             wanted = align(max(nbytes, 1))
             self._reclaim(wait=False)
             if budget and budget.in_use_bytes + wanted > budget.limit_bytes:
@@ -295,7 +295,7 @@ class Allocator(Arena):
             self._in_use += wanted
             self._peak = max(self._peak, self._in_use)
             self._allocations += 1
-            block = Block(span.address, nbytes, lease=(self, span))
+            block = Block(span.address, nbytes, lease=(self._retired, span))
             self._last_uses[span] = block.last_uses
             return block
 

@@ -235,8 +235,6 @@ _reported_faults: weakref.WeakSet[OnnxGpuError] = weakref.WeakSet()
 # Once one thread has read a filled error record, its memory serves another run. So no other may still be reading it.
 _settling = threading.RLock()
 
-_serials = itertools.count()
-
 
 class ErrorRecord(Protocol):
     words: memoryview  # the first is 0 unless the work has failed
@@ -270,10 +268,10 @@ class Work:
             stream._work_by_thread[fence.stream_id] = fence
             stream._work_by_thread.forget_finished()
         self._kept = kept = mark_used(uses, fence, keep_alive)
-        self._serial, self._record, self._suspects = next(_serials), record, suspects
+        self._record, self._suspects, self.is_sound = record, suspects, False
         self._fault: OnnxGpuError | None = None
-        self.is_sound, self.may_fail = False, record is not None or bool(suspects)
-        if self.may_fail or kept is not None:
+        self.may_fail = may_fail = record is not None or bool(suspects)
+        if may_fail or kept is not None:
             # What has finished is cleared away now and then, or at once where it may keep a caller's memory alive.
             if kept is not None or len(stream._unchecked) >= _WORK_BEFORE_CLEARING:
                 with contextlib.suppress(OnnxGpuError):  # the work is queued, and its maker must go on to note that
@@ -310,16 +308,17 @@ class Work:
                 if self._record and not self._fault:
                     self._fault = record.fault()
         self._record = self._kept = None
-        self.may_fail, self.is_sound = self._fault is not None, self._fault is None
+        self.may_fail = has_failed = self._fault is not None
+        self.is_sound = not has_failed
         return True
 
     def _inherit_fault(self) -> None:
-        chain, pending = {self}, [self]  # without recursion, since the host may be thousands of runs ahead
+        pending, finished = [self], set[Work]()  # without recursion, since the host may be thousands of runs ahead
         while pending:
-            earlier = [work for work in pending.pop()._suspects if work not in chain]
-            chain.update(earlier)
-            pending += earlier
-        for work in sorted(chain, key=lambda work: work._serial):
+            if earlier := [work for work in pending[-1]._suspects if work not in finished]:
+                pending += earlier
+                continue
+            finished.add(work := pending.pop())
             with _settling:
                 for suspect in work._suspects:
                     work._fault = work._fault or suspect._fault

@@ -285,7 +285,7 @@ def blocks_at(tensors: Sequence[Any], positions: Iterable[int]) -> list[Block]:
     return blocks
 
 
-def forms_of(values: Iterable[Any], in_place: bool = False) -> list[object]:
+def forms_of(values: Iterable[Any], in_place: bool = False) -> tuple[object, ...]:
     """Equal for two lists only if they hold tensors that are alike in shape, element type, device and alignment.
 
     `in_place` says that device tensors must also lie at the same addresses, and be as writable.
@@ -296,7 +296,7 @@ def forms_of(values: Iterable[Any], in_place: bool = False) -> list[object]:
             forms.append((value._form, value._ptr, value._block.read_only) if in_place else value._form)
         else:
             forms.append((value.shape, value.dtype) if type(value) is np.ndarray else object())
-    return forms
+    return tuple(forms)
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from onnx_gpu.ir.structure import make_constant
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.model.loader import LoadedModel, ModelFile
 from onnx_gpu.operators.failures import reporting_exhaustion
-from onnx_gpu.session.executor import Executor, Route
+from onnx_gpu.session.executor import Executor
 from onnx_gpu.session.feeds import FeedChecker, adopt_targets
 from onnx_gpu.session.options import (
     GraphOptimizationLevel,
@@ -40,6 +40,8 @@ from onnx_gpu.session.provider_selection import (
     report_cpu_fallback,
     requested_options,
 )
+
+_MAX_KEYS = 256
 
 
 class CompiledModel:
@@ -75,7 +77,9 @@ class CompiledModel:
         ]
         self._output_positions = {argument.name: position for position, argument in enumerate(self.outputs)}
         self.feed_checker = FeedChecker(self.inputs, self.overridable, self.device_id)
-        self._latest: tuple[object, Route] | None = None  # the key of the latest run that needed no conversion
+        # The keys of runs that passed the checks and needed no conversion, each with itself and its route.
+        self._checked: dict[object, tuple[object, Any]] = {}
+        self._latest: tuple[object, Any] = (), None  # comparing keys costs less than hashing them
         self._all_outputs = tuple(range(len(self.outputs)))
 
         # Many exporters list every weight as an input, and hardly any feed overrides one. So they are compiled as
@@ -106,17 +110,20 @@ class CompiledModel:
         wanted = self._all_outputs if output_names is None else self.positions_of(output_names)
         if stream is not None and not (isinstance(stream, Stream) and stream.device_id == self.device_id):
             raise self._wrong_device_request(stream)
-        queue, start_ns = stream or self.user_stream, 0
-        waits = waits or (queue is not stream and not skips_waiting(run_options))
+        queue, start_ns = stream, 0
+        if stream is None and self.user_stream:
+            queue, waits = self.user_stream, not skips_waiting(run_options)
         try:
             feeds, targets = self.feed_checker.in_order(input_feed), out
-            key: object = None  # all that the checks and the route follow from. Most runs repeat the latest
-            if feeds is not None and out is None:
-                key = forms_of(feeds), wanted, device_outputs
-            elif feeds is not None and type(out) is dict:
-                key = forms_of([*feeds, *out.values()], True), wanted, device_outputs, [*out]
-            if feeds is not None and (latest := self._latest) and key == latest[0]:
-                key, route = latest
+            key: object = None  # all that the checks and the route follow from
+            if feeds is not None:
+                if out is None:
+                    key = forms_of(feeds), wanted, device_outputs
+                elif type(out) is dict:
+                    key = forms_of([*feeds, *out.values()], True), wanted, device_outputs, *out
+            latest = self._latest
+            if known := (latest if key == latest[0] else self._checked.get(key)):
+                key, route = self._latest = known  # the same key object, which a part compares at no cost
             else:
                 if self.device_id is None and (device_outputs or out):
                     raise self._wrong_device_request(stream)
@@ -126,9 +133,12 @@ class CompiledModel:
                 targets = None if out is None else adopt_targets(out, self.outputs, wanted, self.device_id, queue)
                 route = executor.route(wanted, self.device_id if device_outputs else None, (*(out or ()),))
                 if key:
-                    self._latest = key, route
-            start_ns = time.perf_counter_ns() if profiler else 0
-            results = route.run(feeds, key, queue, targets or {}, run_options, profiler, waits)
+                    if len(self._checked) >= _MAX_KEYS:
+                        self._checked.clear()
+                    self._latest = self._checked[key] = key, route
+            if profiler:
+                start_ns = time.perf_counter_ns()
+            results: list[Any] = route.run(feeds, key, queue, targets, run_options, profiler, waits)
             if waits and queue and queue is not stream:
                 queue.synchronize()
         except MemoryError as error:
@@ -137,11 +147,11 @@ class CompiledModel:
             with reporting_exhaustion("running the model"):
                 raise
         finally:
-            if profiler and start_ns:
+            if start_ns and profiler:
                 profiler.record_span("model_run", start_ns)
         if run_options and self._device and shrinks_gpu_arena(run_options):
             self._device.arena.shrink()
-        return list(map(out.get, route.names, results)) if out and targets is not out else results
+        return list(map(out.get, route.names, results)) if targets is not out and out else results
 
     def _convert(self, input_feed: Mapping[str, Any], stream: Stream | None) -> tuple[Executor, list[Any]]:
         with charged_to(self.executor.budget):

@@ -96,7 +96,7 @@ class Route:
             self._steps.insert(0, step)
             read_later.update(inputs)
 
-        self._places = list(enumerate(self.names))
+        self._places = [(at, name if name in targeted else None) for at, name in enumerate(self.names)]
         gives_fresh = final and getattr(final.compiled, "gives_fresh_outputs", False)
         self._is_fresh = gives_fresh and len(set(results)) == len(results)
         self._fresh_type = np.ndarray if device_id is None else DeviceTensor
@@ -106,7 +106,7 @@ class Route:
         feeds: Sequence[Any],
         key: object,
         stream: Stream | None,
-        out: Mapping[str, DeviceTensor],
+        out: Mapping[str, DeviceTensor] | None,
         run_options: RunOptions | None,
         profiler: Profiler | None,
         waits: bool,
@@ -117,11 +117,13 @@ class Route:
             (check_stop := functools.partial(raise_if_terminated, run_options))()
         values = [*feeds, *self._constants]
         for step in self._steps:
-            arguments, targets = step.arguments(values), {}
-            for at, name in step.offered:
-                targets[at] = out[name]
-            if self._not_passed and targets:
-                targets = clear_of(targets, self._not_passed(feeds))
+            arguments, targets = step.arguments(values), None
+            if out:
+                targets = {}
+                for at, target in step.offered:
+                    targets[at] = out[target]
+                if self._not_passed:
+                    targets = clear_of(targets, self._not_passed(feeds))
             context = RunContext(stream, targets, check_stop, profiler, waits or step.waits, step.unwanted, key)
             key = None  # it says nothing of what a later step is given
             if step.is_on_host:
@@ -132,7 +134,7 @@ class Route:
         results = [*self._results(values)]
         if self._is_fresh:  # then only what is not where it is wanted needs any delivery
             for at, name in self._places:
-                if (results[at] is not out[name]) if name in out else (type(results[at]) is not self._fresh_type):
+                if (results[at] is not out[name]) if out and name else (type(results[at]) is not self._fresh_type):
                     break
             else:
                 return results
@@ -140,7 +142,9 @@ class Route:
         if self._device_id is None and not out:
             return list(map(delivery.deliver, results))
         with charged_to(self._budget):
-            return delivery.deliver_with_targets(list(zip(self.names, results, strict=True)), out, self._device_id)
+            return delivery.deliver_with_targets(
+                list(zip(self.names, results, strict=True)), out or {}, self._device_id
+            )
 
 
 def _compile_stages(parts: Sequence[tuple[Provider, Part]]) -> list[Stage]:

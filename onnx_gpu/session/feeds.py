@@ -22,7 +22,7 @@ from onnx_gpu.session.ort_value import unwrapped
 
 class FeedChecker:
     def __init__(self, required: Sequence[NodeArg], overridable: Sequence[NodeArg], device_id: int | None) -> None:
-        self._inputs = list(required)
+        self._inputs, self._count = list(required), len(required)
         self._known = {argument.name: argument for argument in (*required, *overridable)}
         self._optional = {each.name: None for each in required if each._type and each._type.kind == "optional"}
         self._required = {argument.name for argument in required} - self._optional.keys()
@@ -32,14 +32,15 @@ class FeedChecker:
 
     def in_order(self, feed: Mapping[str, Any]) -> Sequence[Any] | None:
         """The values of the required inputs, if the feed has just those, and none is a large pinned array."""
-        if type(feed) is not dict or len(feed) != len(self._inputs):
+        if type(feed) is not dict or len(feed) != self._count:
             return None
         try:
             values = self._in_order(feed)
         except KeyError:
             return None
-        is_pinned = pinned.large_arrays and self._device_id is not None and any(map(pinned.is_direct_feed, values))
-        return None if is_pinned else values
+        if pinned.large_arrays and self._device_id is not None and any(map(pinned.is_direct_feed, values)):
+            return None
+        return values
 
     def are_ready(self, values: Sequence[Any]) -> bool:
         """Whether those that `in_order` gave are tensors that are right as they are."""

@@ -125,6 +125,15 @@ def test_a_feed_or_target_is_refused_though_the_last_one_was_right():
             session.run(["sum"], feed, out=out)
 
 
+def test_feeds_that_take_turns_each_get_their_own_call():
+    session, stream, x = open_session(THREE_OUTPUTS, CUDA), Stream(), random_array((9,))
+    memory = DeviceTensor.from_numpy(x)
+    feeds = [(x[:4], x[:4]), (x, x), (memory, x), (memory.view([4]), x[:4]), (memory.view([4], byte_offset=4), x[1:5])]
+    for (given, same), name in [*itertools.product(feeds, ["sum", "minus"])] * 3:
+        results = session.run([name], {"x": given, "y": given}, device_outputs=True, stream=stream)
+        assert_same(on_host(results), [same + same if name == "sum" else -same])
+
+
 def test_a_queued_replay_makes_at_most_twice_the_python_calls_of_one_with_arrays(emulator):
     install(count_only=True)
     session, stream, feed = open_session(encoder(), CUDA), Stream(), encoder_feed(2, 5)

@@ -5,7 +5,7 @@ Running it is one copy to the device, one graph launch, and one copy back if the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,14 +32,10 @@ _MIN_IN_ONE_ALLOCATION = 8
 _SIZES_PER_DOUBLING = 8
 
 
-class Placement(NamedTuple):
-    """All but `destinations` hold positions."""
-
-    on_device: tuple[int, ...]  # of the inputs
-    destinations: tuple[Destination, ...]  # one for each output
-    targeted: tuple[int, ...] = ()  # the outputs that kernels write straight to their targets
-    copied: tuple[int, ...] = ()  # the inputs that such a target overlaps, and the plan reads
-    updated: tuple[int, ...] = ()  # the inputs that are outputs too
+# The destination of each output. Then the positions of the inputs that are on the device, of the outputs that kernels
+# write straight to their targets, of the inputs that are copied first, and of the inputs that are outputs too.
+_Positions: TypeAlias = tuple[int, ...]
+Placement: TypeAlias = tuple[tuple[Destination, ...], _Positions, _Positions, _Positions, _Positions]
 
 
 @dataclass(slots=True)
@@ -71,19 +67,20 @@ class _Views:
 class PreparedCall:
     def __init__(self, binding: Binding, loaded: LoadedPlan, placement: Placement, submitter: Submitter) -> None:
         self.binding, self.loaded, self._submitter = binding, loaded, submitter
-        self._placement, plan, (on_device, destinations, *_) = placement, binding.plan, placement
+        destinations, on_device, self._targeted, self._copied, self._updated = placement
+        self._destinations, plan = destinations, binding.plan
         self._staging = Staging(binding, on_device, destinations)
         # A run's tensors are its inputs and then its outputs. These are the positions of those on the device.
         first_output = len(plan.inputs)
         self._positions = {buffer: at for at in on_device if (buffer := plan.inputs[at])}
-        self._read = [*dict.fromkeys([*self._positions.values(), *placement.updated])]
+        self._read = [*dict.fromkeys([*self._positions.values(), *self._updated])]
         written = [at for at in plan.stored_outputs if destinations[at] == "device"]
         self._written = [first_output + at for at in written]
         self._spared = [first_output + at for at in written if at in plan.spared_outputs]
         by_size: dict[int, list[int]] = {}
         for at in written:
             self._positions[plan.stored_outputs[at]] = first_output + at
-            if at not in placement.targeted:
+            if at not in self._targeted:
                 by_size.setdefault(binding.output_bytes[at], []).append(at)
         self._fresh: list[tuple[int, int, tuple[int, ...], np.dtype[Any]]] = []  # outputs with a block of their own
         self._layers: list[tuple[list[int], int]] = []  # those that share one
@@ -92,7 +89,7 @@ class PreparedCall:
                 self._layers.append((alike, nbytes))
             else:
                 self._fresh += [(at, nbytes, binding.output_shapes[at], plan.outputs[at].dtype) for at in alike]
-        self._has_only_arrays = self._staging.has_host_outputs and not (self._positions or placement.updated)
+        self._has_only_arrays = self._staging.has_host_outputs and not (self._positions or self._updated)
         # Each slot of the parameter block that takes a device tensor's address, and that tensor's position.
         self._address_slots: list[tuple[int, int]] = []
         if self._positions:
@@ -107,9 +104,9 @@ class PreparedCall:
         binding, stream = self.binding, run.stream
         outputs: list[Any] = [None] * len(binding.output_shapes)
         if targets:
-            if self._placement.copied:
+            if self._copied:
                 inputs = self._with_copies([*inputs], run)
-            for at in self._placement.targeted:
+            for at in self._targeted:
                 outputs[at] = targets[at]
                 block_of(targets[at]).last_uses.order_before(stream)
         for at, nbytes, shape, dtype in self._fresh:
@@ -126,7 +123,7 @@ class PreparedCall:
 
     def _with_copies(self, inputs: list[Any], run: Run) -> list[Any]:
         with charged_to(run.resources.budget):
-            for at in self._placement.copied:
+            for at in self._copied:
                 inputs[at] = inputs[at].copy(stream=run.stream)
         return inputs
 
@@ -167,7 +164,7 @@ class PreparedCall:
             pinned.words[slot] = tensors[at].ptr
         read, written = blocks_at(tensors, self._read), blocks_at(tensors, self._written)
         suspects, record = run.order_after_writers(read), None
-        if self._placement.updated:  # as late as can be, so that the host's work on this run overlaps the one before
+        if self._updated:  # as late as can be, so that the host's work on this run overlaps the one before
             for suspect in suspects:  # an update in place cannot see that the work behind its inputs has failed
                 suspect.wait()
         try:
@@ -224,7 +221,7 @@ class PreparedCall:
             (at, np.ndarray(binding.output_shapes[at], output.dtype, pinned.bytes, offsets[output.buffer]))
             if output.buffer
             else (at, binding.host_output(output))
-            for at, (output, destination) in enumerate(zip(plan.outputs, self._placement.destinations, strict=True))
+            for at, (output, destination) in enumerate(zip(plan.outputs, self._destinations, strict=True))
             if destination == "host" or not output.buffer
         ]
         values = binding.parameters_with(

@@ -84,32 +84,36 @@ class SegmentRunner:
     ) -> PreparedCall:
         """`inputs` are those that the run was `given`, but for any that an earlier attempt has copied."""
         shapes: list[tuple[int, ...]] = []
-        on_device, unaligned = {}, []
-        for at, tensor in enumerate(given):
-            shapes.append(tensor.shape)
+        on_device, unaligned = [], []
+        for tensor in given:
             if isinstance(tensor, DeviceTensor):
-                on_device[at] = tensor
+                on_device.append(len(shapes))
                 if tensor.ptr % VECTOR_BYTES:
-                    unaligned.append(at)
+                    unaligned.append(len(shapes))
+            shapes.append(tensor.shape)
         targets = targets and {at: each for at, each in targets.items() if destinations[at] == "device"}
-        overwritten = _overwritten(on_device, targets) if targets else {}
-        facts = (*shapes,), contents, (*unaligned,), (*overwritten.items(),)
+        overwritten = _overwritten(given, on_device, targets) if targets else ()
+        facts = tuple(shapes), contents, tuple(unaligned), overwritten
         executable = self._plans.exact_executable_for(facts) if is_exact else self._plans.executable_for(facts)
-        binding, placement = executable.binding, Placement((*on_device,), destinations)
+        binding = executable.binding
+        placement: Placement = destinations, tuple(on_device), (), (), ()
         if targets:
             for at, target in targets.items():
                 check_target_shape(self.outputs[at].name, target, binding.output_shapes[at])
             targeted, copied = _share_out(binding.plan, {at: inputs[at] for at in on_device}, targets)
-            placement = Placement((*on_device,), destinations, targeted, copied, (*overwritten,))
+            placement = destinations, tuple(on_device), targeted, copied, tuple(at for at, _ in overwritten)
         if (call := executable.calls.get(placement)) is None:
             call = executable.calls[placement] = PreparedCall(binding, executable.loaded, placement, self._submitter)
         return call
 
 
-def _overwritten(inputs: Mapping[int, DeviceTensor], targets: Mapping[int, DeviceTensor]) -> dict[int, int]:
+def _overwritten(
+    inputs: Sequence[Any], on_device: Sequence[int], targets: Mapping[int, DeviceTensor]
+) -> tuple[tuple[int, int], ...]:
     """Each input that is an aligned target, and the output that it is for."""
     places = {(each.ptr, each.shape, each.dtype): at for at, each in targets.items() if each.ptr % VECTOR_BYTES == 0}
-    return {at: places[place] for at, each in inputs.items() if (place := (each.ptr, each.shape, each.dtype)) in places}
+    given = ((at, (inputs[at].ptr, inputs[at].shape, inputs[at].dtype)) for at in on_device)
+    return tuple((at, places[place]) for at, place in given if place in places)
 
 
 def _share_out(
