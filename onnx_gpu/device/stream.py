@@ -9,7 +9,7 @@ import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from onnx_gpu._util import getter
@@ -210,6 +210,16 @@ def drain(stream: Stream) -> None:
     """After a failure that leaves queued work without a fence, whose memory is about to be let go."""
     with contextlib.suppress(OnnxGpuError), stream._device.current():
         driver.wait_for_stream(stream.ptr)
+
+
+@contextlib.contextmanager
+def drained_on_failure(stream: Stream) -> Iterator[None]:
+    """The caller then gets no work with which to mark the device's side of what was queued."""
+    try:
+        yield
+    except BaseException:
+        drain(stream)
+        raise
 
 
 def raise_any_fault(stream: Stream) -> None:

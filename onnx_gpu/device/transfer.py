@@ -1,9 +1,8 @@
 """Copies between numpy arrays and device memory, through pinned blocks."""
 
-import contextlib
 import ctypes
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from onnx_gpu.device import driver
 from onnx_gpu.device.arena import Block
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.pinned import pinned_block
-from onnx_gpu.device.stream import Stream, Work, drain, work_on
+from onnx_gpu.device.stream import Stream, Work, drained_on_failure, work_on
 
 # Large arrays go piece by piece, so that pinned memory stays small and the host's copy overlaps the device's.
 _PIECE_BYTES = 16 << 20
@@ -38,7 +37,7 @@ def upload_and_wait(address: int, array: NDArray[Any], stream: Stream) -> Work:
         work = work_on(stream, [block])
     else:
         work = upload(address, array, stream)
-    with _drained_on_failure(stream):
+    with drained_on_failure(stream):
         work.wait()
     return work
 
@@ -46,7 +45,7 @@ def upload_and_wait(address: int, array: NDArray[Any], stream: Stream) -> Work:
 def upload_all(copies: Iterable[tuple[int, NDArray[Any]]], stream: Stream) -> Work:
     device = get_device(stream.device_id)
     in_flight: deque[Work] = deque()
-    with device.current(), _drained_on_failure(stream):
+    with device.current(), drained_on_failure(stream):
         for address, array in copies:
             source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             for start in range(0, source.size, _PIECE_BYTES):
@@ -60,16 +59,6 @@ def upload_all(copies: Iterable[tuple[int, NDArray[Any]]], stream: Stream) -> Wo
     return in_flight[-1] if in_flight else work_on(stream)
 
 
-@contextlib.contextmanager
-def _drained_on_failure(stream: Stream) -> Iterator[None]:
-    """The caller then gets no work with which to mark the device's side of the copies that were queued."""
-    try:
-        yield
-    except BaseException:
-        drain(stream)
-        raise
-
-
 def download(array: NDArray[Any], address: int, stream: Stream) -> None:
     """Fill a contiguous array, after the work queued on `stream`."""
     device = get_device(stream.device_id)
@@ -77,12 +66,12 @@ def download(array: NDArray[Any], address: int, stream: Stream) -> None:
         with device.current():
             driver.copy_to_host(array.ctypes.data, address, array.nbytes, stream.ptr)
         work = work_on(stream, [block])
-        with _drained_on_failure(stream):
+        with drained_on_failure(stream):
             work.finish()
         return
     target = array.reshape(-1).view(np.uint8)
     pinned = device.allocate_pinned(min(target.size, _PIECE_BYTES))
-    with device.current(), _drained_on_failure(stream):
+    with device.current(), drained_on_failure(stream):
         for start in range(0, target.size, _PIECE_BYTES):
             piece = target[start : start + _PIECE_BYTES]
             driver.copy_to_host(pinned.address, address + start, piece.size, stream.ptr)

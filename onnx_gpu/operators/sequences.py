@@ -92,7 +92,7 @@ def _piece_lengths(size: int, split: int | list[int]) -> Sequence[int]:
             raise ValueError("split must have a rank of 0 or 1")
         if not split and size != 0:
             raise ValueError(f"an empty split does not divide {size} elements")
-        return shapes.split_sizes(size, split, len(split), uneven=False) if split else ()
+        return shapes.split_sizes(size, split, len(split)) if split else ()
     if split < 1:
         raise ValueError(f"split must be positive, not {split}")
     return [split] * (size // split) + ([size % split] if size % split else [])

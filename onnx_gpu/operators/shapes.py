@@ -165,8 +165,10 @@ def concatenated(shapes: Sequence[Sequence[Size]], axis: int) -> Shape:
     return tuple(result)
 
 
-def split_sizes(size: Size, split: Sequence[Size] | None, parts: int, uneven: bool) -> Shape:
-    """Without `split` the parts are equal, or if `uneven` is allowed, the last is smaller."""
+def split_sizes(size: Size, split: Sequence[Size] | None, parts: int, num_outputs: int | None = None) -> Shape:
+    """Without `split` the parts are equal, but with `num_outputs` the last may be smaller."""
+    if num_outputs not in (None, parts):
+        raise ValueError(f"num_outputs is {num_outputs}, but the node has {parts} outputs")
     if split:
         if len(split) != parts or any(part < 0 for part in split) or sum(split) != size:
             raise ValueError(f"split {list(split)} does not divide {size} elements among {parts} outputs")
@@ -174,7 +176,7 @@ def split_sizes(size: Size, split: Sequence[Size] | None, parts: int, uneven: bo
     if size % parts == 0:
         return (size // parts,) * parts
     part = ceil_div(size, parts)
-    if not uneven or part * (parts - 1) > size:
+    if num_outputs is None or part * (parts - 1) > size:
         raise ValueError(f"cannot split {size} elements into {parts} equal parts")
     return (*[part] * (parts - 1), size - part * (parts - 1))
 

@@ -1,6 +1,7 @@
 """The infer route. It speaks ASGI directly, since a framework's layers would double the cost of a small request."""
 
 import asyncio
+from dataclasses import dataclass
 from time import monotonic
 
 from starlette.types import Receive, Scope, Send
@@ -21,33 +22,29 @@ _JSON_TYPE = b"content-type", b"application/json"
 _BINARY_TYPE = b"content-type", b"application/octet-stream"
 
 
+@dataclass(eq=False, repr=False)
 class InferRoute:
-    def __init__(
-        self,
-        repository: Repository,
-        gpus: Gpus,
-        bodies: BodyReader,
-        watchdog: Watchdog,
-        token: str | None,
-        unmatched: ModelStatistics,
-    ) -> None:
-        self._repository, self._gpus, self._bodies, self._watchdog = repository, gpus, bodies, watchdog
-        self._token, self._unmatched = token, unmatched
+    repository: Repository
+    gpus: Gpus
+    bodies: BodyReader
+    watchdog: Watchdog
+    token: str | None
+    unmatched: ModelStatistics
 
     async def answer(self, name: str, version: str | None, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
-        exchange, statistics, refusal = self._watchdog.watch(loop), self._unmatched, None
+        exchange, statistics, refusal = self.watchdog.watch(loop), self.unmatched, None
         try:
             headers = dict(scope["headers"])
-            if self._token:
-                check_token(self._token, headers.get(b"authorization", b""))
-            model = self._repository.find(name, version)
+            if self.token:
+                check_token(self.token, headers.get(b"authorization", b""))
+            model = self.repository.find(name, version)
             statistics = model.statistics
-            if self._gpus.failure:
-                raise Refusal(503, self._gpus.failure)
+            if self.gpus.failure:
+                raise Refusal(503, self.gpus.failure)
             model.queue.check_room()  # before the body, so that a refusal costs little
             json_length = byte_count(headers, _JSON_LENGTH) if _JSON_LENGTH in headers else None
-            body = await self._bodies.read(exchange, receive, headers)
+            body = await self.bodies.read(exchange, receive, headers)
             exchange.receive = receive
             while True:
                 if len(body) > _MAX_BYTES_ON_THE_LOOP:
@@ -56,7 +53,7 @@ class InferRoute:
                     header, feed, request_id = model.codec.decode(body, json_length)
                 if model.queue.put(job := Job(header, feed, loop.create_future())):
                     break
-                model = self._repository.find(name, version)  # it was reloaded in the meantime
+                model = self.repository.find(name, version)  # it was reloaded in the meantime
                 statistics = model.statistics
             del body
             body, json_length = await _encoded_results(model, job, request_id)
@@ -70,8 +67,8 @@ class InferRoute:
             logger.exception("A request failed")
             refusal = Refusal(500, f"the request failed with {type(error).__name__}; the server's log has more")
         finally:
-            self._watchdog.forget(exchange)
-            self._bodies.release(exchange)
+            self.watchdog.forget(exchange)
+            self.bodies.release(exchange)
 
         if refusal:
             statistics.answers[refusal.status] += 1

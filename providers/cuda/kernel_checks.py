@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx_gpu.device import driver
 from onnx_gpu.device.cubin_store import CubinStore
 from onnx_gpu.device.device import Device, charged_to
-from onnx_gpu.device.stream import Stream, drain
+from onnx_gpu.device.stream import Stream, drained_on_failure
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda import kernel_cache, launch
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
@@ -83,10 +83,7 @@ def _output_of(case: KnownAnswer, device: Device) -> NDArray[Any]:
             driver.launch_kernel, kernel, 1, case.threads, addresses, shared_bytes=case.source.shared_bytes
         )
         stream = Stream(device.id)
-        try:
+        with drained_on_failure(stream):
             launch.issue_all([launch.Launch(case.source.name, regions, issue)], stream)
             stream.synchronize()
-        except BaseException:
-            drain(stream)
-            raise
         return output.numpy()

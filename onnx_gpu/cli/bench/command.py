@@ -88,11 +88,8 @@ def _caveats(results: Sequence[Measurement], job: Job, cold: bool) -> Iterator[s
 def _print_figures(results: Sequence[Measurement]) -> None:
     columns = list(map(_column, results))
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    terminal.print_table(["", *(f"{each.runtime} {each.version}" for each in results)], filter(_has_figures, rows))
-
-
-def _has_figures(row: Sequence[str]) -> bool:
-    return any(row[1:])
+    with_figures = [row for row in rows if any(row[1:])]
+    terminal.print_table(["", *(f"{each.runtime} {each.version}" for each in results)], with_figures)
 
 
 def _column(result: Measurement) -> dict[str, str]:

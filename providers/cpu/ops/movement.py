@@ -100,10 +100,8 @@ def split(
     x: Array, sizes: Array | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
 ) -> Kernel:
     axis = shapes.normalize_axis(axis, x.ndim)
-    if num_outputs not in (None, output_count):
-        raise ValueError(f"num_outputs is {num_outputs}, but the node has {output_count} outputs")
     lengths = None if sizes is None else listed(sizes.astype(np.int64))  # in opset 1 they have the data's type
-    parts = pieces(axis, shapes.split_sizes(x.shape[axis], lengths, output_count, num_outputs is not None))
+    parts = pieces(axis, shapes.split_sizes(x.shape[axis], lengths, output_count, num_outputs))
     return lambda x, *_: tuple([x[part] for part in parts])
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from onnx_gpu.device.stream import Stream, drain
+from onnx_gpu.device.stream import Stream, drained_on_failure
 from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, GemmProblem, LibraryRefusal, MatrixLayout
@@ -37,12 +37,9 @@ class Case(Generic[Problem]):
         tensors["workspace"] = DeviceTensor.empty((setup.workspace_bytes,), np.uint8, device_id)
         issue = setup.prepare(handles, **{name: tensor.ptr for name, tensor in tensors.items()})
         stream = Stream(device_id)
-        try:
+        with drained_on_failure(stream):
             issue(stream)
             stream.synchronize()
-        except BaseException:
-            drain(stream)
-            raise
         # The tolerance is for engines that work through an FFT or Winograd transform.
         wrong = np.count_nonzero(~np.isclose(tensors[self.output_name].numpy(), self.expected, rtol=0, atol=0.05))
         if wrong:

@@ -86,13 +86,11 @@ def split(
     x: Tensor, split: HostArray | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
 ) -> tuple[Tensor, ...]:
     axis = shapes.normalize_axis(axis, x.rank)
-    if num_outputs not in (None, output_count):
-        raise ValueError(f"num_outputs is {num_outputs}, but the node has {output_count} outputs")
     lengths = listed_or_none(split)
     if lengths and isinstance(lengths[0], float):  # opset 1 gives them in the data's type
         lengths = list(map(int, lengths))
     pieces, start = [], 0
-    for length in shapes.split_sizes(x.shape[axis], lengths, output_count, uneven=num_outputs is not None):
+    for length in shapes.split_sizes(x.shape[axis], lengths, output_count, num_outputs):
         pieces.append(views.narrow(x, axis, start, length))
         start += length
     return tuple(pieces)
