@@ -1,7 +1,11 @@
 """Models that PyTorch exports. Only these builders need torch and transformers."""
 
+import subprocess
+import sys
+import tempfile
 from functools import partial
 
+import huggingface_hub
 import numpy as np
 import torch
 import transformers
@@ -101,6 +105,26 @@ def _smollm2_kv(path):
     return [prefill, feed(tokens, np.hstack([mask, np.ones_like(tokens)]), present)]
 
 
+def _smollm2_int4(path):
+    """As onnxruntime-genai's model builder writes it for a CPU. The feeds are a prompt, and the step that follows it."""
+    with tempfile.TemporaryDirectory() as cache:
+        places = ["--input", huggingface_hub.snapshot_download(_SMOLLM2, allow_patterns=["*.json", "model.safetensors"])]
+        places += ["--output", path.parent, "--cache_dir", cache]
+        options = ["--precision", "int4", "--execution_provider", "cpu", "--extra_options", "hf_token=false"]
+        subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *places, *options], check=True)
+    session, config = open_in_onnxruntime(path), transformers.AutoConfig.from_pretrained(_SMOLLM2)
+    slots = [each.name for each in session.get_inputs() if each.name.startswith("past_key_values.")]
+
+    def feed(ids, past):
+        mask = np.ones((1, past[0].shape[2] + ids.shape[1]), np.int64)
+        return {"input_ids": ids, "attention_mask": mask, **dict(zip(slots, past, strict=True))}
+
+    empty = np.zeros((1, config.num_key_value_heads, 0, config.head_dim), np.float32)
+    prompt = feed(_text_feeds(_SMOLLM2)[1]["input_ids"], [empty] * len(slots))
+    logits, *present = session.run(["logits", *(slot.replace("past_key_values", "present") for slot in slots)], prompt)
+    return [prompt, feed(logits[:, -1:].argmax(-1), present)]
+
+
 def _whisper_encoder(path):
     model = transformers.WhisperModel.from_pretrained(_WHISPER).encoder
     extract = transformers.WhisperFeatureExtractor.from_pretrained(_WHISPER)
@@ -125,6 +149,7 @@ BUILDERS = {
     "flan_t5_enc": _flan_t5_encoder,
     "distilgpt2_dynamo": partial(_language_model, repository="distilbert/distilgpt2"),
     "smollm2_kv": _smollm2_kv,
+    "smollm2_int4": _smollm2_int4,
     "smollm2_op23": _smollm2_op23,
     "vit_dynamo": partial(_image_classifier, repository="google/vit-base-patch16-224"),
     "resnet50_dynamo": partial(_image_classifier, repository="microsoft/resnet-50"),
