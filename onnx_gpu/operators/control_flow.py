@@ -12,7 +12,7 @@ from onnx_gpu.ir.structure import constant_of
 from onnx_gpu.ir.types import STRING, type_of
 from onnx_gpu.operators.inputs import HostArray, listed, only_element
 from onnx_gpu.operators.registry import Registry
-from onnx_gpu.operators.sequences import AnyTensor, Storage
+from onnx_gpu.operators.sequences import AnyTensor, GrowingSequence, Storage
 from onnx_gpu.operators.shapes import normalize_axis, same_size
 
 operators = Registry()
@@ -50,11 +50,13 @@ def loop(
     trips = only_element(trip_count, "the trip count", default=math.inf)
     going = np.array(True) if condition is None else condition
     body, carried = body.for_many_calls(storage), storage.for_many_reads(list(initial))
+    carried = [GrowingSequence([*each]) if isinstance(each, list) else each for each in carried]
     scanned: list[list[AnyTensor]] = []
     while len(scanned) < trips and only_element(going := storage.on_host(going), "the condition"):
         going, *results = body(np.array(len(scanned), np.int64), going, *carried)
         carried = results[: len(initial)]
         scanned.append(results[len(initial) :])
+    carried = [[*each] if isinstance(each, GrowingSequence) else each for each in carried]
     return *carried, *_each_stacked(storage, scanned, body.graph.outputs[1 + len(initial) :])
 
 
@@ -116,9 +118,9 @@ def batched_scan(
 
 @operators.register("SequenceMap")
 def sequence_map(
-    first: list[AnyTensor], *others: list[AnyTensor] | AnyTensor, body: Subgraph, storage: Storage
+    first: Sequence[AnyTensor], *others: Sequence[AnyTensor] | AnyTensor, body: Subgraph, storage: Storage
 ) -> tuple[list[AnyTensor], ...]:
-    rest = [each if isinstance(each, list) else [storage.for_many_reads(each)] * len(first) for each in others]
+    rest = [each if isinstance(each, Sequence) else [storage.for_many_reads(each)] * len(first) for each in others]
     _common_length([len(each) for each in (first, *rest)])
     return tuple(_iterate(body.for_many_calls(storage), [], [first, *rest])[1])
 

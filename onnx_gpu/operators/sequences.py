@@ -35,6 +35,25 @@ class Storage(Protocol):
         """The tensor of `shape` that the pieces make up. Whether or not they have `axis`, they have all the others."""
 
 
+class GrowingSequence(Sequence[AnyTensor]):
+    """A sequence inside a Loop: the start of a list that longer ones share, so that appending copies nothing."""
+
+    def __init__(self, shared: list[AnyTensor]) -> None:
+        self._shared, self._length = shared, len(shared)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, at: Any) -> Any:
+        places = range(self._length)[at]
+        return self._shared[places] if isinstance(places, int) else [self._shared[place] for place in places]
+
+    def inserted(self, place: int, tensor: AnyTensor) -> "GrowingSequence":
+        longer = self._shared if place == len(self._shared) else self._shared[: self._length]
+        longer.insert(place, tensor)
+        return GrowingSequence(longer)
+
+
 @operators.register("SequenceEmpty")
 def sequence_empty() -> list[AnyTensor]:
     return []
@@ -46,24 +65,27 @@ def sequence_construct(*tensors: AnyTensor) -> list[AnyTensor]:
 
 
 @operators.register("SequenceLength")
-def sequence_length(sequence: list[AnyTensor]) -> HostArray:
+def sequence_length(sequence: Sequence[AnyTensor]) -> HostArray:
     return np.array(len(sequence), np.int64)
 
 
 @operators.register("SequenceAt", host=["position"])
-def sequence_at(sequence: list[AnyTensor], position: HostArray) -> AnyTensor:
+def sequence_at(sequence: Sequence[AnyTensor], position: HostArray) -> AnyTensor:
     return sequence[_place(position, len(sequence), last=len(sequence) - 1)]
 
 
 @operators.register("SequenceInsert", host=["position"])
-def sequence_insert(sequence: list[AnyTensor], tensor: AnyTensor, position: HostArray | None = None) -> list[AnyTensor]:
-    longer = sequence.copy()
-    longer.insert(_place(position, len(sequence), last=len(sequence)), tensor)
-    return longer
+def sequence_insert(
+    sequence: Sequence[AnyTensor], tensor: AnyTensor, position: HostArray | None = None
+) -> Sequence[AnyTensor]:
+    place = _place(position, len(sequence), last=len(sequence))
+    if isinstance(sequence, GrowingSequence):
+        return sequence.inserted(place, tensor)
+    return [*sequence[:place], tensor, *sequence[place:]]
 
 
 @operators.register("SequenceErase", host=["position"])
-def sequence_erase(sequence: list[AnyTensor], position: HostArray | None = None) -> list[AnyTensor]:
+def sequence_erase(sequence: Sequence[AnyTensor], position: HostArray | None = None) -> list[AnyTensor]:
     at = _place(position, len(sequence), last=len(sequence) - 1)
     return [*sequence[:at], *sequence[at + 1 :]]
 
@@ -99,7 +121,7 @@ def _piece_lengths(size: int, split: int | list[int]) -> Sequence[int]:
 
 
 @operators.register("ConcatFromSequence")
-def concat_from_sequence(sequence: list[AnyTensor], *, axis: int, new_axis: int, storage: Storage) -> AnyTensor:
+def concat_from_sequence(sequence: Sequence[AnyTensor], *, axis: int, new_axis: int, storage: Storage) -> AnyTensor:
     if not sequence:
         raise ValueError("the sequence is empty")
     given = [shapes.unsqueezed(each.shape, [axis]) if new_axis else each.shape for each in sequence]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_gpu.errors import Fail, InvalidArgument
+from onnx_gpu.operators.sequences import GrowingSequence
 from tests.operators.node_cases import INF, floats, ints
 from tests.support import (
     assert_same,
@@ -157,3 +158,34 @@ def test_sequence_map_passes_a_tensor_to_every_element(provider, length):
     sequence = [X[: rows + 1] for rows in range(length)]
     results = open_session(model, provider).run(None, {"s": sequence, "x": X[0]})
     assert_same(results, [[each - X[0] for each in sequence]])
+
+
+GROWING = """g (int64 trips, float[1] x) => (all, branched, lengths) {
+    start = SequenceConstruct(x)
+    grown, others, lengths = Loop<body = body (int64 i, bool go, seq(float[1]) s, seq(float[1]) t) => (on, s2, t2, n) {
+        on = Identity(go) number = Cast<to = 1>(i) item = Add(x, number) minus = Neg(item)
+        s2 = SequenceInsert(s, item)
+        t1 = SequenceInsert(s, minus)
+        first = SequenceAt(t1, zero)
+        t2 = SequenceInsert(t1, first, one)
+        n = SequenceLength(s) }>(trips, "", start, start)
+    all = ConcatFromSequence<axis = 0>(grown)
+    branched = ConcatFromSequence<axis = 0>(others) }"""
+
+
+def test_sequences_that_grow_from_one_in_a_loop_stay_apart(provider):
+    session = open_session(parse_model(GROWING, zero=0, one=1), provider)
+    want = [floats([5, 5, 6, 7]), floats([5, 5, 5, 6, -7]), ints([1, 2, 3])]
+    for _ in range(2):
+        assert_same(session.run(None, {"trips": np.array(3), "x": floats([5])}), want)
+
+
+def test_appending_in_a_loop_copies_no_sequence(provider, monkeypatch):
+    lists, real = [], GrowingSequence.__init__
+    monkeypatch.setattr(GrowingSequence, "__init__", lambda self, shared: lists.append(shared) or real(self, shared))
+    text = """g (float[1] x) => (grown) { empty = SequenceEmpty()
+        grown = Loop<body = body (int64 i, bool go, seq(float[1]) s) => (on, longer) {
+            on = Identity(go) longer = SequenceInsert(s, x) }>(trips, "", empty) }"""
+    (grown,) = open_session(parse_model(text, trips=20), provider).run(None, {"x": floats([5])})
+    assert type(grown) is list and len(grown) == 20
+    assert len(lists) == 21 and len(set(map(id, lists))) == 1

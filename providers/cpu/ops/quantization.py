@@ -1,5 +1,6 @@
 """Converting to and from linearly quantised tensors."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -44,8 +45,18 @@ def quantize_linear(
 
 def round_to_codes(values: Array, zero_point: Array | int, dtype: np.dtype[Any]) -> Array:
     """Ties go to even before the zero point is added. NaN becomes the lowest code."""
+    low, high = _code_range(dtype)
+    codes = np.asarray(np.rint(values) + zero_point)
+    codes.clip(low, high, out=codes)
+    if np.isnan(codes.max(initial=low)):  # cheaper than `fmax`, which is not vectorised
+        np.nan_to_num(codes, copy=False, nan=low)
+    return codes.astype(dtype)
+
+
+@functools.cache
+def _code_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
-    return np.asarray(np.fmin(np.fmax(np.rint(values) + zero_point, limits.min), limits.max)).astype(dtype)
+    return limits.min, limits.max
 
 
 @operators.register("DequantizeLinear")
@@ -71,4 +82,4 @@ def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
     low, high = x.min(initial=0), x.max(initial=0)
     scale = np.asarray((high - low) / 255 if high != low else 1, np.float32)
     zero_point = round_to_codes(-low / scale, 0, np.dtype(np.uint8))
-    return round_to_codes(x / scale, zero_point, zero_point.dtype), scale, zero_point
+    return round_to_codes(x / scale, int(zero_point), zero_point.dtype), scale, zero_point

@@ -13,19 +13,21 @@ from onnx_gpu.providers.cpu.arrays import Array, blocks, is_integer
 from onnx_gpu.providers.cpu.conversion import convert
 from onnx_gpu.providers.cpu.ops.convolution import convolver
 from onnx_gpu.providers.cpu.ops.quantization import round_to_codes
-from onnx_gpu.providers.cpu.registry import operators, widens
+from onnx_gpu.providers.cpu.registry import fresh, operators, widens
 from onnx_gpu.providers.cpu.specialization import prepared
 
-# A sum of this many products of 255 by 255 stays below 2 ** 24, up to which float32 holds every integer.
-_EXACT_TERMS = 256
+_EXACT_SUM = 1 << 24  # up to which float32 holds every integer
+_LARGEST_CODE = 255  # less its zero point
+_EXACT_TERMS = _EXACT_SUM // _LARGEST_CODE**2
 
 
 @operators.register("MatMulInteger")
+@fresh
 def matmul_integer(
     a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None, *, node: ir.Node
 ) -> Array:
-    right = prepared(node, lambda: _centered(b, b_zero, is_left=False), from_inputs=(1, 3))
-    return _exact_matmul(_centered(a, a_zero, is_left=True), right)
+    right, terms = prepared(node, lambda: _right_operand(b, b_zero), from_inputs=(1, 3))
+    return _exact_matmul(_centered(a, a_zero, is_left=True), right, terms)
 
 
 @operators.register("QLinearMatMul")
@@ -43,8 +45,8 @@ def qlinear_matmul(
     node: ir.Node,
 ) -> Array:
     left = _centered(a, a_zero, is_left=True)
-    right = prepared(node, lambda: _centered(b, b_zero, is_left=False), from_inputs=(3, 5))
-    total = _exact_matmul(left, right) if is_integer(a.dtype) and is_integer(b.dtype) else left @ right
+    right, terms = prepared(node, lambda: _right_operand(b, b_zero), from_inputs=(3, 5))
+    total = _exact_matmul(left, right, terms) if is_integer(a.dtype) and is_integer(b.dtype) else left @ right
     row_scales, column_scales = _aligned(a_scale, a, is_left=True), _aligned(b_scale, b, is_left=False)
     if b.ndim == 1 and row_scales.ndim:  # a vector leaves no axis in the product
         row_scales = row_scales[..., 0]
@@ -64,16 +66,25 @@ def _centered(codes: Array, zero_point: Array | None, is_left: bool) -> Array:
     return values
 
 
-def _exact_matmul(left: Array, right: Array) -> Array:
+def _right_operand(codes: Array, zero_point: Array | None) -> tuple[Array, int]:
+    """Its values, and how many terms of a product with them may be summed at once. Real weights are mostly small."""
+    values = _centered(codes, zero_point, is_left=False)
+    if values.ndim == 2 and len(values) > _EXACT_TERMS:
+        largest_sum = np.abs(values).sum(0).max(initial=0).item() * _LARGEST_CODE
+        return values, len(values) if largest_sum <= _EXACT_SUM else _EXACT_TERMS
+    return values, _EXACT_TERMS
+
+
+def _exact_matmul(left: Array, right: Array, most_terms: int) -> Array:
     if left.ndim == 0 or right.ndim == 0:
         raise ValueError("the inputs must have rank 1 or more")
     inner = same_size(left.shape[-1], right.shape[-2:][0], "the inner sizes")
     if left.ndim > 2 and right.ndim == 2:  # one large product is quicker than many
         rows = left.reshape(math.prod(left.shape[:-1]), inner)
-        return _exact_matmul(rows, right).reshape(*left.shape[:-1], right.shape[1])
+        return _exact_matmul(rows, right, most_terms).reshape(*left.shape[:-1], right.shape[1])
     partial_sums = (
         np.asarray(left[..., terms] @ (right[..., terms, :] if right.ndim > 1 else right[terms]), np.int32)
-        for terms in blocks(max(inner, 1), _EXACT_TERMS)
+        for terms in blocks(max(inner, 1), most_terms)
     )
     total = next(partial_sums)
     for partial_sum in partial_sums:

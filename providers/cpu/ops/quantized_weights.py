@@ -1,5 +1,6 @@
 """onnxruntime's operators on weights that are quantised in blocks: MatMulNBits and GatherBlockQuantized."""
 
+import functools
 import math
 
 import numpy as np
@@ -9,12 +10,14 @@ from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import BlockGatherAttributes, NBitsAttributes, block_gather, nbits_block_count
 from onnx_gpu.providers.cpu.arrays import Array, along, check_indices
-from onnx_gpu.providers.cpu.registry import operators, widens
+from onnx_gpu.providers.cpu.registry import Kernel, fresh, operators, specializes, widens
 from onnx_gpu.providers.cpu.specialization import prepared
 
 
 @operators.register("MatMulNBits", domain=MICROSOFT)
 @widens
+@specializes
+@fresh
 def matmul_nbits(
     a: Array,
     b: Array,
@@ -25,30 +28,41 @@ def matmul_nbits(
     *,
     node: ir.Node,
     how: NBitsAttributes,
-) -> Array:
+) -> Kernel:
     """Constant weights are kept as float32: numpy takes far longer to unpack them than to multiply by them."""
     K, N, bits, block_size, *_ = how
     are_packed = zero_points is not None and zero_points.dtype == np.uint8
     shapes = shapes_of(a, b, scales, zero_points, group_indices, bias)
     block_count = nbits_block_count(shapes, are_packed, how)
+    rows, shape = (math.prod(a.shape[:-1]), K), (*a.shape[:-1], N)
 
-    def real_weights() -> Array:
+    def real_weights(b: Array, scales: Array, zero_points: Array | None, group_indices: Array | None) -> Array:
+        """As [K, N], by which BLAS multiplies a few rows fastest."""
         if b.size == 0:
-            return np.zeros((N, K), np.float32)
-        blocks = np.arange(K) // block_size if group_indices is None else group_indices.ravel()[:K]
-        check_indices(blocks, block_count)
-        weights = _unpacked(b.reshape(N, -1), bits)[:, :K].astype(np.float32)
-        if zero_points is None:
-            weights -= 1 << (bits - 1)
-        else:
-            rows = zero_points.reshape(N, -1)
-            weights -= (_unpacked(rows, bits) if are_packed else rows).take(blocks, axis=1)
-        weights *= scales.reshape(N, block_count).take(blocks, axis=1)
-        return weights
+            return np.zeros((K, N), np.float32)
+        steps = scales.reshape(N, block_count).T
+        zeros = np.full_like(steps, 1 << (bits - 1))
+        if zero_points is not None:
+            given = zero_points.reshape(N, -1).T
+            zeros[...] = _unpacked(given, bits, 0)[:block_count] if are_packed else given
+        codes = _unpacked(np.ascontiguousarray(b.reshape(N, -1).T), bits, 0)
+        if group_indices is not None:
+            check_indices(blocks := group_indices.ravel()[:K], block_count)
+            codes, steps, zeros = codes[:K], steps[blocks], zeros[blocks]
+        weights = codes.reshape(len(steps), -1, N).astype(np.float32)
+        weights -= np.ascontiguousarray(zeros)[:, None]
+        weights *= np.ascontiguousarray(steps)[:, None]
+        return weights.reshape(-1, N)[:K]
 
-    weights = prepared(node, real_weights, from_inputs=(1, 2, 3, 4))
-    y: Array = (a.reshape(math.prod(a.shape[:-1]), K) @ weights.T).reshape(*a.shape[:-1], N)
-    return y if bias is None else y + bias
+    def kernel(a: Array, b: Array, scales: Array, *optional: Array | None) -> Array:
+        zero_points, group_indices, bias = (*optional, None, None, None)[:3]
+        build = functools.partial(real_weights, b, scales, zero_points, group_indices)
+        y: Array = a.reshape(rows) @ prepared(node, build, from_inputs=(1, 2, 3, 4))
+        if bias is not None:
+            y += bias
+        return y.reshape(shape)
+
+    return kernel
 
 
 @operators.register("GatherBlockQuantized", domain=MICROSOFT)
@@ -64,7 +78,9 @@ def gather_block_quantized(
 
     def select(tensor: Array, positions: Array) -> Array:
         part = tensor[along(gathered, positions)]
-        return (_unpacked(part, bits) if lookup.is_packed and part.dtype == np.uint8 else part).astype(np.float32)
+        return (_unpacked(part, bits, part.ndim - 1) if lookup.is_packed and part.dtype == np.uint8 else part).astype(
+            np.float32
+        )
 
     def spread(parameter: Array) -> Array:
         if gathered == blocked:
@@ -78,7 +94,7 @@ def gather_block_quantized(
     return y.reshape(*shape[:gathered], *indices.shape, *shape[gathered + 1 :])
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
-    """Along the last axis, lowest bits first."""
-    codes = np.stack([(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], axis=-1)
-    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+def _unpacked(packed: Array, bits: int, axis: int) -> Array:
+    """Lowest bits first."""
+    codes = np.stack([(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], axis + 1)
+    return codes.reshape(*packed.shape[:axis], packed.shape[axis] * 8 // bits, *packed.shape[axis + 1 :])

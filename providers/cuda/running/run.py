@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,6 +72,6 @@ class Run:
 
 def map_tensors(function: Callable[[AnyTensor], AnyTensor], value: Any) -> Any:
     """Apply `function` to a tensor, or to those in a sequence or an optional."""
-    if isinstance(value, list):
+    if isinstance(value, Sequence):
         return [map_tensors(function, item) for item in value]
     return None if value is None else function(value)
