@@ -1,1 +1,1 @@
-"""The CPU provider beside onnxruntime's, each on one thread."""
+"""The CPU provider beside onnxruntime's, with their default threads and with one."""

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import threadpoolctl
 
-from benchmarks.cpu.targets import TARGETS, Rounds, first_failure, format_rows
+from benchmarks.cpu.targets import TARGETS, Rounds, Row, first_failure, format_rows
 from benchmarks.cpu.worker import BASELINE, OURS
 from benchmarks.processes import Outcome, collect_outcome, python_module, stop_children_on_interrupt
 from benchmarks.results import results_path, save_json
 
-_TIMED = f"CPU time on one thread, against {BASELINE}: the least over the rounds of each round's median."
+_TIMED = f"Time against {BASELINE}: the least over the rounds of each round's median."
 _LIMIT_S = 120
 
 
@@ -28,23 +28,24 @@ def main() -> int:
         parser.error("--rounds must be at least 1")
 
     path, machine = results_path("cpu-bench.json"), _describe_machine()
-    rows: dict[str, Rounds] = {}
-    for row in arguments.rows or TARGETS:
+    rows: dict[Row, Rounds] = {}
+    for row in (Row(name, threads) for name in arguments.rows or TARGETS for threads in (0, 1)):
         rows[row] = _run_row(row, arguments.rounds, arguments.seconds)
-        save_json(path, {"machine": machine, "timed": _TIMED, "rows": rows})
-        print(f"{row}: {first_failure(rows[row]) or 'measured'}", flush=True)
+        listed = [each._asdict() | {"rounds": rounds} for each, rounds in rows.items()]
+        save_json(path, {"machine": machine, "timed": _TIMED, "rows": listed})
+        print(f"{row.name}, threads {row.threads or 'default'}: {first_failure(rows[row]) or 'measured'}", flush=True)
 
     print(f"\n{_TIMED} Details: {path}")
     print(format_rows(rows))
     return 1 if any(map(first_failure, rows.values())) else 0
 
 
-def _run_row(row: str, count: int, seconds: float) -> Rounds:
+def _run_row(row: Row, count: int, seconds: float) -> Rounds:
     """The runtimes take turns, so that a busy spell falls on both."""
     rounds: dict[str, list[Outcome]] = {BASELINE: [], OURS: []}
     with tempfile.TemporaryDirectory() as folder:
         for runtime in [BASELINE, OURS] * count:
-            command = python_module("benchmarks.cpu.worker", runtime, row, Path(folder, "expected.npz"), seconds)
+            command = python_module("benchmarks.cpu.worker", runtime, *row, Path(folder, "expected.npz"), seconds)
             rounds[runtime].append(collect_outcome(command, _LIMIT_S + seconds))
             if first_failure(rounds):
                 break

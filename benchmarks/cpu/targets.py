@@ -10,31 +10,39 @@ from benchmarks.results import format_table, verdict
 Rounds: TypeAlias = Mapping[str, Sequence[Outcome]]  # by runtime, an outcome for each of its processes
 
 
+class Row(NamedTuple):
+    name: str
+    threads: int  # 0 for each runtime's default
+
+
 class Target(NamedTuple):
-    """`figure` is at most `ratio` times the baseline's, or times our own figure `against`. None only shows it."""
+    """`figure` is at most so many times the baseline's, or our own figure `against`. None only shows it."""
 
     title: str
     figure: str
-    ratio: float | None
+    by_default: float | None = None
+    on_one_thread: float | None = None
     against: str | None = None
 
 
-def _run_time(ratio: float) -> Target:
-    return Target("run, ms", "run_ms", ratio)
+def _run_time(by_default: float | None, on_one_thread: float | None) -> Target:
+    return Target("run, ms", "run_ms", by_default, on_one_thread)
 
 
 TARGETS = {
-    "minilm": [_run_time(1.5)],
+    "minilm": [_run_time(2, 1.5)],
     "bert_dynamo": [
-        _run_time(1.5),
-        Target("load and first result, ms", "first_result_ms", 1),
-        Target("load and two results, ms", "second_result_ms", None),
-        Target("peak growth / weights, MB", "growth_mb", 1.3, against="weights_mb"),
+        _run_time(2, 1.5),
+        Target("load and first result, ms", "first_result_ms", 1, 1),
+        Target("peak growth / weights, MB", "growth_mb", 1.3, 1.3, against="weights_mb"),
     ],
-    "resnet50_dynamo": [_run_time(2)],
-    "silero": [_run_time(3)],
-    "ocr6_det": [_run_time(5)],
-    "magika": [_run_time(5)],
+    "resnet50_dynamo": [_run_time(2, 2)],
+    "silero": [_run_time(None, 3)],
+    "ocr6_det": [_run_time(None, 5)],
+    "magika": [_run_time(None, 5)],
+    "minilm_int8": [_run_time(4, None)],
+    "smollm2_int4": [_run_time(None, None), Target("load and first result, ms", "first_result_ms")],
+    "smollm2_int4-step": [_run_time(4, None)],
 }
 
 
@@ -46,25 +54,26 @@ def first_failure(rounds: Rounds) -> str | None:
     return None
 
 
-def format_rows(rows: Mapping[str, Rounds]) -> str:
-    lines = [["row", "figure", OURS, "against", "ratio", "target", ""]]
+def format_rows(rows: Mapping[Row, Rounds]) -> str:
+    lines = [["row", "threads", "figure", OURS, "against", "ratio", "target", ""]]
     for row, rounds in rows.items():
+        label = [row.name, str(row.threads or "default")]
         if failure := first_failure(rounds):
-            lines.append([row, *[""] * 5, failure])
+            lines.append([*label, *[""] * 5, failure])
         else:
-            lines += [[row, *_target_cells(target, rounds)] for target in TARGETS[row]]
+            lines += [[*label, *_target_cells(target, row, rounds)] for target in TARGETS[row.name]]
     if measured := [rounds for rounds in rows.values() if not first_failure(rounds)]:
         together = {name: [each for rounds in measured for each in rounds[name]] for name in (OURS, BASELINE)}
-        lines += [["start-up", *cells] for cells in _start_up_cells(together)]
+        lines += [["start-up", "", *cells] for cells in _start_up_cells(together)]
     return format_table(lines)
 
 
-def _target_cells(target: Target, rounds: Rounds) -> list[str]:
+def _target_cells(target: Target, row: Row, rounds: Rounds) -> list[str]:
     ours = _least(rounds[OURS], target.figure)
     against = _least(rounds[OURS], target.against) if target.against else _least(rounds[BASELINE], target.figure)
-    if target.ratio is None:
+    if (ratio := target.on_one_thread if row.threads else target.by_default) is None:
         return [target.title, *_compared(ours, against), "", ""]
-    return [target.title, *_compared(ours, against), f"{target.ratio:g}", verdict(ours <= target.ratio * against)]
+    return [target.title, *_compared(ours, against), f"{ratio:g}", verdict(ours <= ratio * against)]
 
 
 def _start_up_cells(rounds: Rounds) -> list[list[str]]:

@@ -12,11 +12,21 @@ class Close(NamedTuple):
 
     tolerance: float
 
+    def admits(self, got: np.ndarray, want: np.ndarray) -> bool:
+        return np.allclose(got, want, self.tolerance, self.tolerance)
+
 
 class Aligned(NamedTuple):
     """Each vector along the last axis is this close in angle, and as close in length. For quantised models."""
 
     min_cosine: float
+
+    def admits(self, got: np.ndarray, want: np.ndarray) -> bool:
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        got_length, want_length = np.linalg.norm(got, axis=-1), np.linalg.norm(want, axis=-1)
+        # A cosine alone would accept any scale.
+        is_as_long = np.allclose(got_length, want_length, rtol=np.sqrt(2 - 2 * self.min_cosine), atol=0)
+        return is_as_long and bool(np.min((got * want).sum(-1) / (got_length * want_length)) >= self.min_cosine)
 
 
 # Each limit is about ten times the largest gap between two correct runs, and at least 1e-4: onnxruntime against itself

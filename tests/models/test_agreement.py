@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 from tests.models.catalog import MODELS, Close, model_path, read_feeds
@@ -6,15 +5,6 @@ from tests.models.marks import for_models
 from tests.support import CPU, assert_same, on_both_providers, open_session
 
 pytestmark = pytest.mark.full
-
-
-def assert_aligned(got, want, min_cosine):
-    assert (got.dtype, got.shape) == (want.dtype, want.shape)
-    got, want = got.astype(np.float64), want.astype(np.float64)
-    got_length, want_length = np.linalg.norm(got, axis=-1), np.linalg.norm(want, axis=-1)
-    # A cosine alone would accept any scale.
-    np.testing.assert_allclose(got_length, want_length, rtol=np.sqrt(2 - 2 * min_cosine))
-    assert np.min((got * want).sum(-1) / (got_length * want_length)) >= min_cosine
 
 
 @on_both_providers
@@ -27,4 +17,4 @@ def test_a_model_agrees_with_onnxruntime(name, provider):
             if isinstance(limit, Close):
                 assert_same(got, want, rtol=limit.tolerance, atol=limit.tolerance)
             else:
-                assert_aligned(got, want, limit.min_cosine)
+                assert (got.dtype, got.shape) == (want.dtype, want.shape) and limit.admits(got, want)
