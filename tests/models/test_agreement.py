@@ -1,10 +1,14 @@
 import pytest
 
-from tests.models.catalog import MODELS, Close, model_path, read_feeds
+from tests.models.catalog import MODELS, Aligned, Close, model_path, read_feeds
 from tests.models.marks import for_models
 from tests.support import CPU, assert_same, on_both_providers, open_session
 
 pytestmark = pytest.mark.full
+
+
+def assert_aligned(got, want, min_cosine):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape) and Aligned(min_cosine).admits(got, want)
 
 
 @on_both_providers
@@ -17,4 +21,4 @@ def test_a_model_agrees_with_onnxruntime(name, provider):
             if isinstance(limit, Close):
                 assert_same(got, want, rtol=limit.tolerance, atol=limit.tolerance)
             else:
-                assert (got.dtype, got.shape) == (want.dtype, want.shape) and limit.admits(got, want)
+                assert_aligned(got, want, limit.min_cosine)

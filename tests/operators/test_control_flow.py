@@ -173,19 +173,21 @@ GROWING = """g (int64 trips, float[1] x) => (all, branched, lengths) {
     branched = ConcatFromSequence<axis = 0>(others) }"""
 
 
+@on_both_providers
 def test_sequences_that_grow_from_one_in_a_loop_stay_apart(provider):
     session = open_session(parse_model(GROWING, zero=0, one=1), provider)
-    want = [floats([5, 5, 6, 7]), floats([5, 5, 5, 6, -7]), ints([1, 2, 3])]
+    want = [floats(5, 5, 6, 7), floats(5, 5, 5, 6, -7), ints(1, 2, 3)]
     for _ in range(2):
-        assert_same(session.run(None, {"trips": np.array(3), "x": floats([5])}), want)
+        assert_same(session.run(None, {"trips": np.array(3), "x": floats(5)}), want)
 
 
+@on_both_providers
 def test_appending_in_a_loop_copies_no_sequence(provider, monkeypatch):
     lists, real = [], GrowingSequence.__init__
     monkeypatch.setattr(GrowingSequence, "__init__", lambda self, shared: lists.append(shared) or real(self, shared))
     text = """g (float[1] x) => (grown) { empty = SequenceEmpty()
         grown = Loop<body = body (int64 i, bool go, seq(float[1]) s) => (on, longer) {
             on = Identity(go) longer = SequenceInsert(s, x) }>(trips, "", empty) }"""
-    (grown,) = open_session(parse_model(text, trips=20), provider).run(None, {"x": floats([5])})
+    (grown,) = open_session(parse_model(text, trips=20), provider).run(None, {"x": floats(5)})
     assert type(grown) is list and len(grown) == 20
     assert len(lists) == 21 and len(set(map(id, lists))) == 1

@@ -106,13 +106,10 @@ def _smollm2_kv(path):
 
 
 def _smollm2_int4(path):
-    """As onnxruntime-genai's model builder writes it for a CPU. The feeds are a prompt, and the step that follows it."""
+    """As onnxruntime-genai's model builder writes it for a CPU. The feeds are a prompt, and the step after it."""
     with tempfile.TemporaryDirectory() as cache:
-        places = [
-            "--input",
-            huggingface_hub.snapshot_download(_SMOLLM2, allow_patterns=["*.json", "model.safetensors"]),
-        ]
-        places += ["--output", path.parent, "--cache_dir", cache]
+        source = huggingface_hub.snapshot_download(_SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
+        places = ["--input", source, "--output", path.parent, "--cache_dir", cache]
         options = ["--precision", "int4", "--execution_provider", "cpu", "--extra_options", "hf_token=false"]
         subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *places, *options], check=True)
     session, config = open_in_onnxruntime(path), transformers.AutoConfig.from_pretrained(_SMOLLM2)
