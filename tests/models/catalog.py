@@ -45,7 +45,7 @@ MODELS = {
     "flan_t5_enc": Close(1e-4),
     "distilgpt2_dynamo": Close(1e-4),
     "smollm2_kv": Close(6e-4),
-    "smollm2_int4": Aligned(0.99),
+    "smollm2_int4": Aligned(0.97),  # twice the gap, which is wide since onnxruntime rounds its activations to 8 bits
     "smollm2_op23": Close(6e-4),
     "piper": Close(1e-3),
     "ocr6_det": Close(1e-4),

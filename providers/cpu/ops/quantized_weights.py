@@ -30,7 +30,7 @@ def matmul_nbits(
     how: NBitsAttributes,
 ) -> Kernel:
     """Constant weights are kept as float32: numpy takes far longer to unpack them than to multiply by them."""
-    K, N, bits, block_size, *_ = how
+    K, N, bits, *_ = how
     are_packed = zero_points is not None and zero_points.dtype == np.uint8
     shapes = shapes_of(a, b, scales, zero_points, group_indices, bias)
     block_count = nbits_block_count(shapes, are_packed, how)
