@@ -17,20 +17,20 @@ from onnx_gpu.model.deserializing import deserializing
 from onnx_gpu.model.external_data import ExternalData
 from onnx_gpu.model.validation import imported_opsets, sort_nodes, stamp_opsets
 from onnx_gpu.operators.attributes import decode_attributes
-from onnx_gpu.operators.contrib import DEFINITIONS
 from onnx_gpu.operators.contrib.body import Body
+from onnx_gpu.operators.contrib.definition import Definition
 from onnx_gpu.operators.custom import custom_operator
-from onnx_gpu.operators.schemas import newest_opsets
+from onnx_gpu.operators.schemas import definition_of, newest_opsets
 
 _MAX_CALLER_CHARACTERS = 256  # of a caller's name, which each node of the body starts with
 
 
 def schema_function(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto | None:
     """The newest body that the schema has for the node's opset, with the schema's defaults as its own."""
-    if (node.domain, node.op_type) in DEFINITIONS:
-        return _contrib_function(node)
     if custom := custom_operator(node):
         return None if custom.composition is None else _with_defaults(copy.deepcopy(custom.composition), schema)
+    if definition := definition_of(node):
+        return _built_function(node, definition)
     opset = node.version or 0
     fixed = [version for version in schema.function_opset_versions if version <= opset]  # type: ignore[attr-defined]
     tailored = [version for version in schema.context_dependent_function_opset_versions if version <= opset]  # type: ignore[attr-defined]
@@ -54,9 +54,8 @@ def _with_defaults(function: onnx.FunctionProto, schema: OpSchema) -> onnx.Funct
     return function
 
 
-def _contrib_function(node: ir.Node) -> onnx.FunctionProto | None:
-    build = DEFINITIONS[node.domain, node.op_type].build_body
-    if build is None:
+def _built_function(node: ir.Node, definition: Definition) -> onnx.FunctionProto | None:
+    if (build := definition.build_body) is None:
         return None
     body = Body([type_of(value).dtype if value else None for value in node.inputs])
     try:

@@ -10,11 +10,19 @@ from onnx.defs import OpSchema
 from onnx_gpu.errors import InvalidGraph
 from onnx_gpu.ir.structure import describe
 from onnx_gpu.ir.types import ValueType, numpy_dtype, parse_type, tensor_type, type_from_proto, type_of
-from onnx_gpu.operators.contrib import DEFINITIONS
+from onnx_gpu.operators.custom import custom_operator
+from onnx_gpu.operators.legacy import LEGACY_OPERATORS
 from onnx_gpu.operators.old_opsets import newest_form
+from onnx_gpu.operators.schemas import definition_of
 
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
 _VARIADIC = OpSchema.FormalParameterOption.Variadic
+
+# onnxruntime ignores any attribute that these do not know, and so optimisers leave some behind.
+_TAKE_ANY_ATTRIBUTE = frozenset(
+    ["LayerNormalization", "SimplifiedLayerNormalization", "BiasDropout", *LEGACY_OPERATORS]
+) - {"MeanVarianceNormalization", "ThresholdedRelu"}
+_PRIVATE_PREFIX = "__"  # of attributes that a tool keeps for itself
 
 
 class _Parameter:
@@ -85,9 +93,14 @@ class NodeCheck:
                 raise InvalidGraph(f"{describe(node)} has {count} {what}, and takes {limit}")
 
     def _check_attributes(self, node: ir.Node) -> None:
-        for name, attribute in node.attributes.items():
-            if name not in self._attribute_types:
+        """Those that mean nothing are removed."""
+        for name in [name for name in node.attributes if name not in self._attribute_types]:
+            if not name.startswith(_PRIVATE_PREFIX) and (
+                node.op_type not in _TAKE_ANY_ATTRIBUTE or custom_operator(node)
+            ):
                 raise InvalidGraph(f"{describe(node)} has the attribute {name!r}, which opset {node.version} lacks")
+            del node.attributes[name]
+        for name, attribute in node.attributes.items():
             if attribute.type != self._attribute_types[name]:
                 wanted = self._attribute_types[name]
                 raise InvalidGraph(f"{describe(node)}: attribute {name!r} is {attribute.type}, but must be {wanted}")
@@ -96,7 +109,7 @@ class NodeCheck:
 
     def _ask_onnx(self, node: ir.Node) -> list[ValueType | None]:
         """For outputs whose type comes from an attribute, or from inside a sequence or an optional."""
-        if contrib := DEFINITIONS.get((node.domain, node.op_type)):
+        if contrib := definition_of(node):
             dtypes = contrib.output_dtypes(node, [type_of(each).dtype if each else None for each in node.inputs])
             return [None if dtype is None else tensor_type(dtype) for dtype in dtypes]
         try:

@@ -9,17 +9,16 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_gpu import errors
 from onnx_gpu.errors import InvalidGraph
 from onnx_gpu.ir.editing import GraphEdit
 from onnx_gpu.ir.limits import MAX_ELEMENTS, MAX_RANK, MAX_SPARSE_BYTES
-from onnx_gpu.ir.structure import all_graphs, describe, is_operator, make_constant, new_constant
+from onnx_gpu.ir.structure import all_graphs, describe, is_operator, make_constant, new_constant, reader_count
 from onnx_gpu.ir.types import STRING, numpy_dtype
 from onnx_gpu.model.external_data import ExternalData
 from onnx_gpu.operators.attributes import decode_attributes, tensor_to_array
 
-_CONSTANT_ATTRIBUTES: dict[tuple[str, ir.AttributeType], Any] = {
-    (f"value_{kind.lower()}", ir.AttributeType[kind]): dtype
+_CONSTANT_DTYPES: dict[ir.AttributeType, Any] = {
+    ir.AttributeType[kind]: dtype
     for single, dtype in (("FLOAT", np.float32), ("INT", np.int64), ("STRING", STRING))
     for kind in (single, single + "S")
 }
@@ -32,11 +31,11 @@ def lift_constants(graph: ir.Graph, external_data: ExternalData) -> dict[str, ND
     for nested in all_graphs(graph):
         for name, value in list(nested.initializers.items()):
             assert value.const_value is not None
-            array = _read(value.const_value, external_data)
-            if not value.is_graph_input():
-                make_constant(value, array)
-            elif nested is graph:
-                defaults[name] = array
+            if value.is_graph_input():
+                if nested is graph:
+                    defaults[name] = _read(value.const_value, external_data)
+            elif reader_count(value):  # the data of any other may be damaged or missing
+                make_constant(value, _read(value.const_value, external_data))
             value.const_value = None
         nested.initializers.clear()
         with GraphEdit(nested) as edit:
@@ -54,8 +53,6 @@ def _read(tensor: ir.TensorProtocol, external_data: ExternalData) -> NDArray[Any
     _check_shape(tensor.name, tensor.shape.numpy())
     if isinstance(tensor, ir.serde.TensorProtoTensor):
         proto = tensor.raw
-        if proto.HasField("segment"):
-            raise errors.NotImplemented(f"tensor {tensor.name!r} is stored in segments, which is not supported")
         # onnx-ir would make up zeros.
         if tensor.size and not proto.HasField("raw_data") and not any(getattr(proto, name) for name in _DATA_FIELDS):
             raise InvalidGraph(f"tensor {tensor.name!r} has the shape {list(proto.dims)}, but no data")
@@ -73,12 +70,13 @@ def _check_shape(name: str | None, shape: Sequence[int]) -> None:
 
 
 def _constant_value(node: ir.Node, external_data: ExternalData) -> NDArray[Any]:
-    if len(node.attributes) != 1 or len(node.outputs) != 1:
-        raise InvalidGraph(f"{describe(node)} must have exactly one attribute and one output")
-    ((name, attribute),) = node.attributes.items()
+    """As in onnxruntime, it is the first attribute, whatever that is called."""
+    if not node.attributes or len(node.outputs) != 1:
+        raise InvalidGraph(f"{describe(node)} must have an attribute, and exactly one output")
+    name, attribute = next(iter(node.attributes.items()))
     if attribute.type == ir.AttributeType.TENSOR:
         return _read(attribute.value, external_data)
-    dtype = _CONSTANT_ATTRIBUTES.get((name, attribute.type))
+    dtype = _CONSTANT_DTYPES.get(attribute.type)
     if dtype is None:
         raise InvalidGraph(f"{describe(node)} cannot have an attribute {name!r} of type {attribute.type}")
     return np.array(decode_attributes(node)[name], dtype)

@@ -79,11 +79,11 @@ def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     graph.output.extend(onnx.ValueInfoProto(name=output.name) for output in model.graph.output)
     declared = {value.name for value in graph.input}
     for tensor in model.graph.initializer:
-        if tensor.name in declared and model.ir_version >= 4:  # a feed may override it
+        if tensor.name in declared:  # a feed may override it
             continue
         if not _is_weight(tensor):
             graph.initializer.append(tensor)
-        elif tensor.name not in declared:
+        else:
             graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     return onnx.ModelProto(
         ir_version=max(model.ir_version, 4), opset_import=model.opset_import, functions=model.functions, graph=graph

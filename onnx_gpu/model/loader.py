@@ -16,6 +16,7 @@ from onnx_gpu.model.deserializing import bodies_of, deserializing
 from onnx_gpu.model.expansion import FunctionKey, check_expansion, functions_of
 from onnx_gpu.model.external_data import ExternalData
 from onnx_gpu.model.parsing import content_of, parse_model
+from onnx_gpu.model.repairs import repair
 from onnx_gpu.model.signature import NodeArg, fix_dynamic_axes, read_metadata, read_signature
 from onnx_gpu.model.validation import (
     check_names,
@@ -68,6 +69,7 @@ class ModelFile:
             bodies = list(bodies_of(self._proto))
             check_names(self._proto, bodies)
             densify_sparse_tensors(bodies)
+            repair(self._proto, bodies)
             for body in bodies:
                 split_wide_nodes(body.node)
                 del body.value_info[:]  # hints, and often wrong

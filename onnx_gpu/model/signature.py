@@ -12,7 +12,6 @@ from onnx_gpu.ir.limits import MAX_RANK
 from onnx_gpu.ir.types import ValueType, type_from_proto
 from onnx_gpu.model.inferred_shapes import OutputInference
 
-_FIRST_IR_WITH_OVERRIDABLE_INITIALIZERS = 4
 _NO_VERSION = 2**63 - 1  # as onnxruntime reports it
 
 
@@ -103,8 +102,7 @@ def read_signature(model: onnx.ModelProto) -> tuple[list[NodeArg], list[NodeArg]
     for argument in required:
         if argument._type is None:
             raise InvalidGraph(f"input {argument.name!r} has no type")
-    can_override = model.ir_version >= _FIRST_IR_WITH_OVERRIDABLE_INITIALIZERS
-    overridable = [argument for argument in inputs if can_override and argument.name in stored and argument._type]
+    overridable = [argument for argument in inputs if argument.name in stored and argument._type]
     inference = OutputInference(model)
     return required, overridable, [_read_argument(value, inference) for value in model.graph.output]
 

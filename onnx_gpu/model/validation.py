@@ -31,7 +31,7 @@ def check_names(model: onnx.ModelProto, bodies: Iterable[onnx.GraphProto | onnx.
     for value in (*graph.input, *graph.output):
         names += value.name, *(axis.dim_param for axis in value.type.tensor_type.shape.dim)
     for body in bodies:
-        names += {node.op_type for node in body.node}
+        names += {name for node in body.node for name in (node.op_type, node.domain)}
         names += {attribute.name for node in body.node for attribute in node.attribute}
         names += [each.domain for each in getattr(body, "opset_import", ())]
     for name in (name for name in names if not isinstance(name, str)):
@@ -53,7 +53,7 @@ def stamp_opsets(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
             name: str | bytes = node.name or f"{node.op_type}_{position}"
             node.name = name if isinstance(name, str) else name.decode(errors="backslashreplace")
             if node.domain not in opsets:
-                raise InvalidGraph(f"{describe(node)} is of domain {node.domain!r}, which the model does not import")
+                raise InvalidGraph(f"{describe(node)} is of domain {node.domain!r}, which its function does not import")
             _check_opset(node.domain, opsets[node.domain])
             node.version = opsets[node.domain]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnx_gpu.operators.shapes import aligned_at_axis
+from onnx_gpu.operators.shapes import aligned_at_axis, reduced_axes
 from onnx_gpu.operators.sizes import Shape, Size
 
 
@@ -29,6 +29,11 @@ def channels_per_group(x: Sequence[Size], num_groups: int) -> Size:
     if num_groups < 1 or channels % num_groups:
         raise ValueError(f"num_groups {num_groups} does not divide {channels} channels")
     return channels // num_groups
+
+
+def mean_variance_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """MeanVarianceNormalization's default axes suit rank 4. As in onnxruntime, a lower rank skips those it lacks."""
+    return reduced_axes([axis for axis in axes if axis < rank] or axes, rank, noop_with_empty_axes=0)
 
 
 def check_norm_order(p: int) -> None:

@@ -61,6 +61,10 @@ def newest_form(node: ir.Node) -> Call:
     match node.op_type:
         case "Upsample" | "Resize" if opset < 11:
             _restate_early_resize(call)
+        case "Resize" if not call.attributes["nearest_mode"]:
+            call.attributes["nearest_mode"] = "simple"  # as in onnxruntime
+        case "RoiAlign":
+            call.attributes["mode"] = call.attributes["mode"].lower()  # as in onnxruntime
         case "Cast" if isinstance(call.attributes.get("to"), str):
             call.attributes["to"] = int(ir.DataType[call.attributes["to"]])
         case "Concat":

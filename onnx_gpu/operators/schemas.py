@@ -8,7 +8,9 @@ from onnx.defs import OpSchema
 
 from onnx_gpu.ir.structure import all_graphs, is_operator, subgraphs
 from onnx_gpu.operators.contrib import DEFINITIONS
+from onnx_gpu.operators.contrib.definition import Definition
 from onnx_gpu.operators.custom import CUSTOM_OPERATORS, custom_operator
+from onnx_gpu.operators.legacy import LEGACY_OPERATORS
 
 # What the operators here were written against. A later onnx package knows later schemas, whose meaning may differ.
 _NEWEST_OPSET = 29
@@ -28,10 +30,22 @@ def find_schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
     return custom.schema if custom else _built_in_schema(domain, op_type, opset)
 
 
+def find_definition(domain: str, op_type: str, opset: int) -> Definition | None:
+    """For the operators that onnxruntime has and ONNX lacks, at least in this opset."""
+    if not domain and op_type in LEGACY_OPERATORS:
+        definition, until = LEGACY_OPERATORS[op_type]
+        return definition if opset < until else None
+    return DEFINITIONS.get((domain, op_type))
+
+
+def definition_of(node: ir.Node) -> Definition | None:
+    return find_definition(node.domain, node.op_type, node.version or 0)
+
+
 @functools.cache
 def _built_in_schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
-    if contrib := DEFINITIONS.get((domain, op_type)):
-        return contrib.schema
+    if definition := find_definition(domain, op_type, opset):
+        return definition.schema
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:

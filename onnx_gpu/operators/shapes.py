@@ -21,7 +21,8 @@ def normalize_axes(axes: Sequence[Size], rank: int) -> tuple[int, ...]:
 
 
 def reduced_axes(axes: Sequence[Size] | None, rank: int, noop_with_empty_axes: int) -> tuple[int, ...]:
-    if axes:
+    """As in onnxruntime, a scalar is reduced over no axis, whichever are named."""
+    if axes and rank:
         return tuple(sorted({normalize_axis(axis, rank) for axis in axes}))
     return () if noop_with_empty_axes else tuple(range(rank))
 
@@ -38,6 +39,11 @@ class GemmAttributes(NamedTuple):
     beta: float
     transA: int
     transB: int
+
+    @staticmethod
+    def is_one_row(a_rank: int, version: int) -> bool:
+        """Before opset 29 gave a vector its own meaning, onnxruntime took it for a matrix of one row."""
+        return a_rank == 1 and version < 29
 
     def transposes(self, a_rank: int, b_rank: int, version: int) -> tuple[bool, bool]:
         if b_rank != 2 or (a_rank != 2 and version < 29):

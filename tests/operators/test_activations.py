@@ -64,7 +64,8 @@ def test_common_activation(node, provider):
     case("PRelu", rand((2, 3, 3)), rand((3,))),
     case("PRelu", np.int32([-2, 2]), np.int32(3), want=np.int32([-6, 2])),
     case("PRelu", -np.ones((1, 2, 2), np.float32), floats(1, 2), opset=6, want=np.float32([[[-1, -1], [-2, -2]]])),
-    case("PRelu", floats(1), floats(1, 2), error="does not broadcast"),
+    case("PRelu", floats(-1), floats(1, 2), want=floats(-1, -2)),
+    case("PRelu", floats(1, 2, 3), floats(1, 2), error="broadcast"),
 )
 def test_other_activation(node, provider):
     node.check(provider)

@@ -163,7 +163,7 @@ def test_too_new_a_model_is_refused_with_the_limit():
         ("y = Sqrt (ids)", InvalidGraph, r"X cannot be tensor\(int64\)"),
         ("y = Relu <alpha = 1.0> (x)", InvalidGraph, "attribute 'alpha'"),
         ("y = Softmax <axis = 1.0> (x)", InvalidGraph, "'axis' is FLOAT, but must be INT"),
-        ('y = Constant <value_float = "a"> ()', InvalidGraph, "'value_float' of type STRING"),
+        ("y = Constant ()", InvalidGraph, "must have an attribute"),
         ("y = Softmax <axis: int = @outer> (x)", InvalidGraph, "from a function, but is in none"),
         ("y = Concat (x, x)", InvalidGraph, "lacks the attribute 'axis'"),
         ("y = Neg (ids)", Fail, r"'y' is declared as tensor\(float\), but is tensor\(int64\)"),
@@ -174,10 +174,11 @@ def test_a_malformed_graph_is_refused_at_load(nodes, error, message):
         open_session(parse_model(f"g (float[2] x, int64[2] ids) => (float[2] y) {{ {nodes} }}"), CPU)
 
 
-def test_a_tensor_in_segments_is_refused():
+def test_a_segment_of_a_tensor_is_refused():
     model = product()
-    model.graph.initializer[0].segment.end = 10
-    with pytest.raises(onnx_gpu.NotImplemented, match="tensor 'w' is stored in segments"):
+    weight = model.graph.initializer[0]
+    weight.segment.end, weight.raw_data = 10, weight.raw_data[:40]
+    with pytest.raises(InvalidGraph, match="tensor 'w' does not fit its shape"):
         open_session(model, CPU)
 
 

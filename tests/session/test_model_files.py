@@ -193,6 +193,7 @@ def holding(tensor, place):
     match place:
         case "initializer":
             model.graph.initializer.append(tensor)
+            model.graph.node.append(helper.make_node("Identity", [tensor.name], ["read"]))
         case "subgraph":
             else_branch.node[0].attribute[0].t.CopyFrom(tensor)
         case "function":

@@ -46,11 +46,10 @@ def leaky_relu(x: Array, *, alpha: float) -> Array:
 def prelu(x: Array, slope: Array, *, version: int) -> Array:
     if version < 7 and slope.ndim == 1 and x.ndim > 1 and slope.size == x.shape[1]:  # one slope for each channel
         slope = slope.reshape(shapes.aligned_at_axis(slope.shape, x.ndim, 1))
-    shapes.check_broadcasts_to(slope.shape, x.shape)
     return np.where(x < 0, x * slope, x)
 
 
-@operators.register("ThresholdedRelu")
+@operators.register("ThresholdedRelu", since=10)
 def thresholded_relu(x: Array, *, alpha: float) -> Array:
     x = widened(x)
     return np.where(x <= alpha, 0, x)

@@ -37,9 +37,11 @@ def _for_blas(x: Array) -> Array:
 @specializes
 @fresh
 def gemm(a: Array, b: Array, c: Array | None = None, *, how: shapes.GemmAttributes, version: int) -> Kernel:
-    turns_a, turns_b = how.transposes(a.ndim, b.ndim, version)
+    is_row = how.is_one_row(a.ndim, version)
+    turns_a, turns_b = how.transposes(a.ndim + is_row, b.ndim, version)
 
     def oriented(a: Array, b: Array) -> tuple[Array, Array]:
+        a = a[None] if is_row else a
         return a.mT if turns_a else a, b.T if turns_b else b
 
     left, right = oriented(a, b)

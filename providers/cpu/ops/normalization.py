@@ -10,6 +10,7 @@ from onnx_gpu.operators.normalization import (
     channel_count,
     channels_per_group,
     check_norm_order,
+    mean_variance_axes,
     per_channel_shape,
     response_window,
 )
@@ -18,7 +19,7 @@ from onnx_gpu.providers.cpu.ops.reductions import l1_norm, l2_norm, mean_over
 from onnx_gpu.providers.cpu.registry import fresh, operators, widens
 
 
-@operators.register("LayerNormalization")
+@operators.register("LayerNormalization", since=17)
 @widens
 @fresh
 def layer_normalization(
@@ -92,10 +93,10 @@ def batch_normalization(
     return result.reshape(shape), *(each.reshape(statistics_shape) for each in (*running, batch_mean, batch_variance))
 
 
-@operators.register("MeanVarianceNormalization")
+@operators.register("MeanVarianceNormalization", since=9)
 @widens
 def mean_variance_normalization(x: Array, *, axes: Sequence[int], epsilon: float = 1e-9) -> Array:
-    result, _, variance = _centered(x, shapes.reduced_axes(axes, x.ndim, noop_with_empty_axes=0))
+    result, _, variance = _centered(x, mean_variance_axes(axes, x.ndim))
     return np.asarray(result / (np.sqrt(variance) + epsilon))
 
 

@@ -124,6 +124,8 @@ def _as_float(x: Array) -> Array:
 @operators.register("ArgMax")
 @operators.register("ArgMin")
 def position_of_extreme(x: Array, *, axis: int, keepdims: int, select_last_index: int = 0, node: ir.Node) -> Array:
+    if x.ndim == 0:
+        return np.zeros((), np.int64)
     find: Callable[..., Array] = np.argmax if node.op_type == "ArgMax" else np.argmin
     axis = shapes.normalize_axis(axis, x.ndim)
     if x.shape[axis] == 0:

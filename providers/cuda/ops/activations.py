@@ -47,11 +47,10 @@ def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
 def prelu(x: Tensor, slope: Tensor, *, version: int) -> Tensor:
     if version < 7 and slope.rank == 1 and x.rank > 1 and slope.size == x.shape[1]:  # one slope for each channel
         slope = reshape(slope, aligned_at_axis(slope.shape, x.rank, 1))
-    check_broadcasts_to(slope.shape, x.shape)
     return elementwise(lambda value, factor: select(value < 0, value * factor, value), x, slope)
 
 
-@operators.register("ThresholdedRelu")
+@operators.register("ThresholdedRelu", since=10)
 def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
     return elementwise(lambda value: select(value <= alpha, 0, value), rounded(x))
 

@@ -61,6 +61,7 @@ def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, how: GemmAttributes, version: int, builder: Builder, node: ir.Node
 ) -> Tensor:
+    a = reshape(a, (1, *a.shape)) if how.is_one_row(a.rank, version) else a
     alpha, beta, (turns_a, turns_b) = how.alpha, how.beta, how.transposes(a.rank, b.rank, version)
     a, b = swap_last_axes(a) if turns_a else a, swap_last_axes(b) if turns_b else b
     product = matmul(a, b, builder=builder, node=node)

@@ -8,6 +8,7 @@ from onnx_gpu.operators.normalization import (
     channel_count,
     channels_per_group,
     check_norm_order,
+    mean_variance_axes,
     per_channel_shape,
     response_window,
 )
@@ -21,7 +22,7 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_to, convert, elementwise, reshape, widened
 
 
-@operators.register("LayerNormalization")
+@operators.register("LayerNormalization", since=17)
 def layer_normalization(
     x: Tensor,
     scale: Tensor,
@@ -122,9 +123,9 @@ def batch_normalization(
     return result, *_as_outputs([reshape(each, statistics_shape) for each in statistics], output_dtypes[1:])
 
 
-@operators.register("MeanVarianceNormalization")
+@operators.register("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9, builder: Builder) -> Tensor:
-    centered, _, variance = moments(x, shapes.reduced_axes(axes, x.rank, noop_with_empty_axes=0), builder)
+    centered, _, variance = moments(x, mean_variance_axes(axes, x.rank), builder)
     deviation = elementwise(lambda value: apply("sqrt", value) + epsilon, variance)
     return elementwise(Scalar.__truediv__, centered, deviation, dtype=x.dtype)
 

@@ -99,6 +99,8 @@ def _position_of(
     extreme: str, x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0, builder: Builder
 ) -> Tensor:
     """Two passes: one finds the extreme, which is NaN if there is any, and one the first or last place that has it."""
+    if x.rank == 0:
+        return define((), INT64, lambda index: value_of(0))
     axis = normalize_axis(axis, x.rank)
     if x.shape[axis] == 0:
         raise ValueError(f"axis {axis} has no element to choose")
