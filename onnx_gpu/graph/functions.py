@@ -26,7 +26,10 @@ _MAX_CALLER_CHARACTERS = 256  # of a caller's name, which each node of the body 
 
 
 def schema_function(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto | None:
-    """The newest body that the schema has for the node's opset, with the schema's defaults as its own."""
+    """The newest body that the schema has for the node's opset, with the schema's defaults as its own.
+
+    Raises NotImplementedError for a variant of the operator that its body cannot express.
+    """
     if custom := custom_operator(node):
         return None if custom.composition is None else _with_defaults(copy.deepcopy(custom.composition), schema)
     if definition := definition_of(node):
@@ -62,8 +65,6 @@ def _built_function(node: ir.Node, definition: Definition) -> onnx.FunctionProto
         return body.function(build, decode_attributes(node), [bool(value.name) for value in node.outputs])
     except ValueError as error:
         raise errors.InvalidGraph(f"{describe(node)}: {error}") from error
-    except NotImplementedError as error:
-        raise errors.NotImplemented(f"{describe(node)}: {error}") from error
 
 
 def _type_with_declared_shape(value: ir.Value | None) -> onnx.TypeProto:

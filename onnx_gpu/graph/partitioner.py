@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_gpu import errors
 from onnx_gpu.execution.provider import Part, Provider
-from onnx_gpu.ir.structure import constant_of, describe, values_read
+from onnx_gpu.graph.refusal import refusal, unsupported_nodes
+from onnx_gpu.ir.structure import constant_of, values_read
 
 
 @dataclass(frozen=True)
@@ -19,18 +19,20 @@ class Placement:
 
 
 def place_nodes(graph: ir.Graph, providers: Sequence[Provider]) -> dict[ir.Node, Placement]:
-    return {node: _place(node, providers) for node in graph}
+    placements = {node: placement for node in graph if (placement := _place(node, providers))}
+    if len(placements) < len(graph):
+        raise refusal(list(unsupported_nodes(graph, providers)))
+    return placements
 
 
-def _place(node: ir.Node, providers: Sequence[Provider]) -> Placement:
+def _place(node: ir.Node, providers: Sequence[Provider]) -> Placement | None:
     refusals: dict[str, str] = {}
     for provider in providers:
         reason = provider.supports(node)
         if reason is None:
             return Placement(provider, refusals)
         refusals[provider.name] = reason
-    reasons = "; ".join(f"{name}: {reason}" for name, reason in refusals.items())
-    raise errors.NotImplemented(f"no provider can run {describe(node)}. {reasons}")
+    return None
 
 
 def partition(graph: ir.Graph, placements: Mapping[ir.Node, Placement]) -> list[tuple[Provider, Part]]:

@@ -20,8 +20,12 @@ class NodeLabel(NamedTuple):
 
 def describe(node: ir.Node) -> str:
     """The node as messages name it."""
-    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    return f"node {node.name!r} ({operator if operator.isprintable() else repr(operator)})"
+    return f"node {node.name!r} ({operator_name(node)})"
+
+
+def operator_name(node: ir.Node) -> str:
+    name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return name if name.isprintable() else repr(name)
 
 
 def is_operator(node: ir.Node | None, *op_types: str) -> bool:

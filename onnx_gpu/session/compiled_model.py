@@ -218,7 +218,7 @@ def compile_graph(
             model.graph.inputs.remove(value)
             make_constant(value, model.defaults[value.name])
     # Only the first provider counts: a function's body on it is better than the whole operator on a fallback.
-    resolve(model, is_claimed=providers[0].implements)
+    resolve(model, is_claimed=providers[0].implements, providers=providers)
     for provider in providers:  # before the passes, which remove nodes that the user can see in the file
         if provider.name == CUDA:
             check_names(model.graph, split_names(provider.options.get("fp32_nodes", "")), "the CUDA option fp32_nodes")

@@ -151,7 +151,7 @@ def test_too_new_a_model_is_refused_with_the_limit():
 @pytest.mark.parametrize(
     ("nodes", "error", "message"),
     [
-        ("[odd] y = Nothing (x)", InvalidGraph, r"node 'odd' \(Nothing\) is no operator of opset 21"),
+        ("[odd] y = Nothing (x)", InvalidGraph, r"node 'odd' \(Nothing\): no operator of opset 21"),
         ("y = relu (x)", InvalidGraph, "there is Relu"),
         ("y = Swish (x)", InvalidGraph, "from opset 24"),
         ("[odd] y = com.microsoft.Nothing (x)", Fail, "node 'odd'"),
