@@ -51,6 +51,16 @@ class TypeHelper:
         arguments = [*ort_session.get_inputs(), *ort_session.get_outputs()]
         return {each.name: TypeHelper.ort_type_to_numpy_type(each.type) for each in arguments}
 
+    @staticmethod
+    def get_io_onnx_type_map(ort_session: InferenceSession) -> dict[str, int]:
+        arguments = [*ort_session.get_inputs(), *ort_session.get_outputs()]
+        return {each.name: TypeHelper.ort_type_to_onnx_type(each.type) for each in arguments}
+
+    @staticmethod
+    def get_io_torch_type_map(ort_session: InferenceSession) -> dict[str, Any]:
+        types = TypeHelper.get_io_numpy_type_map(ort_session)
+        return {name: TypeHelper.numpy_type_to_torch_type(numpy_type) for name, numpy_type in types.items()}
+
 
 def _look_up(table: dict[str, _Value], key: str, kind: str) -> _Value:
     if key not in table:

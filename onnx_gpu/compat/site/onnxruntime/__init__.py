@@ -1,45 +1,42 @@
 """onnx_gpu under onnxruntime's name. It is on the path only after `onnx_gpu.compat.install()` or `onnx-gpu exec`."""
 
-import importlib
 import importlib.util
 import sys
+import warnings
 from pathlib import Path
 
-# A child process may be another Python, or start in another folder than the checkout that its parent ran from.
-if "onnx_gpu" not in sys.modules and importlib.util.find_spec("onnx_gpu") is None:
-    _spec = importlib.util.spec_from_file_location("onnx_gpu", Path(__file__).parents[3] / "__init__.py")
-    assert _spec is not None and _spec.loader is not None
-    sys.modules["onnx_gpu"] = importlib.util.module_from_spec(_spec)
+import _onnx_gpu_import_hook as _hook
+
+
+def _import_onnx_gpu() -> None:
+    """A child process may be another Python, or start in another folder than the checkout that its parent ran from."""
+    if "onnx_gpu" not in sys.modules and importlib.util.find_spec("onnx_gpu") is None:
+        _run("onnx_gpu", Path(__file__).parents[3])
+    importlib.import_module("onnx_gpu")
+
+
+def _run(name: str, folder: Path) -> None:
+    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        _spec.loader.exec_module(sys.modules["onnx_gpu"])
-    except ImportError as error:
-        del sys.modules["onnx_gpu"]
-        raise ImportError(f"onnx_gpu stands in for onnxruntime here, so install it in {sys.prefix}: {error}") from error
-
-from onnx_gpu import *  # noqa: F403
-from onnx_gpu import capi as capi
-from onnx_gpu.compat import _real_package_folders
-
-__version__ = "1.32.0"  # the release whose behaviour we follow, since programs compare it with onnxruntime's numbers
-package_name = "onnxruntime-gpu"
-
-_SHARED_MODULES = (
-    "backend",
-    "capi",
-    "capi._pybind_state",
-    "capi.onnxruntime_inference_collection",
-    "capi.onnxruntime_pybind11_state",
-)
-
-for _name in _SHARED_MODULES:
-    sys.modules[f"{__name__}.{_name}"] = importlib.import_module(f"onnx_gpu.{_name}")
-backend = sys.modules[f"{__name__}.backend"]
-__path__ += _real_package_folders()  # noqa: F405
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
 
 
-def get_build_info() -> str:
-    return f"onnx_gpu {sys.modules['onnx_gpu'].__version__}, standing in for onnxruntime"
+try:
+    _import_onnx_gpu()
+except (ImportError, SyntaxError) as _error:
+    _problem, _folder = f"onnx_gpu cannot be imported in {sys.prefix} ({_error})", _hook.real_folder()
+    if _folder is None:
+        raise ImportError(f"{_problem}; it stands in for onnxruntime here, so install it there") from _error
+    warnings.warn(f"{_problem}, so this process uses onnxruntime itself", RuntimeWarning, stacklevel=2)
+    _hook.uninstall()
+    _run(__name__, Path(_folder))
+else:
+    from onnx_gpu.compat._stand_in import fill
 
-
-def get_version_string() -> str:
-    return __version__
+    _hook.install()
+    fill(sys.modules[__name__], sys.modules["onnx_gpu"], _hook.real_folder(), _hook.real_module)
