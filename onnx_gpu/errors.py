@@ -78,6 +78,10 @@ class NoTensor(InvalidArgument, RuntimeError):
     """A value in a feed is nothing that a tensor can be made of. onnxruntime raises RuntimeError for that."""
 
 
+class OptionRefused(InvalidArgument, RuntimeError):
+    """Weights cannot be added to `SessionOptions`. onnxruntime raises RuntimeError for that."""
+
+
 class NoValue(InvalidArgument, Fail):
     """A feed has None for an input that is not optional. onnxruntime raises Fail for that."""
 

@@ -24,7 +24,9 @@ class Gap:
     error: type[errors.OnnxGpuError] = errors.NotImplemented
 
 
-def unsupported_nodes(graph: ir.Graph, providers: Sequence[Provider], skipped: Container[ir.Node] = ()) -> Iterator[Gap]:
+def unsupported_nodes(
+    graph: ir.Graph, providers: Sequence[Provider], skipped: Container[ir.Node] = ()
+) -> Iterator[Gap]:
     """A control flow node counts only where nothing in its subgraphs is to blame."""
     for node in graph:
         inner = [gap for nested in subgraphs(node) for gap in unsupported_nodes(nested, providers, skipped)]

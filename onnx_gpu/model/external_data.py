@@ -11,6 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu.errors import Fail
+from onnx_gpu.model.given_weights import GivenWeights, file_key
 from onnx_gpu.model.parsing import LFS_ADVICE, LFS_POINTER
 
 # A mapping keeps a file open, and a model may have a file for each tensor. So small files are read, as are the last.
@@ -20,7 +21,8 @@ _SHARED_STORE_MARK = ".huggingface-shared-blobs"
 
 
 class ExternalData:
-    def __init__(self, model_path: Path | None, data_folder: str | None) -> None:
+    def __init__(self, model_path: Path | None, data_folder: str | None, given: GivenWeights) -> None:
+        self._given = given
         self._folder = model_path.parent if model_path else Path(data_folder).absolute() if data_folder else None
         self._allowed = [_resolved(self._folder)] if self._folder else []
         if model_path:  # in a download cache, the model and its data are links into one folder of blobs
@@ -30,14 +32,14 @@ class ExternalData:
         self._paths: dict[str, Path] = {}  # by location; resolving one takes a system call for each folder
 
     def read(self, tensor: ir.ExternalTensor) -> NDArray[Any]:
+        if (given := self._given.array_for(tensor.name)) is not None:
+            return given
         shape, start = tensor.shape.numpy(), tensor.offset or 0
         if tensor.dtype == ir.DataType.STRING:
             raise _failure(tensor, "holds strings, which ONNX keeps only in the model")
         if tensor.size == 0:
             return np.empty(shape, tensor.dtype.numpy())
-        if (location := os.fspath(tensor.location)) not in self._paths:
-            self._paths[location] = self._locate(tensor)
-        mapping = self._content(self._paths[location], tensor)
+        mapping = self._file_of(tensor)
         if mapping[: len(LFS_POINTER)] == LFS_POINTER:
             raise _failure(tensor, LFS_ADVICE)
         too_short = tensor.length is not None and tensor.length < tensor.nbytes
@@ -48,6 +50,13 @@ class ExternalData:
             return onnx.numpy_helper.to_array(onnx.TensorProto(data_type=tensor.dtype, dims=shape, raw_data=packed))
         array = np.frombuffer(mapping, tensor.dtype.numpy(), tensor.size, start).reshape(shape)
         return array if array.flags.aligned else array.copy()
+
+    def _file_of(self, tensor: ir.ExternalTensor) -> mmap.mmap | bytes:
+        if (given := self._given.files.get(file_key(tensor.location))) is not None:
+            return given
+        if (location := os.fspath(tensor.location)) not in self._paths:
+            self._paths[location] = self._locate(tensor)
+        return self._content(self._paths[location], tensor)
 
     def _locate(self, tensor: ir.ExternalTensor) -> Path:
         if self._folder is None:

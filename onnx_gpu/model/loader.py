@@ -15,6 +15,7 @@ from onnx_gpu.model.constants import densify_sparse_tensors, lift_constants
 from onnx_gpu.model.deserializing import bodies_of, deserializing
 from onnx_gpu.model.expansion import FunctionKey, check_expansion, functions_of
 from onnx_gpu.model.external_data import ExternalData
+from onnx_gpu.model.given_weights import GivenWeights
 from onnx_gpu.model.parsing import content_of, parse_model
 from onnx_gpu.model.repairs import repair
 from onnx_gpu.model.signature import NodeArg, fix_dynamic_axes, read_metadata, read_signature
@@ -58,10 +59,12 @@ class ModelFile:
         data_folder: str | None = None,
         sizes_by_name: Mapping[str, int] | None = None,
         sizes_by_denotation: Mapping[str, int] | None = None,
+        given: GivenWeights | None = None,
     ) -> None:
         """`data_folder` is where a model that came without a path keeps its external data. The sizes fix axes."""
         self.path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
-        self._external_data = ExternalData(self.path, data_folder)
+        given = given or GivenWeights()
+        self._external_data = ExternalData(self.path, data_folder, given)
         with reporting_exhaustion("loading the model"):
             self._proto = parse_model(source, self.path)
             check_versions(self._proto)
@@ -70,6 +73,7 @@ class ModelFile:
             check_names(self._proto, bodies)
             densify_sparse_tensors(bodies)
             repair(self._proto, bodies)
+            given.put_into(bodies)
             for body in bodies:
                 split_wide_nodes(body.node)
                 del body.value_info[:]  # hints, and often wrong

@@ -15,7 +15,7 @@ from onnx_gpu.device.tensor import forms_of
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.execution.provider import CPU, CUDA, Provider
-from onnx_gpu.graph.passes import optimize
+from onnx_gpu.graph.passes import MERGING, optimize
 from onnx_gpu.graph.resolve import resolve
 from onnx_gpu.ir.node_names import check_names, split_names
 from onnx_gpu.ir.structure import make_constant
@@ -29,6 +29,7 @@ from onnx_gpu.session.options import (
     RunOptions,
     SessionOptions,
     check_cpu_options,
+    disabled_optimizers,
     is_fallback_disabled,
     saved_data_file,
     shrinks_gpu_arena,
@@ -57,6 +58,7 @@ class CompiledModel:
         provider_options: Sequence[Mapping[str, Any]] | None,
     ) -> None:
         self._optimizes = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._disabled = disabled_optimizers(options)
         self._fallback_disabled = is_fallback_disabled(options)
         self.providers, self.unavailable = choose_providers(
             providers, provider_options, options.intra_op_num_threads, self._fallback_disabled
@@ -65,8 +67,8 @@ class CompiledModel:
         gpu = next((provider for provider in self.providers if provider.name == CUDA), None)
         self.device_id = gpu.device_id if gpu else None
         self._device = None if self.device_id is None else get_device(self.device_id)
-        stream = gpu.options.get("user_compute_stream") if gpu else None
-        self.user_stream = Stream.from_pointer(int(stream), self.device_id or 0) if stream else None
+        stream = int(gpu.options["user_compute_stream"]) if gpu else 0
+        self.user_stream = Stream.from_pointer(stream, self.device_id or 0) if stream else None
 
         model = model_file.load()
         self.executor = self._compile(model, overridden=frozenset())
@@ -190,7 +192,7 @@ class CompiledModel:
         return InvalidArgument(f"the stream is on GPU {stream.device_id}, but the session is on GPU {self.device_id}")
 
     def _compile(self, model: LoadedModel, overridden: frozenset[str]) -> Executor:
-        executor = compile_graph(model, self.providers, overridden, optimizes=self._optimizes)
+        executor = compile_graph(model, self.providers, overridden, optimizes=self._optimizes, disabled=self._disabled)
         if not overridden or self._fallback_disabled:  # one warning is enough
             report_cpu_fallback(executor.placements, self._fallback_disabled)
         return executor
@@ -205,12 +207,17 @@ class CompiledModel:
         resolve(model, is_claimed=lambda node: True)
         if self._optimizes:
             # Tools that fuse layers by pattern, as onnxruntime's do, expect each layer to keep its own nodes.
-            optimize(model.graph, _host_among(self.providers), merges=False)
+            optimize(model.graph, _host_among(self.providers), self._disabled | {MERGING})
         save_model(model, model_file.header(), path, *saved_data_file(options))
 
 
 def compile_graph(
-    model: LoadedModel, providers: Sequence[Provider], fed: Collection[str], *, optimizes: bool = True
+    model: LoadedModel,
+    providers: Sequence[Provider],
+    fed: Collection[str],
+    *,
+    optimizes: bool = True,
+    disabled: Collection[str] = (),
 ) -> Executor:
     """An initializer that is also an input becomes a constant, unless it is among the names that are `fed`."""
     for value in list(model.graph.inputs):
@@ -223,7 +230,7 @@ def compile_graph(
         if provider.name == CUDA:
             check_names(model.graph, split_names(provider.options.get("fp32_nodes", "")), "the CUDA option fp32_nodes")
     if optimizes:
-        optimize(model.graph, _host_among(providers))
+        optimize(model.graph, _host_among(providers), disabled)
     return Executor(model.graph, [argument.name for argument in model.outputs], providers)
 
 

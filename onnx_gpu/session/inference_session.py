@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import Fail
 from onnx_gpu.execution.profiling import Profiler
+from onnx_gpu.model.given_weights import GivenWeights
 from onnx_gpu.model.loader import ModelFile, ModelSource, reopenable
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
 from onnx_gpu.session.compiled_model import CompiledModel
@@ -22,6 +23,7 @@ from onnx_gpu.session.options import (
     RunOptions,
     SessionOptions,
     check_session_keywords,
+    disable_optimizers,
     external_data_folder,
 )
 from onnx_gpu.session.ort_value import OrtValue, wrapped
@@ -49,6 +51,7 @@ class InferenceSession:
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"sess_options must be an onnx_gpu.SessionOptions, not {type(sess_options).__name__}")
         options = self._options = (sess_options or SessionOptions())._snapshot()
+        disable_optimizers(options, kwargs.get("disabled_optimizers") or ())
         self._profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None
         self._profiling_start_ns = self._profiler.start_time_ns if self._profiler else 0
         if self._profiler:  # many programs never end it, and expect the file when the session goes
@@ -196,6 +199,7 @@ class InferenceSession:
     def close(self) -> None:
         """Let go of the model and its memory. Runs that have begun still finish, and their results stay valid."""
         self._compiled_model, self._source, self._model_bytes = None, b"", None
+        self._options._weights = GivenWeights()
         with self._lock:
             if self._async_pool:
                 self._async_pool.shutdown(wait=False)
@@ -230,9 +234,8 @@ class InferenceSession:
 
     def _open_model(self) -> ModelFile:
         options = self._options
-        return ModelFile(
-            self._source, external_data_folder(options), options._sizes_by_name, options._sizes_by_denotation
-        )
+        sizes = options._sizes_by_name, options._sizes_by_denotation
+        return ModelFile(self._source, external_data_folder(options), *sizes, options._weights)
 
     def _span(self, name: str) -> contextlib.AbstractContextManager[object]:
         return self._profiler.span(name) if self._profiler else contextlib.nullcontext()

@@ -5,16 +5,24 @@ import difflib
 import enum
 import operator
 import os
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from onnx_gpu.errors import Fail, InvalidArgument, UnknownOptionWarning, warn_user
+from numpy.typing import NDArray
 
+from onnx_gpu.errors import Fail, InvalidArgument, OptionRefused, UnknownOptionWarning, warn_user
+from onnx_gpu.model.given_weights import GivenWeights, file_key
+from onnx_gpu.session.ort_value import OrtValue
+
+_DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 _SESSION_CONFIG_KEYS = (
     "session.disable_cpu_ep_fallback",
     "session.model_external_initializers_file_folder_path",
     "session.optimized_model_external_initializers_file_name",
     "session.optimized_model_external_initializers_min_size_in_bytes",
+    _DISABLED_OPTIMIZERS,
     # onnxruntime's settings for its own threads, allocators and optimiser. They have no effect.
     "session.disable_aot_function_inlining",
     "session.disable_double_qdq_remover",
@@ -33,7 +41,6 @@ _SESSION_CONFIG_KEYS = (
     "session.use_device_allocator_for_initializers",
     "session.use_env_allocators",
     "session.x64quantprecision",
-    "optimization.disable_specified_optimizers",
     "optimization.enable_gelu_approximation",
 )
 _RUN_CONFIG_KEYS = ("disable_synchronize_execution_providers", "memory.enable_memory_arena_shrinkage", "gpu_graph_id")
@@ -91,6 +98,7 @@ class SessionOptions:
     _config: dict[str, str] = field(default_factory=dict, init=False)
     _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False)
     _sizes_by_denotation: dict[str, int] = field(default_factory=dict, init=False)
+    _weights: GivenWeights = field(default_factory=GivenWeights, init=False, repr=False, compare=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._config[key] = _checked_entry(key, value)
@@ -108,6 +116,29 @@ class SessionOptions:
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
         """Fix every dynamic axis with this denotation, such as `DATA_BATCH`, in any letter case."""
         self._sizes_by_denotation[denotation.lower()] = _checked_size(denotation, size)
+
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Use a copy of the value in place of the model's initializer. The sessions made with these options share it."""
+        _add_new(self._weights.shared, {name: _host_copy(name, value)})
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Use copies of the values in place of initializers, whose external data is then never looked for."""
+        _check_counts(names, values)
+        copies = {name: _host_copy(name, value) for name, value in zip(names, values, strict=True)}
+        _add_new(self._weights.external, copies)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Use the buffers' contents in place of the external data files that the model calls by these names."""
+        _check_counts(names, buffers, lengths)
+        contents = {}
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            content = buffer if isinstance(buffer, bytes) else memoryview(buffer).tobytes()
+            if not 0 <= length <= len(content):
+                raise OptionRefused(f"the buffer for {name!r} has {len(content):,} bytes, and not {length:,}")
+            contents[file_key(name)] = content[:length]
+        _add_new(self._weights.files, contents)
 
     def has_providers(self) -> bool:
         """Providers are given to the session, never to its options."""
@@ -151,6 +182,25 @@ def _checked_entry(key: str, value: str) -> str:
     return value
 
 
+def _host_copy(name: str, value: OrtValue) -> NDArray[Any]:
+    """Under `onnx-gpu exec`, onnxruntime's tools may hand the program one of their own `OrtValue`s."""
+    if not hasattr(value, "is_tensor") or not value.is_tensor():
+        raise TypeError(f"the value for {name!r} must be an OrtValue that holds a tensor, not {type(value).__name__}")
+    return value.numpy().copy()
+
+
+def _check_counts(names: Sequence[str], *lists: Sequence[object]) -> None:
+    for each in lists:
+        if len(each) != len(names):
+            raise OptionRefused(f"there are {len(names)} names, but a list of {len(each)} goes with them")
+
+
+def _add_new(given: dict[str, Any], more: dict[str, Any]) -> None:
+    for name in sorted(given.keys() & more.keys()):
+        raise OptionRefused(f"a value for {name!r} has already been added")
+    given.update(more)
+
+
 def _checked_size(name: str, size: int) -> int:
     if operator.index(size) < 0:
         raise InvalidArgument(f"the axis {name!r} cannot have a size of {size}")
@@ -166,6 +216,15 @@ def _flag(options: SessionOptions | RunOptions, key: str) -> bool:
 
 def is_fallback_disabled(options: SessionOptions) -> bool:
     return _flag(options, "session.disable_cpu_ep_fallback")
+
+
+def disable_optimizers(options: SessionOptions, names: Iterable[str]) -> None:
+    if added := [names] if isinstance(names, str) else list(names):
+        options._config[_DISABLED_OPTIMIZERS] = ";".join([*disabled_optimizers(options), *added])
+
+
+def disabled_optimizers(options: SessionOptions) -> frozenset[str]:
+    return frozenset(re.findall(r"[^;,\s]+", options._config.get(_DISABLED_OPTIMIZERS, "")))
 
 
 def external_data_folder(options: SessionOptions) -> str | None:

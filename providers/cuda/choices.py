@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
+from onnx_gpu.providers.cuda.libraries.calls import ConvCall
+from onnx_gpu.providers.cuda.options import CudaOptions
 
 # Barred like a candidate, for a node whose call a library takes only without an epilogue.
 LIBRARY_EPILOGUE = "library_epilogue"
@@ -19,9 +21,14 @@ class Choices:
     preferred: Mapping[ir.Node, Collection[str]] = field(default_factory=dict)
     barred: frozenset[tuple[ir.Node, str]] = frozenset()  # what a library has refused
     untrusted: frozenset[KernelFamily] = frozenset()  # what has failed its known-answer check
+    unwanted: frozenset[str] = frozenset()  # the candidates that the session's options bar for every node
+
+    @classmethod
+    def of(cls, options: CudaOptions) -> "Choices":
+        return cls(unwanted=frozenset(() if options.enable_cudnn else [ConvCall.name]))
 
     def prefers(self, node: ir.Node, candidate: str) -> bool:
         return candidate in self.preferred.get(node, ())
 
     def allows(self, node: ir.Node, candidate: str) -> bool:
-        return (node, candidate) not in self.barred
+        return (node, candidate) not in self.barred and candidate not in self.unwanted

@@ -45,9 +45,9 @@ class ForecastProvider(CudaFrontEnd):
 
     def compile(self, part: Part) -> CompiledPart:
         if self._narrow_type is None:
-            return ForecastPart(part, self._target, self._history, None)
+            return ForecastPart(part, self._target, Choices.of(self._parsed), self._history, None)
         conversion = Conversion(part, self._narrow_type, self._parsed.fp32_nodes)
-        return ForecastPart(conversion.part, self._target, self._history, conversion.new_monitor())
+        return ForecastPart(conversion.part, self._target, Choices.of(self._parsed), self._history, conversion.new_monitor())
 
 
 class ForecastPart:
@@ -56,8 +56,9 @@ class ForecastPart:
     check_stop = profiler = node_name = None
     on_host = staticmethod(np.asarray)
 
-    def __init__(self, part: Part, target: Target, history: SizeHistory, monitor: OverflowMonitor | None) -> None:
+    def __init__(self, part: Part, target: Target, choices: Choices, history: SizeHistory, monitor: OverflowMonitor | None) -> None:
         self._part, self.target, self.history, self.statistics = part, target, history, Statistics()
+        self.choices = choices
         self.programs = ProgramBuilder(
             part, monitor, history, _PlannedSegment, lambda _, array: array, lambda _: ArrayStorage()
         )
@@ -110,7 +111,7 @@ class _PlannedSegment:
             (at, arrays[at].tobytes()) for at, each in enumerate(self.inputs) if each in segment.host_values
         )
         signature = Signature(self.inputs, (tuple(array.shape for array in arrays), contents, (), ()))
-        plan = next_plan(segment, signature, part.history, part.target, Choices())
+        plan = next_plan(segment, signature, part.history, part.target, part.choices)
         no_calls = CallGroups((), (), cast(Device, None), 0)
         binding = statistics.latest_activity[self] = Binding(Binder(plan, segment, no_calls, part.target, 0), signature)
         statistics.lowerings += 1

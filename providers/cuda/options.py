@@ -3,39 +3,36 @@
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.errors import InvalidArgument, UnknownOptionWarning, warn_user
 from onnx_gpu.ir.node_names import join_names, split_names
 
-# onnxruntime's options for choices that do not arise here. They are accepted, and have no effect.
-_IGNORED = (
-    "arena_extend_strategy",
-    "cudnn_conv1d_pad_to_nc1d",
-    "cudnn_conv_algo_search",
-    "cudnn_conv_use_max_workspace",
-    "do_copy_in_default_stream",
-    "enable_cudnn",
-    "enable_skip_layer_norm_strict_mode",
-    "external_data_loader_reading_threads",
-    "fuse_conv_bias",
-    "gpu_device_mem_limit",
-    "gpu_external_alloc",
-    "gpu_external_empty_cache",
-    "gpu_external_free",
-    "has_user_compute_stream",
-    "prefer_nhwc",
-    "sdpa_kernel",
-    "tunable_op_enable",
-    "tunable_op_max_tuning_duration_ms",
-    "tunable_op_tuning_enable",
-    "use_ep_level_unified_stream",
-)
+# onnxruntime's options for choices that do not arise here, with its defaults. They are kept, and have no effect.
+_INERT = {
+    "arena_extend_strategy": "kNextPowerOfTwo",
+    "cudnn_conv1d_pad_to_nc1d": "0",
+    "cudnn_conv_algo_search": "EXHAUSTIVE",
+    "cudnn_conv_use_max_workspace": "1",
+    "do_copy_in_default_stream": "1",
+    "enable_skip_layer_norm_strict_mode": "0",
+    "external_data_loader_reading_threads": "4",
+    "fuse_conv_bias": "0",
+    "gpu_external_alloc": "0",
+    "gpu_external_empty_cache": "0",
+    "gpu_external_free": "0",
+    "has_user_compute_stream": "0",
+    "prefer_nhwc": "0",
+    "sdpa_kernel": "0",
+    "tunable_op_enable": "0",
+    "tunable_op_max_tuning_duration_ms": "0",
+    "tunable_op_tuning_enable": "0",
+    "use_ep_level_unified_stream": "0",
+}
 _UNLIMITED = 2**64 - 1  # onnxruntime's default
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
 _PRECISIONS = ("fp32", "fp16", "bf16")
-_SHOWN_IF_SET = ("fp32_nodes", "user_compute_stream")
 
 
 @dataclass(frozen=True)
@@ -43,24 +40,38 @@ class CudaOptions:
     device_id: int = 0
     use_tf32: bool = True
     enable_cuda_graph: bool = True
+    enable_cudnn: bool = True
     gpu_mem_limit: int = _UNLIMITED
+    gpu_device_mem_limit: int = 0  # unless it is 0, `parse` lowers `gpu_mem_limit` to it
     precision: str = "fp32"
     fp32_nodes: tuple[str, ...] = ()
     user_compute_stream: int = 0  # a `cudaStream_t`, or 0 for none
+    inert: Mapping[str, str] = field(default_factory=dict)  # those that were given
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "CudaOptions":
-        defaults = vars(cls())
+        defaults = cls()._effective()
         for name in given:
-            if name not in defaults and name not in _IGNORED:
-                nearest = difflib.get_close_matches(str(name), [*defaults, *_IGNORED], n=1)
+            if name not in defaults and name not in _INERT:
+                nearest = difflib.get_close_matches(str(name), [*defaults, *_INERT], n=1)
                 advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {', '.join(defaults)}"
                 raise InvalidArgument(f"the CUDA provider has no option {name!r}; {advice}")
-        return cls(**{name: _parse(name, given[name], type(defaults[name])) for name in defaults if name in given})
+        own = defaults | {name: _parse(name, given[name], type(defaults[name])) for name in defaults if name in given}
+        own["gpu_mem_limit"] = min(own["gpu_mem_limit"], own["gpu_device_mem_limit"] or _UNLIMITED)
+        inert = {
+            name: _format(_FLAGS.get(str(given[name]).lower(), str(given[name]))) for name in _INERT.keys() & given
+        }
+        if inert.get("gpu_external_alloc", "0") != "0":
+            warn_user("gpu_external_alloc is ignored: memory comes from onnx_gpu's own arena", UnknownOptionWarning)
+        return cls(**own, inert=inert)
 
     def as_strings(self) -> dict[str, str]:
-        given = {name: value for name, value in vars(self).items() if value or name not in _SHOWN_IF_SET}
-        return {name: _format(value) for name, value in given.items()}
+        """Every option, in a form that `parse` takes."""
+        own = self._effective() | {"has_user_compute_stream": bool(self.user_compute_stream)}
+        return {**_INERT, **self.inert} | {name: _format(value) for name, value in own.items()}
+
+    def _effective(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "inert"}
 
 
 def _format(value: Any) -> str:

@@ -71,7 +71,10 @@ UNIMPORTED_DOMAINS = [
     case("y = ai.onnx.Relu (x)"),
 ]
 OPERANDS = [
-    *(case(f"y = {name} <axes = [0]> (x)", (), opset=11) for name in ("ReduceSum", "ReduceMax", "ReduceL2", "ReduceMean")),
+    *(
+        case(f"y = {name} <axes = [0]> (x)", (), opset=11)
+        for name in ("ReduceSum", "ReduceMax", "ReduceL2", "ReduceMean")
+    ),
     case("y = ReduceSum <keepdims = 0> (x, last)", (), last=[-1]),
     case("y = ArgMax (x)", ()),
     case("y = MeanVarianceNormalization (x)", (2, 3, 4)),

@@ -1,7 +1,7 @@
 """Graph passes that help every provider. Each returns whether it changed anything."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
@@ -15,20 +15,26 @@ from onnx_gpu.graph.passes.remove_unused import remove_unused
 from onnx_gpu.ir.structure import all_graphs
 from onnx_gpu.operators.failures import reporting_exhaustion
 
+MERGING = "CommonSubexpressionElimination"
+
 _MAX_ROUNDS = 10
 
 
 @reporting_exhaustion("optimising the model")
-def optimize(graph: ir.Graph, host: Provider, *, merges: bool = True) -> None:
-    """Repeat the passes until none finds anything. `host` computes the constants."""
+def optimize(graph: ir.Graph, host: Provider, disabled: Collection[str] = ()) -> None:
+    """Repeat the passes until none finds anything. `host` computes the constants.
+
+    A pass is `disabled` by the name of any of onnxruntime's optimisers whose work it does.
+    """
     budget = ConstantBudget(graph)
-    passes: list[Callable[[ir.Graph], bool]] = [
-        remove_unused,  # first, since the others count a value's readers
-        remove_identities,
-        functools.partial(fold_constants, host=host, budget=budget),
-        *[merge_duplicates] * merges,
-        functools.partial(fold_into_convolution, budget=budget),
-    ]
+    named: dict[Callable[[ir.Graph], bool], set[str]] = {
+        remove_unused: set(),  # first, since the others count a value's readers
+        remove_identities: {"EliminateIdentity", "EliminateDropout"},
+        functools.partial(fold_constants, host=host, budget=budget): {"ConstantFolding"},
+        merge_duplicates: {MERGING},
+        functools.partial(fold_into_convolution, budget=budget): {"ConvBNFusion", "ConvAddFusion", "ConvMulFusion"},
+    }
+    passes = [run_pass for run_pass, names in named.items() if names.isdisjoint(disabled)]
     for _ in range(_MAX_ROUNDS):
         changes = [run_pass(nested) for nested in all_graphs(graph) for run_pass in passes]
         if not any(changes):

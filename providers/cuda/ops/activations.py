@@ -2,7 +2,7 @@
 
 import math
 
-from onnx_gpu.operators.shapes import aligned_at_axis, check_broadcasts_to
+from onnx_gpu.operators.shapes import aligned_at_axis
 from onnx_gpu.providers.cuda.kernels.products import gelu_tanh_of
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, is_float

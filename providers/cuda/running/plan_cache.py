@@ -51,7 +51,7 @@ class PlanCache:
         self._executables: BoundedCache[InputFacts, Executable] = BoundedCache(_MAX_EXECUTABLES)
         self._latest: tuple[InputFacts, Executable] | None = None  # comparing facts costs less than hashing them
         self._plans: deque[LoadedPlan] = deque(maxlen=_MAX_PLANS)  # the one used last comes first
-        self._choices = Choices()
+        self._choices = Choices.of(resources.options)
         self._looking_up = threading.Lock()
         self._making = threading.Lock()  # apart, so that a known shape never waits for the compiler
 
