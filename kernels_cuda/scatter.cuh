@@ -55,6 +55,21 @@ INLINE void scatter_rows(T* out, Place place, Update update, index_t count, inde
   }
 }
 
+// The same, in the order of the updates. `order` sorts them by place, and one thread takes all those of an element.
+template <class Operation, class T, class Order, class Place, class Update>
+INLINE void scatter_rows_in_order(T* out, Order order, Place place, Update update, index_t count, index_t width) {
+  for (index_t element = first_thread(); element < count * width; element += threads()) {
+    const index_t first = unsigned_div(element, width), j = unsigned_mod(element, width);
+    const index_t row = place(index_t(order(first)));
+    if (first > 0 && index_t(place(index_t(order(first - 1)))) == row) continue;
+    for (index_t at = first; at < count; ++at) {
+      const index_t i = order(at);
+      if (index_t(place(i)) != row) break;
+      Operation::apply(out + row * width + j, update(i, j));
+    }
+  }
+}
+
 template <class T, class Permutation> INLINE void invert_permutation(T* out, Permutation permutation, index_t count) {
   for (index_t i = first_thread(); i < count; i += threads()) out[permutation(i)] = i;
 }

@@ -88,8 +88,8 @@ class Provider(Protocol):
 
 
 class BuiltInProvider(Provider, Protocol):
-    def __init__(self, options: Mapping[str, Any], threads: int) -> None:
-        """`threads` is the session's `intra_op_num_threads`; 0 leaves the choice to the provider."""
+    def __init__(self, options: Mapping[str, Any], threads: int, is_deterministic: bool = False) -> None:
+        """Given the session's `intra_op_num_threads`, of which 0 means any number, and `use_deterministic_compute`."""
 
     @staticmethod
     def why_unavailable() -> str | None:

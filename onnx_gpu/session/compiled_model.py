@@ -61,7 +61,7 @@ class CompiledModel:
         self._disabled = disabled_optimizers(options)
         self._fallback_disabled = is_fallback_disabled(options)
         self.providers, self.unavailable = choose_providers(
-            providers, provider_options, options.intra_op_num_threads, self._fallback_disabled
+            providers, provider_options, options.intra_op_num_threads, self._fallback_disabled, bool(options.use_deterministic_compute)
         )
         check_cpu_options(requested_options(providers, provider_options).get(CPU, {}))
         gpu = next((provider for provider in self.providers if provider.name == CUDA), None)

@@ -79,6 +79,7 @@ class SessionOptions:
     graph_optimization_level: GraphOptimizationLevel = field(default=GraphOptimizationLevel.ORT_ENABLE_ALL, init=False)
     intra_op_num_threads: int = field(default=0, init=False)
     optimized_model_filepath: str | os.PathLike[str] = field(default="", init=False)
+    use_deterministic_compute: bool = field(default=False, init=False)
     enable_profiling: bool = field(default=False, init=False)
     profile_file_prefix: str = field(default="onnxruntime_profile_", init=False)
 
@@ -89,7 +90,6 @@ class SessionOptions:
     enable_cpu_mem_arena: bool = field(default=True, init=False)
     enable_mem_pattern: bool = field(default=True, init=False)
     enable_mem_reuse: bool = field(default=True, init=False)
-    use_deterministic_compute: bool = field(default=False, init=False)
     use_per_session_threads: bool = field(default=True, init=False)
     log_severity_level: int = field(default=-1, init=False)
     log_verbosity_level: int = field(default=0, init=False)

@@ -39,6 +39,7 @@ def choose_providers(
     provider_options: Sequence[Mapping[str, Any]] | None,
     threads: int,
     fallback_disabled: bool,
+    is_deterministic: bool,
 ) -> tuple[list[Provider], dict[str, str]]:
     """The providers in the user's order, with the CPU's among them; and why any other was passed over."""
     asked = requested_options(requests, provider_options)
@@ -62,7 +63,7 @@ def choose_providers(
     logger.info("Using %s%s", first, f" ({problem})" if problem else "")
     usable.setdefault(CPU, {})
     made: dict[str, Provider] = {
-        name: provider_class(name)(options, threads) for name, options in usable.items() if name not in plugins
+        name: provider_class(name)(options, threads, is_deterministic) for name, options in usable.items() if name not in plugins
     }
     first_built_in = next(iter(made.values()))
     made |= {name: PluginProvider(name, usable[name], plugin, first_built_in) for name, plugin in plugins.items()}

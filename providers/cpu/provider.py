@@ -22,10 +22,10 @@ class CpuProvider:
     name = CPU
     device_id: int | None = None
 
-    def __init__(self, options: Mapping[str, Any], threads: int) -> None:
+    def __init__(self, options: Mapping[str, Any], threads: int, is_deterministic: bool = False) -> None:
         """onnxruntime's options for its CPU provider all concern its arena, so none has any effect here."""
         self.options: Mapping[str, str] = {}
-        self._threads = threads
+        self._limit = ThreadLimit(threads, is_deterministic) if threads > 0 or is_deterministic else None
 
     @staticmethod
     def why_unavailable() -> str | None:
@@ -38,13 +38,13 @@ class CpuProvider:
         return operators.why_not(node, self.supports)
 
     def compile(self, part: Part) -> "CpuPart":
-        return CpuPart(Program(part), self._threads)
+        return CpuPart(Program(part), self._limit)
 
 
 class CpuPart:
-    def __init__(self, program: Program, threads: int) -> None:
+    def __init__(self, program: Program, limit: ThreadLimit | None) -> None:
         self._program = program
-        self._thread_limit = ThreadLimit(threads) if threads > 0 else contextlib.nullcontext()
+        self._thread_limit = limit or contextlib.nullcontext()
 
     def run(self, inputs: Sequence[Any], on_device: Sequence[bool], context: RunContext) -> list[Any]:
         with self._thread_limit, np.errstate(all="ignore"):  # infinities and NaN are ordinary values in a model

@@ -22,10 +22,12 @@ class Choices:
     barred: frozenset[tuple[ir.Node, str]] = frozenset()  # what a library has refused
     untrusted: frozenset[KernelFamily] = frozenset()  # what has failed its known-answer check
     unwanted: frozenset[str] = frozenset()  # the candidates that the session's options bar for every node
+    is_deterministic: bool = False  # whether no result may depend on the order in which threads run
 
     @classmethod
     def of(cls, options: CudaOptions) -> "Choices":
-        return cls(unwanted=frozenset(() if options.enable_cudnn else [ConvCall.name]))
+        unwanted = frozenset(() if options.enable_cudnn else [ConvCall.name])
+        return cls(unwanted=unwanted, is_deterministic=options.is_deterministic)
 
     def prefers(self, node: ir.Node, candidate: str) -> bool:
         return candidate in self.preferred.get(node, ())

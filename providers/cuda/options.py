@@ -47,9 +47,10 @@ class CudaOptions:
     fp32_nodes: tuple[str, ...] = ()
     user_compute_stream: int = 0  # a `cudaStream_t`, or 0 for none
     inert: Mapping[str, str] = field(default_factory=dict)  # those that were given
+    is_deterministic: bool = False  # the session's `use_deterministic_compute`
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "CudaOptions":
+    def parse(cls, given: Mapping[str, Any], is_deterministic: bool = False) -> "CudaOptions":
         defaults = cls()._effective()
         for name in given:
             if name not in defaults and name not in _INERT:
@@ -63,7 +64,7 @@ class CudaOptions:
         }
         if inert.get("gpu_external_alloc", "0") != "0":
             warn_user("gpu_external_alloc is ignored: memory comes from onnx_gpu's own arena", UnknownOptionWarning)
-        return cls(**own, inert=inert)
+        return cls(**own, inert=inert, is_deterministic=is_deterministic)
 
     def as_strings(self) -> dict[str, str]:
         """Every option, in a form that `parse` takes."""
@@ -71,7 +72,7 @@ class CudaOptions:
         return {**_INERT, **self.inert} | {name: _format(value) for name, value in own.items()}
 
     def _effective(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "inert"}
+        return {name: value for name, value in vars(self).items() if name not in ("inert", "is_deterministic")}
 
 
 def _format(value: Any) -> str:

@@ -61,8 +61,8 @@ class CudaFrontEnd:
 
 
 class CudaProvider(CudaFrontEnd):
-    def __init__(self, options: Mapping[str, Any], threads: int) -> None:
-        self._resources = Resources(CudaOptions.parse(options))
+    def __init__(self, options: Mapping[str, Any], threads: int, is_deterministic: bool = False) -> None:
+        self._resources = Resources(CudaOptions.parse(options, is_deterministic))
         self.budget = self._resources.budget
         super().__init__(self._resources.options, self._resources.target)
 

@@ -9,6 +9,7 @@ from onnx_gpu.operators import indexing
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.kernels.sort import sorted_positions
 from onnx_gpu.providers.cuda.values.element_types import (
     BOOL,
     FLOAT64,
@@ -89,10 +90,14 @@ def _combined(data: Tensor, places: Tensor, updates: Tensor, reduction: str, bui
     dtype = compute_type(data.dtype) if compute_type(data.dtype).itemsize >= INT32.itemsize else INT32
     result = builder.copy(convert(data, dtype))
     rows = Pointer(result, written=True, at_most=updates.size)
+    function, arguments = "scatter_rows", [Elements(places), Elements(convert(updates, dtype))]
+    if builder.choices.is_deterministic and is_float(dtype):
+        order = sorted_positions(reshape(places, (1, places.size, 1)), places.size, builder)
+        function, arguments = "scatter_rows_in_order", [Elements(reshape(order, [places.size])), *arguments]
     builder.launch(
         "scatter.cuh",
-        f"scatter_rows<{_OPERATIONS[reduction]}>",
-        [rows, Elements(places), Elements(convert(updates, dtype)), *updates.shape],
+        f"{function}<{_OPERATIONS[reduction]}>",
+        [rows, *arguments, *updates.shape],
         blocks=ceil_div(updates.size, _THREADS),
         threads=_THREADS,
     )

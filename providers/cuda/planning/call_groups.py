@@ -15,6 +15,9 @@ from onnx_gpu.providers.cuda.values.memory import Buffer
 
 _MAX_CHOICES_TRIED = 8  # each costs a run's launches up to that call
 
+# With any choice to pass over, a library's heuristic is asked, where else the choice for a nearby size might be reused.
+_NO_CHOICE = "none"
+
 
 class CallsRefused(Exception):
     """The plan cannot run at these sizes, and must be lowered without these calls."""
@@ -26,8 +29,15 @@ class CallsRefused(Exception):
 class CallGroups:
     """Two calls that get one library setup at some sizes, from the same expressions, get one at all sizes."""
 
-    def __init__(self, steps: Sequence[Step], symbols: Sequence[int], device: Device, max_workspace_bytes: int) -> None:
-        self._device, self._max_workspace_bytes = device, max_workspace_bytes
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        symbols: Sequence[int],
+        device: Device,
+        max_workspace_bytes: int,
+        is_deterministic: bool = False,
+    ) -> None:
+        self._device, self._max_workspace_bytes, self._is_deterministic = device, max_workspace_bytes, is_deterministic
         self._nodes = {work: nodes[0] for work, nodes, *_ in steps if isinstance(work, LibraryCall)}
         # A library may accept a call and then fail to queue it. That is not kept for the process, since it may pass.
         self._failures: Counter[Hashable] = Counter()
@@ -64,8 +74,9 @@ class CallGroups:
         if refusals:
             raise CallsRefused(refusals)
         self.sizes = list(dict.fromkeys(size for size in asked if isinstance(size, Polynomial)))
-        # A size that only counts a product's rows may be overstated, since no row affects another.
-        self.counts_rows = [size not in exact for size in self.sizes]
+        # A size that only counts a product's rows may be overstated, since no row affects another. But the
+        # library may then sum in another order.
+        self.counts_rows = [size not in exact and not is_deterministic for size in self.sizes]
 
     def bind(self, values: Sequence[int]) -> list[BoundCall]:
         """The first call of each group, given the values of `sizes`."""
@@ -76,6 +87,8 @@ class CallGroups:
                 setup, operands = members[0].bind(
                     lambda size: size if isinstance(size, int) else known[size], self._device, self._max_workspace_bytes
                 )
+                if self._is_deterministic:
+                    setup = setup.alternative(self._device, _NO_CHOICE)
                 bound.append(BoundCall(self._avoiding_failures(setup), operands))
             except LibraryRefusal as refusal:
                 refusals += [(call, self._nodes[call], refusal) for call in members]

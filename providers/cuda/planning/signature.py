@@ -45,6 +45,25 @@ class Signature:
         self.sizes = list(itertools.chain.from_iterable(sizes_of))
         self.structure = tuple(fixed), self._unaligned, self.overwritten
 
+    def with_sizes(self, sizes: Iterable[int]) -> "Signature":
+        remaining = iter(sizes)
+        shapes, contents = list(self.shapes), []
+        for at, shape in enumerate(self.shapes):
+            if (array := self.arrays.get(at)) is None:
+                shapes[at] = tuple(itertools.islice(remaining, len(shape)))
+            else:
+                elements = np.fromiter(remaining, array.dtype, array.size) if _holds_sizes(array) else array
+                contents.append((at, elements.tobytes()))
+        return Signature(self.inputs, (tuple(shapes), tuple(contents), self._unaligned, self.overwritten))
+
+    def are_declared(self) -> Iterator[bool]:
+        """For each size, whether it is an axis of an input whose shape the model declares."""
+        for at, (value, shape) in enumerate(zip(self.inputs, self.shapes, strict=True)):
+            if (array := self.arrays.get(at)) is None:
+                yield from [bool(_declared_names(value, len(shape)))] * len(shape)
+            elif _holds_sizes(array):
+                yield from [False] * array.size
+
     def input_tensors(self, symbols: Symbols, guards: Guards) -> list[Tensor]:
         sizes: list[Size] = []
         for position, (size, first) in enumerate(zip(self.sizes, symbols, strict=True)):

@@ -39,7 +39,7 @@ class MixedPrecisionPart:
     """All its programs share their weights, so keeping a node in float32 uploads only that node's."""
 
     def __init__(self, part: Part, resources: Resources, dtype: DType) -> None:
-        self._statistics = Statistics()
+        self._resources, self._statistics = resources, Statistics()
         self._program: _Program
         self._latest: _Program
         self._in_float32: _Program | None = None
@@ -61,9 +61,11 @@ class MixedPrecisionPart:
             except NotFinite:
                 pass
             with self._recovering:
-                if program is not self._program or self._keep_culprits(inputs, context):
+                if self._resources.options.is_deterministic:  # a later run's bits may not depend on this one
+                    self._resources.warn_once("overflow", "float16 overflowed, so the run is repeated in float32.")
+                elif program is not self._program or self._keep_culprits(inputs, context):
                     continue
-                # No node is at fault, as when an input is not finite. Only float32 is then sure to be right.
+                # If no node is at fault, as when an input is not finite, only float32 is sure to be right.
                 program = self._in_float32 = self._in_float32 or self._compile(
                     program.conversion.in_float32(), monitor=None
                 )

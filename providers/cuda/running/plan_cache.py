@@ -22,7 +22,7 @@ from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
 from onnx_gpu.providers.cuda.target import Target
 
-_MAX_PLANS = 32
+MAX_PLANS = 32
 
 # A shape is captured on its second use, and only a shape still held here counts as used. So when more shapes come and
 # go than this, none is captured in vain.
@@ -50,7 +50,7 @@ class PlanCache:
         self._segment, self._resources, self._weights, self._statistics = segment, resources, weights, statistics
         self._executables: BoundedCache[InputFacts, Executable] = BoundedCache(_MAX_EXECUTABLES)
         self._latest: tuple[InputFacts, Executable] | None = None  # comparing facts costs less than hashing them
-        self._plans: deque[LoadedPlan] = deque(maxlen=_MAX_PLANS)  # the one used last comes first
+        self._plans: deque[LoadedPlan] = deque(maxlen=MAX_PLANS)  # the one used last comes first
         self._choices = Choices.of(resources.options)
         self._looking_up = threading.Lock()
         self._making = threading.Lock()  # apart, so that a known shape never waits for the compiler
@@ -87,26 +87,30 @@ class PlanCache:
 
     def _make(self, signature: Signature, is_exact: bool = False) -> Executable:
         while True:
-            found = next((each for each in self._plans if each.binder.serves(signature)), None)
+            loaded = None
             try:
-                loaded = found or self._load(self._plan(signature), signature)
+                loaded = self._loaded_plan(signature)
                 binding = Binding(loaded.binder, signature)
                 if is_exact:
                     binding.bucket = loaded.binder.buckets.exact(signature.sizes)
             except CallsRefused as refused:
-                if found:
-                    self._plans.remove(found)
+                if loaded in self._plans:
+                    self._plans.remove(loaded)
                 self._use_libraries_less(refused)
                 continue
             self._statistics.bindings += 1
-            if found:
-                self._plans.remove(found)
-            self._plans.appendleft(loaded)
             return Executable(binding, loaded, {})
+
+    def _loaded_plan(self, signature: Signature) -> LoadedPlan:
+        if loaded := next((each for each in self._plans if each.binder.serves(signature)), None):
+            self._plans.remove(loaded)
+        self._plans.appendleft(loaded or self._load(self._plan(signature), signature))
+        return self._plans[0]
 
     def _load(self, plan: Plan, signature: Signature) -> LoadedPlan:
         resources, limit = self._resources, self._resources.options.gpu_mem_limit
-        calls = CallGroups(plan.steps, signature.sizes, resources.device, int(limit * _WORKSPACE_SHARE))
+        workspace_bytes, is_deterministic = int(limit * _WORKSPACE_SHARE), resources.options.is_deterministic
+        calls = CallGroups(plan.steps, signature.sizes, resources.device, workspace_bytes, is_deterministic)
         binder = Binder(plan, self._segment, calls, resources.target, min(_MAX_SPARE_BYTES, int(limit * _SPARE_SHARE)))
         kernels = load_kernels((kernel.source for kernel in plan.kernels), resources.device)
         self._statistics.kernels.update(kernels)
@@ -135,7 +139,8 @@ class PlanCache:
             self._choices = dataclasses.replace(self._choices, barred=self._choices.barred | {barred})
             outcome = "without its fused epilogue" if call.has_epilogue else "on onnx_gpu's own, slower kernel"
             message = f"{call.library} refused {describe(node)}, which runs {outcome}: {refusal}"
-            self._statistics.fallbacks.append(message)
+            if message not in self._statistics.fallbacks:
+                self._statistics.fallbacks.append(message)
             messages[call.library] = message
         for library, message in messages.items():
             self._resources.warn_once(library, f"{message}. session.explain() lists every such node.")

@@ -7,6 +7,7 @@ from onnx_gpu.device.device import get_device
 from onnx_gpu.device.stream import WorkQueue
 from onnx_gpu.errors import InvalidArgument, warn_of_fallback
 from onnx_gpu.providers.cuda.options import CudaOptions
+from onnx_gpu.providers.cuda.planning.fixed_sizes import FixedSizes
 from onnx_gpu.providers.cuda.planning.overflow import NotFinite
 from onnx_gpu.providers.cuda.planning.signature import SizeHistory
 from onnx_gpu.providers.cuda.running.run_state import RunState
@@ -20,7 +21,7 @@ class Resources:
         self.options = options
         self.device = get_device(options.device_id)
         self.target = Target.of(self.device.properties, options.use_tf32)
-        self.history = SizeHistory()
+        self.history = FixedSizes() if options.is_deterministic else SizeHistory()
         self.unchecked = WorkQueue()  # runs that nobody waited for
         self.budget = Budget(options.gpu_mem_limit)
         self._idle: list[RunState] = []

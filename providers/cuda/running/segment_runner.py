@@ -9,6 +9,7 @@ from onnx_gpu.execution.targets import check_target_shape, lying_on, overlapping
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed
+from onnx_gpu.providers.cuda.running.deterministic_plans import DeterministicPlanCache
 from onnx_gpu.providers.cuda.running.plan_cache import PlanCache
 from onnx_gpu.providers.cuda.running.prepared_call import Placement, PreparedCall
 from onnx_gpu.providers.cuda.running.resources import Resources
@@ -25,7 +26,8 @@ class SegmentRunner:
     def __init__(self, segment: Segment, resources: Resources, weights: WeightStore, statistics: Statistics) -> None:
         self.segment = segment
         self.inputs, self.outputs = segment.inputs, segment.outputs
-        self._plans = PlanCache(segment, resources, weights, statistics)
+        cache = DeterministicPlanCache if resources.options.is_deterministic else PlanCache
+        self._plans = cache(segment, resources, weights, statistics)
         self._submitter = Submitter(resources, statistics)
         self._host_inputs = [position for position, value in enumerate(self.inputs) if value in segment.host_values]
         self._latest: tuple[object, PreparedCall | None] = None, None  # by its key. Most runs repeat the latest
