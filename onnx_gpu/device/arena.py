@@ -299,6 +299,13 @@ class Allocator(Arena):
             self._last_uses[span] = block.last_uses
             return block
 
+    def charge(self, budget: Budget, nbytes: int) -> None:
+        """For memory that another budget's user allocated, and this one uses for as long as it lives."""
+        with self._lock:
+            if budget.in_use_bytes + nbytes > budget.limit_bytes:
+                self._check_budget(budget, nbytes)
+            budget.in_use_bytes += nbytes
+
     def _check_budget(self, budget: Budget, wanted: int) -> None:
         self._reclaim(wait=True)
         if budget.in_use_bytes + wanted > budget.limit_bytes:

@@ -61,7 +61,11 @@ class CompiledModel:
         self._disabled = disabled_optimizers(options)
         self._fallback_disabled = is_fallback_disabled(options)
         self.providers, self.unavailable = choose_providers(
-            providers, provider_options, options.intra_op_num_threads, self._fallback_disabled, bool(options.use_deterministic_compute)
+            providers,
+            provider_options,
+            options.intra_op_num_threads,
+            self._fallback_disabled,
+            bool(options.use_deterministic_compute),
         )
         check_cpu_options(requested_options(providers, provider_options).get(CPU, {}))
         gpu = next((provider for provider in self.providers if provider.name == CUDA), None)
@@ -164,7 +168,7 @@ class CompiledModel:
             with self.overriding_lock:
                 if names not in self._overriding:
                     assert self._model_file is not None
-                    # Each holds its own copy of the weights, so only the latest is kept.
+                    # Each holds its own copy of the weights on the host, so only the latest is kept.
                     self._overriding = {names: self._compile(self._model_file.load(), names)}
                 executor = self._overriding[names]
         return executor, [feed[value.name or ""] for value in executor.inputs]

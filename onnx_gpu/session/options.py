@@ -118,7 +118,7 @@ class SessionOptions:
         self._sizes_by_denotation[denotation.lower()] = _checked_size(denotation, size)
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
-        """Use a copy of the value in place of the model's initializer. The sessions made with these options share it."""
+        """Use a copy of the value in place of the model's initializer. Sessions with these options share it."""
         _add_new(self._weights.shared, {name: _host_copy(name, value)})
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:

@@ -63,7 +63,9 @@ def choose_providers(
     logger.info("Using %s%s", first, f" ({problem})" if problem else "")
     usable.setdefault(CPU, {})
     made: dict[str, Provider] = {
-        name: provider_class(name)(options, threads, is_deterministic) for name, options in usable.items() if name not in plugins
+        name: provider_class(name)(options, threads, is_deterministic)
+        for name, options in usable.items()
+        if name not in plugins
     }
     first_built_in = next(iter(made.values()))
     made |= {name: PluginProvider(name, usable[name], plugin, first_built_in) for name, plugin in plugins.items()}

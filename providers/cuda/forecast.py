@@ -47,7 +47,9 @@ class ForecastProvider(CudaFrontEnd):
         if self._narrow_type is None:
             return ForecastPart(part, self._target, Choices.of(self._parsed), self._history, None)
         conversion = Conversion(part, self._narrow_type, self._parsed.fp32_nodes)
-        return ForecastPart(conversion.part, self._target, Choices.of(self._parsed), self._history, conversion.new_monitor())
+        return ForecastPart(
+            conversion.part, self._target, Choices.of(self._parsed), self._history, conversion.new_monitor()
+        )
 
 
 class ForecastPart:
@@ -56,7 +58,9 @@ class ForecastPart:
     check_stop = profiler = node_name = None
     on_host = staticmethod(np.asarray)
 
-    def __init__(self, part: Part, target: Target, choices: Choices, history: SizeHistory, monitor: OverflowMonitor | None) -> None:
+    def __init__(
+        self, part: Part, target: Target, choices: Choices, history: SizeHistory, monitor: OverflowMonitor | None
+    ) -> None:
         self._part, self.target, self.history, self.statistics = part, target, history, Statistics()
         self.choices = choices
         self.programs = ProgramBuilder(

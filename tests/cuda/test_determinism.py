@@ -6,7 +6,7 @@ import pytest
 import onnx_gpu
 from onnx_gpu.providers.cpu.threads import ThreadLimit, blas_threads
 from onnx_gpu.providers.cuda.libraries import cublaslt_algorithms
-from onnx_gpu.providers.cuda.libraries.caches import forget_plans
+from onnx_gpu.providers.cuda.libraries.caches import forget_setups
 from tests.support import CPU, CUDA, assert_same, node_model, on_both_providers, open_session, parse_model, random_array
 
 ATTENDING = parse_model(
@@ -19,7 +19,8 @@ ATTENDING = parse_model(
 )
 SELECTING = parse_model(
     """g (float[b, s, 16] x) => (y) {
-    flat = Reshape (x, all)  positive = Greater (flat, zero)  kept = Compress (flat, positive)  y = ReduceSum (kept) }""",
+    flat = Reshape (x, all)  positive = Greater (flat, zero)  kept = Compress (flat, positive)
+    y = ReduceSum (kept) }""",
     all=[-1],
     zero=np.float32(0),
 )
@@ -84,7 +85,7 @@ def test_a_shape_whose_representative_does_not_fit_the_model_runs_and_a_wrong_on
 @pytest.mark.cuda
 def test_a_library_gets_the_true_rows_and_its_heuristic_is_asked_for_them(monkeypatch):
     """Else another session's choice for a nearby size would be reused, or spare rows be added."""
-    forget_plans()
+    forget_setups()
     model = parse_model("g (float[n, 16] x) => (y) { y = MatMul (x, w) }", w=random_array((16, 16)))
     session, asked = deterministic(model), []
     describe = cublaslt_algorithms.address_alignments

@@ -23,7 +23,7 @@ _ROUND = 16
 
 
 class FixedSizes(SizeHistory):
-    """It learns nothing. So every size is a symbol but those that the model declares fixed, and an inner value's ones."""
+    """It learns nothing. So a size is a symbol unless the model fixes it, or it is an undeclared 1."""
 
     def pass_on(self, value: ir.Value, shape: Sequence[Operand], elements: np.ndarray[Any, Any] | None) -> None:
         pass

@@ -94,7 +94,7 @@ class PlanCache:
                 if is_exact:
                     binding.bucket = loaded.binder.buckets.exact(signature.sizes)
             except CallsRefused as refused:
-                if loaded in self._plans:
+                if loaded and loaded in self._plans:
                     self._plans.remove(loaded)
                 self._use_libraries_less(refused)
                 continue

@@ -8,8 +8,8 @@ from onnx_gpu.errors import OutOfMemory
 from onnx_gpu.execution.targets import check_target_shape, lying_on, overlapping
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
-from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed
 from onnx_gpu.providers.cuda.running.deterministic_plans import DeterministicPlanCache
+from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed
 from onnx_gpu.providers.cuda.running.plan_cache import PlanCache
 from onnx_gpu.providers.cuda.running.prepared_call import Placement, PreparedCall
 from onnx_gpu.providers.cuda.running.resources import Resources

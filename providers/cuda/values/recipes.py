@@ -14,6 +14,9 @@ from onnx_gpu.providers.cuda.values.element_types import DType
 
 Array: TypeAlias = NDArray[Any]
 
+_SAMPLES = 16
+_COMPARED_AT_ONCE = 1 << 18
+
 
 @dataclass(frozen=True, eq=False)
 class Given:
@@ -30,16 +33,25 @@ class Given:
     def make(self) -> Array:
         return self.array
 
+    def without_names(self) -> Recipe:
+        """Equal for equal elements, which two exports of one network often call by different names."""
+        return Given(self.array, "")
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Given) or self._outline() != other._outline():
             return False
-        return self.array is other.array or self.array.tobytes() == other.array.tobytes()
+        if self.array is other.array:
+            return True
+        own, theirs = self.array.reshape(-1), other.array.reshape(-1)
+        pieces = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, own.size, _COMPARED_AT_ONCE))
+        return all(own[piece].tobytes() == theirs[piece].tobytes() for piece in pieces)
 
     def __hash__(self) -> int:
         return hash(self._outline())
 
     def _outline(self) -> Hashable:
-        return self.name, self.array.shape, self.array.dtype, self.array.flat[:4].tobytes()
+        step = self.array.size // _SAMPLES | 1  # odd, or the samples would often lie in one column
+        return self.name, self.array.shape, self.array.dtype, self.array.flat[::step].tobytes()
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,9 @@ class Derived:
 
     def make(self) -> Array:
         return _OPERATIONS[self.operation](*(source.make() for source in self.sources), *self.arguments)
+
+    def without_names(self) -> Recipe:
+        return Derived(self.operation, tuple(source.without_names() for source in self.sources), self.arguments)
 
 
 Recipe: TypeAlias = Given | Derived
