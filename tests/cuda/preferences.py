@@ -1,9 +1,8 @@
 """Has sessions take a candidate that is not the default."""
 
-import functools
+import dataclasses
 
 from onnx_gpu.providers.cuda.choices import Choices
-from onnx_gpu.providers.cuda.running import plan_cache
 
 
 class _ForEveryNode(dict):
@@ -15,4 +14,5 @@ class _ForEveryNode(dict):
 
 
 def prefer(monkeypatch, *names):
-    monkeypatch.setattr(plan_cache, "Choices", functools.partial(Choices, preferred=_ForEveryNode(names)))
+    of = Choices.of
+    monkeypatch.setattr(Choices, "of", lambda options: dataclasses.replace(of(options), preferred=_ForEveryNode(names)))
