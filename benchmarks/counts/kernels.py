@@ -52,7 +52,7 @@ def hot_kernels(model: str, precision: str, input_set: int) -> list[Report]:
     (binding,) = stage.compiled._statistics.latest_activity.values()
     assert isinstance(binding, Binding)
     moved: Counter[KernelSource] = Counter()
-    for kernel in binding.plan.kernels:
+    for kernel in binding.kernels:
         # A lookup reads little of its table, but a GEMV kernel all of its weights.
         touched = kernel.reads if kernel.name == "gemv_kernel" else kernel.writes
         moved[kernel.source] += sum(map(binding.nbytes, touched))

@@ -119,7 +119,7 @@ class _PlannedSegment:
         no_calls = CallGroups((), (), cast(Device, None), 0)
         binding = statistics.latest_activity[self] = Binding(Binder(plan, segment, no_calls, part.target, 0), signature)
         statistics.lowerings += 1
-        statistics.kernels.update(kernel.source for kernel in plan.kernels)
+        statistics.kernels.update(kernel.source for kernel in binding.kernels)
         part.weights |= {each.recipe if each.is_shared else each: align(binding.nbytes(each)) for each in plan.weights}
         return binding
 

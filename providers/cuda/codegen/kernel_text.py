@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_gpu.ir.structure import NodeLabel
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource, with_all_registers
+from onnx_gpu.providers.cuda.sizes.conditions import Case
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
@@ -60,11 +61,13 @@ class KernelText:
     def __init__(
         self,
         guards: Guards,
+        case: Case,
         labels: Mapping[ir.Node, NodeLabel],
         error_record: Buffer,
         overflow_site: OverflowSite | None,
     ) -> None:
-        self.guards, self._labels = guards, labels
+        self._guards, self._labels = guards, labels
+        self.case = case  # of sizes, for which this variant of the kernel is written
         self.error_record = error_record
         self.overflow_site = overflow_site
         self.extra_threads: Index = 0  # for work that rides along with the kernel's own
@@ -128,7 +131,9 @@ class KernelText:
         """Make `index_t` wide enough to count to `extent`."""
         self._extents[extent] = None
 
-    def finish(self, name: str, threads: int, blocks: Index, shared_bytes: int = 0) -> Kernel:
+    def finish(self, name: str, threads: int, blocks: Index, shared_bytes: int = 0, last_line: str = "") -> Kernel:
+        """It leaves the lines as they are, so kernels that differ only in their `last_line` are printed once."""
+        lines = [*self._lines, "  " + last_line] if last_line else self._lines
         arguments, prologue = [], []
         for buffer, pointer in self._pointers.items():
             element = ("" if buffer in self._writes else "const ") + c_type(buffer.dtype)
@@ -139,15 +144,15 @@ class KernelText:
         if self._parameters:
             arguments.append("const int64_t* __restrict__ parameters")
         prologue[:0] = [f"const int64_t parameter{slot} = parameters[{slot}];" for slot in self._parameters.values()]
-        is_small = all(self.guards.wrap(extent) <= INT32_ELEMENTS for extent in self._extents)
-        type_headers = headers_for_types("\n".join([*arguments, *prologue, *self._lines]))
+        is_small = all(self._guards.wrap(extent) <= INT32_ELEMENTS for extent in self._extents)
+        type_headers = headers_for_types("\n".join([*arguments, *prologue, *lines]))
         text = "\n".join(
             [
                 f"using index_t = {'int' if is_small else 'long long'};",
                 headers_text((*type_headers, *self.headers)),
                 f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(arguments)}) {{',
                 *("  " + line for line in (*prologue, *self._watch)),
-                *self._lines,
+                *lines,
                 "}\n",
             ]
         )

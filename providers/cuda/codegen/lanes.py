@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from onnx_gpu.providers.cuda.codegen.printer import Printer
 from onnx_gpu.providers.cuda.fusion.kernels import Store
+from onnx_gpu.providers.cuda.sizes.conditions import Condition, exceeds, is_multiple
 from onnx_gpu.providers.cuda.sizes.division import unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
@@ -15,10 +16,10 @@ _MAX_LANES = 8
 _MAX_UNROLLED_NODES = 1200  # beyond this, compile time and registers cost more than wide accesses save
 
 
-def lane_count(printer: Printer, stores: Sequence[Store], extent: Index, worth_a_guard: int) -> int:
+def lane_count(printer: Printer, stores: Sequence[Store], extent: Index, worth_a_variant: int) -> int:
     """How many lanes to use along `extent`, which they must divide.
 
-    A guard on divisibility doubles the plans that a model may need, so only an extent over `worth_a_guard` gets one.
+    Testing that for each shape doubles the kernels that a model may need, so only an extent over `worth_a_variant` is.
     """
     nodes = list(walk([store.value for store in stores]))
     if any(isinstance(node, Reduction) and node.origin is None for node in nodes):
@@ -27,17 +28,17 @@ def lane_count(printer: Printer, stores: Sequence[Store], extent: Index, worth_a
     lanes = widest_lanes(buffers)
     while lanes > 1 and lanes * len(nodes) > _MAX_UNROLLED_NODES:
         lanes //= 2
-    may_guard = exact_quotient(extent, lanes) is None and printer.text.guards.wrap(extent) > worth_a_guard
-    return dividing_lanes(printer, extent, lanes, may_guard)
+    return dividing_lanes(printer, extent, lanes, exceeds(extent, worth_a_variant))
 
 
 def widest_lanes(buffers: Iterable[Buffer]) -> int:
     return min(_MAX_LANES, VECTOR_BYTES // min(buffer.dtype.itemsize for buffer in buffers))
 
 
-def dividing_lanes(printer: Printer, extent: Index, lanes: int, may_guard: bool) -> int:
+def dividing_lanes(printer: Printer, extent: Index, lanes: int, is_worth_a_variant: Condition | None = None) -> int:
     """The most lanes, up to the power of two `lanes`, that divide `extent`."""
-    if may_guard and exact_quotient(extent, lanes) is None and printer.text.guards.wrap(extent) % lanes == 0:
+    is_unproved = exact_quotient(extent, lanes) is None
+    if is_unproved and is_worth_a_variant and printer.text.case.has(is_worth_a_variant, is_multiple(extent, lanes)):
         printer.known_divisors[extent] = lanes
         return lanes
     while exact_quotient(extent, lanes) is None:

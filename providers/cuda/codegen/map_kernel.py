@@ -30,7 +30,7 @@ def write_map_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
 def _write_runs(kernel: FusedKernel, printer: Printer) -> Index:
     """Each thread takes a run of neighbouring elements. Returns how many threads would do all the work at once."""
     elements = multiply_all(variable.extent for variable in kernel.variables)
-    lanes = lane_count(printer, kernel.stores, elements, worth_a_guard=_LARGE_MAP)
+    lanes = lane_count(printer, kernel.stores, elements, worth_a_variant=_LARGE_MAP)
     count = floor_divide(elements, lanes)
     with _thread_loop(count, printer) as group:
         rewriters = [Rewriter(positions(kernel.loop_order, group * lanes + lane)) for lane in range(lanes)]

@@ -45,7 +45,7 @@ class Printer:
     def __init__(self, text: KernelText, store_condition: str | None = None) -> None:
         self.text = text
         self._store_condition = store_condition
-        self.known_divisors: dict[Index, int] = {}  # of sizes, by a guard
+        self.known_divisors: dict[Index, int] = {}  # of sizes, in this variant
         self._names: ChainMap[Hashable, str] = ChainMap()
         self._packs: dict[Load, tuple[_Pack, int]] = {}
         self._loops: dict[tuple[Variable, ...], list[scalars.Reduction]] = {}  # one for each lane

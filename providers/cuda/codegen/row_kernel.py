@@ -6,12 +6,13 @@ A row that fits in the group's registers is unrolled, so every pass over it reus
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnx_gpu.operators.sizes import Size, ceil_div
+from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
 from onnx_gpu.providers.cuda.codegen.lanes import lane_count, positions, rewrite_stores, values_of
 from onnx_gpu.providers.cuda.codegen.printer import Named, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.fusion.loops import main_strides, row_reductions
+from onnx_gpu.providers.cuda.sizes.conditions import Case, at_most
 from onnx_gpu.providers.cuda.sizes.division import floor_divide, ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, multiply_all, variables_of
 from onnx_gpu.providers.cuda.target import WARP
@@ -41,7 +42,7 @@ def write_row_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
     return _RowKernel(kernel, text).write()
 
 
-def _choose_geometry(length: Size, interleaved: bool) -> _Geometry:
+def _choose_geometry(length: Index, interleaved: bool, is_long: bool, case: Case) -> _Geometry:
     """`length` counts what a thread takes in one step, which is all its lanes."""
     if interleaved:
         return _Geometry(16 if example_of(length) > 64 else 4, WARP, None, interleaved=True)
@@ -50,7 +51,7 @@ def _choose_geometry(length: Size, interleaved: bool) -> _Geometry:
         group = 1 << (half - 1).bit_length() if half <= WARP else min(ceil_div(half, WARP) * WARP, _MAX_GROUP)
         steps = ceil_div(length, group)
     else:
-        fitting = (bucket[1:] for bucket in _LENGTH_BUCKETS if length <= bucket[0])
+        fitting = (bucket[1:] for bucket in _LENGTH_BUCKETS[is_long:] if case.has(at_most(length, bucket[0])))
         group, steps = next(fitting, (_MAX_GROUP, _MAX_UNROLLED_STEPS + 1))
     return _Geometry(group, _BLOCK // group if group <= WARP else 1, steps if steps <= _MAX_UNROLLED_STEPS else None)
 
@@ -97,9 +98,10 @@ class _RowKernel:
         interleaved = interleaved and strides.get(self._columns[-1]) != 1 and example_of(self._rows[-1].extent) >= 8
 
         length = multiply_all(column.extent for column in columns)
-        self._lanes = 1 if interleaved else lane_count(self._printer, kernel.stores, length, worth_a_guard=_LONG_ROW)
+        self._lanes = 1 if interleaved else lane_count(self._printer, kernel.stores, length, worth_a_variant=_LONG_ROW)
         self._length = floor_divide(length, self._lanes)
-        self._geometry = _choose_geometry(text.guards.wrap(self._length), interleaved)
+        is_long = length in self._printer.known_divisors  # and so beyond the first bucket, even with the most lanes
+        self._geometry = _choose_geometry(self._length, interleaved, is_long, text.case)
         self._row = Variable(multiply_all(variable.extent for variable in self._rows))
         self._unrolled: list[tuple[list[Rewriter], str | None]] = []
 

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
 from onnx_gpu.providers.cuda.codegen.lanes import rewrite_stores
 from onnx_gpu.providers.cuda.codegen.printer import SUPPLIED_NAME, Named, Printer
-from onnx_gpu.providers.cuda.fusion.kernels import Argument, ElementFunction, Pointer, StoreFunction, TemplateKernel
+from onnx_gpu.providers.cuda.fusion.kernels import (
+    Argument,
+    ElementFunction,
+    Pointer,
+    StoreFunction,
+    TemplateKernel,
+    TemplateVariant,
+)
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, multiply_all, plain
 from onnx_gpu.providers.cuda.values.element_types import c_type
@@ -13,16 +20,30 @@ from onnx_gpu.providers.cuda.values.scalars import Scalar
 from onnx_gpu.providers.cuda.values.tracing import Replacement
 
 
-def write_entry_point(kernel: TemplateKernel, text: KernelText) -> Kernel:
+def write_entry_points(kernel: TemplateKernel, text: KernelText) -> list[Kernel]:
+    """One for each of its variants, and then its own."""
     text.headers.append(kernel.header)
-    write_call(kernel.function, kernel.arguments, text)
-    name = kernel.function.partition("<")[0] + "_kernel"
-    return text.finish(name, kernel.threads, plain(kernel.blocks), kernel.shared_bytes)
+    arguments = _arguments(kernel.arguments, text)
+    instances: list[TemplateVariant | TemplateKernel] = [*kernel.variants, kernel]
+    return [
+        text.finish(
+            each.function.partition("<")[0] + "_kernel",
+            each.threads,
+            plain(each.blocks),
+            each.shared_bytes,
+            f"{each.function}({arguments});",
+        )
+        for each in instances
+    ]
 
 
 def write_call(function: str, arguments: Sequence[Argument | Index], text: KernelText) -> None:
+    text.line(f"{function}({_arguments(arguments, text)});")
+
+
+def _arguments(arguments: Sequence[Argument | Index], text: KernelText) -> str:
     printer = Printer(text)
-    text.line(f"{function}({', '.join([_argument(argument, printer) for argument in arguments])});")
+    return ", ".join([_argument(argument, printer) for argument in arguments])
 
 
 def _argument(argument: Argument | Index, printer: Printer) -> str:

@@ -8,7 +8,8 @@ from onnx_gpu.providers.cuda.codegen.lanes import dividing_lanes, values_of, wid
 from onnx_gpu.providers.cuda.codegen.printer import MAX_UNROLLED_TAPS, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.fusion.loops import iteration_count, main_strides
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient, example_of
+from onnx_gpu.providers.cuda.sizes.conditions import exceeds
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of
 from onnx_gpu.providers.cuda.target import WARP
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 
@@ -66,14 +67,14 @@ def _stencil_tiling(
     if strides[channel] != 1 or not has_filter:
         return None
 
-    lanes = dividing_lanes(printer, channel.extent, widest_lanes(load.buffer for load in loads), may_guard=False)
+    lanes = dividing_lanes(printer, channel.extent, widest_lanes(load.buffer for load in loads))
     taps = example_of(loop.over[-1].extent)
     unrolled = len(nodes) + 2 * len(loops) * (taps if taps <= MAX_UNROLLED_TAPS else 1)
     most = max(min(_OUTPUTS_IN_A_ROW, _MAX_SUMS // lanes, 2 * _MAX_UNROLLED_NODES // (lanes * unrolled)), 1)
     if isinstance(place.extent, int):
         outputs = -(-place.extent // -(-place.extent // most))  # the fewest that need no more threads
         row = Side((place,), outputs, is_even=place.extent % outputs == 0)
-    elif printer.text.guards.wrap(place.extent) >= most:
+    elif printer.text.case.has(exceeds(place.extent, most - 1)):
         row = Side((place,), most, is_even=most == 1)
     else:
         row = Side((place,), 1)
@@ -117,9 +118,7 @@ def _side_lanes(variables: Sequence[Variable], elements: Index, widest: int, roo
         return extent  # as for an image's three colours, which make whole accesses with those of the next pixels
     while widest > max(room, 1):
         widest //= 2
-    is_unknown = not isinstance(extent, int) and exact_quotient(extent, widest) is None
-    is_worth_a_guard = is_unknown and printer.text.guards.wrap(elements) > _LARGE_TRANSPOSE
-    return dividing_lanes(printer, extent, widest, may_guard=is_worth_a_guard)
+    return dividing_lanes(printer, extent, widest, exceeds(elements, _LARGE_TRANSPOSE))
 
 
 def _side(variables: tuple[Variable, ...], lanes: int, threads: int) -> Side:

@@ -26,6 +26,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
     Store,
     StoreFunction,
     TemplateKernel,
+    TemplateVariant,
 )
 from onnx_gpu.providers.cuda.fusion.loops import Splits, inherited_order, row_reductions, row_variables
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
@@ -215,6 +216,7 @@ class Builder:
         shared_bytes: int = 0,
         tensor_cores: bool = False,
         nodes: Sequence[ir.Node] = (),
+        variants: Sequence[TemplateVariant] = (),
     ) -> None:
         """Add a kernel written by hand, for `nodes` or the node being lowered. `TemplateKernel` explains the rest."""
         expanded = tuple(map(self._expand_argument, arguments))
@@ -230,7 +232,7 @@ class Builder:
         self._launched.update(own)
         behind = tuple(dict.fromkeys((*own, *fused)))
         kernel = TemplateKernel(header, function, expanded, blocks, threads, behind, shared_bytes, tensor_cores)
-        self.steps.append(dataclasses.replace(kernel, candidates=self.candidates))
+        self.steps.append(dataclasses.replace(kernel, candidates=self.candidates, variants=tuple(variants)))
 
     def call_library(self, call: LibraryCall) -> None:
         dtype = call.reads[0].dtype

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import Size
+from onnx_gpu.providers.cuda.sizes.dim import Guard
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import Scalar, Supplied
@@ -100,6 +101,17 @@ class StoreFunction:
 Argument: TypeAlias = Elements | ElementFunction | Results | StoreFunction | Pointer | Scalar | Size
 
 
+class TemplateVariant(NamedTuple):
+    """Another function for a template kernel's arguments, which is better at the sizes that meet `conditions`."""
+
+    conditions: tuple[Guard, ...]
+    function: str
+    blocks: Size
+    threads: int
+    shared_bytes: int = 0
+    candidate: str | None = None  # if it is another than the kernel's first
+
+
 @dataclass(frozen=True, eq=False)
 class TemplateKernel:
     """Calls a `__device__` function of a header in `kernels_cuda/`, in every thread.
@@ -116,6 +128,7 @@ class TemplateKernel:
     shared_bytes: int = 0  # of dynamic shared memory
     tensor_cores: bool = False
     candidates: tuple[str, ...] = ()  # what could have run it, with the chosen one first; none if there was no choice
+    variants: tuple[TemplateVariant, ...] = ()  # the first whose conditions hold runs in its place
 
     @property
     def pointer_writes(self) -> tuple[Buffer, ...]:

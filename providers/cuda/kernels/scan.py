@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer, TemplateVariant
 from onnx_gpu.providers.cuda.kernels.scatter import inverse_permutation
+from onnx_gpu.providers.cuda.sizes.conditions import Case, at_most, in_every_case
 from onnx_gpu.providers.cuda.sizes.division import divide
 from onnx_gpu.providers.cuda.target import WARP
 from onnx_gpu.providers.cuda.values.element_types import INT64, compute_type, position_type
@@ -94,21 +95,28 @@ def _scan_in_chunks(x: Tensor, how: Accumulation, builder: Builder) -> Tensor:
 def _scan_whole_rows(x: Tensor, how: Accumulation, builder: Builder) -> Tensor:
     outer, length, inner = x.shape
     is_interleaved = inner >= _WIDE_ENOUGH_TO_INTERLEAVE
-    if isinstance(length, int) and length <= WARP:
-        group_size = 1
-    elif is_interleaved:
-        group_size = _THREADS // WARP
-    else:
-        group_size = WARP if length <= _THREADS * _SPAN else _THREADS
-    rows = _THREADS // group_size
+
+    def in_groups(case: Case) -> TemplateVariant:
+        if isinstance(length, int) and length <= WARP:
+            group_size = 1
+        elif is_interleaved:
+            group_size = _THREADS // WARP
+        else:
+            group_size = WARP if case.has(at_most(length, _THREADS * _SPAN)) else _THREADS
+        rows = _THREADS // group_size
+        function = f"scan_rows<{how.struct}, {group_size}, {rows}, {str(is_interleaved).lower()}, {_SPAN}>"
+        return TemplateVariant(case.conditions, function, ceil_div(outer * inner, rows), _THREADS)
+
+    *variants, general = (variant for _, variant in in_every_case(in_groups))
     result = builder.empty(x.shape, compute_type(x.dtype))
     identity = constant(how.identity, result.dtype)
     builder.launch(
         "scan.cuh",
-        f"scan_rows<{how.struct}, {group_size}, {rows}, {str(is_interleaved).lower()}, {_SPAN}>",
+        general.function,
         [Pointer(result, read=False, written=True), Elements(x), identity, outer, length, inner],
-        blocks=ceil_div(outer * inner, rows),
+        blocks=general.blocks,
         threads=_THREADS,
+        variants=variants,
     )
     return result
 

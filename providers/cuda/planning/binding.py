@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from onnx_gpu._util import numbered, picker
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.operators.failures import index_out_of_range, node_failure
-from onnx_gpu.providers.cuda.codegen.kernel_text import OverflowSite, Parameter, RandomKey
+from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, OverflowSite, Parameter, RandomKey
 from onnx_gpu.providers.cuda.planning.buckets import ShapeBuckets
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
 from onnx_gpu.providers.cuda.planning.lowering import Output
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature
+from onnx_gpu.providers.cuda.planning.steps import Step
 from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, value_at
 from onnx_gpu.providers.cuda.target import Target
@@ -39,7 +40,7 @@ class Binder:
         for stretch in dict.fromkeys(kernel.parameters for kernel in plan.kernels):
             self.first_slots[stretch] = len(slots)
             slots += stretch
-        self.overflow_sites = [each for each in slots if isinstance(each, OverflowSite)]
+        self.overflow_sites = [*dict.fromkeys(each for each in slots if isinstance(each, OverflowSite))]
         # What is the same in every run is filled in for each binding. Addresses and draws are left for each run.
         numbers = numbered(plan.checked_nodes, 1) | numbered(self.overflow_sites, 1)
         parameters = [each if isinstance(each, Polynomial) else numbers.get(each, 0) for each in slots]
@@ -74,6 +75,15 @@ class Binding:
         self.bucket = binder.buckets.bucket_for(self._sizes)
         parameters, self.input_bytes, self.output_shapes, self.output_bytes = binder.evaluate(self._sizes)
         self.parameters = np.array(parameters, np.int64)
+
+    @property
+    def steps(self) -> list[Step]:
+        """The plan's, each with the variant of its kernel for these sizes."""
+        return self.binder.buckets.steps_of(self.bucket)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step.work for step in self.steps if isinstance(step.work, Kernel)]
 
     def parameters_with(self, external: Mapping[Buffer, int]) -> NDArray[np.int64]:
         parameters = self.parameters.copy()

@@ -1,4 +1,4 @@
-"""A shape bucket is all that a capture freezes: slab offsets, grids and library setups. Its shapes share a graph."""
+"""A shape bucket is all that a capture freezes: slab offsets, kernel variants, grids and library setups."""
 
 import functools
 import operator
@@ -13,7 +13,9 @@ from onnx_gpu.providers.cuda.libraries.calls import BoundCall
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.slab import SlabOffsets, packer_for
-from onnx_gpu.providers.cuda.sizes.compiled import compile_conditions, compile_sizes
+from onnx_gpu.providers.cuda.planning.steps import Step
+from onnx_gpu.providers.cuda.sizes.compiled import compile_choices, compile_conditions, compile_sizes
+from onnx_gpu.providers.cuda.sizes.dim import Guard
 from onnx_gpu.providers.cuda.target import Target
 
 # A growing size gets a power of two as its capacity. With the headroom, sizes that are a token apart get the same one.
@@ -34,6 +36,7 @@ class Footprint(NamedTuple):
     library_sizes: tuple[int, ...]
     nbytes: tuple[int, ...]  # for each of the `sizes` of `ShapeBuckets`
     blocks: tuple[int, ...]  # for each of its `grids`
+    variants: tuple[int, ...]  # which runs, for each set of variants that the plan's steps have
 
 
 class ShapeBucket:
@@ -59,6 +62,8 @@ class ShapeBuckets:
         kinds = [self.sizes[buffer.nbytes] for buffer in plan.activations]
         self.packer = packer_for(list(plan.activations.values()), kinds)
         self._evaluate = compile_sizes((calls.sizes, list(self.sizes), [blocks for blocks, _ in self.grids]))
+        self._steps, self._forks = plan.steps, numbered(_fork_of(step) for step in plan.steps if step.variants)
+        self._choose_variants = compile_choices(self._forks)
         self._block_limits = [target.block_limit(threads) for _, threads in self.grids]
         self._by_capacity: WeakValueDictionary[Footprint, ShapeBucket] = WeakValueDictionary()
         self._growing: deque[ShapeBucket] = deque(maxlen=_MAX_GROWING_BUCKETS)
@@ -83,6 +88,12 @@ class ShapeBuckets:
         """For when memory is short."""
         return self._with_capacity(self._needs(sizes))
 
+    def steps_of(self, bucket: ShapeBucket) -> list[Step]:
+        chosen = bucket.capacity.variants
+        return [
+            step.with_variant(chosen[self._forks[_fork_of(step)]]) if step.variants else step for step in self._steps
+        ]
+
     def forget(self) -> None:
         """For when the library setups that they hold may no longer be used."""
         self._by_capacity.clear()
@@ -98,9 +109,8 @@ class ShapeBuckets:
 
     def _needs(self, sizes: Sequence[int]) -> Footprint:
         library_sizes, nbytes, blocks = self._evaluate(sizes)
-        return Footprint(
-            library_sizes, nbytes, tuple([max(count, 1) for count in map(min, blocks, self._block_limits)])
-        )
+        grids = tuple([max(count, 1) for count in map(min, blocks, self._block_limits)])
+        return Footprint(library_sizes, nbytes, grids, self._choose_variants(sizes))
 
     def _large_enough(self, needs: Footprint) -> ShapeBucket | None:
         alike = [bucket for bucket in self._growing if bucket.capacity.library_sizes == needs.library_sizes]
@@ -124,7 +134,8 @@ class ShapeBuckets:
                 return None
             if capacity and self._affords(capacity, needs):
                 bucket = ShapeBucket(capacity, self.packer.pack(capacity.nbytes), earlier.calls)
-                bucket.has_run = earlier.has_run  # its kernels and library setups have, so it can be captured at once
+                # If its kernels and library setups have run, it can be captured at once.
+                bucket.has_run = earlier.has_run and earlier.capacity.variants == needs.variants
                 self._growing.append(bucket)
                 return bucket
         return None
@@ -137,8 +148,10 @@ class ShapeBuckets:
         for step in _LENGTH_STEPS if length > 0 else ():
             rounded = align(length, step)
             capacities = [rounded if own == length else size for size, own in zip(sizes, varying, strict=True)]
-            if self.guards_hold(capacities) and self._only_adds_rows(capacity := self._needs(capacities), needs):
-                return capacity
+            if self.guards_hold(capacities):
+                capacity = self._needs(capacities)._replace(variants=needs.variants)  # kernels see the true sizes
+                if self._only_adds_rows(capacity, needs):
+                    return capacity
         return needs
 
     def _only_adds_rows(self, capacity: Footprint, needs: Footprint) -> bool:
@@ -153,11 +166,11 @@ class ShapeBuckets:
     def _grown_capacity(self, capacities: Sequence[int], needs: Footprint) -> Footprint | None:
         """The capacities may break the plan's guards, and a size may shrink as they grow."""
         try:
-            _, nbytes, blocks = self._needs(capacities)
+            _, nbytes, blocks, _ = self._needs(capacities)
         except (ArithmeticError, ValueError):
             return None
-        return Footprint(
-            needs.library_sizes, tuple(map(max, nbytes, needs.nbytes)), tuple(map(max, blocks, needs.blocks))
+        return needs._replace(
+            nbytes=tuple(map(max, nbytes, needs.nbytes)), blocks=tuple(map(max, blocks, needs.blocks))
         )
 
     def _affords(self, capacity: Footprint, needs: Footprint) -> bool:
@@ -169,8 +182,13 @@ class ShapeBuckets:
         )
 
 
+def _fork_of(step: Step) -> tuple[tuple[Guard, ...], ...]:
+    return tuple(variant.conditions for variant in step.variants)
+
+
 def _holds(capacity: Footprint, needs: Footprint) -> bool:
-    return all(map(operator.ge, capacity.nbytes + capacity.blocks, needs.nbytes + needs.blocks))
+    is_large_enough = all(map(operator.ge, capacity.nbytes + capacity.blocks, needs.nbytes + needs.blocks))
+    return is_large_enough and capacity.variants == needs.variants
 
 
 def _capacity(size: int, least: int) -> int:

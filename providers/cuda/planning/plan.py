@@ -4,7 +4,7 @@ Each result follows from the arguments alone. `running/loaded_plan.py` has the l
 """
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -61,7 +61,8 @@ class Plan:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step.work for step in self.steps if isinstance(step.work, Kernel)]
+        """With all their variants."""
+        return _kernels_of(self.steps)
 
 
 def lower(segment: Segment, signature: Signature, symbols: Symbols, target: Target, choices: Choices) -> KernelGraph:
@@ -86,7 +87,7 @@ def generate(graph: KernelGraph) -> Plan:
     for time, step in enumerate(writer.steps):
         for buffer in (*step.work.reads, *step.work.writes):
             lifetimes[buffer] = Lifetime(lifetimes[buffer].first if buffer in lifetimes else time, time)
-    parameters = [each for step in writer.steps if isinstance(step.work, Kernel) for each in step.work.parameters]
+    parameters = dict.fromkeys(each for kernel in _kernels_of(writer.steps) for each in kernel.parameters)
     error_record.size += sum(isinstance(each, OverflowSite) for each in parameters)
     return Plan(
         structure=signature.structure,
@@ -104,3 +105,8 @@ def generate(graph: KernelGraph) -> Plan:
         kernel_families=tuple(sorted(builder.kernel_families, key=repr)),
         refusals=tuple((each.kind, writer.labelled(each.nodes), each.reason) for each in builder.refusals),
     )
+
+
+def _kernels_of(steps: Iterable[Step]) -> list[Kernel]:
+    works = (work for step in steps for work in (*(variant.kernel for variant in step.variants), step.work))
+    return [work for work in works if isinstance(work, Kernel)]

@@ -1,5 +1,6 @@
 """Turns what fusion has left into a plan's steps: writes the kernels that are needed, and adds the run's checks."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from onnx_gpu.providers.cuda.codegen.overflow_checks import (
     write_saturation,
 )
 from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
-from onnx_gpu.providers.cuda.codegen.template_kernel import write_entry_point
+from onnx_gpu.providers.cuda.codegen.template_kernel import write_entry_points
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import fuse_into_producer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateKernel
@@ -32,10 +33,20 @@ from onnx_gpu.providers.cuda.planning.overflow import (
     place_probes,
     takes_probes,
 )
+from onnx_gpu.providers.cuda.sizes.conditions import Case, in_every_case
+from onnx_gpu.providers.cuda.sizes.dim import Guard
 from onnx_gpu.providers.cuda.sizes.polynomial import Variable
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import TRUE, load
 from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
+
+
+class Variant(NamedTuple):
+    """A kernel that does a step's work with another tiling, at the sizes that meet `conditions`."""
+
+    conditions: tuple[Guard, ...]
+    kernel: Kernel
+    candidate: str | None = None  # if it is another than the step's first
 
 
 class Step(NamedTuple):
@@ -46,6 +57,15 @@ class Step(NamedTuple):
     accesses: tuple[Access, ...] = ()
     tensor_cores: bool = False
     candidates: tuple[str, ...] = ()
+    variants: tuple[Variant, ...] = ()  # the first whose conditions hold runs in place of `work`
+
+    def with_variant(self, position: int) -> "Step":
+        """A position beyond the last is that of `work` itself."""
+        if position >= len(self.variants):
+            return self
+        _, kernel, candidate = self.variants[position]
+        candidates = tuple(dict.fromkeys((candidate, *self.candidates))) if candidate else self.candidates
+        return self._replace(work=kernel, candidates=candidates)
 
 
 class StepWriter:
@@ -80,18 +100,30 @@ class StepWriter:
         return live[::-1]
 
     def _write(self, source: Source, probes: Sequence[Probe | Scan] = ()) -> Step:
-        work = replace(source, nodes=()) if isinstance(source, LibraryCall) else self._kernel(source, probes)
+        work: Kernel | LibraryCall
+        if isinstance(source, LibraryCall):
+            work, variants = replace(source, nodes=()), []
+        else:
+            *variants, general = self._variants(source, probes)
+            work = _with_buffers_of(variants, general.kernel)
         accesses = *accesses_of(source), *accesses_of_probes(probes)
         tensor_cores = not isinstance(source, FusedKernel) and source.tensor_cores
-        return Step(work, self.labelled(source.nodes), accesses, tensor_cores, source.candidates)
+        return Step(work, self.labelled(source.nodes), accesses, tensor_cores, source.candidates, tuple(variants))
 
-    def _kernel(self, source: FusedKernel | TemplateKernel, probes: Sequence[Probe | Scan]) -> Kernel:
-        text = self._new_text((*source.nodes, *(probe.nodes[0] for probe in probes)))
-        write_probes(probes, text)
+    def _variants(self, source: FusedKernel | TemplateKernel, probes: Sequence[Probe | Scan]) -> list[Variant]:
+        """The last has no conditions."""
+        site = self._site((*source.nodes, *(probe.nodes[0] for probe in probes)))
+
+        def begin(case: Case | None = None) -> KernelText:
+            write_probes(probes, text := self._new_text(site, case))
+            return text
+
         if isinstance(source, TemplateKernel):
-            return write_entry_point(source, text)
-        has_rows = row_reductions([store.value for store in source.stores])
-        return write_row_kernel(source, text) if has_rows else write_map_kernel(source, text)
+            *kernels, general = write_entry_points(source, begin())
+            pairs = zip(source.variants, kernels, strict=True)
+            return [*(Variant(each.conditions, kernel, each.candidate) for each, kernel in pairs), Variant((), general)]
+        write = write_row_kernel if row_reductions([store.value for store in source.stores]) else write_map_kernel
+        return [Variant(*each) for each in in_every_case(lambda case: write(source, begin(case)))]
 
     def _with_overflow_checks(self, live: Sequence[tuple[Source, Step]]) -> Iterator[Step]:
         """Those that the kernels do not make as they load and round."""
@@ -105,11 +137,11 @@ class StepWriter:
             if (probes := placed.get(position)) and takes_probes(source):
                 step = self._write(source, probes)
             elif probes:
-                kernel = write_probe_kernel(probes, self._new_text(probes[-1].nodes))
+                kernel = write_probe_kernel(probes, self._new_text(self._site(probes[-1].nodes)))
                 yield Step(kernel, self.labelled(probe.nodes[0] for probe in probes), tuple(accesses_of_probes(probes)))
             yield step
             for buffer in narrowed_unseen(source, monitor) if monitor and monitor.locates else ():
-                yield Step(write_saturation(buffer, self._new_text(source.nodes)), step.nodes)
+                yield Step(write_saturation(buffer, self._new_text(self._site(source.nodes))), step.nodes)
 
     def spare(self, output: Output, given: Buffer | None) -> bool:
         """Whether a failed run leaves the input `given` as it was, though `output` lies on it.
@@ -125,17 +157,29 @@ class StepWriter:
         store = Store(output.buffer, at.as_index(), load(given, at.as_index(), TRUE))
         writer = next(step for step in self.steps if output.buffer in step.work.writes)
         roll_back = FusedKernel((at,), (at,), None, (store,), (), stores_when="failed")
-        self.steps.append(Step(write_map_kernel(roll_back, self._new_text()), writer.nodes))
+        self.steps.append(Step(write_map_kernel(roll_back, self._new_text(None)), writer.nodes))
         return True
 
     def labelled(self, nodes: Iterable[ir.Node]) -> tuple[NodeLabel, ...]:
         return tuple(self._labels[node] for node in nodes)
 
-    def _new_text(self, watched: tuple[ir.Node, ...] | None = None) -> KernelText:
-        monitor, site = self._monitor, None
-        if monitor and watched is not None and monitor.watches(watched):
-            site = OverflowSite(self.labelled(watched), monitor.locates)
-        text = KernelText(self._guards, self._labels, self._error_record, site)
+    def _site(self, watched: tuple[ir.Node, ...]) -> OverflowSite | None:
+        monitor = self._monitor
+        return OverflowSite(self.labelled(watched), monitor.locates) if monitor and monitor.watches(watched) else None
+
+    def _new_text(self, site: OverflowSite | None, case: Case | None = None) -> KernelText:
+        """Without a case, it is for every size."""
+        text = KernelText(self._guards, case or Case(itertools.repeat(False)), self._labels, self._error_record, site)
         for size in self._huge_sizes:
             text.must_index(size)
         return text
+
+
+def _with_buffers_of(variants: Sequence[Variant], general: Kernel) -> Kernel:
+    """A step's `work` says what must be in memory for it, whichever variant runs."""
+    if not variants:
+        return general
+    kernels = general, *(variant.kernel for variant in variants)
+    reads = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.reads)
+    writes = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.writes)
+    return replace(general, reads=tuple(reads), writes=tuple(writes))

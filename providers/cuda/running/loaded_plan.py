@@ -36,22 +36,28 @@ class LaunchFailed(Exception):
 class LoadedPlan:
     """The table of addresses has the activations, then the stretches of the parameter block, then the weights."""
 
-    def __init__(self, binder: Binder, kernels: Mapping[KernelSource, Any], weights: LoadedWeights) -> None:
+    def __init__(self, binder: Binder, weights: LoadedWeights) -> None:
         self.binder, self.weights = binder, weights
         plan = binder.plan
         self._places = {each: at for at, each in enumerate((*plan.activations, *binder.first_slots, *plan.weights))}
         self._parameter_offsets = [_PARAMETER_BYTES * first for first in binder.first_slots.values()]
         self._weight_addresses = [weights.addresses[weight] for weight in plan.weights]
         self._weight_arguments = list(map(np.uint64, self._weight_addresses))
-        self._templates = [
+        self._templates: dict[tuple[int, ...], list[_Template]] = {}  # for each choice of variants that has been met
+
+    def has_kernels_for(self, binding: Binding) -> bool:
+        return binding.bucket.capacity.variants in self._templates
+
+    def add_kernels_for(self, binding: Binding, kernels: Mapping[KernelSource, Any]) -> None:
+        self._templates[binding.bucket.capacity.variants] = [
             self._kernel(work, kernels[work.source]) if isinstance(work, Kernel) else self._call(work)
-            for work, *_ in plan.steps
+            for work, *_ in binding.steps
         ]
 
     def issues(self, bucket: ShapeBucket, state: RunState) -> list[Issue]:
         moving = self._moving_addresses(bucket, state)
         addresses, arguments = moving + self._weight_addresses, [*np.array(moving, np.uint64), *self._weight_arguments]
-        return [template(bucket, state, addresses, arguments) for template in self._templates]
+        return [template(bucket, state, addresses, arguments) for template in self._templates[bucket.capacity.variants]]
 
     def describe(
         self, binding: Binding, state: RunState, external: Mapping[Buffer, int]
@@ -78,7 +84,7 @@ class LoadedPlan:
                 found.append(Region(start, _PARAMETER_BYTES * len(step.parameters), read=True, written=False))
             return tuple(found)
 
-        return [(step.work.name, regions(step.work)) for step in binding.plan.steps]
+        return [(step.work.name, regions(step.work)) for step in binding.steps]
 
     def _moving_addresses(self, bucket: ShapeBucket, state: RunState) -> list[int]:
         slab, staging = state.slab.address, state.staging.address

@@ -98,6 +98,10 @@ class PlanCache:
                     self._plans.remove(loaded)
                 self._use_libraries_less(refused)
                 continue
+            if not loaded.has_kernels_for(binding):  # a variant is compiled only once a run wants it
+                kernels = load_kernels((kernel.source for kernel in binding.kernels), self._resources.device)
+                self._statistics.kernels.update(kernels)
+                loaded.add_kernels_for(binding, kernels)
             self._statistics.bindings += 1
             return Executable(binding, loaded, {})
 
@@ -112,9 +116,7 @@ class PlanCache:
         workspace_bytes, is_deterministic = int(limit * _WORKSPACE_SHARE), resources.options.is_deterministic
         calls = CallGroups(plan.steps, signature.sizes, resources.device, workspace_bytes, is_deterministic)
         binder = Binder(plan, self._segment, calls, resources.target, min(_MAX_SPARE_BYTES, int(limit * _SPARE_SHARE)))
-        kernels = load_kernels((kernel.source for kernel in plan.kernels), resources.device)
-        self._statistics.kernels.update(kernels)
-        return LoadedPlan(binder, kernels, self._weights.load(plan.weights))
+        return LoadedPlan(binder, self._weights.load(plan.weights))
 
     def _plan(self, signature: Signature) -> Plan:
         self._statistics.lowerings += 1

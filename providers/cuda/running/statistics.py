@@ -83,7 +83,7 @@ def _launches(binding: Binding) -> Iterator[dict[str, Any]]:
             if buffer is not plan.error_record:
                 yield region
 
-    for position, step in enumerate(plan.steps):
+    for position, step in enumerate(binding.steps):
         work = step.work
         yield {
             "name": work.name,

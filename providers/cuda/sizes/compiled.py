@@ -23,6 +23,17 @@ def compile_conditions(conditions: Iterable[tuple[Polynomial, str]]) -> Callable
     return source.finish("True")
 
 
+def compile_choices(
+    choices: Iterable[Sequence[Sequence[tuple[Polynomial, str]]]],
+) -> Callable[[Sequence[int]], tuple[int, ...]]:
+    """For each list of options, gives the position of the first whose conditions all hold, or else its length."""
+    source, results = _Source(), []
+    for options in choices:
+        tests = (" and ".join(f"{source.name_of(size)} {comparison}" for size, comparison in each) for each in options)
+        results.append("".join(f"{at} if {test} else " for at, test in enumerate(tests)) + f"{len(options)}, ")
+    return source.finish(f"({''.join(results)})")
+
+
 class _Source:
     """It holds only integers and names of our own, never a model's text."""
 

@@ -1,14 +1,15 @@
 """The ways to compute an attention, and which is the default. See docs/attention.md."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.attention.flash import flash_attention, is_worth_splitting
+from onnx_gpu.providers.cuda.kernels.attention.flash import OtherBlocks, flash_attention, is_worth_splitting
 from onnx_gpu.providers.cuda.kernels.attention.known_answer import TensorCoreAttention
 from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
 from onnx_gpu.providers.cuda.kernels.attention.tiling import LARGEST_HEADS
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate, ranked
-from onnx_gpu.providers.cuda.sizes.polynomial import example_of
+from onnx_gpu.providers.cuda.sizes.conditions import Condition, at_most, exceeds, undecided
 from onnx_gpu.providers.cuda.target import Target
 from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32
 from onnx_gpu.providers.cuda.values.tensor import Tensor
@@ -44,25 +45,42 @@ def _why_no_kernel(problem: Attention, rows: int, builder: Builder) -> str | Non
     return None
 
 
-def _has_few_rows(problem: Attention, target: Target) -> bool:
-    return problem.is_decoding or problem.key_heads * problem.rows <= _FEW_ROWS * target.wave
+def _has_few_rows(problem: Attention, target: Target) -> list[Condition]:
+    return [] if problem.is_decoding else [at_most(problem.key_heads * problem.rows, _FEW_ROWS * target.wave)]
 
 
-def _has_many_rows(problem: Attention, target: Target) -> bool:
-    """Twice the rows halve the reads of shared memory. Either serves any size well, so it is not worth a guard."""
-    rows = example_of(problem.rows)
-    return example_of(problem.key_heads) * rows >= _MANY_ROWS * target.wave and rows > 96
+def _has_many_rows(problem: Attention, target: Target) -> list[Condition]:
+    """Twice the rows halve the reads of shared memory."""
+    return [at_most(_MANY_ROWS * target.wave, problem.key_heads * problem.rows), exceeds(problem.rows, 96)]
 
 
-def _flash(
-    name: str, rows: int, suits: Callable[[Attention, Target], bool], is_split: bool = False
-) -> Candidate[Attention]:
-    return Candidate(
-        name,
-        can_run=lambda problem, builder: not _why_no_kernel(problem, rows, builder),
-        build=lambda problem, builder: problem.unfolded(flash_attention(problem.folded, rows, is_split, builder)),
-        is_default=lambda problem, builder: suits(problem.folded, builder.target),
-    )
+class _Unsplit(NamedTuple):
+    """These take the same arguments. So one that suits only some of a plan's sizes is a variant of a later one."""
+
+    name: str
+    rows: int
+    suits: Callable[[Attention, Target], list[Condition]]
+
+    def can_run(self, problem: Attention, builder: Builder) -> bool:
+        return not _why_no_kernel(problem, self.rows, builder)
+
+    def is_default(self, problem: Attention, builder: Builder) -> bool:
+        return undecided(self.suits(problem.folded, builder.target)) == ()
+
+    def build(self, problem: Attention, builder: Builder) -> Tensor:
+        node, choices, others = problem.nodes[-1], builder.choices, []
+        for each in () if choices.prefers(node, self.name) else _UNSPLIT[: _UNSPLIT.index(self)]:
+            is_able = choices.allows(node, each.name) and each.can_run(problem, builder)
+            if is_able and (conditions := undecided(each.suits(problem.folded, builder.target))):
+                others.append(OtherBlocks(conditions, each.name, each.rows))
+        return problem.unfolded(flash_attention(problem.folded, self.rows, False, builder, others))
+
+
+_UNSPLIT = (
+    _Unsplit("flash_16_rows", 16, _has_few_rows),
+    _Unsplit("flash_128_rows", 128, _has_many_rows),
+    _Unsplit("flash_64_rows", 64, lambda problem, target: []),
+)
 
 
 def _weights(problem: Attention, builder: Builder) -> Tensor:
@@ -74,9 +92,12 @@ def _weights(problem: Attention, builder: Builder) -> Tensor:
 UNFUSED = Candidate("unfused_attention", lambda problem, builder: True, _weights)
 
 CANDIDATES = (
-    _flash("flash_split_kv", 16, is_worth_splitting, is_split=True),
-    _flash("flash_16_rows", 16, _has_few_rows),
-    _flash("flash_128_rows", 128, _has_many_rows),
-    _flash("flash_64_rows", 64, lambda problem, target: True),
+    Candidate[Attention](
+        "flash_split_kv",
+        can_run=lambda problem, builder: not _why_no_kernel(problem, 16, builder),
+        build=lambda problem, builder: problem.unfolded(flash_attention(problem.folded, 16, True, builder)),
+        is_default=lambda problem, builder: is_worth_splitting(problem.folded, builder.target),
+    ),
+    *(Candidate(each.name, each.can_run, each.build, each.is_default) for each in _UNSPLIT),
     UNFUSED,
 )

@@ -1,12 +1,16 @@
 """FlashAttention: one kernel that stores no scores, or two with split-KV. See docs/attention.md."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer, Results
+from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer, Results, TemplateVariant
 from onnx_gpu.providers.cuda.kernels.attention.gqa import is_same_for_the_batch
 from onnx_gpu.providers.cuda.kernels.attention.known_answer import TensorCoreAttention
 from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
 from onnx_gpu.providers.cuda.kernels.attention.tiling import Tiling, fitted_tiling
+from onnx_gpu.providers.cuda.sizes.dim import Guard
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, exact_quotient, from_terms, plain, terms_of
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES, WARP, Target
@@ -21,7 +25,17 @@ _TILES_NOT_WORTH_SPLITTING = 4  # about what a second launch costs
 _MERGE_THREADS = 128
 
 
-def flash_attention(problem: Attention, rows: int, is_split: bool, builder: Builder) -> Tensor:
+class OtherBlocks(NamedTuple):
+    """Blocks of another number of rows, for the sizes that meet `conditions`."""
+
+    conditions: tuple[Guard, ...]
+    candidate: str
+    rows: int
+
+
+def flash_attention(
+    problem: Attention, rows: int, is_split: bool, builder: Builder, others: Sequence[OtherBlocks] = ()
+) -> Tensor:
     """With blocks of `rows`. In memory, the result is [batch, queries, heads, size]."""
     tiling = fitted_tiling(rows, problem, builder.target)
     q, k, v = problem.q, _in_memory(problem.k, builder), _in_memory(problem.v, builder)
@@ -39,15 +53,22 @@ def flash_attention(problem: Attention, rows: int, is_split: bool, builder: Buil
     ]
 
     def attend(function: str, *results: Argument) -> None:
+        """`function` has a place for the tiling."""
+        variants = []
+        for conditions, candidate, other_rows in others:
+            other = fitted_tiling(other_rows, problem, builder.target)
+            launch = _blocks(problem, other) * splits, other.threads, other.shared_bytes
+            variants.append(TemplateVariant(conditions, function.format(other.c_type), *launch, candidate))
         builder.launch(
             "attention.cuh",
-            function,
+            function.format(tiling.c_type),
             [*results, value_size, *arguments],
             blocks=_blocks(problem, tiling) * splits,
             threads=tiling.threads,
             shared_bytes=tiling.shared_bytes,
             tensor_cores=tiling.on_tensor_cores,
             nodes=problem.nodes,
+            variants=variants,
         )
 
     all_rows, width = batch * queries * heads, VECTOR_BYTES // q.dtype.itemsize
@@ -55,7 +76,7 @@ def flash_attention(problem: Attention, rows: int, is_split: bool, builder: Buil
     finish = f"ZeroRows::{problem.zero_rows}, {out.lanes}"
     if is_split:
         records = builder.empty((all_rows, splits, tiling.record_size), FLOAT32)
-        attend(f"split_attention<{tiling.c_type}>", Pointer(records, read=False, written=True), splits)
+        attend("split_attention<{}>", Pointer(records, read=False, written=True), splits)
         warps = all_rows * ceil_div(tiling.value_size, 4 * width)
         builder.launch(
             "attention_partials.cuh",
@@ -66,7 +87,7 @@ def flash_attention(problem: Attention, rows: int, is_split: bool, builder: Buil
             nodes=problem.nodes,
         )
     else:
-        attend(f"attention<{tiling.c_type}, {finish}>", out)
+        attend(f"attention<{{}}, {finish}>", out)
     return transpose(reshape(out.tensor, (batch, queries, heads, value_size)), (0, 2, 1, 3))
 
 
