@@ -21,6 +21,7 @@ from onnx_gpu.providers.cuda.choices import Choices
 from onnx_gpu.providers.cuda.options import CudaOptions
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
+from onnx_gpu.providers.cuda.planning.misses import FIRST_RUN
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
@@ -119,6 +120,7 @@ class _PlannedSegment:
         no_calls = CallGroups((), (), cast(Device, None), 0)
         binding = statistics.latest_activity[self] = Binding(Binder(plan, segment, no_calls, part.target, 0), signature)
         statistics.lowerings += 1
+        statistics.lowering_causes.append(FIRST_RUN)
         statistics.kernels.update(kernel.source for kernel in binding.kernels)
         part.weights |= {each.recipe if each.is_shared else each: align(binding.nbytes(each)) for each in plan.weights}
         return binding

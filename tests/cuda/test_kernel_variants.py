@@ -152,7 +152,7 @@ def test_longer_prompts_and_a_growing_cache_keep_their_plans(model, gemv, loweri
         feed |= {"past_k": cache, "past_v": -cache}
         assert_same(session.run(None, feed), oracle.run(None, feed), atol=1e-4)
         assert length > 1 or {gemv, "split_attention_kernel"} <= set(launch_names(session))
-    assert cuda_part(session)["lowerings"] == lowerings
+    assert cuda_part(session)["lowerings"] == lowerings, cuda_part(session)["lowering_causes"]
 
 
 def test_lengths_that_take_turns_between_two_variants_have_a_graph_each():

@@ -6,7 +6,7 @@ import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import onnx_ir as ir
 
@@ -78,7 +78,6 @@ class Builder:
         self.kernel_families: set[KernelFamily] = set()  # to be checked on the card before the plan runs
         self.steps: list[FusedKernel | TemplateKernel | LibraryCall] = []
         self.fused_sizes: dict[Index, None] = {}  # of the tensors that kernels index without storing them
-        self.node: ir.Node | None = None  # the one being lowered
         # Writes the node's result at some position if it is an output, so that the node itself can read it there.
         self.write_if_output: Callable[[int, Tensor], None] = lambda position, result: None
         self.refusals: dict[Refusal, None] = {}
@@ -89,6 +88,15 @@ class Builder:
         self._filled: set[Tensor] = set()  # by template kernels
         self._pending: dict[Tensor, OrderedDict[ir.Node, Tensor]] = defaultdict(OrderedDict)  # by left operand
         self._copies: dict[tuple[Tensor, tuple[Index, ...]], Tensor] = {}
+
+    @property
+    def node(self) -> ir.Node | None:
+        """The one being lowered."""
+        return cast("ir.Node | None", self.guards.node)
+
+    @node.setter
+    def node(self, node: ir.Node | None) -> None:
+        self.guards.node = node
 
     @contextmanager
     def choosing(self, candidates: Sequence[str]) -> Iterator[None]:

@@ -27,9 +27,10 @@ def ranked(
 ) -> list[Candidate[Problem]]:
     """Those that can run the problem, with the chosen one first: the table's, or else the first default."""
     choices = builder.choices
-    able = [each for each in candidates if choices.allows(node, each.name) and each.can_run(problem, builder)]
-    preferred = next((each for each in able if choices.prefers(node, each.name)), None)
-    chosen = preferred or next((each for each in able if each.is_default(problem, builder)), able[0])
+    with builder.guards.asking("to choose a kernel"):
+        able = [each for each in candidates if choices.allows(node, each.name) and each.can_run(problem, builder)]
+        preferred = next((each for each in able if choices.prefers(node, each.name)), None)
+        chosen = preferred or next((each for each in able if each.is_default(problem, builder)), able[0])
     return [chosen, *(each for each in able if each is not chosen)]
 
 

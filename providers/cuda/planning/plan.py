@@ -46,6 +46,7 @@ class Plan:
 
     structure: Hashable  # which a run's signature must have
     guards: tuple[Guard, ...]
+    guard_origins: tuple[tuple[NodeLabel | None, str], ...]  # for each, the node that asked, and its purpose
     inputs: tuple[Buffer | None, ...]  # None for one that no launch reads
     outputs: tuple[Output, ...]
     stored_outputs: Mapping[int, Buffer]
@@ -79,8 +80,10 @@ def generate(graph: KernelGraph) -> Plan:
     nodes = [operation.node for operation in segment.all_operations]
     labels = {node: NodeLabel(number, node.name, node.op_type) for number, node in enumerate(nodes)}
     error_record = Buffer("external", INT64, _INDEX_ERROR_FIELDS)
-    writer = StepWriter(builder, outputs, error_record, segment.overflow_monitor, labels)
-    spared = frozenset(at for given, at in signature.overwritten if writer.spare(outputs[at], inputs[given]))
+    builder.node = None
+    with builder.guards.asking("to choose between indices of 32 and 64 bits"):
+        writer = StepWriter(builder, outputs, error_record, segment.overflow_monitor, labels)
+        spared = frozenset(at for given, at in signature.overwritten if writer.spare(outputs[at], inputs[given]))
     forget_divisions()
 
     lifetimes: dict[Buffer, Lifetime] = {}
@@ -92,6 +95,7 @@ def generate(graph: KernelGraph) -> Plan:
     return Plan(
         structure=signature.structure,
         guards=tuple(builder.guards.facts),
+        guard_origins=tuple((labels.get(node), purpose) for node, purpose in builder.guards.facts.values()),
         inputs=tuple(buffer if buffer in lifetimes and buffer.kind == "external" else None for buffer in inputs),
         outputs=tuple(outputs),
         stored_outputs={at: output.buffer for at, output in enumerate(outputs) if output.buffer},

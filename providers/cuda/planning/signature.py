@@ -1,6 +1,7 @@
 """What a plan must know of a run's inputs, and which of their sizes it treats as symbols."""
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -64,6 +65,31 @@ class Signature:
             elif _holds_sizes(array):
                 yield from [False] * array.size
 
+    def size_names(self) -> list[str]:
+        """For messages: the model's own name for each size, unless it has none or gives it to sizes that differ."""
+        places: list[tuple[Hashable, str]] = []
+        for position, (value, shape) in enumerate(zip(self.inputs, self.shapes, strict=True)):
+            if (array := self.arrays.get(position)) is None:
+                declared = _declared_names(value, len(shape)) or [None] * len(shape)
+                places += [(name, f"{value.name}.shape[{axis}]") for axis, name in enumerate(declared)]
+            elif _holds_sizes(array):
+                places += [(None, f"{value.name}[{at}]" if array.ndim else f"{value.name}") for at in range(array.size)]
+        sizes = Counter(name for name, _ in set(zip((name for name, _ in places), self.sizes, strict=True)))
+        return [name if isinstance(name, str) and sizes[name] == 1 else place for name, place in places]
+
+    def difference_from(self, structure: Any) -> str:
+        """In words, for another signature's `structure`."""
+        fixed, unaligned, _ = structure
+        for position, (value, own, other) in enumerate(zip(self.inputs, self.structure[0], fixed, strict=True)):
+            if own != other and position in self.arrays:
+                return f"A plan is made for one value of {value.name!r}, which the host needs. This run has another."
+            if own != other:
+                return f"The latest plan needs {value.name!r} to have rank {other}. This run has rank {own}."
+            if (position in unaligned) != (position in self._unaligned):
+                verb = "is" if position in unaligned else "is not"
+                return f"The address of {value.name!r} {verb} a multiple of 16, unlike in the latest plan."
+        return "Other inputs than before are overwritten by outputs."
+
     def input_tensors(self, symbols: Symbols, guards: Guards) -> list[Tensor]:
         sizes: list[Size] = []
         for position, (size, first) in enumerate(zip(self.sizes, symbols, strict=True)):
@@ -72,7 +98,8 @@ class Signature:
                 sizes.append(size)
             else:
                 own = guards.new_symbol(position, size)
-                sizes.append(sizes[first] if first < position and sizes[first] == own else own)
+                with guards.asking("since those sizes were equal when it was made"):
+                    sizes.append(sizes[first] if first < position and sizes[first] == own else own)
         remaining = iter(sizes)
         tensors = []
         for position, (value, shape) in enumerate(zip(self.inputs, self.shapes, strict=True)):

@@ -128,11 +128,9 @@ class StepWriter:
     def _with_overflow_checks(self, live: Sequence[tuple[Source, Step]]) -> Iterator[Step]:
         """Those that the kernels do not make as they load and round."""
         monitor = self._monitor
-        placed = (
-            place_probes([source for source, _ in live], monitor, self._guards)
-            if monitor and not monitor.locates
-            else {}
-        )
+        with self._guards.asking("to place the checks for float16's overflow"):
+            sources = [source for source, _ in live]
+            placed = place_probes(sources, monitor, self._guards) if monitor and not monitor.locates else {}
         for position, (source, step) in enumerate(live):
             if (probes := placed.get(position)) and takes_probes(source):
                 step = self._write(source, probes)

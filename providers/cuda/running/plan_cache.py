@@ -11,6 +11,7 @@ from onnx_gpu.providers.cuda.kernel_cache import load_kernels
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily, why_untrusted
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups, CallsRefused
+from onnx_gpu.providers.cuda.planning.misses import FALLBACK, why_none_serves
 from onnx_gpu.providers.cuda.planning.plan import Plan, generate, lower
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import InputFacts, Signature, SizeHistory
@@ -51,7 +52,7 @@ class PlanCache:
         self._executables: BoundedCache[InputFacts, Executable] = BoundedCache(_MAX_EXECUTABLES)
         self._latest: tuple[InputFacts, Executable] | None = None  # comparing facts costs less than hashing them
         self._plans: deque[LoadedPlan] = deque(maxlen=MAX_PLANS)  # the one used last comes first
-        self._choices = Choices.of(resources.options)
+        self._choices = self._latest_choices = Choices.of(resources.options)
         self._looking_up = threading.Lock()
         self._making = threading.Lock()  # apart, so that a known shape never waits for the compiler
 
@@ -120,8 +121,15 @@ class PlanCache:
 
     def _plan(self, signature: Signature) -> Plan:
         self._statistics.lowerings += 1
+        self._statistics.lowering_causes.append(self._cause_of_lowering(signature))
         plan = next_plan(self._segment, signature, self._resources.history, self._resources.target, self._choices)
         return plan if all(map(self._is_trusted, plan.kernel_families)) else self._plan(signature)
+
+    def _cause_of_lowering(self, signature: Signature) -> str:
+        earlier, self._latest_choices = self._latest_choices, self._choices
+        if earlier is not self._choices:
+            return FALLBACK
+        return why_none_serves([each.binder.plan for each in self._plans], self._segment, signature)
 
     def _is_trusted(self, family: KernelFamily) -> bool:
         if (reason := why_untrusted(family, self._resources.device)) is None:

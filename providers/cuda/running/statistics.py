@@ -1,5 +1,6 @@
 """What a part tells `explain`. `docs/explain.md` lists the keys."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +17,15 @@ from onnx_gpu.providers.cuda.planning.binding import Binding
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.steps import Step
 
+_MAX_CAUSES = 100
+
 
 @dataclass
 class Statistics:
     """A part's counts since it was compiled, the ways in which it had to degrade, and what its latest run did."""
 
     lowerings: int = 0
+    lowering_causes: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_CAUSES))
     bindings: int = 0
     captures: int = 0
     kernels: set[KernelSource] = field(default_factory=set)
@@ -56,6 +60,7 @@ class Statistics:
             },
             "guards": sum(len(each.plan.guards) for each in bindings),
             "lowerings": self.lowerings,
+            "lowering_causes": list(self.lowering_causes),
             "bindings": self.bindings,
             "kernels": len(self.kernels),
             "captures": self.captures,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
 
 from onnx_gpu.providers.cuda.sizes.bounds import is_nonnegative
@@ -11,21 +12,38 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Polynomial,
 
 Guard: TypeAlias = tuple[Polynomial, Literal[">= 0", "== 0", "!= 0"]]
 
+_ONLY_POSITIVE = "since only positive sizes share a plan"
+
 
 class Guards:
     """The facts about the input sizes that a plan relies on. It serves every run in which they all hold."""
 
     def __init__(self) -> None:
         # In the order of asking, so that a divisor is known to be positive before anything is divided by it.
-        self.facts: dict[Guard, None] = {}
+        self.facts: dict[Guard, tuple[Any, str]] = {}  # each with the node that first asked, and its purpose
+        self.node: Any = None
+        self._purpose = ""
+
+    @contextmanager
+    def asking(self, purpose: str) -> Iterator[None]:
+        """`purpose` completes "The plan needs n <= 16, ..." for the guards within."""
+        outer, self._purpose = self._purpose, purpose
+        try:
+            yield
+        finally:
+            self._purpose = outer
+
+    def _record(self, guard: Guard) -> None:
+        self.facts.setdefault(guard, (self.node, self._purpose))
 
     def new_symbol(self, position: int, example: int) -> Dim:
         symbol = Symbol(position, example).as_index()
-        self.facts[symbol + -1, ">= 0"] = None  # type: ignore[index]
+        self.facts[symbol + -1, ">= 0"] = None, _ONLY_POSITIVE  # type: ignore[index]
         return Dim(symbol, self)
 
     def pin(self, position: int, value: int) -> None:
-        self.facts[Symbol(position, value).as_index() - value, "== 0"] = None  # type: ignore[index]
+        purpose = "since that size had never changed" if value > 0 else _ONLY_POSITIVE
+        self.facts[Symbol(position, value).as_index() - value, "== 0"] = None, purpose  # type: ignore[index]
 
     def wrap(self, size: Operand) -> int | Dim:
         size = plain(size)
@@ -37,16 +55,16 @@ class Guards:
         holds = size.example >= 0
         fact = size if holds else -1 - size
         if isinstance(fact, Polynomial) and (fact, ">= 0") not in self.facts and not is_nonnegative(fact):
-            self.facts[fact, ">= 0"] = None
+            self._record((fact, ">= 0"))
         return holds
 
     def is_zero(self, size: Index) -> bool:
         if isinstance(size, int):
             return size == 0
         if size.example == 0:
-            self.facts[size, "== 0"] = None
+            self._record((size, "== 0"))
         elif (size, "!= 0") not in self.facts and not is_nonnegative(size - 1):
-            self.facts[size, "!= 0"] = None
+            self._record((size, "!= 0"))
         return size.example == 0
 
 

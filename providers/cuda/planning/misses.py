@@ -1,0 +1,73 @@
+"""Says in words why none of a segment's plans serves a run, for `explain`."""
+
+from collections.abc import Iterable, Sequence
+
+from onnx_gpu.ir.structure import describe
+from onnx_gpu.providers.cuda.planning.plan import Plan
+from onnx_gpu.providers.cuda.planning.segments import Segment
+from onnx_gpu.providers.cuda.planning.signature import Signature
+from onnx_gpu.providers.cuda.sizes.dim import Guard
+from onnx_gpu.providers.cuda.sizes.division import Division, Quotient
+from onnx_gpu.providers.cuda.sizes.polynomial import Atom, Index, Symbol, from_terms, terms_of
+
+FIRST_RUN = "It is the first run of these nodes."
+FALLBACK = "A library refused a call of the plan before, or a kernel failed its check. `fallbacks` says which."
+
+
+def why_none_serves(plans: Sequence[Plan], segment: Segment, signature: Signature) -> str:
+    """By the first guard that fails in the nearest plan, which is the one with the fewest that do."""
+    if not plans:
+        return FIRST_RUN
+    missed = [(plan, _failing(plan, signature.sizes)) for plan in plans if plan.structure == signature.structure]
+    if not missed:
+        return signature.difference_from(plans[0].structure)
+    plan, (position, *_) = min(missed, key=lambda each: len(each[1]))
+    guard, (label, purpose), words = plan.guards[position], plan.guard_origins[position], _Words(signature.size_names())
+    needs = words.guard(guard)
+    reason = " ".join(filter(None, (purpose, label and f"for {describe(segment.node(label))}")))
+    values = " and ".join(f"{name} = {signature.sizes[at]}" for at, name in words.used.items())
+    return f"The nearest plan needs {needs}{reason and ', '}{reason}. This run has {values or 'other sizes'}."
+
+
+def _failing(plan: Plan, sizes: Sequence[int]) -> list[int]:
+    return [position for position, guard in enumerate(plan.guards) if not _holds(guard, sizes)]
+
+
+def _holds(guard: Guard, sizes: Sequence[int]) -> bool:
+    try:
+        value = guard[0].evaluate(sizes)
+    except (ArithmeticError, ValueError):  # it relies on an earlier one, which has failed
+        return False
+    return {">= 0": value >= 0, "== 0": value == 0, "!= 0": value != 0}[guard[1]]
+
+
+class _Words:
+    """Sizes by the model's names for them."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self.used: dict[int, str] = {}
+
+    def guard(self, guard: Guard) -> str:
+        """With no negative term, and no bare number on the left."""
+        terms, comparison = guard[0].terms.items(), guard[1].split()[0]
+        left, right = (from_terms({key: n * sign for key, n in terms if n * sign > 0}) for sign in (1, -1))
+        if isinstance(left, int):
+            left, right, comparison = right, left, comparison.replace(">", "<")
+        return f"{self._size(left)} {comparison} {self._size(right)}"
+
+    def _size(self, size: Index) -> str:
+        terms = sorted(terms_of(size).items(), key=lambda term: not term[0])
+        return " + ".join(self._product(*term) for term in terms).replace("+ -", "- ") or "0"
+
+    def _product(self, atoms: Iterable[Atom], factor: int) -> str:
+        names = list(map(self._atom, atoms))
+        return " * ".join([str(factor)] * (factor != 1 or not names) + names)
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return self.used.setdefault(atom.position, self._names[atom.position])
+        if isinstance(atom, Division):
+            dividend, divisor = (f"({x})" if " " in x else x for x in map(self._size, (atom.dividend, atom.divisor)))
+            return f"({dividend} {'//' if isinstance(atom, Quotient) else '%'} {divisor})"
+        return "(a size that is computed in floats)"
