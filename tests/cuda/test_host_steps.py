@@ -131,6 +131,15 @@ def test_a_large_captured_feed_is_uploaded_once(monkeypatch):
     assert sum(size >= X.nbytes for size in sizes) == 1
 
 
+@pytest.mark.parametrize("reduction", ["ReduceProd", "ReduceMax"])
+def test_a_reduction_of_sizes_stays_on_the_host(reduction):
+    nodes = f"sizes = Shape(x)  count = {reduction}(sizes)  y = ConstantOfShape(count)"
+    model = parse_model(f"g (float[N, M] x) => (y) {{ {nodes} }}")
+    session = open_session(model, CUDA)
+    assert_agrees(session, model, {"x": X})
+    assert session.explain()["parts"][0]["segments"] == 1
+
+
 def test_an_if_on_a_shape_fuses_with_its_neighbours(queue_run):
     model = parse_model(
         """g (float[N, 12] x) => (y) {

@@ -104,7 +104,9 @@ def _asked_for(operation: Operation) -> list[ir.Value]:
 def _formulas(operation: Operation) -> _Sources:
     if reads_only_shape(operation.node):
         return dict.fromkeys(operation.outputs, ())
-    if operation.needs or is_random(operation.node):
+    # A reduction needs the builder only to choose among formulas. Exporters count elements by a ReduceProd of sizes.
+    is_reduction = not operation.node.domain and operation.node.op_type.startswith(("Reduce", "Arg"))
+    if (operation.needs and not is_reduction) or is_random(operation.node):
         return {}
     return dict.fromkeys(operation.outputs, tuple(value for value in operation.inputs if value is not None))
 

@@ -12,15 +12,19 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_gpu.device.device import AMPERE
 from onnx_gpu.ir.structure import constant_of, reads_only_shape
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.failures import OPERATOR_ERRORS, node_failure
 from onnx_gpu.operators.registry import Operation
+from onnx_gpu.providers.cuda.choices import Choices
+from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.planning.host_knowledge import MAX_STEERING_ELEMENTS
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.running.run import AnyTensor, Run
 from onnx_gpu.providers.cuda.running.staging import Destination
 from onnx_gpu.providers.cuda.sizes.dim import Guards
+from onnx_gpu.providers.cuda.target import Target
 from onnx_gpu.providers.cuda.values.host import host_values
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array, in_buffer
@@ -69,12 +73,16 @@ class _Formula(NamedTuple):
             if value and (array := constant_of(value)) is not None
         }
         inputs = [tensors[value] if value else None for value in operation.inputs]
+        # For a reduction. Its few elements make one row on any card.
+        builder = Builder(guards, Target.typical(AMPERE, allow_tf32=False), Choices())
+        builder.node = operation.node
         try:
             results = operation(
                 [
                     host_values(tensor, guards) if tensor and position in operation.host_positions else tensor
                     for position, tensor in enumerate(inputs)
-                ]
+                ],
+                builder=builder,
             )
             wanted = [results[position] for position, value in enumerate(operation.outputs) if value.name]
             if any(tensor.size > MAX_STEERING_ELEMENTS for tensor in wanted):
