@@ -3,12 +3,15 @@
 import operator
 from collections.abc import Callable, Sequence
 
-from onnx_gpu.operators.shapes import aligned_at_axis
+import numpy as np
+
+from onnx_gpu.operators.shapes import aligned_at_axis, broadcast_shapes
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, INT64, DType
+from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, INT64, DType, is_float
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, combine_all, equal, select
 from onnx_gpu.providers.cuda.values.tensor import Tensor
-from onnx_gpu.providers.cuda.values.views import elementwise, reshape, rounded, widened
+from onnx_gpu.providers.cuda.values.tracing import known_element
+from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, reshape, rounded, widened
 
 _Binary = Callable[[Scalar, Scalar], Scalar]
 
@@ -32,7 +35,6 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
 
 
 _ARITHMETIC: dict[str, _Binary] = {
-    "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": operator.truediv,
@@ -60,6 +62,14 @@ def _of_two(function: _Binary, compares: bool) -> Callable[..., Tensor]:
 
 for _op_type, _function in (_ARITHMETIC | _COMPARISONS).items():
     operators.register(_op_type)(_of_two(_function, compares=_op_type in _COMPARISONS))
+
+
+@operators.register("Add")
+def add(a: Tensor, b: Tensor, *, axis: int | None = None) -> Tensor:
+    """Adding -0.0 changes no bit of any number, so what is in memory need not be copied for it."""
+    b = reshape(b, aligned_at_axis(b.shape, a.rank, axis))
+    known = known_element(b) if b.rank <= a.rank and is_float(b.dtype) else None
+    return a if known == 0 and np.signbit(known) else elementwise(operator.add, a, b)
 
 
 def _combined(combine: str, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
@@ -112,4 +122,7 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
 
 @operators.register("Where")
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return elementwise(select, condition, x, y, dtype=x.dtype)
+    if (known := known_element(condition)) is None:
+        return elementwise(select, condition, x, y, dtype=x.dtype)
+    # So that the other side counts for nothing in fusion, and a view stays one.
+    return broadcast_to(x if known else y, broadcast_shapes(condition.shape, x.shape, y.shape))

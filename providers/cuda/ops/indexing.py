@@ -13,7 +13,7 @@ from onnx_gpu.providers.cuda.kernels.scatter import (
 )
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import ravel
-from onnx_gpu.providers.cuda.sizes.polynomial import Index
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values.element_types import INT64
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
@@ -22,6 +22,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
     value_of,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.values.tracing import known_element
 
 
 def position_on_axis(value: Scalar, size: Size, node: ir.Node, *, from_end: bool = True) -> Index:
@@ -33,10 +34,13 @@ def position_on_axis(value: Scalar, size: Size, node: ir.Node, *, from_end: bool
 @operators.register("Gather")
 def gather(data: Tensor, indices: Tensor, *, axis: int, node: ir.Node) -> Tensor:
     axis = normalize_axis(axis, data.rank)
-    after = axis + indices.rank
+    after, size = axis + indices.rank, plain(data.shape[axis])
+    # One index that is known to be good only slices, so the result can be read in place.
+    known = known_element(indices)
+    fixed = int(known) % size if known is not None and isinstance(size, int) and -size <= int(known) < size else None
 
     def element(index: Coordinates) -> Scalar:
-        position = position_on_axis(indices[index[axis:after]], data.shape[axis], node)
+        position = position_on_axis(indices[index[axis:after]], data.shape[axis], node) if fixed is None else fixed
         return data[(*index[:axis], position, *index[after:])]
 
     return define((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), data.dtype, element)

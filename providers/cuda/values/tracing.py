@@ -7,7 +7,7 @@ from onnx_gpu._util import reachable
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Constant, Read, Scalar, load, walk
-from onnx_gpu.providers.cuda.values.tensor import Tensor, coordinates, lazy_ancestry, new_variables
+from onnx_gpu.providers.cuda.values.tensor import Tensor, coordinates, element_count, lazy_ancestry, new_variables
 
 
 def expanded(value: Scalar, through: Collection[Tensor]) -> Scalar:
@@ -22,10 +22,13 @@ def fully_expanded(value: Scalar) -> Scalar:
 
 def known_value(value: Scalar) -> Any:
     """The number that `value` always is, or None."""
-    value = fully_expanded(value)
-    if isinstance(value, Read) and (view := value.tensor.view):
-        value = load(view.buffer, view.position(value.indices), TRUE)
+    value = _Loads({}).scalar(fully_expanded(value))
     return value.value if isinstance(value, Constant) else None
+
+
+def known_element(tensor: Tensor) -> Any:
+    """The same for a tensor, if it has one element at every shape."""
+    return known_value(tensor[[0] * tensor.rank]) if element_count(tensor) == 1 else None
 
 
 def replaced(value: Scalar, old: Scalar, new: Scalar, substitutions: Mapping[Variable, Index]) -> Scalar:
@@ -68,6 +71,16 @@ class _Expansion(Rewriter):
             inner = _Expansion(formula.substitutions(read.indices), self._through, self._done)
             self._done[read] = inner.scalar(formula.body)
         return self._done[read]
+
+
+class _Loads(Rewriter):
+    """Turns reads into loads, which give the value of a constant at a fixed position."""
+
+    def visit(self, node: Scalar) -> Scalar:
+        node = super().visit(node)
+        if isinstance(node, Read) and (view := node.tensor.view):
+            return load(view.buffer, view.position(node.indices), TRUE)
+        return node
 
 
 class Replacement(Rewriter):
