@@ -9,11 +9,13 @@ CONSTANTS = {
     "w": random_array((3, 3, 1, 1)),
     "vector": abs(random_array((3,))),
     "per_channel": random_array((3, 1, 1)),
+    "matrix": random_array((3, 5)),
     "huge": [4096, 4096],
     "two": np.float32(2),
     "also_two": np.float32(2),
 }
 NORM = "BatchNormalization (c, vector, vector, vector, vector)"
+TO_NHWC = "Transpose <perm = [0, 2, 3, 1]>"
 
 
 def optimized(nodes, outputs="y"):
@@ -38,6 +40,11 @@ def operators(session):
         (f"c = Conv (x, w)  y = {NORM}", "y, c", "Conv BatchNormalization"),
         ("c = Conv (x, w)  y = Add (c, vector)", "y", "Conv Add"),  # along the width, not the channels
         ("c = Conv (x, w)  y = Mul (c, c)", "y", "Conv Mul"),
+        (f"t = {TO_NHWC} (x)  u = Transpose <perm = [0, 3, 1, 2]> (t)  y = Neg (u)", "y", "Neg"),
+        (f"t = {TO_NHWC} (x)  u = {TO_NHWC} (t)  y = Neg (u)", "y", "Transpose Transpose Neg"),
+        ("p = MatMul (x, matrix)  y = Shape <start = -1> (p)", "y, p", "MatMul"),
+        ("p = MatMul (x, matrix)  y = Shape <start = -2> (p)", "y", "MatMul Shape"),
+        ("p = MatMul (x, vector)  y = Shape <start = -1> (p)", "y", "MatMul Shape"),
     ],
 )
 def test_the_passes_leave_these_nodes_and_the_same_results(nodes, outputs, left):

@@ -12,8 +12,9 @@ from onnx_gpu.graph.passes.constant_budget import ConstantBudget, elements_of
 from onnx_gpu.graph.passes.result_sizes import most_elements
 from onnx_gpu.ir.editing import GraphEdit
 from onnx_gpu.ir.limits import MAX_FOLDED_GROWTH
-from onnx_gpu.ir.structure import constant_of, new_constant, present_outputs, subgraphs
+from onnx_gpu.ir.structure import constant_of, is_operator, new_constant, present_outputs, subgraphs
 from onnx_gpu.ir.types import type_of
+from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.schemas import is_random
 
 
@@ -29,7 +30,18 @@ def fold_constants(graph: ir.Graph, host: Provider, budget: ConstantBudget) -> b
     return edit.has_removed
 
 
+def _product_width(node: ir.Node) -> int | None:
+    """If the node gives the last size of a product by weights. The bodies of contrib operators split biases by it."""
+    if not is_operator(node, "Shape") or decode_attributes(node) != {"start": -1}:
+        return None
+    product = node.inputs[0].producer() if node.inputs[0] else None
+    weights = constant_of(product.inputs[1]) if product and is_operator(product, "MatMul") else None
+    return weights.shape[-1] if weights is not None and weights.ndim > 1 else None
+
+
 def _evaluate(node: ir.Node, host: Provider) -> list[NDArray[Any]] | None:
+    if (width := _product_width(node)) is not None:
+        return [np.array([width], np.int64)]
     if any(value is not None and constant_of(value) is None for value in node.inputs):
         return None
     if subgraphs(node) or is_random(node):
