@@ -14,8 +14,10 @@ ROOT = Path(__file__).parents[1]
 SOURCE_FOLDERS = "onnx_gpu", "providers", "kernels_cuda", "tests", "benchmarks", "examples", "docker"
 
 
-@pytest.mark.skipif(not onnx.__version__.startswith(operator_table.ONNX_VERSION), reason="made for another onnx")
 def test_the_table_of_operators_is_not_stale():
+    for package, version in operator_table.VERSIONS.items():
+        if not pytest.importorskip(package).__version__.startswith(version):
+            pytest.skip(f"made for another {package}")
     assert operator_table.PAGE.read_text() == operator_table.render(), "run python -m tests.operator_table"
 
 

@@ -104,6 +104,8 @@ def test_fused_conv(provider, activation, parameters):
         {"activation": "Tanh", "transB": 1, "alpha": 0.5, "beta": 2.0},
         {"activation": "LeakyRelu", "activation_alpha": 0.2, "transA": 1},
         {"activation": "HardSigmoid", "activation_alpha": 0.3, "activation_beta": 0.4},
+        {"activation": "ScaledTanh", "activation_alpha": 1.5, "activation_beta": 0.4},
+        {"activation": "ParametricSoftplus", "activation_alpha": 1.5, "activation_beta": 0.4},
         {"activation": "Selu", "activation_alpha": 1.5, "activation_gamma": 0.7},
     ],
 )
@@ -134,11 +136,72 @@ def test_nhwc_conv(provider):
     assert_same(run_node(provider, "NhwcConv", [x, w, bias], **attributes, **MICROSOFT), [want], atol=1e-5)
 
 
+@pytest.mark.parametrize(("activation", "parameters"), [(None, None), ("Clip", [-1.0, 2.0])])
+def test_nhwc_fused_conv(provider, activation, parameters):
+    x, w, bias, residual = map(random_array, [(1, 4, 5, 6), (2, 2, 3, 2), (2,), (1, 2, 3, 5)])
+    attributes = {"group": 2, "activation": activation, "activation_params": parameters, **MICROSOFT}
+    (want,) = onnxruntime_node("FusedConv", [x, w, bias, residual], **attributes)
+    x, residual, want = (np.moveaxis(each, 1, -1) for each in (x, residual, want))
+    assert_same(run_node(provider, "NhwcFusedConv", [x, w, bias, residual], **attributes), [want], atol=1e-5)
+
+
+def test_transpose_matmul(provider):
+    assert_like_onnxruntime(provider, "TransposeMatMul", [X, SKIP], transB=1, alpha=0.5, **MICROSOFT)
+
+
+@pytest.mark.parametrize(
+    ("bias_shape", "broadcast_shape", "axis", "is_inner"),
+    [
+        ((2, 1, 1, 4), (2, 1, 1, 4), 3, 1),
+        ((2, 1, 2, 4), (2, 1, 2, 4), 2, 1),
+        ((2, 4), (2, 4), -1, 0),
+        ((2, 4), (2, 1, 1, 4), -1, 1),
+        ((3, 2, 4), (3, 2, 4), None, 0),
+        ((2, 3, 2, 4), (2, 3, 2, 4), 0, 1),
+    ],
+)
+def test_bias_softmax(provider, bias_shape, broadcast_shape, axis, is_inner):
+    x, bias = random_array((2, 3, 2, 4), seed=1), random_array(bias_shape)
+    # Before opset 13, Softmax too takes all the axes from `axis` on as a row.
+    want = onnxruntime_node("Softmax", [x + bias.reshape(broadcast_shape)], axis=axis, opset=11)
+    details = {"axis": axis, "is_inner_broadcast": is_inner, "dynamic": True, **MICROSOFT}
+    assert_same(run_node(provider, "BiasSoftmax", [x, bias], **details), want)
+
+
+def test_bias_dropout(provider):
+    assert_same(run_node(provider, "BiasDropout", [X, BIAS], **MICROSOFT), [X + BIAS])
+    inputs = [X, BIAS, SKIP, np.float32(0.75), np.bool_(True)]
+    y, is_kept = run_node(provider, "BiasDropout", inputs, outputs=2, seed=3, **MICROSOFT)
+    assert 0 < is_kept.mean() < 0.5
+    assert_same(y, (X + BIAS) * is_kept * 4 + SKIP)
+
+
+@pytest.mark.parametrize(
+    ("is_one_input", "dtype", "attributes"),
+    [
+        (False, np.float32, {}),
+        (True, np.float32, {"activation_alpha": 1.7, "activation_beta": 1.0, "limit": 0.5}),
+        (False, np.float16, {"round_activation": 1, "limit": -1.0}),
+    ],
+)
+def test_swiglu(provider, is_one_input, dtype, attributes):
+    inputs = [X.astype(dtype), SKIP.astype(dtype)]
+    limit = attributes["limit"] if attributes.get("limit", 0) > 0 else np.inf
+    gate, up = np.minimum(np.float32(inputs[0]), limit), np.clip(np.float32(inputs[1]), -limit, limit)
+    activated = (gate / (1 + np.exp(-attributes.get("activation_alpha", 1) * gate))).astype(dtype)
+    want = (activated * (up + attributes.get("activation_beta", 0))).astype(dtype)
+    inputs = [np.concatenate(inputs, axis=-1)] if is_one_input else inputs
+    assert_same(run_node(provider, "SwiGLU", inputs, **attributes, **MICROSOFT), [want])
+
+
+@pytest.mark.parametrize("channels_last", [0, 1])
 @pytest.mark.parametrize("skip_shape", [(2, 3, 2, 8), (2, 1, 1, 8), (2, 8)])
-def test_skip_group_norm(provider, skip_shape):
+def test_skip_group_norm(provider, skip_shape, channels_last):
     x, skip = random_array((2, 3, 2, 8), seed=1), random_array(skip_shape)
     total = x + (skip if skip.ndim == 4 else skip[:, None, None]) + BIAS
-    attributes = {"groups": 4, "activation": 1, **MICROSOFT}
+    if not channels_last:
+        x, skip, total = (np.moveaxis(each, -1, 1) for each in (x, skip, total))
+    attributes = {"groups": 4, "activation": 1, "channels_last": channels_last, **MICROSOFT}
     want = [*run_node(provider, "GroupNorm", [total, GAMMA, BETA], **attributes), total]
     assert_same(run_node(provider, "SkipGroupNorm", [x, GAMMA, BETA, skip, BIAS], outputs=2, **attributes), want)
 
@@ -155,6 +218,18 @@ def test_skip_group_norm(provider, skip_shape):
 def test_malformed_nodes_are_refused_at_load(provider, op_type, inputs, attributes, reason):
     with pytest.raises(errors.InvalidGraph, match=f"'tested'.*{reason}"):
         open_session(node_model(op_type, inputs, **attributes, **MICROSOFT)[0], provider)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes", "variant"),
+    [
+        ("Attention", [X, X], {"do_rotary": 1}, "do_rotary"),
+        ("MultiHeadAttention", [X, X, X, *[None] * 5, np.int32(1)], {}, "past_sequence_length"),
+    ],
+)
+def test_a_refused_attribute_or_input_is_named(provider, op_type, inputs, attributes, variant):
+    with pytest.raises(errors.NotImplemented, match=f"'tested'.*{variant}"):
+        open_session(node_model(op_type, inputs, num_heads=2, **attributes, **MICROSOFT)[0], provider)
 
 
 def test_the_nchwc_layout_is_refused_with_advice(provider):

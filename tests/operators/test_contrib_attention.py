@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onnx_gpu import errors
-from tests.operators.onnxruntime_oracle import MICROSOFT, arrays, assert_like_onnxruntime, run_both
+from tests.operators.onnxruntime_oracle import MICROSOFT, arrays, assert_like_onnxruntime, onnxruntime_node, run_both
 from tests.support import assert_same, on_both_providers, random_array, run_node
 
 pytestmark = on_both_providers
@@ -14,6 +14,7 @@ MASKS = {
     "keys": np.array([[1, 0, 1], [0, 0, 0]], np.int32),
     "queries_and_keys": (random_array((2, 3, 3), bool) | np.eye(3, dtype=bool)).astype(np.int32),
 }
+LONGEST_MASK = (random_array((2, 1, 7, 7), bool) | np.eye(7, dtype=bool)).astype(np.int32)
 
 
 def tensors(*shapes):
@@ -24,6 +25,21 @@ def tensors(*shapes):
 def test_attention_masks(provider, mask):
     inputs = [*tensors((2, 3, 5), (5, 24), (24,)), MASKS[mask]]
     assert_like_onnxruntime(provider, "Attention", inputs, num_heads=2, mask_filter_value=-30.0, **MICROSOFT)
+
+
+@pytest.mark.parametrize(
+    ("mask", "plain_mask"),
+    [
+        (np.array([5, 2, 0, 3, 6, 0, 5, 10], np.int32), np.array([5, 2], np.int32)),
+        (LONGEST_MASK, LONGEST_MASK[:, 0, 2:5, :5]),
+    ],
+    ids=["ends_and_offsets", "for_the_longest_sequence"],
+)
+def test_attention_masks_that_onnxruntime_takes_only_on_a_gpu(provider, mask, plain_mask):
+    *inputs, past = tensors((2, 3, 5), (5, 24), (24,), (2, 2, 2, 2, 4))
+    details = {"num_heads": 2, "outputs": 2, **MICROSOFT}
+    want = onnxruntime_node("Attention", [*inputs, plain_mask, past], **details)
+    assert_same(run_node(provider, "Attention", [*inputs, mask, past], **details), want, atol=1e-5)
 
 
 def test_attention_with_narrower_values_and_a_bias(provider):
@@ -48,19 +64,27 @@ def test_attention_with_a_past(provider):
         ([*tensors((2, 2, 8), (2, 3, 8), (2, 3, 8), None), MASKS["ends"]], {"scale": 0.1}),
         (tensors(*[(2, 3, 8)] * 3, (24,), None, None, *[(2, 2, 4, 4)] * 2), {"unidirectional": 1, "outputs": 3}),
         (tensors(*[(2, 3, 8)] * 3), {"unidirectional": 1, "outputs": 3}),
+        (tensors((2, 1, 8), (2, 2, 3, 4), (2, 2, 3, 4)), {"unidirectional": 1}),
     ],
-    ids=["cross", "keys_in_heads", "mask_and_bias", "lengths", "past", "no_past"],
+    ids=["cross", "keys_in_heads", "mask_and_bias", "lengths", "past", "no_past", "one_causal_query"],
 )
 def test_multi_head_attention(provider, inputs, details):
     assert_like_onnxruntime(provider, "MultiHeadAttention", inputs, num_heads=2, **details, **MICROSOFT)
 
 
-def test_packed_inputs_equal_separate_ones(provider):
+@pytest.mark.parametrize("keys", [(2, 3, 8), (2, 1, 3, 8)], ids=["fresh", "cached"])
+def test_a_single_head_gets_the_bias_of_its_keys_once(provider, keys):
+    inputs = tensors((2, 2, 8), keys, keys, (24,))
+    assert_like_onnxruntime(provider, "MultiHeadAttention", inputs, num_heads=1, **MICROSOFT)
+
+
+@pytest.mark.parametrize("bias", tensors(None, (24,)), ids=["no_bias", "bias"])
+def test_packed_inputs_equal_separate_ones(provider, bias):
     packed = random_array((2, 3, 2, 3, 4))
     q, k, v = (packed[:, :, :, part].reshape(2, 3, 8) for part in range(3))
-    want = run_node(provider, "MultiHeadAttention", [q, k, v], num_heads=2, **MICROSOFT)
-    for inputs in ([packed], [q, packed[:, :, :, 1:]]):
-        assert_same(run_node(provider, "MultiHeadAttention", inputs, num_heads=2, **MICROSOFT), want)
+    want = onnxruntime_node("MultiHeadAttention", [q, k, v, bias], num_heads=2, **MICROSOFT)
+    for inputs in ([packed, None, None, bias], [q, packed[:, :, :, 1:], None, bias]):
+        assert_same(run_node(provider, "MultiHeadAttention", inputs, num_heads=2, **MICROSOFT), want, atol=1e-5)
 
 
 def grouped_inputs(new, past, totals):

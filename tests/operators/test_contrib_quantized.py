@@ -175,3 +175,29 @@ def test_gather_from_four_bit_tensors(provider, gather_axis):
     inputs = [data, [17, -1, 3, 20], random_array((20, 2)), zeros]
     attributes = {"gather_axis": gather_axis, "block_size": 16, "constant": (0, 2, 3)}
     assert_like_onnxruntime(provider, "GatherBlockQuantized", inputs, **attributes, **MICROSOFT)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels_last", "spatial"), [(np.uint8, 1, (5, 4)), (np.int8, 1, (6,)), (np.uint8, 0, (5, 4))]
+)
+def test_qlinear_conv(provider, dtype, channels_last, spatial):
+    x = quantised((2, *spatial, 4) if channels_last else (2, 4, *spatial), dtype)
+    w = [
+        random_codes((6, 2, *[3] * len(spatial)), np.int8) // 2,
+        np.linspace(0.01, 0.02, 6, dtype=np.float32),
+        np.int8(0),
+    ]
+    inputs = [*x, *w, np.float32(0.31), dtype(9), np.arange(6, dtype=np.int32) * 100]
+    attributes = {"channels_last": channels_last, "group": 2, "pads": [1] * 2 * len(spatial)}
+    assert_like_onnxruntime(provider, "QLinearConv", inputs, **attributes, **MICROSOFT)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "window"),
+    [
+        ((2, 6, 5, 3), np.uint8, {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 0], "ceil_mode": 1}),
+        ((2, 7, 3), np.int8, {"kernel_shape": [2], "dilations": [2]}),
+    ],
+)
+def test_nhwc_max_pool(provider, shape, dtype, window):
+    assert_like_onnxruntime(provider, "NhwcMaxPool", [random_codes(shape, dtype)], **window, **MICROSOFT)

@@ -4,7 +4,17 @@ Most come with a body of standard operators, which every provider can run and fu
 them gets the node as it is.
 """
 
-from onnx_gpu.operators.contrib import activations, attention, linear, norms, quantized, quantized_weights, text
+from onnx_gpu.operators.contrib import (
+    activations,
+    attention,
+    linear,
+    norms,
+    packing,
+    position_bias,
+    quantized,
+    quantized_weights,
+    text,
+)
 from onnx_gpu.operators.contrib.definition import DEFINITIONS, MICROSOFT
 
 __all__ = [
@@ -14,6 +24,8 @@ __all__ = [
     "attention",
     "linear",
     "norms",
+    "packing",
+    "position_bias",
     "quantized",
     "quantized_weights",
     "text",

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from onnx_gpu.operators.contrib.body import Body, Value, refuse
+from onnx_gpu.operators.contrib.body import Body, Value
 from onnx_gpu.operators.contrib.definition import BYTES, FLOAT, FLOATS, INT, INTS, Required, define
 from onnx_gpu.operators.contrib.quantized import matmul_integer_to_float
 from onnx_gpu.operators.contrib.rotary import heads_before_sequence, rotate
@@ -20,6 +20,7 @@ _COMMON = {"num_heads": Required(INT), "scale": 0.0, "mask_filter_value": -10000
     "-> output:T present?:T",
     {"T": FLOATS},
     _COMMON | {"qkv_hidden_sizes": INTS, "do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0},
+    refused="do_rotary past_present_share_buffer",
 )
 def attention(
     op: Body,
@@ -42,6 +43,7 @@ def attention(
     "weight_zero_point?:T2 past?:T -> output:T present?:T",
     {"T1": BYTES, "T2": BYTES, "T": "float float16"},
     _COMMON | {"do_rotary": 0, "past_present_share_buffer": 0},
+    refused="do_rotary past_present_share_buffer",
 )
 def quantized_attention(
     op: Body,
@@ -73,18 +75,11 @@ def _attend_to_projection(
     mask_filter_value: float,
     unidirectional: int,
     qkv_hidden_sizes: Sequence[int] = (),
-    do_rotary: int,
     rotary_embedding_dim: int = 0,
-    past_present_share_buffer: int,
 ) -> tuple[Value, Value]:
-    """`projected` has the queries, keys and values side by side."""
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    if len(qkv_hidden_sizes) not in (0, 3):
-        raise ValueError(f"qkv_hidden_sizes must be 3 values, not {list(qkv_hidden_sizes)}")
-    widths = list(qkv_hidden_sizes) or op.Expand(op.Div(op.size(projected, 2), [3]), [3])
-    q, k, v = (_split_heads(op, part, num_heads) for part in op.outputs_of("Split", 3, projected, widths, axis=2))
+    q, k, v = (_split_heads(op, part, num_heads) for part in split_projection(op, projected, qkv_hidden_sizes))
     past_k, past_v = (op.Gather(past, 0), op.Gather(past, 1)) if past else (None, None)
-    total_bias = _with_padding_mask(op, attention_bias, mask, k, past_k, mask_filter_value, dtype)
+    total_bias = _with_padding_mask(op, attention_bias, mask, q, k, past_k, mask_filter_value, dtype)
     y, *present = op.outputs_of(
         "Attention", 3, q, k, v, total_bias, past_k, past_v, is_causal=unidirectional, scale=scale or None
     )
@@ -97,6 +92,7 @@ def _attend_to_projection(
     "past_sequence_length?:int32 cache_indirection?:int32 -> output:T present_key?:T present_value?:T qk?:T",
     {"T": FLOATS},
     _COMMON,
+    refused="past_sequence_length cache_indirection",
 )
 def multi_head_attention(
     op: Body,
@@ -116,25 +112,42 @@ def multi_head_attention(
     mask_filter_value: float,
     unidirectional: int,
 ) -> tuple[Value, ...]:
-    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
-    if key is None:
-        q, k, v = (_unpack_heads(op, query, part) for part in range(3))
-    elif value is None:
-        q, k, v = _split_heads(op, query, num_heads), _unpack_heads(op, key, 0), _unpack_heads(op, key, 1)
+    if key and value:
+        q, k, v = _with_biases(op, query, key, value, bias, num_heads) if bias else (query, key, value)
+        q, k, v = _split_heads(op, q, num_heads), _as_heads(op, k, num_heads), _as_heads(op, v, num_heads)
     else:
-        q, k, v = _split_heads(op, query, num_heads), *(_as_heads(op, each, num_heads) for each in (key, value))
-    if bias:
-        widths = op.Mul(op.sizes(*(op.size(heads, 3) for heads in (q, k, v))), [num_heads])
-        q_bias, k_bias, v_bias = op.outputs_of("Split", 3, bias, widths)
-        if key and value:  # those that arrive split into heads come from a cache, and have had their bias
-            is_fresh = op.Equal(op.Size(op.Shape(key)), 3)
-            k_bias, v_bias = (op.Where(is_fresh, each, op.constant(0, op.dtype(bias))) for each in (k_bias, v_bias))
-        pairs = (q, q_bias), (k, k_bias), (v, v_bias)
-        q, k, v = (op.Add(heads, op.Reshape(shift, [num_heads, 1, -1])) for heads, shift in pairs)
-    total_bias = _with_padding_mask(op, attention_bias, mask, k, past_k, mask_filter_value, op.dtype(query))
+        q = _split_heads(op, query, num_heads) if key else _unpack_heads(op, query, 0)
+        k, v = (_unpack_heads(op, key or query, part) for part in (-2, -1))
+        if bias:
+            shifts = op.outputs_of("Split", 3, op.Reshape(bias, [3, num_heads, 1, -1]), num_outputs=3)
+            q, k, v = map(op.Add, (q, k, v), shifts)
+    total_bias = _with_padding_mask(op, attention_bias, mask, q, k, past_k, mask_filter_value, op.dtype(query))
     options = {"is_causal": unidirectional, "scale": scale or None, "qk_matmul_output_mode": 2}
-    y, *others = op.outputs_of("Attention", 4, q, k, v, total_bias, past_k, past_v, **options)
+    # The last query sees every key, even if the cache comes as part of `key`.
+    ends = op.Expand(op.size(k, 2), op.size(k, 0)) if unidirectional and not past_k else None
+    y, *others = op.outputs_of("Attention", 4, q, k, v, total_bias, past_k, past_v, ends, **options)
     return _merge_heads(op, y), *others
+
+
+def _with_biases(
+    op: Body, query: Value, key: Value, value: Value, bias: Value, heads: int
+) -> tuple[Value, Value, Value]:
+    """Before the heads are split, so that each bias can join the product that it follows.
+
+    Keys and values that arrive split come from a cache, and have had theirs. They get one -0.0, which changes nothing.
+    """
+    width = op.size(query, -1)
+    # By the widths where they tell, since those of products fold into constants, and the biases with them.
+    is_fresh = op.Equal(op.size(key, -1), width) if heads > 1 else op.Equal(op.Size(op.Shape(key)), 3)
+    q_bias, k_bias, v_bias = op.outputs_of(
+        "Split", 3, bias, op.sizes(width, width, op.Sub(op.size(bias, 0), op.Mul(width, 2)))
+    )
+
+    def unless_cached(shift: Value) -> Value:
+        fitted = op.slice(shift, 0, 0, op.Where(is_fresh, op.size(shift, 0), 1))
+        return op.Where(is_fresh, fitted, op.constant(-0.0, op.dtype(bias)))
+
+    return op.Add(query, q_bias), op.Add(key, unless_cached(k_bias)), op.Add(value, unless_cached(v_bias))
 
 
 @define(
@@ -163,6 +176,7 @@ def multi_head_attention(
         "kv_cache_bit_width": 0,
     },
     unbound_dtypes=lambda dtypes: {"C": dtypes[0]},
+    refused="sliding_window_cache qk_output k_quant_type v_quant_type",
 )
 def group_query_attention(
     op: Body,
@@ -196,15 +210,9 @@ def group_query_attention(
     qk_norm_epsilon: float,
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
-    qk_output: int,
-    sliding_window_cache: int,
-    k_quant_type: str,
-    v_quant_type: str,
     kv_cache_bit_width: int,
 ) -> tuple[Value, ...]:
     """The cache is as long as the past or as `total_length`, so it may be a buffer with room to spare, or grow."""
-    refuse(sliding_window_cache=sliding_window_cache, qk_output=qk_output)
-    refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
     if (key is None) != (value is None) or (past_k is None) != (past_v is None):
         raise ValueError("keys and values must be given together")
     if key and value:
@@ -239,6 +247,14 @@ def group_query_attention(
     return _merge_heads(op, y), k, v
 
 
+def split_projection(op: Body, projected: Value, qkv_hidden_sizes: Sequence[int]) -> list[Value]:
+    """`projected` has the queries, keys and values side by side."""
+    if len(qkv_hidden_sizes) not in (0, 3):
+        raise ValueError(f"qkv_hidden_sizes must be 3 values, not {list(qkv_hidden_sizes)}")
+    widths = list(qkv_hidden_sizes) or op.Expand(op.Div(op.size(projected, -1), [3]), [3])
+    return op.outputs_of("Split", 3, projected, widths, axis=-1)
+
+
 def _split_heads(op: Body, x: Value, heads: int) -> Value:
     """From [batch, sequence, hidden] to [batch, heads, sequence, head size]."""
     if heads < 1:
@@ -267,26 +283,40 @@ def _merge_heads(op: Body, y: Value) -> Value:
 
 
 def _with_padding_mask(
-    op: Body, bias: Value | None, mask: Value | None, k: Value, past_k: Value | None, filler: float, dtype: np.dtype
+    op: Body,
+    bias: Value | None,
+    mask: Value | None,
+    q: Value,
+    k: Value,
+    past_k: Value | None,
+    filler: float,
+    dtype: np.dtype,
 ) -> Value | None:
     """A mask of rank 1 holds each row's end, and if it is twice as long as the batch, then each row's start.
 
-    One of a higher rank holds a flag for each key. Both readings are computed, and the rank chooses.
+    One of a higher rank holds a flag for each key. At rank 4 it is made for the longest sequence, so the queries take
+    their rows of it. Both readings are computed, and the rank chooses.
     """
     if mask is None:
         return bias
-    batch = op.size(k, 0)
-    keys = op.positions(op.Add(op.size(k, 2), op.size(past_k, 2)) if past_k else op.size(k, 2))
+    batch, rank = op.size(k, 0), op.Size(op.Shape(mask))
+    total = op.Add(op.size(k, 2), op.size(past_k, 2)) if past_k else op.size(k, 2)
+    keys = op.positions(total)
     flat = op.cast(op.Reshape(mask, [-1]), np.int64)
-    has_starts = op.flag(op.Equal(op.Size(mask), op.Mul(batch, [2])))
-    first_start = op.Mul(batch, has_starts)
-    starts = op.Mul(op.slice(flat, 0, first_start, op.Add(first_start, batch)), has_starts)
-    starts, ends = (op.Unsqueeze(bounds, [1, 2, 3]) for bounds in (starts, op.slice(flat, 0, 0, batch)))
-    within_bounds = op.And(op.GreaterOrEqual(keys, starts), op.Less(keys, ends))
+    has_starts = op.Equal(op.Size(mask), op.Mul(batch, [2]))
+    starts, ends = (
+        op.Unsqueeze(op.slice(flat, 0, first, op.Add(first, batch)), [1, 2, 3])
+        for first in (op.Where(has_starts, batch, 0), op.constant([0]))
+    )
+    before_end = op.Less(keys, ends)
+    within_bounds = op.Where(has_starts, op.And(op.GreaterOrEqual(keys, starts), before_end), before_end)
 
     queries_and_keys = op.slice(op.sizes(1, 1, op.Shape(mask, start=1)), 0, -2)
-    flags = op.slice(op.reshape(mask, op.size(mask, 0), 1, queries_and_keys), 0, 0, batch)
-    is_kept = op.Where(op.Equal(op.Size(op.Shape(mask)), 1), within_bounds, op.Greater(flags, op.constant(0, np.int32)))
+    is_for_longest = op.Equal(rank, 4)
+    first = op.Where(is_for_longest, op.sizes(0, op.Sub(total, op.size(q, 2)), 0), 0)
+    end = op.sizes(batch, op.Where(is_for_longest, total, queries_and_keys))
+    flags = op.Slice(op.reshape(mask, op.size(mask, 0), 1, queries_and_keys), first, end, [0, 2, 3])
+    is_kept = op.Where(op.Equal(rank, 1), within_bounds, op.Greater(flags, op.constant(0, np.int32)))
     # Kept finite, so that a row with every key masked is still an average.
     lowest = max(filler, float(ml_dtypes.finfo(dtype).min))  # type: ignore[no-untyped-call]
     padding = op.Where(is_kept, op.constant(0, dtype), op.constant(lowest, dtype))

@@ -1,9 +1,8 @@
 """Builds the function that stands for one contrib node.
 
 A body is written like a provider's operator, with a `Body` first: inputs by position, attributes by keyword. It returns
-its output or a tuple of them, raises ValueError for a malformed node, and NotImplementedError for a valid one that it
-cannot express. It knows the element types of its inputs but not their ranks, so sizes come from Shape nodes, which the
-CUDA provider evaluates on the host.
+its output or a tuple of them, and raises ValueError for a malformed node. It knows the element types of its inputs but
+not their ranks, so sizes come from Shape nodes, which the CUDA provider evaluates on the host.
 """
 
 import functools
@@ -16,6 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnx_gpu.ir.types import onnx_dtype
+from onnx_gpu.operators.contrib.definition import INTERNAL
 
 Value: TypeAlias = str  # a name within the function
 
@@ -90,6 +90,13 @@ class Body:
     def positions(self, size: Value) -> Value:
         return self.Range(0, self.Squeeze(size, [0]), 1)
 
+    def channels_first(self, value: Value) -> Value:
+        """Through Einsum, since Transpose needs to know the rank."""
+        return self.Einsum(value, equation="n...c->nc...")
+
+    def channels_last(self, value: Value) -> Value:
+        return self.Einsum(value, equation="nc...->n...c")
+
     def flag(self, condition: Value) -> Value:
         """1 or 0, to select among sizes by multiplying."""
         return self.cast(condition, np.int64)
@@ -104,7 +111,7 @@ class Body:
             if wanted[position] and result is None:
                 raise NotImplementedError(f"its output {position} is not available with these inputs")
         outputs = [str(result) if is_wanted else "" for result, is_wanted in zip(results, wanted, strict=True)]
-        opsets = [helper.make_opsetid("", _OPSET)]
+        opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(INTERNAL, 1)]
         return helper.make_function("", "contrib", self._inputs, outputs, self._nodes_for(outputs), opsets)
 
     def _nodes_for(self, outputs: Sequence[Value]) -> list[onnx.NodeProto]:
@@ -116,10 +123,3 @@ class Body:
                 while node.op_type in ("Attention", "LayerNormalization") and node.output[-1] not in needed:
                     del node.output[-1]  # these work harder for their optional outputs
         return kept[::-1]
-
-
-def refuse(**features: Any) -> None:
-    """For inputs and attributes that a body cannot express, if the node uses them."""
-    for name, used in features.items():
-        if used:
-            raise NotImplementedError(f"{name} is not supported")

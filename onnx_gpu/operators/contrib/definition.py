@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 MICROSOFT = "com.microsoft"
+INTERNAL = "onnx_gpu"  # for steps of a body that a provider can do better than with standard operators
 
 FLOATS = "float float16 bfloat16"
 FLOATS_AND_DOUBLE = f"{FLOATS} double"
@@ -39,10 +40,18 @@ class Definition:
     types: Mapping[str, str]
     attributes: Mapping[str, Any]
     unbound_dtypes: Callable[[Sequence[np.dtype[Any] | None]], Mapping[str, Any]] | None
+    refused: Sequence[str] = ()
     build_body: Callable[..., Any] | None = None
 
     def __call__(self, build_body: _Function) -> _Function:
-        self.build_body = build_body
+        def build_unless_refused(body: Any, *inputs: Any, **attributes: Any) -> Any:
+            given = {formal.name for formal, value in zip(self.schema.inputs, inputs, strict=False) if value}
+            for name in self.refused:
+                if name in given or attributes.pop(name, None) != self.attributes.get(name):
+                    raise NotImplementedError(f"{name} is not supported")
+            return build_body(body, *inputs, **attributes)
+
+        self.build_body = build_unless_refused if self.refused else build_body
         return build_body
 
     @functools.cached_property
@@ -80,14 +89,17 @@ def define(
     *,
     domain: str = MICROSOFT,
     unbound_dtypes: Callable[[Sequence[np.dtype[Any] | None]], Mapping[str, Any]] | None = None,
+    refused: str = "",
 ) -> Definition:
     """Add an operator.
 
     `signature` reads `X:T bias?:T -> Y:T`, where `?` marks an optional value and `*` a list of any types. After the
     colon comes a key of `types`, or an element type. An attribute is given by its default, by its bare type if it has
     none, or as `Required`. `unbound_dtypes` maps the inputs' types to those of variables that only outputs have.
+    `refused` names the inputs that must be absent, and the attributes that must keep their defaults, which the body
+    then is not given. With no body, the providers see to that. docs/operators.md lists them.
     """
-    definition = Definition(domain, op_type, signature, types, attributes or {}, unbound_dtypes)
+    definition = Definition(domain, op_type, signature, types, attributes or {}, unbound_dtypes, refused.split())
     DEFINITIONS[domain, op_type] = definition
     return definition
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from onnx_gpu.operators.contrib.body import Body, Value
 from onnx_gpu.operators.contrib.definition import FLOAT, FLOAT_LIST, FLOATS_AND_DOUBLE, INTS, STRING, define
 
@@ -16,22 +18,22 @@ _ACTIVATION_PARAMETERS = {
     "HardSigmoid": ("alpha", "beta"),
     "Clip": ("min", "max"),
 }
+_SCALED_ACTIVATIONS = {"ScaledTanh": "Tanh", "ParametricSoftplus": "Softplus"}  # alpha * function(beta * x)
 # The attributes of FusedGemm's activations, which it has with `activation_` before them.
 _ACTIVATION_ATTRIBUTES = {
     **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
     **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
+    **dict.fromkeys(("HardSigmoid", *_SCALED_ACTIVATIONS), ("alpha", "beta")),
     "Selu": ("alpha", "gamma"),
 }
-_CONVOLUTION = {"auto_pad": "NOTSET", "group": 1} | dict.fromkeys(
-    ("dilations", "kernel_shape", "pads", "strides"), INTS
-)
+CONVOLUTION = {"auto_pad": "NOTSET", "group": 1} | dict.fromkeys(("dilations", "kernel_shape", "pads", "strides"), INTS)
+_FUSED_CONVOLUTION = CONVOLUTION | {"activation": STRING, "activation_params": FLOAT_LIST}
 
 
 @define(
     "FusedGemm",
     "A:T B:T C?:T -> Y:T",
-    {"T": FLOATS_AND_DOUBLE},
+    {"T": f"{FLOATS_AND_DOUBLE} int32 int64 uint32 uint64"},
     {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0, "activation": STRING}
     | dict.fromkeys(("activation_alpha", "activation_beta", "activation_gamma"), FLOAT),
 )
@@ -42,6 +44,11 @@ def fused_gemm(op: Body, *inputs: Value | None, activation: str = "", **attribut
     if activation not in _ACTIVATION_ATTRIBUTES:
         raise ValueError(f"activation must be one of {', '.join(_ACTIVATION_ATTRIBUTES)}, not {activation!r}")
     parameters = {name: attributes.get(f"activation_{name}") for name in _ACTIVATION_ATTRIBUTES[activation]}
+    if function := _SCALED_ACTIVATIONS.get(activation):
+        if None in parameters.values():
+            raise ValueError(f"{activation} needs activation_alpha and activation_beta")
+        alpha, beta = (op.CastLike(op.constant(each, np.float32), y) for each in parameters.values())
+        return op.Mul(op.outputs_of(function, 1, op.Mul(y, beta))[0], alpha)
     return op.outputs_of(activation, 1, y, **parameters)[0]
 
 
@@ -51,6 +58,7 @@ def gemm_fast_gelu(op: Body, x: Value, w: Value, bias: Value | None = None) -> V
     return op.Gelu(op.Add(product, bias) if bias else product, approximate="tanh")
 
 
+@define("TransposeMatMul", "A:T B:T -> Y:T", {"T": FLOATS_AND_DOUBLE}, {"alpha": 1.0, "transA": 0, "transB": 0})
 @define(
     "FusedMatMul",
     "A:T B:T -> Y:T",
@@ -58,7 +66,7 @@ def gemm_fast_gelu(op: Body, x: Value, w: Value, bias: Value | None = None) -> V
     {"alpha": 1.0, "transA": 0, "transB": 0, "transBatchA": 0, "transBatchB": 0},
 )
 def fused_matmul(
-    op: Body, a: Value, b: Value, *, alpha: float, transA: int, transB: int, transBatchA: int, transBatchB: int
+    op: Body, a: Value, b: Value, *, alpha: float, transA: int, transB: int, transBatchA: int = 0, transBatchB: int = 0
 ) -> Value:
     if alpha == 1:
         return op.MatMul(_transposed(op, a, transBatchA, transA), _transposed(op, b, transBatchB, transB))
@@ -79,14 +87,29 @@ def _transposed(op: Body, x: Value, batch: int, matrix: int) -> Value:
     return op.reshape(op.Einsum(matrices, equation="...ij->...ji"), batch_sizes, columns, rows)
 
 
-@define(
-    "FusedConv",
-    "X:T W:T B?:T Z?:T -> Y:T",
-    {"T": FLOATS_AND_DOUBLE},
-    {"activation": STRING, "activation_params": FLOAT_LIST} | _CONVOLUTION,
-)
-def fused_conv(
+@define("FusedConv", "X:T W:T B?:T Z?:T -> Y:T", {"T": FLOATS_AND_DOUBLE}, _FUSED_CONVOLUTION)
+def fused_conv(op: Body, x: Value, *inputs: Any, **attributes: Any) -> Value:
+    return _convolve(op, op.dtype(x), x, *inputs, **attributes)
+
+
+@define("NhwcFusedConv", "X:T W:T B?:T Z?:T -> Y:T", {"T": FLOATS_AND_DOUBLE}, _FUSED_CONVOLUTION)
+def nhwc_fused_conv(
+    op: Body, x: Value, w: Value, bias: Value | None = None, residual: Value | None = None, **attributes: Any
+) -> Value:
+    """Unlike NhwcConv's, its weights are as Conv has them."""
+    residual = residual and op.channels_first(residual)
+    return op.channels_last(_convolve(op, op.dtype(x), op.channels_first(x), w, bias, residual, **attributes))
+
+
+@define("NhwcConv", "X:T W:T B?:T -> Y:T", {"T": FLOATS_AND_DOUBLE}, CONVOLUTION)
+def nhwc_conv(op: Body, x: Value, w: Value, bias: Value | None = None, **convolution: Any) -> Value:
+    images, filters = (op.Transpose(each, perm=[0, 3, 1, 2]) for each in (x, w))
+    return op.Transpose(_convolve(op, op.dtype(x), images, filters, bias, **convolution), perm=[0, 2, 3, 1])
+
+
+def _convolve(
     op: Body,
+    dtype: np.dtype[Any],
     x: Value,
     w: Value,
     bias: Value | None = None,
@@ -106,11 +129,5 @@ def fused_conv(
     if names and len(activation_params) != len(names):
         raise ValueError(f"{activation} takes {len(names)} activation_params, not {len(activation_params)}")
     if activation == "Clip":
-        return op.Clip(y, *(op.cast(op.constant(bound, float), op.dtype(x)) for bound in activation_params))
+        return op.Clip(y, *(op.cast(op.constant(bound, float), dtype) for bound in activation_params))
     return op.outputs_of(activation, 1, y, **dict(zip(names, activation_params, strict=False)))[0]
-
-
-@define("NhwcConv", "X:T W:T B?:T -> Y:T", {"T": FLOATS_AND_DOUBLE}, _CONVOLUTION)
-def nhwc_conv(op: Body, x: Value, w: Value, bias: Value | None = None, **convolution: Any) -> Value:
-    x, w = (op.Transpose(each, perm=[0, 3, 1, 2]) for each in (x, w))
-    return op.Transpose(fused_conv(op, x, w, bias, **convolution), perm=[0, 2, 3, 1])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnx_gpu.ir.types import numpy_dtype
-from onnx_gpu.operators.contrib.body import Body, Value, refuse
+from onnx_gpu.operators.contrib.body import Body, Value
 from onnx_gpu.operators.contrib.definition import BYTES, FLOATS, FLOATS_AND_DOUBLE, INT, Required, define
 
 _SKIP_OUTPUTS = "output:T mean?:float inv_std_var?:float input_skip_bias_sum?:T"
@@ -159,10 +159,15 @@ def group_norm(op: Body, x: Value, gamma: Value, beta: Value, **attributes: Any)
 def skip_group_norm(
     op: Body, x: Value, gamma: Value, beta: Value, skip: Value, bias: Value | None = None, **attributes: Any
 ) -> tuple[Value, Value]:
-    refuse(channels_first=not attributes["channels_last"])
-    height_and_width = op.slice(op.sizes(1, 1, op.Shape(skip, start=1, end=-1)), 0, -2)  # it may be [batch, channels]
-    images = op.reshape(op.widen(skip), op.size(skip, 0), height_and_width, op.size(skip, -1))
-    total = op.add_present(op.Add(op.widen(x), images), bias)
+    """`skip` is an image, or is [batch, channels]."""
+    if attributes["channels_last"]:
+        height_and_width = op.slice(op.sizes(1, 1, op.Shape(skip, start=1, end=-1)), 0, -2)
+        skip_shape = op.sizes(op.size(skip, 0), height_and_width, op.size(skip, -1))
+    else:
+        skip_shape = op.slice(op.sizes(op.Shape(skip), 1, 1), 0, 0, 4)
+    total = op.Add(op.widen(x), op.reshape(op.widen(skip), skip_shape))
+    if bias:
+        total = op.Add(total, op.widen(bias) if attributes["channels_last"] else op.Unsqueeze(op.widen(bias), [1, 2]))
     return op.narrow(_normalize_groups(op, total, gamma, beta, **attributes), x), op.narrow(total, x)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from onnx_gpu.ir.types import onnx_dtype
 from onnx_gpu.operators.contrib.body import Body, Value
 from onnx_gpu.operators.contrib.definition import BYTES, INT, INTS, Required, define
+from onnx_gpu.operators.contrib.linear import CONVOLUTION
 
 _UNARY = "X:T X_scale:float X_zero_point?:T Y_scale:float Y_zero_point?:T -> Y:T"
 _BINARY = "A:T A_scale:float A_zero_point?:T B:T B_scale:float B_zero_point?:T C_scale:float C_zero_point?:T -> C:T"
@@ -104,8 +105,37 @@ def qlinear_global_average_pool(op: Body, *inputs: Value, channels_last: int) ->
 
 def _pool(op: Body, op_type: str, inputs: Sequence[Value], channels_last: int, **window: Any) -> Value:
     x = op.DequantizeLinear(*inputs[:3])
-    (y,) = op.outputs_of(op_type, 1, op.Einsum(x, equation="n...c->nc...") if channels_last else x, **window)
-    return _quantize(op, op.Einsum(y, equation="nc...->n...c") if channels_last else y, inputs[0], *inputs[3:])
+    (y,) = op.outputs_of(op_type, 1, op.channels_first(x) if channels_last else x, **window)
+    return _quantize(op, op.channels_last(y) if channels_last else y, inputs[0], *inputs[3:])
+
+
+@define(
+    "NhwcMaxPool",
+    "x:T -> y:T",
+    _T,
+    {
+        "kernel_shape": Required(INTS),
+        "pads": INTS,
+        "strides": INTS,
+        "dilations": INTS,
+        "auto_pad": "NOTSET",
+        "ceil_mode": 0,
+    },
+)
+def nhwc_max_pool(op: Body, x: Value, **window: Any) -> Value:
+    return op.channels_last(op.MaxPool(op.channels_first(x), **window))
+
+
+@define(
+    "QLinearConv",
+    "x:T1 x_scale:float x_zero_point:T1 w:T2 w_scale:float w_zero_point:T2 y_scale:float y_zero_point:T3 B?:int32 "
+    "-> y:T3",
+    dict.fromkeys(("T1", "T2", "T3"), BYTES),
+    CONVOLUTION | {"channels_last": 0},
+)
+def qlinear_conv(op: Body, x: Value, *inputs: Value | None, channels_last: int, **convolution: Any) -> Value:
+    y = op.QLinearConv(op.channels_first(x) if channels_last else x, *inputs, **convolution)
+    return op.channels_last(y) if channels_last else y
 
 
 @define(

@@ -16,6 +16,7 @@ define(
     "A:T B:uint8 scales:T zero_points?:Z g_idx?:int32 bias?:T -> Y:T",
     {"T": FLOATS, "Z": f"uint8 {FLOATS}"},
     {"bits": 4, "accuracy_level": 0, "weight_prepacked": 0} | dict.fromkeys(("K", "N", "block_size"), Required(INT)),
+    refused="weight_prepacked",
 )
 
 define(

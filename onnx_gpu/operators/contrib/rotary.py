@@ -1,6 +1,6 @@
 """Rotary position embedding, alone and as a step of GroupQueryAttention."""
 
-from onnx_gpu.operators.contrib.body import Body, Value, refuse
+from onnx_gpu.operators.contrib.body import Body, Value
 from onnx_gpu.operators.contrib.definition import FLOATS, define
 
 
@@ -9,6 +9,7 @@ from onnx_gpu.operators.contrib.definition import FLOATS, define
     "input:T position_ids:int64 cos_cache:T sin_cache:T -> output:T",
     {"T": FLOATS},
     {"interleaved": 0, "is_packed_batching": 0, "num_heads": 0, "rotary_embedding_dim": 0, "scale": 1.0},
+    refused="is_packed_batching",
 )
 def rotary_embedding(
     op: Body,
@@ -18,12 +19,10 @@ def rotary_embedding(
     sin: Value,
     *,
     interleaved: int,
-    is_packed_batching: int,
     num_heads: int,
     rotary_embedding_dim: int,
     scale: float,  # onnxruntime ignores it too
 ) -> Value:
-    refuse(is_packed_batching=is_packed_batching)
     if rotary_embedding_dim:
         if not num_heads:
             raise ValueError("rotary_embedding_dim needs num_heads")

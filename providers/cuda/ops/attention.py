@@ -13,7 +13,9 @@ from onnx_gpu.operators.attention import (
     cache_axis,
     rotary_sizes,
 )
+from onnx_gpu.operators.contrib.definition import INTERNAL
 from onnx_gpu.operators.inputs import shapes_of
+from onnx_gpu.operators.shapes import same_size
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.attention.candidates import UNFUSED, attention_candidates
@@ -25,7 +27,7 @@ from onnx_gpu.providers.cuda.ops.movement import concat
 from onnx_gpu.providers.cuda.ops.reductions import max_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide
-from onnx_gpu.providers.cuda.sizes.polynomial import plain
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, INT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
@@ -46,6 +48,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Patch, Tensor, define
 from onnx_gpu.providers.cuda.values.views import (
     broadcast_read,
+    broadcast_to,
     convert,
     elementwise,
     narrow,
@@ -68,6 +71,7 @@ class Scoring:
     window: tuple[int | None, int | None]  # how many keys a query sees before and after its position
     softmax_type: DType
     shape: Shape  # [batch, heads, queries, keys]
+    spans: Tensor | None = None  # [queries, 2]: each query's keys, in place of the lengths and the window
 
     def capped(self, score: Scalar) -> Scalar:
         return self.softcap * apply("tanh", score * (1 / self.softcap)) if self.softcap else score
@@ -82,11 +86,13 @@ class Scoring:
 
     @property
     def limits_keys(self) -> bool:
-        return self.lengths is not None or self.window != (None, None)
+        return self.spans is not None or self.lengths is not None or self.window != (None, None)
 
     def key_range(self, index: Coordinates) -> tuple[Scalar, Scalar]:
-        """The keys, as [first, end), that the lengths and the window leave to a (batch, query)."""
+        """The keys, as [first, end), that a (batch, query) sees."""
         row, query = index
+        if self.spans is not None:
+            return cast(self.spans[query, 0], INT64), cast(self.spans[query, 1], INT64)
         position, end = value_of(query + self.past), value_of(self.shape[3])
         if self.lengths is not None:
             end = self.lengths[row,]
@@ -120,7 +126,7 @@ def attention(
         builder.write_if_output(2, v)
     real = compute_type(q.dtype)
     scoring = Scoring(
-        1 / apply("sqrt", maximum(value_of(sizes.head_size, real), 1)) if scale is None else constant(scale, real),
+        _scale(scale, sizes.head_size, real),
         how.softcap,
         mask,
         lengths,
@@ -129,32 +135,87 @@ def attention(
         FLOAT64 if softmax_precision == ir.DataType.DOUBLE else real,
         (sizes.batch, sizes.heads, sizes.queries, k.shape[2]),
     )
-    heads = _as_heads(q, sizes.heads)
-    stages = functools.cache(lambda: _unfused_scores(heads, k, scoring, builder, node))
+    y, stages = _attend(_as_heads(q, sizes.heads), k, v, scoring, builder, node)
+    scores = stages[how.qk_matmul_output_mode] if stages else define(scoring.shape, q.dtype, lambda _: 0)
+    return _as_given(y, q.rank), k, v, convert(scores, q.dtype)
+
+
+@operators.register("VarlenAttention", domain=INTERNAL)
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Tensor,
+    starts: Tensor,
+    bias: Tensor | None = None,
+    *,
+    num_heads: int,
+    scale: float,
+    builder: Builder,
+    node: ir.Node,
+) -> Tensor:
+    """The packed tokens are one long sequence, in which a query's range of keys is its own sequence."""
+    q, k, v = (reshape(x, (1, *x.shape)) for x in (q, k, v))
+    how = AttentionAttributes(0, 0.0, 0, q_num_heads=num_heads, kv_num_heads=num_heads)
+    sizes = attention_sizes(shapes_of(q, k, v, None, None, None, None), how)
+    tokens, batch = same_size(sizes.queries, sizes.keys, "the numbers of queries and keys"), starts.shape[0] - 1
+
+    def sequence_of(token: Index) -> Index:
+        return as_index(clamp(sequences[token,], 0, batch - 1), batch)
+
+    # Like layers store the same expression, so they share one kernel for it.
+    spans = define((tokens, 2), starts.dtype, lambda index: starts[sequence_of(index[0]) + index[1],])
+    builder.store(spans)
+    shape, mask = (1, num_heads, tokens, tokens), None
+    if bias is not None:
+        padded = broadcast_to(bias, (batch, num_heads, *bias.shape[-2:]))
+
+        def packed_bias(index: Coordinates) -> Scalar:
+            first, length = cast(spans[index[2], 0], INT64), padded.shape[3]
+            query, key = (as_index(clamp(value_of(at) - first, 0, length - 1), length) for at in index[2:])
+            return padded[sequence_of(index[2]), index[1], query, key]
+
+        mask = define(shape, bias.dtype, packed_bias)
+    real = compute_type(q.dtype)
+    scoring = Scoring(_scale(scale or None, sizes.head_size, real), 0, mask, None, 0, (None, None), real, shape, spans)
+    q, k, v = (_as_heads(x, num_heads) for x in (q, k, v))
+    y = _as_given(_attend(q, k, v, scoring, builder, node)[0], 3)
+    return reshape(y, y.shape[1:])
+
+
+def _scale(given: float | None, head_size: Size, dtype: DType) -> Scalar:
+    return 1 / apply("sqrt", maximum(value_of(head_size, dtype), 1)) if given is None else constant(given, dtype)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, builder: Builder, node: ir.Node
+) -> tuple[Tensor, list[Tensor]]:
+    """On tensors of [batch, heads, sequence, size]. The unfused route also gives its `_unfused_scores`."""
+    stages = functools.cache(lambda: _unfused_scores(q, k, scoring, builder, node))
     problem = Attention(
         (node,),
-        heads,
+        q,
         k,
         v,
         lambda product, index: scoring.biased(scoring.capped(product * scoring.scale), index),
         zero_rows="hidden",
         weights=lambda: stages()[-1],
         key_range=scoring.key_range if scoring.limits_keys else None,
-        why_unfused=_why_unfused(node, softmax_precision),
+        why_unfused=_why_unfused(node, scoring),
     )
     candidates = attention_candidates(problem, builder)
-    y, scores = build_first(candidates, problem, builder), define(scoring.shape, q.dtype, lambda _: 0)
-    if candidates[0] is UNFUSED:
-        values = convert(v if lengths is None else _zeroed_beyond(v, lengths), y.dtype)
-        y, scores = _grouped_product(y, values, builder, node), stages()[how.qk_matmul_output_mode]
-    return _as_given(convert(y, q.dtype), q.rank), k, v, convert(scores, q.dtype)
+    y = build_first(candidates, problem, builder)
+    if candidates[0] is not UNFUSED:
+        return convert(y, q.dtype), []
+    values = convert(v if scoring.lengths is None else _zeroed_beyond(v, scoring.lengths), y.dtype)
+    return convert(_grouped_product(y, values, builder, node), q.dtype), stages()
 
 
-def _why_unfused(node: ir.Node, softmax_precision: int | None) -> str | None:
+def _why_unfused(node: ir.Node, scoring: Scoring) -> str | None:
     # MultiHeadAttention's body names the fourth output whether or not the model wants it.
     if any(scores.uses() or scores.is_graph_output() for scores in node.outputs[3:] if scores.name):
         return "something reads its scores"
-    return "it asks for a softmax in float64" if softmax_precision == ir.DataType.DOUBLE else None
+    return "its softmax is in float64" if scoring.softmax_type == FLOAT64 else None
 
 
 def _unfused_scores(q: Tensor, k: Tensor, scoring: Scoring, builder: Builder, node: ir.Node) -> list[Tensor]:

@@ -11,7 +11,7 @@ def _operators(names: str) -> Role:
 
 # Those that tensor cores run, or that are bound by reading weights. They are the reason for 16 bits.
 CONVOLUTIONS = _operators("Conv ConvTranspose")
-MATRIX_PRODUCTS = _operators("MatMul Gemm Einsum Attention com.microsoft.MatMulNBits")
+MATRIX_PRODUCTS = _operators("MatMul Gemm Einsum Attention onnx_gpu.VarlenAttention com.microsoft.MatMulNBits")
 PRODUCTS = CONVOLUTIONS | MATRIX_PRODUCTS
 
 # Each element of the result is one of the inputs', or zero. In 16 bits they lose nothing.
