@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.models.catalog import CI_MODELS, MODELS, models_folder
+from tests.models.catalog import CI_MODELS, MODELS, OPTIMIZED, models_folder
+
+NAMES = [*MODELS, OPTIMIZED]
 
 
 def find_builder(name: str):
@@ -21,25 +23,33 @@ def find_builder(name: str):
     return exported.BUILDERS[name]
 
 
+def fill(folder: Path) -> None:
+    if folder.name == OPTIMIZED:
+        from tests.models.optimized.build import build_all
+
+        build_all(folder)
+        return
+    for number, feed in enumerate(find_builder(folder.name)(folder / "model.onnx")):
+        np.savez(folder / f"inputs_{number}.npz", **feed)
+
+
 def build(name: str) -> None:
-    builder = find_builder(name)
     models_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=models_folder()) as scratch:
         folder = Path(scratch, name)
         folder.mkdir()
-        for number, feed in enumerate(builder(folder / "model.onnx")):
-            np.savez(folder / f"inputs_{number}.npz", **feed)
+        fill(folder)
         folder.rename(models_folder() / name)  # so that a model is whole or absent
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m tests.models.build", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(MODELS))
+    parser.add_argument("names", nargs="*", metavar="NAME", default=NAMES)
     parser.add_argument("--ci", action="store_true", help="only the models that CI runs, which need no torch")
     parser.add_argument("--check", action="store_true", help="build nothing, and exit with 1 if any is missing")
     arguments = parser.parse_args()
-    if not set(arguments.names) <= set(MODELS):
-        parser.error(f"the models are {', '.join(MODELS)}")
+    if not set(arguments.names) <= set(NAMES):
+        parser.error(f"the models are {', '.join(NAMES)}")
     names = [name for name in arguments.names if name in CI_MODELS or not arguments.ci]
     missing = [name for name in names if not (models_folder() / name).exists()]
     if arguments.check:

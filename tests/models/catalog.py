@@ -56,6 +56,7 @@ MODELS = {
     "tashkeel": Close(1e-4),
     "nakdimon": Close(1e-4),
 }
+OPTIMIZED = "optimized"  # the folder of the small models in `optimized/catalog.py`, which are built together
 # `make test-ci-models` builds and runs these. None needs an export.
 CI_MODELS = [
     *["minilm", "minilm_fp16", "minilm_int8", "minilm_q4", "minilm_fused"],
