@@ -6,9 +6,10 @@ from pathlib import Path
 import onnx
 
 from onnx_gpu.ir.types import dtype_name, parse_type
-from onnx_gpu.operators.contrib import DEFINITIONS, MICROSOFT
+from onnx_gpu.model.repairs import DEVICE_COPIES
+from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.old_opsets import RENAMED
-from onnx_gpu.operators.schemas import newest_opsets
+from onnx_gpu.operators.schemas import find_definition, newest_opsets
 from onnx_gpu.providers.cpu import provider as cpu_provider
 from onnx_gpu.providers.cuda import provider as cuda_provider
 
@@ -84,7 +85,7 @@ def _onnxruntime_schemas():
 
 
 def _definition(schema):
-    return DEFINITIONS.get((schema.domain, schema.name))
+    return find_definition(schema.domain, schema.name, schema.since_version)
 
 
 def _refused_variants(theirs):
@@ -115,7 +116,7 @@ def _row(history):
 
 def _support(registry, history, missing_types):
     domain, name = history[0].domain, history[0].name
-    if (domain, name) == ("", "Constant"):
+    if not domain and name in ("Constant", *DEVICE_COPIES):
         return "read at load"
     own = [each for each in registry if (each.domain, each.op_type) == (domain, RENAMED.get(name, name))]
     versions = [schema.since_version for schema in history]

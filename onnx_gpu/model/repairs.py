@@ -13,7 +13,7 @@ from onnx_gpu.operators.schemas import newest_opsets
 _Item = TypeVar("_Item")
 
 _FIRST_IR_WITH_OVERRIDABLE_INITIALIZERS = 4
-_DEVICE_COPIES = ("MemcpyFromHost", "MemcpyToHost")  # onnxruntime saves them in a model that it optimised for a GPU
+DEVICE_COPIES = ("MemcpyFromHost", "MemcpyToHost")  # onnxruntime saves them in a model that it optimised for a GPU
 
 
 def repair(model: onnx.ModelProto, bodies: Sequence[onnx.GraphProto | onnx.FunctionProto]) -> None:
@@ -24,7 +24,7 @@ def repair(model: onnx.ModelProto, bodies: Sequence[onnx.GraphProto | onnx.Funct
         if (node.domain, node.op_type) not in defined:
             if node.op_type == "Constant" or node.domain == "ai.onnx":
                 node.domain = ""
-            if node.op_type in _DEVICE_COPIES and not node.domain:
+            if node.op_type in DEVICE_COPIES and not node.domain:
                 node.op_type = "Identity"
         domains.add(node.domain)
         for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
