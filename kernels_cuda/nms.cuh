@@ -36,12 +36,11 @@ INLINE uint32_t surviving_lanes(bool is_alive, uint32_t overlapped) {
 // kept[row][limit], and their number to counts[row]. The block takes a candidate in each thread, and tests it against
 // the boxes kept so far; then its warps settle their own candidates in turn.
 template <bool Centered, int Threads, class Position, class Boxes, class Ranked>
-INLINE void suppress_boxes(Position* kept, Position* counts, Boxes boxes, Ranked ranked, const float* iou_threshold,
+INLINE void suppress_boxes(Position* kept, Position* counts, Boxes boxes, Ranked ranked, float threshold,
                            index_t rows, index_t classes, index_t length, index_t limit) {
   __shared__ Box staged[Threads];
   __shared__ uint32_t survivors[Threads / 32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const float threshold = *iou_threshold;
 
   for (index_t row = blockIdx.x; row < rows; row += gridDim.x) {
     const index_t image = row / classes;

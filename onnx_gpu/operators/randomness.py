@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.inputs import HostArray, only_element
 from onnx_gpu.operators.shapes import checked_shape
-from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.operators.sizes import Real, Shape, Size
 
 _process_seed: int | None = None
 
@@ -46,10 +46,10 @@ def check_multinomial(x: Shape, sample_size: int) -> None:
         raise ValueError(f"sample_size must be positive, not {sample_size}")
 
 
-def dropped_share(ratio: HostArray | None, training_mode: HostArray | None) -> float | None:
+def dropped_share(ratio: HostArray | None, training_mode: HostArray | None) -> Real | None:
     """None unless Dropout is training."""
     if not only_element(training_mode, "training_mode", default=False):
         return None
-    if not 0 <= (share := float(only_element(ratio, "ratio", default=0.5))) < 1:
+    if not 0 <= (share := only_element(ratio, "ratio", default=0.5)) < 1:
         raise ValueError(f"ratio must be at least 0 and less than 1, not {share}")
     return share

@@ -1,19 +1,22 @@
 """The output size and the scale of each axis that Resize changes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from onnx_gpu.operators.inputs import HostArray, listed_or_none
 from onnx_gpu.operators.shapes import checked_shape, normalize_axes
-from onnx_gpu.operators.sizes import Size
+from onnx_gpu.operators.sizes import Real, Size
 
 # A scale with a larger denominator is taken for the float32 nearest to some decimal, not for an exact fraction.
 _EXACT_DENOMINATOR = 64
+_EXACT_IN_FLOAT32 = (1 << 24) // _EXACT_DENOMINATOR  # for a size times such a fraction
+
+_AsFloat: TypeAlias = Callable[[Size | Real, Any], Real]  # rounds a number to a type of float
 
 
 class ResizeAttributes(NamedTuple):
@@ -40,11 +43,17 @@ class ResizedAxis:
     axis: int
     size: Size
     output: Size
-    scale: float | None
-    roi: tuple[float, float] = (0.0, 1.0)
+    scale: Real | None
+    roi: tuple[Real, Real] = (0.0, 1.0)
 
 
-def resized_axes(shape: Sequence[Size], inputs: Sequence[HostArray | None], how: ResizeAttributes) -> list[ResizedAxis]:
+def _as_float(number: float, dtype: Any) -> float:
+    return float(dtype(number))
+
+
+def resized_axes(
+    shape: Sequence[Size], inputs: Sequence[HostArray | None], how: ResizeAttributes, as_float: _AsFloat = _as_float
+) -> list[ResizedAxis]:
     if how.mode not in ("nearest", "linear", "cubic"):
         raise ValueError(f"mode cannot be {how.mode!r}")
     roi, scales, sizes = map(listed_or_none, inputs)
@@ -57,34 +66,40 @@ def resized_axes(shape: Sequence[Size], inputs: Sequence[HostArray | None], how:
         raise ValueError(f"roi must have {2 * len(axes)} values")
     rois = [(roi[at], roi[at + len(axes)]) if how.crops and roi else (0.0, 1.0) for at in range(len(axes))]
     given = [shape[axis] for axis in axes]
-    targets: list[tuple[Size, float | None]]
+    targets: list[tuple[Size, Real | None]]
     if scales:
         if not all(0 < scale < math.inf for scale in scales):
             raise ValueError(f"scales must be positive, not {list(scales)}")
-        targets = [(_scaled(size, scale), scale) for size, scale in zip(given, scales, strict=True)]
+        targets = [(_scaled(size, scale, as_float), scale) for size, scale in zip(given, scales, strict=True)]
     else:
-        targets = _targets_for_sizes(given, checked_shape(sizes or ()), how.keep_aspect_ratio_policy)
+        targets = _targets_for_sizes(given, checked_shape(sizes or ()), how.keep_aspect_ratio_policy, as_float)
     resized = [
         ResizedAxis(axis, size, *target, region)
         for axis, size, target, region in zip(axes, given, targets, rois, strict=True)
     ]
     if any(each.size == 0 and each.output != 0 for each in resized):
         raise ValueError("cannot resize an empty axis to one with elements")
-    return [each for each in resized if each.output != each.size or each.scale not in (None, 1) or each.roi != (0, 1)]
+    return [each for each in resized if each.scale not in (None, 1) or each.roi != (0, 1) or each.output != each.size]
 
 
-def _scaled(size: Size, scale: float) -> Size:
-    exact = Fraction(scale)
-    if exact.denominator <= _EXACT_DENOMINATOR:
+def _scaled(size: Size, scale: Real, as_float: _AsFloat) -> Size:
+    if isinstance(scale, float) and (exact := Fraction(scale)).denominator <= _EXACT_DENOMINATOR:
         return size * exact.numerator // exact.denominator
-    return int(np.float32(int(size)) * np.float32(scale))  # in float32, so that 10 * 0.7 is 7, as in onnxruntime
+    # In float32, so that 10 * 0.7 is 7, as in onnxruntime.
+    scaled = as_float(as_float(size, np.float32) * as_float(scale, np.float32), np.float32)
+    if not isinstance(scale, float) and scaled >= _EXACT_IN_FLOAT32 and (scale * _EXACT_DENOMINATOR).is_integer():
+        return math.floor(as_float(size, np.float64) * scale)
+    return math.floor(scaled)
 
 
-def _targets_for_sizes(inputs: Sequence[Size], sizes: Sequence[Size], policy: str) -> list[tuple[Size, float | None]]:
+def _targets_for_sizes(
+    inputs: Sequence[Size], sizes: Sequence[Size], policy: str, as_float: _AsFloat
+) -> list[tuple[Size, Real | None]]:
     if policy == "stretch":
         return [(size, None) for size in sizes]
     if policy not in ("not_larger", "not_smaller"):
         raise ValueError(f"keep_aspect_ratio_policy cannot be {policy!r}")
-    ratios = [int(wanted) / int(size) for wanted, size in zip(sizes, inputs, strict=True)]
+    given = [as_float(size, np.float64) for size in inputs]
+    ratios = [as_float(wanted, np.float64) / size for wanted, size in zip(sizes, given, strict=True)]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(int(scale * int(size) + 0.5), scale) for size in inputs]
+    return [(math.floor(scale * size + 0.5), scale) for size in given]

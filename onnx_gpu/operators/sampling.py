@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from onnx_gpu.operators.inputs import HostArray, one_of, only_element
 from onnx_gpu.operators.shapes import same_size
-from onnx_gpu.operators.sizes import Shape, Size
+from onnx_gpu.operators.sizes import Real, Shape, Size
 from onnx_gpu.operators.windows import Window, WindowAttributes, convolution_window, sliding_window
 
 GRID_CUBIC_COEFFICIENT = -0.75
@@ -77,7 +77,7 @@ def col2im_window(columns: Shape, image: Sequence[Size], block: Sequence[int], a
 
 def nms_limits(
     boxes: Shape, scores: Shape, inputs: Sequence[HostArray | None], center_point_box: int
-) -> tuple[Size, float]:
+) -> tuple[Size, Real]:
     """How many boxes each class may keep, and how much two may overlap, from the two `inputs` that say so."""
     if len(boxes) != 3 or len(scores) != 3 or boxes[2] != 4:
         raise ValueError("boxes must be [batch, boxes, 4], and scores [batch, classes, boxes]")

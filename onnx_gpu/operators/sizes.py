@@ -8,6 +8,9 @@ from typing import Any, TypeAlias
 Size: TypeAlias = Any
 Shape: TypeAlias = tuple[Size, ...]
 
+# Likewise a `float`, or a symbolic `HostFloat`. `math.floor` and `math.ceil` make a size of it, and restrict nothing.
+Real: TypeAlias = Any
+
 
 def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor

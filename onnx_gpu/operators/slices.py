@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx_gpu.operators.shapes import normalize_axes
-from onnx_gpu.operators.sizes import Size, ceil_div
+from onnx_gpu.operators.sizes import Real, Size, ceil_div
 
 
 class AxisSlice(NamedTuple):
@@ -54,10 +54,10 @@ def _clamp(position: Size, lowest: Size, highest: Size) -> Size:
     return lowest if position < lowest else highest if position > highest else position
 
 
-def range_length(start: Size | float, limit: Size | float, delta: Size | float) -> Size:
+def range_length(start: Size | Real, limit: Size | Real, delta: Size | Real, is_float: bool) -> Size:
     if delta == 0:
         raise ValueError("delta cannot be 0")
-    if isinstance(delta, float):
+    if is_float:
         return max(math.ceil((limit - start) / delta), 0)
     distance = limit - start if delta > 0 else start - limit
     return ceil_div(distance, abs(int(delta))) if distance > 0 else 0

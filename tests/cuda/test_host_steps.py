@@ -317,17 +317,15 @@ def test_a_size_worked_out_in_floats_needs_no_new_plan(steps):
     assert counts(session)["lowerings"] == 1
 
 
-@pytest.mark.parametrize(
-    ("bounds", "lowerings"), [("zero, f, two", 1), ("f, zero, minus_one", 1), ("half, f, two", 3), ("zero, f, half", 3)]
-)
-def test_a_range_of_whole_floats_needs_no_new_plan(bounds, lowerings):
+@pytest.mark.parametrize("bounds", ["zero, f, two", "f, zero, minus_one", "half, f, two", "zero, f, half"])
+def test_a_range_of_floats_needs_no_new_plan(bounds):
     text = "g (float[N] x) => (float[?] y) { n = Size(x)  f = Cast <to = 1> (n)  y = Range(%s) }"
     numbers = {"zero": 0, "two": 2, "minus_one": -1, "half": 0.5}
     model = parse_model(text % bounds, **{name: np.float32(number) for name, number in numbers.items()})
     session = open_session(model, CUDA)
     for length in (10, 13, 31):
         assert_agrees(session, model, {"x": rand((length,))})
-    assert counts(session)["lowerings"] == lowerings
+    assert counts(session)["lowerings"] == 1
 
 
 def test_padding_to_a_multiple_has_one_plan_whether_or_not_it_adds_anything():

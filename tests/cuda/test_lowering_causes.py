@@ -55,3 +55,13 @@ def test_sizes_of_one_name_that_come_to_differ():
 def test_another_rank():
     (cause,) = later_causes("g (float[] x) => (y) { y = Neg (x) }", shaped((3,), (3, 2)))
     assert cause == "The latest plan needs 'x' to have rank 1. This run has rank 2."
+
+
+def test_a_fed_float_is_shown_as_a_float():
+    text = "g (float end) => (y) { [count] y = Range (one, end, one) }"
+    causes = later_causes(text, [{"end": np.float32(end)} for end in (3.5, 4.5, 5.5, 0.5)], one=np.float32(1))
+    assert causes == [
+        "The nearest plan needs another value of end, since that size had never changed. This run has end = 4.5.",
+        "The nearest plan needs another result of what is computed from end, for node 'count' (Range). "
+        "This run has end = 0.5.",
+    ]

@@ -22,7 +22,7 @@ def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
 def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     """Each element is computed from its index, so no error accumulates and `stash_type` has nothing to decide."""
     first, step = only_element(start, "start"), only_element(delta, "delta")
-    length = range_length(first, only_element(limit, "limit"), step)
+    length = range_length(first, only_element(limit, "limit"), step, isinstance(step, float))
     return np.asarray(first + np.arange(length) * step)
 
 

@@ -77,7 +77,7 @@ def _source_positions(axis: ResizedAxis, transformation: str, real: type[Any]) -
         case "align_corners":
             return index * (size - 1) / (output - 1) if output > 1 else index
         case "tf_crop_and_resize":
-            start, end = axis.roi
+            start, end = float(axis.roi[0]), float(axis.roi[1])
             if output == 1:
                 return index + (start + end) / 2 * (size - 1)
             return start * (size - 1) + index * (end - start) * (size - 1) / (output - 1)

@@ -1,18 +1,19 @@
 """Operators that make a tensor from a few numbers. Constant is not among them: the loader has read those."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from onnx_gpu.operators.inputs import HostArray, listed, only_element
 from onnx_gpu.operators.movement import check_eye_like, one_hot_classes
 from onnx_gpu.operators.shapes import checked_shape, normalize_axis
+from onnx_gpu.operators.sizes import Real, Size
 from onnx_gpu.operators.slices import range_length
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.sizes.dim import Dim
 from onnx_gpu.providers.cuda.values.element_types import FLOAT64, INT64, DType, compute_type, is_float
-from onnx_gpu.providers.cuda.values.scalars import Scalar, as_scalar, cast, equal, select, value_of
+from onnx_gpu.providers.cuda.values.host_floats import HostFloat, scalar_of
+from onnx_gpu.providers.cuda.values.scalars import Scalar, cast, equal, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_host_values
 
 
@@ -41,22 +42,27 @@ def range_(
     """Each element is computed from its index, so no error accumulates and `stash_type` has nothing to decide."""
     (dtype,) = output_dtypes
     bounds = [only_element(start, "start"), only_element(limit, "limit"), only_element(delta, "delta")]
-    if is_float(dtype) and any(isinstance(bound, Dim) for bound in bounds):
-        bounds = _all_sizes_or_all_floats(bounds)
-    first, end, step = bounds
-    length = range_length(first, end, step)
+    sizes = _as_sizes(bounds) if is_float(dtype) else bounds
+    first, end, step = sizes or bounds
+    length = range_length(first, end, step, is_float=not sizes)
     exact = FLOAT64 if is_float(dtype) else INT64
     return define(
         [length],
         dtype,
-        lambda index: cast(value_of(index[0], exact) * step + as_scalar(first, exact), compute_type(dtype)),
+        lambda index: cast(
+            value_of(index[0], exact) * scalar_of(step, exact) + scalar_of(first, exact), compute_type(dtype)
+        ),
     )
 
 
-def _all_sizes_or_all_floats(numbers: Sequence[Any]) -> list[Any]:
-    if all(isinstance(number, Dim) or number.is_integer() for number in numbers):
-        return [number if isinstance(number, Dim) else int(number) for number in numbers]
-    return [float(int(number)) if isinstance(number, Dim) else number for number in numbers]
+def _as_sizes(floats: Sequence[Real]) -> list[Size] | None:
+    """If they are whole numbers, and some were cast from sizes, the length can be told in terms of those."""
+    if not any(isinstance(each, HostFloat) for each in floats):
+        return None
+    sizes = [
+        each.as_size() if isinstance(each, HostFloat) else int(each) if each.is_integer() else None for each in floats
+    ]
+    return None if any(size is None for size in sizes) else sizes
 
 
 @operators.register("EyeLike")
@@ -69,7 +75,8 @@ def eye_like(x: Tensor, *, k: int, output_dtypes: Sequence[DType]) -> Tensor:
 @operators.register("OneHot", host=["depth"])
 def one_hot(indices: Tensor, depth: HostArray, values: Tensor, *, axis: int, version: int) -> Tensor:
     axis = normalize_axis(axis, indices.rank + 1)
-    classes = one_hot_classes(only_element(depth, "depth"), values.shape)
+    count = only_element(depth, "depth")
+    classes = one_hot_classes(math.floor(count) if isinstance(count, HostFloat) else count, values.shape)
 
     def element(index: Coordinates) -> Scalar:
         hot = cast(cast(indices[(*index[:axis], *index[axis + 1 :])], indices.dtype), INT64)

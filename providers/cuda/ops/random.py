@@ -15,6 +15,7 @@ from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, FLOAT64, INT64, DType, compute_type
+from onnx_gpu.providers.cuda.values.host_floats import scalar_of
 from onnx_gpu.providers.cuda.values.random_bits import as_fraction, random_bits
 from onnx_gpu.providers.cuda.values.scalars import (
     PerRun,
@@ -124,8 +125,9 @@ def dropout(
     mask_type = output_dtypes[1] if len(output_dtypes) > 1 and output_dtypes[1] is not None else BOOL
     if (dropped := dropped_share(ratio, training_mode)) is None:
         return x, define(x.shape, mask_type, lambda _: 1)  # before opset 10 the mask has the data's type
-    kept = elementwise(lambda fraction: fraction >= dropped, _fractions(random_key, x.shape, FLOAT32), dtype=BOOL)
-    return elementwise(lambda value, keep: select(keep, value / (1 - dropped), 0), x, kept), kept
+    least, rest = scalar_of(dropped, FLOAT32), scalar_of(1 - dropped, compute_type(x.dtype))
+    kept = elementwise(lambda fraction: fraction >= least, _fractions(random_key, x.shape, FLOAT32), dtype=BOOL)
+    return elementwise(lambda value, keep: select(keep, value / rest, 0), x, kept), kept
 
 
 def _fractions(key: PerRun, shape: Sequence[Size], dtype: DType) -> Tensor:

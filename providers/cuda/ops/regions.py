@@ -6,7 +6,6 @@ The boxes decide how long a loop is, so no formula will do. NMS sorts each class
 
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_gpu.operators.inputs import HostArray
@@ -19,9 +18,10 @@ from onnx_gpu.providers.cuda.kernels.sort import settled, sorted_positions
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import divide
-from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, compute_type
+from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, INT64, compute_type
+from onnx_gpu.providers.cuda.values.host_floats import scalar_of
 from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, cast, clamp, lookup, maximum, select, value_of
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, from_array
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import as_single, elementwise, narrow, reshape
 
 _THREADS = 256
@@ -106,7 +106,6 @@ def non_max_suppression(
     rows, limit = images * classes, min(length, limit)
     ranked = _ranked_candidates(reshape(settled(scores, builder), (rows, length)), floor, builder)
     kept, counts = builder.empty((rows, limit), ranked.dtype), builder.empty([rows], ranked.dtype)
-    threshold = from_array(np.array([most_overlap], np.float32))  # in memory, so that another value compiles nothing
     results = Pointer(kept, written=True), Pointer(counts, read=False, written=True)
     builder.launch(
         "nms.cuh",
@@ -115,7 +114,7 @@ def non_max_suppression(
             *results,
             Elements(settled(boxes, builder)),
             Elements(ranked),
-            Pointer(threshold),
+            scalar_of(most_overlap, FLOAT32),
             rows,
             classes,
             length,

@@ -11,6 +11,7 @@ from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, FLOAT64, INT64, is_float
+from onnx_gpu.providers.cuda.values.host_floats import as_float, scalar_of
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, constant, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, widened
@@ -32,7 +33,7 @@ def resize(
     *,
     how: ResizeAttributes,
 ) -> Tensor:
-    mode, plan = how.mode, resized_axes(x.shape, (roi, scales, sizes), how)
+    mode, plan = how.mode, resized_axes(x.shape, (roi, scales, sizes), how, as_float)
     if mode != "nearest" and x.dtype == BOOL:
         raise ValueError("booleans can only be resized in nearest mode")
     result = x if mode == "nearest" else widened(x) if is_float(x.dtype) else convert(x, FLOAT64)
@@ -53,7 +54,7 @@ def _source_position(at: Index, axis: ResizedAxis, how: ResizeAttributes) -> Sca
     # Which neighbour is nearest can hang on the last bit, so that is computed in float32, as exporters do.
     real = FLOAT32 if how.mode == "nearest" else FLOAT64
     index, size, output = (value_of(each, real) for each in (at, axis.size, axis.output))
-    scale = output / size if axis.scale is None else constant(axis.scale, real)
+    scale = output / size if axis.scale is None else scalar_of(axis.scale, real)
     match transformation := how.coordinate_transformation_mode:
         case "half_pixel":
             return (index + 0.5) / scale - 0.5
@@ -68,9 +69,10 @@ def _source_position(at: Index, axis: ResizedAxis, how: ResizeAttributes) -> Sca
         case "align_corners":
             return select(output > 1, index * (size - 1) / (output - 1), 0)
         case "tf_crop_and_resize":
-            start, end = axis.roi
-            spread = start * (size - 1) + index * (end - start) * (size - 1) / (output - 1)
-            return select(output > 1, spread, (start + end) / 2 * (size - 1))
+            first, last = axis.roi
+            start, width, middle = (scalar_of(each, real) for each in (first, last - first, (first + last) / 2))
+            spread = start * (size - 1) + index * width * (size - 1) / (output - 1)
+            return select(output > 1, spread, middle * (size - 1))
     raise ValueError(f"coordinate_transformation_mode cannot be {transformation!r}")
 
 
@@ -94,7 +96,11 @@ def _nearest(x: Tensor, axis: ResizedAxis, how: ResizeAttributes) -> Tensor:
         nearest_mode = "ceil" if axis.scale is not None and axis.scale < 1 else "floor"
     if nearest_mode not in _ROUNDINGS:
         raise ValueError(f"nearest_mode cannot be {nearest_mode!r}")
-    if (transformation, nearest_mode) == ("asymmetric", "floor") and axis.scale and axis.scale.is_integer():
+    if (
+        (transformation, nearest_mode) == ("asymmetric", "floor")
+        and isinstance(axis.scale, float)
+        and axis.scale.is_integer()
+    ):
         factor = int(axis.scale)
         return _along(x, axis, lambda at, read: read(floor_divide(at, factor)))
 
@@ -106,9 +112,10 @@ def _nearest(x: Tensor, axis: ResizedAxis, how: ResizeAttributes) -> Tensor:
 
 def _interpolated(x: Tensor, axis: ResizedAxis, how: ResizeAttributes) -> Tensor:
     mode, cubic_a, stretch = how.mode, how.cubic_coeff_a, 1.0
-    if how.antialias and axis.output != 0 and (axis.output < axis.size if axis.scale is None else axis.scale < 1):
-        stretch = int(axis.size) / int(axis.output) if axis.scale is None else 1 / axis.scale
-    reach = math.ceil((1 if mode == "linear" else 2) * stretch)
+    shrinks = how.antialias and axis.output != 0 and (axis.output < axis.size if axis.scale is None else axis.scale < 1)
+    if shrinks:
+        stretch = as_float(axis.size) / as_float(axis.output) if axis.scale is None else 1 / axis.scale
+    reach, narrowing = math.ceil((1 if mode == "linear" else 2) * stretch), scalar_of(1 / stretch, x.dtype)
 
     def element(at: Index, read: Callable[[Index], Scalar]) -> Scalar:
         position = _source_position(at, axis, how)
@@ -119,11 +126,11 @@ def _interpolated(x: Tensor, axis: ResizedAxis, how: ResizeAttributes) -> Tensor
             return cast(below, INT64) + value_of(tap[0] + 1 - reach)
 
         def weight(tap: Coordinates) -> Scalar:
-            found = filter_weight(abs(value_of(tap[0] + 1 - reach, x.dtype) - fraction) * (1 / stretch), mode, cubic_a)
+            found = filter_weight(abs(value_of(tap[0] + 1 - reach, x.dtype) - fraction) * narrowing, mode, cubic_a)
             return select((source(tap) >= 0) & (source(tap) < axis.size), found, 0) if how.exclude_outside else found
 
         total = reduce_window([2 * reach], "add", lambda tap: read(_clamped_index(source(tap), axis)) * weight(tap))
-        if stretch == 1 and not how.exclude_outside:  # the weights add up to 1 as they are
+        if not (shrinks or how.exclude_outside):  # the weights add up to 1 as they are
             return total
         weights = reduce_window([2 * reach], "add", weight)
         return total / select(scalars.equal(weights, 0), 1, weights)

@@ -21,6 +21,7 @@ from onnx_gpu.providers.cuda.planning.steps import Step
 from onnx_gpu.providers.cuda.sizes.compiled import compile_sizes
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, value_at
 from onnx_gpu.providers.cuda.target import Target
+from onnx_gpu.providers.cuda.values.host_floats import BITS_OF
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
 
@@ -107,7 +108,9 @@ class Binding:
         if output.values.dtype != object:
             return output.values
         numbers = [self.evaluate(each) if isinstance(each, Polynomial) else each for each in output.values.flat]
-        return np.array(numbers, output.dtype).reshape(output.values.shape)
+        return (
+            np.array(numbers, BITS_OF.get(output.dtype, output.dtype)).view(output.dtype).reshape(output.values.shape)
+        )
 
     def fault_of(self, error_record: Sequence[int]) -> OnnxGpuError | None:
         segment, (number, index, size, *flags) = self.binder.segment, error_record

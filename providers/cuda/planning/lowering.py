@@ -21,18 +21,24 @@ from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Wrapper, example_of, plain
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.host import host_tensor, host_values
+from onnx_gpu.providers.cuda.values.host_floats import BITS_OF, bits_of
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count, from_array, lazy_ancestry, lazy_sources
 
 # A kernel fuses at most about this many formulas, which bounds its arguments, its compile time, and our recursion.
 _MAX_FUSED_FORMULAS = 48
 
+_TAKE_HOST_FLOATS = "Dropout", "NonMaxSuppression", "OneHot", "Range", "Resize", "Upsample"
+
 
 InputShapes: TypeAlias = tuple[tuple[Index, ...] | None, ...]
 
 
 class Output(NamedTuple):
-    """Kernels write it to `buffer`; or else the host computes it, and `values` holds numbers and symbolic sizes."""
+    """Kernels write it to `buffer`; or else the host computes it, and `values` holds numbers and symbolic sizes.
+
+    If any float is symbolic, those are the floats' bits.
+    """
 
     shape: tuple[Index, ...]
     dtype: DType
@@ -111,7 +117,7 @@ class Lowering:
         tensor = self._tensor(value)
         if position not in operation.host_positions:
             return tensor
-        return host_values(tensor, self._builder.guards, floats_as_sizes=is_operator(operation.node, "Range"))
+        return host_values(tensor, self._builder.guards, keeps_floats=is_operator(operation.node, *_TAKE_HOST_FLOATS))
 
     def _tensor(self, value: ir.Value) -> Tensor:
         if value not in self._tensors:
@@ -126,8 +132,8 @@ class Lowering:
         if value in self._segment.host_values:
             tensor = self._tensors[value] = host_tensor(tensor, self._builder.guards)
             if value in self._outputs:
-                values = host_values(tensor, self._builder.guards)
-                self._outputs[value] = Output(values.shape, tensor.dtype, values=_plain_values(values))
+                values = host_values(tensor, self._builder.guards, keeps_floats=True)
+                self._outputs[value] = Output(values.shape, tensor.dtype, values=_plain_values(values, tensor.dtype))
             return
         self._tensors[value] = tensor
         tensor.node = tensor.node or node
@@ -193,11 +199,12 @@ def _shape_of(tensor: Tensor) -> tuple[Index, ...]:
     return tuple(map(plain, tensor.shape))
 
 
-def _plain_values(values: NDArray[Any]) -> NDArray[Any]:
+def _plain_values(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """They are read-only, since the plan keeps them and the executor must hand out copies."""
     kept = np.asarray(values).view()
     if kept.dtype == object:
-        sizes = [plain(each) if isinstance(each, Wrapper) else each for each in kept.flat]
+        numbers = [bits_of(each, dtype) for each in kept.flat] if dtype in BITS_OF else kept.flat
+        sizes = [plain(each) if isinstance(each, Wrapper) else each for each in numbers]
         kept = np.array(sizes, object).reshape(kept.shape)
     kept.flags.writeable = False
     return kept

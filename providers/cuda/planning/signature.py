@@ -11,9 +11,12 @@ import onnx_ir as ir
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.dim import Guards
+from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Operand, Polynomial, multiply_all
+from onnx_gpu.providers.cuda.values.host_floats import BITS_OF, from_bits
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.tensor import Tensor, from_array, from_host_values, in_buffer
+from onnx_gpu.providers.cuda.values.scalars import lookup
+from onnx_gpu.providers.cuda.values.tensor import Tensor, define, from_array, from_host_values, in_buffer
 
 _MAX_SYMBOLS_IN_A_VALUE = 16
 
@@ -30,7 +33,8 @@ Symbols: TypeAlias = tuple[int | None, ...]
 class Signature:
     """Splits the facts into `structure`, which a plan's must equal, and `sizes`, which must meet its guards.
 
-    The sizes are the inputs' shapes, and the elements of the small integer inputs that the host must know.
+    The sizes are the inputs' shapes, and the elements of the small inputs that the host must know: an integer as it
+    is, and a float by its bits.
     """
 
     def __init__(self, inputs: Sequence[ir.Value], facts: InputFacts) -> None:
@@ -41,7 +45,7 @@ class Signature:
         fixed: list[Hashable] = list(map(len, self.shapes))
         for at, content in contents:
             array = self.arrays[at]
-            sizes_of[at] = array.reshape(-1).tolist() if _holds_sizes(array) else ()
+            sizes_of[at] = _as_sizes(array) if _holds_sizes(array) else ()
             fixed[at] = array.shape if _holds_sizes(array) else (array.shape, content)
         self.sizes = list(itertools.chain.from_iterable(sizes_of))
         self.structure = tuple(fixed), self._unaligned, self.overwritten
@@ -53,7 +57,7 @@ class Signature:
             if (array := self.arrays.get(at)) is None:
                 shapes[at] = tuple(itertools.islice(remaining, len(shape)))
             else:
-                elements = np.fromiter(remaining, array.dtype, array.size) if _holds_sizes(array) else array
+                elements = _as_elements(remaining, array) if _holds_sizes(array) else array
                 contents.append((at, elements.tobytes()))
         return Signature(self.inputs, (tuple(shapes), tuple(contents), self._unaligned, self.overwritten))
 
@@ -65,17 +69,17 @@ class Signature:
             elif _holds_sizes(array):
                 yield from [False] * array.size
 
-    def size_names(self) -> list[str]:
-        """For messages: the model's own name for each size, unless it has none or gives it to sizes that differ."""
-        places: list[tuple[Hashable, str]] = []
+    def named_sizes(self) -> list[tuple[str, Any]]:
+        """For messages, each with its number. It has the model's own name, unless sizes of that name differ."""
+        places: list[tuple[Hashable, str, Any]] = []
         for position, (value, shape) in enumerate(zip(self.inputs, self.shapes, strict=True)):
             if (array := self.arrays.get(position)) is None:
                 declared = _declared_names(value, len(shape)) or [None] * len(shape)
-                places += [(name, f"{value.name}.shape[{axis}]") for axis, name in enumerate(declared)]
+                places += [(name, f"{value.name}.shape[{axis}]", shape[axis]) for axis, name in enumerate(declared)]
             elif _holds_sizes(array):
-                places += [(None, f"{value.name}[{at}]" if array.ndim else f"{value.name}") for at in range(array.size)]
-        sizes = Counter(name for name, _ in set(zip((name for name, _ in places), self.sizes, strict=True)))
-        return [name if isinstance(name, str) and sizes[name] == 1 else place for name, place in places]
+                places += [(None, f"{value.name}{f'[{at}]' * bool(shape)}", each) for at, each in enumerate(array.flat)]
+        counts = Counter(name for name, _ in {(name, size) for name, _, size in places})
+        return [(name if isinstance(name, str) and counts[name] == 1 else place, size) for name, place, size in places]
 
     def difference_from(self, structure: Any) -> str:
         """In words, for another signature's `structure`."""
@@ -108,9 +112,7 @@ class Signature:
                 symbolic, is_aligned = [next(remaining) for _ in shape], position not in self._unaligned
                 tensors.append(in_buffer(Buffer("external", dtype, multiply_all(symbolic), is_aligned), symbolic))
             elif _holds_sizes(array):
-                elements = np.empty(array.size, object)
-                elements[:] = [next(remaining) for _ in range(array.size)]
-                tensors.append(from_host_values(elements.reshape(shape), dtype))
+                tensors.append(_from_sizes([next(remaining) for _ in range(array.size)], array))
             else:
                 tensors.append(from_array(array))
         return tensors
@@ -159,7 +161,36 @@ def _array(value: ir.Value, shape: tuple[int, ...], content: bytes) -> np.ndarra
 
 
 def _holds_sizes(array: np.ndarray[Any, Any]) -> bool:
-    return array.dtype.kind == "i" and array.size <= _MAX_SYMBOLS_IN_A_VALUE
+    return (array.dtype.kind == "i" or array.dtype in BITS_OF) and array.size <= _MAX_SYMBOLS_IN_A_VALUE
+
+
+def _as_sizes(array: np.ndarray[Any, Any]) -> list[int]:
+    if array.dtype not in BITS_OF:
+        return [*array.reshape(-1).tolist()]
+    bias = _bias_of(array)
+    return [bits + bias for bits in array.reshape(-1).view(BITS_OF[array.dtype]).tolist()]
+
+
+def _as_elements(sizes: Iterator[int], like: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """The inverse of `_as_sizes`, for as many as it needs."""
+    if like.dtype not in BITS_OF:
+        return np.fromiter(sizes, like.dtype, like.size)
+    bits = np.fromiter((size - _bias_of(like) for size in sizes), BITS_OF[like.dtype], like.size)
+    return np.frombuffer(bits, like.dtype)
+
+
+def _from_sizes(sizes: Sequence[Size], array: np.ndarray[Any, Any]) -> Tensor:
+    if all(isinstance(size, int) for size in sizes):
+        return from_array(array)
+    if array.dtype in BITS_OF:
+        entries = [from_bits(size - _bias_of(array), array.dtype) for size in sizes]
+        return define(array.shape, array.dtype, lambda index: lookup(entries, ravel(index, array.shape)))
+    return from_host_values(np.fromiter(sizes, object, len(sizes)).reshape(array.shape), array.dtype)
+
+
+def _bias_of(floats: np.ndarray[Any, Any]) -> int:
+    """It makes any bits positive, as a symbol must be."""
+    return (1 << 8 * floats.itemsize - 1) + 1
 
 
 def _names_of(sizes: Iterable[Any]) -> list[Hashable]:

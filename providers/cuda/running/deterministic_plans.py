@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from onnx_gpu._util import BoundedCache
 from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
 from onnx_gpu.providers.cuda.planning.fixed_sizes import FixedSizes
+from onnx_gpu.providers.cuda.planning.misses import for_representative
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature
@@ -42,6 +43,9 @@ class DeterministicPlanCache(PlanCache):
         entry = next(each for each in entries if each and each.guards_hold(signature.sizes))
         entry.loaded = entry.loaded or self._load(entry.plan, signature)
         return entry.loaded
+
+    def _cause_of_lowering(self, signature: Signature) -> str:
+        return for_representative(signature)
 
     def _entry(self, example: Signature, may_fail: bool) -> _Entry | None:
         """None for made-up sizes that do not fit the model."""

@@ -29,6 +29,11 @@ class Atom:
     def __init__(self) -> None:
         self.serial = next(_serials)
 
+    @property
+    def arguments(self) -> tuple[Index, ...]:
+        """Of a size that only the host can compute."""
+        return ()
+
     def evaluate(self, symbols: Sequence[int] | None) -> int:
         """A size's value for the given input sizes, or with None, for those that it was lowered with."""
         raise TypeError(f"{self!r} is no size")

@@ -1,13 +1,13 @@
-"""Sizes that a model works out in floats, such as `int(ceil(height / 2))`. Each run repeats the very same steps."""
+"""Sizes that are no polynomial, such as `int(ceil(height / 2))` in floats. Each run repeats the very same steps."""
 
 from collections.abc import Callable, Sequence
 
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.interning import interned
-from onnx_gpu.providers.cuda.sizes.polynomial import Atom, Polynomial
+from onnx_gpu.providers.cuda.sizes.polynomial import Atom, Index, Polynomial
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
-from onnx_gpu.providers.cuda.values.scalars import Constant, IndexValue, Scalar, constant
+from onnx_gpu.providers.cuda.values.scalars import Constant, IndexValue, Scalar, constant, walk
 
 
 def size_of(formula: Scalar, guards: Guards) -> Size:
@@ -41,6 +41,10 @@ class _Evaluated(Atom):
         super().__init__()
         self._formula, self.least = formula, least
         self._latest: tuple[tuple[int, ...] | None, int] | None = None
+
+    @property
+    def arguments(self) -> tuple[Index, ...]:
+        return tuple(node.indices[0] for node in walk([self._formula]) if isinstance(node, IndexValue))
 
     def evaluate(self, symbols: Sequence[int] | None) -> int:
         # Remembered, since each layer's size is built on the one before, often more than once.

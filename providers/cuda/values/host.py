@@ -19,18 +19,29 @@ from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.contraction import round_every_product
 from onnx_gpu.providers.cuda.values.element_types import BOOL, DType, highest, lowest
 from onnx_gpu.providers.cuda.values.float_sizes import size_of, with_sizes
+from onnx_gpu.providers.cuda.values.host_floats import BITS_OF, HostFloat, as_float
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Constant, IndexValue, Scalar
 from onnx_gpu.providers.cuda.values.tensor import Tensor, define, from_host_values
 
 _MAX_SYMBOLIC_NODES = 64  # in a tensor of floats, beyond which its sizes are pinned
 
+
+def _towards_zero(floored: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size | None]:
+    def compute(dividend: Size, divisor: Size) -> Size | None:
+        if divisor <= 0:
+            return None
+        return floored(dividend, divisor) if dividend >= 0 else -floored(-dividend, divisor)
+
+    return compute
+
+
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "divide": lambda dividend, divisor: dividend // divisor if dividend >= 0 and divisor > 0 else None,
-    "fmod": lambda dividend, divisor: dividend % divisor if dividend >= 0 and divisor > 0 else None,
+    "divide": _towards_zero(operator.floordiv),
+    "fmod": _towards_zero(operator.mod),
     "negate": operator.neg,
     "abs": abs,
     "minimum": min,
@@ -41,21 +52,29 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def host_values(tensor: Tensor, guards: Guards, *, floats_as_sizes: bool = False) -> NDArray[Any]:
+def host_values(tensor: Tensor, guards: Guards, *, keeps_floats: bool = False) -> NDArray[Any]:
     """The elements of a tensor that depends only on constants and sizes.
 
-    Where any is symbolic, the array's type is `object`. Arithmetic that sizes do not have pins its operands. So does a
-    float, unless it is a size that was only cast and `floats_as_sizes` is set.
+    Where any is symbolic, the array's type is `object`. A float pins the sizes that it follows from, unless the caller
+    `keeps_floats`, each as a `HostFloat`.
     """
     if tensor.view and tensor.view.buffer.array is not None and tensor.formula is None:
         return tensor.view.buffer.array
     shape = _within_limit(tuple(map(int, tensor.shape)))
     evaluation = _Evaluation({}, guards)
     nodes = [evaluation.scalar(tensor[index]) for index in np.ndindex(shape)]
-    entries = [evaluation.number(evaluation.uncast(node) if floats_as_sizes else node) for node in nodes]
+    entries = [
+        HostFloat(scalars.cast(node, tensor.dtype), guards)
+        if keeps_floats and tensor.dtype in BITS_OF and not isinstance(node, Constant)
+        else evaluation.number(node)
+        for node in nodes
+    ]
+    is_symbolic = any(isinstance(each, Dim | HostFloat) for each in entries)
+    if is_symbolic and tensor.dtype in BITS_OF:  # rounded as the array would have
+        entries = [each if isinstance(each, HostFloat) else as_float(each, tensor.dtype) for each in entries]
     values = np.empty(len(entries), object)
     values[:] = entries
-    return values.reshape(shape).astype(object if any(isinstance(each, Dim) for each in entries) else tensor.dtype)
+    return values.reshape(shape).astype(object if is_symbolic else tensor.dtype)
 
 
 def host_tensor(tensor: Tensor, guards: Guards) -> Tensor:
@@ -111,14 +130,6 @@ class _Evaluation(Rewriter):
                 return self._reduce(node)
         return self._fold(node, [self.scalar(operand) for operand in node.operands])
 
-    def uncast(self, node: Scalar) -> Scalar:
-        """The size that a float holds exactly, or else the node itself."""
-        if isinstance(node, scalars.Convert) and node.target.kind == "f":
-            (size,) = node.operands
-            if isinstance(size, IndexValue) and abs(self.number(size)) <= 2 << np.finfo(node.target).nmant:
-                return size
-        return node
-
     def _pinned(self, node: Scalar) -> Constant:
         return node if isinstance(node, Constant) else with_sizes(node, lambda size: int(self._guards.wrap(size)))
 
@@ -150,8 +161,8 @@ class _Evaluation(Rewriter):
             compute = _ON_SIZES.get(node.name) if isinstance(node, scalars.Apply) else None
             if compute and (result := compute(*numbers)) is not None:
                 return self._typed(result, node.dtype)
-        elif node.dtype.kind in "bi":
-            size = size_of(node.rebuild(operands, ()), self._guards)
+        if node.dtype.kind in "bi":
+            size = size_of(node.rebuild(operands, ()), self._guards)  # by arithmetic that a polynomial lacks
             return self._typed(size != 0 if node.dtype == BOOL else size, node.dtype)
         return node.rebuild(list(map(self._pinned, operands)), ())
 
