@@ -3,6 +3,7 @@
 import operator
 import os
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -10,6 +11,9 @@ from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
+
+# A file of ours that changed after this may differ from the code that runs. This is among the first to be imported.
+IMPORTED_AT_NS = time.time_ns()
 
 
 def getter(attribute: str) -> Any:

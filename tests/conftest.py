@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from tests.emulator import install, installed
-from tests.emulator.cache import TEST_CACHE
+from tests.emulator.cache import TEST_CACHE, keep_no_plans
 
 if TYPE_CHECKING:
     from tests.emulator.gpu import EmulatedGpu
@@ -56,7 +56,9 @@ def pytest_collection_finish() -> None:
 def gpu(pytestconfig: pytest.Config) -> EmulatedGpu | None:
     """None on a real GPU, and otherwise the emulator, which then stays installed for the rest of the process."""
     from onnx_gpu.device.device import why_cuda_is_unusable
+    from onnx_gpu.providers.cuda.kernel_cache import cache_folder
 
+    keep_no_plans(only_in=cache_folder())  # a test of stored plans gives itself another folder
     if installed() is None and why_cuda_is_unusable() is None:
         return None
     return install(eager=pytestconfig.getoption("eager"))

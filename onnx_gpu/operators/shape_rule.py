@@ -38,6 +38,9 @@ class ShapeRule:
         for axis in (axis for axes in self.outputs for axis in axes):
             _check_formula(axis, known)
 
+    def __repr__(self) -> str:
+        return f"ShapeRule({self._text!r})"
+
     def apply(self, shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> tuple[list[Size], list[Shape]]:
         """A size for each of `size_names`, and the shapes of the outputs."""
         bound: dict[str, Shape] = {name: (value,) for name, value in attributes.items() if isinstance(value, int)}

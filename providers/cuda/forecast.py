@@ -27,7 +27,7 @@ from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
 from onnx_gpu.providers.cuda.precision.rewrite import Conversion
 from onnx_gpu.providers.cuda.provider import CudaFrontEnd
-from onnx_gpu.providers.cuda.running.plan_cache import next_plan
+from onnx_gpu.providers.cuda.running.planner import Planner
 from onnx_gpu.providers.cuda.running.program import ProgramBuilder
 from onnx_gpu.providers.cuda.running.run import Run
 from onnx_gpu.providers.cuda.running.statistics import Statistics
@@ -116,11 +116,10 @@ class _PlannedSegment:
             (at, arrays[at].tobytes()) for at, each in enumerate(self.inputs) if each in segment.host_values
         )
         signature = Signature(self.inputs, (tuple(array.shape for array in arrays), contents, (), ()))
-        plan = next_plan(segment, signature, part.history, part.target, part.choices)
+        planner = Planner(segment, part.history, part.target, statistics, uses_cache=False)
+        plan = planner.plan_for(signature, part.choices, FIRST_RUN)
         no_calls = CallGroups((), (), cast(Device, None), 0)
         binding = statistics.latest_activity[self] = Binding(Binder(plan, segment, no_calls, part.target, 0), signature)
-        statistics.lowerings += 1
-        statistics.lowering_causes.append(FIRST_RUN)
         statistics.kernels.update(kernel.source for kernel in binding.kernels)
         part.weights |= {each.recipe if each.is_shared else each: align(binding.nbytes(each)) for each in plan.weights}
         return binding

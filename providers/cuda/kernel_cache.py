@@ -10,7 +10,7 @@ import re
 import tempfile
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +19,10 @@ from weakref import WeakValueDictionary
 
 from onnx_gpu._version import __version__
 from onnx_gpu.device import driver, nvrtc
-from onnx_gpu.device.cubin_store import Cubin, CubinStore
+from onnx_gpu.device.cache_store import CacheStore, Cubin
 from onnx_gpu.device.device import Device
-from onnx_gpu.errors import EPFail
+from onnx_gpu.errors import EPFail, Fail
+from onnx_gpu.execution.compiling import check_may_compile
 
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b", re.MULTILINE)
 
@@ -85,7 +86,8 @@ def load_kernels(sources: Iterable[KernelSource], device: Device) -> dict[Kernel
     """Compile whatever is not cached, in parallel, and load it on `device`."""
     kernels = {source: _find_loaded(source, device) for source in sources}
     if missing := [source for source, kernel in kernels.items() if kernel is None]:
-        cubins = _build_all(missing, compile_options(device.properties.architecture))
+        check_may_compile()
+        cubins = list(_build_all(missing, compile_options(device.properties.architecture)))
         with device.current(), _loading:
             if len(retired := _retired[device.id]) >= _MAX_RETIRED:
                 idle = slice(len(retired))  # any that retire from now on may run after the wait
@@ -94,6 +96,29 @@ def load_kernels(sources: Iterable[KernelSource], device: Device) -> dict[Kernel
                 load = functools.partial(_load, source, cubin, device)
                 kernels[source] = _find_loaded(source, device) or device.making_room(load)
     return kernels
+
+
+def check_can_build(architecture: int) -> None:
+    """Raises at once if NVRTC is missing or lacks the architecture, or if the cache would keep nothing."""
+    try:
+        nvrtc.compile_cubin("", compile_options(architecture))
+    except ImportError as error:
+        raise EPFail(f"building needs CuPy and NVRTC ({error}); install onnx-gpu with its cuda12 extra") from error
+    if not (store := CacheStore(cache_folder())).is_writable():
+        raise Fail(f"the cache {str(store.folder)!r} cannot be written, or is not private; set ONNX_GPU_CACHE_DIR")
+
+
+def fill(sources: Sequence[KernelSource], architecture: int, show_share: Callable[[float], None]) -> tuple[int, int]:
+    """Compiles into the cache, with no device. Gives how many it lacked, and how many it still lacks."""
+    options, store = compile_options(architecture), CacheStore(cache_folder())
+
+    def missing() -> list[KernelSource]:
+        return [source for source in sources if not store.find(key_of(recipe_of(options), source.text))]
+
+    wanted = missing()
+    for done, _ in enumerate(_build_all(wanted, options) if wanted else (), 1):
+        show_share(done / len(wanted))
+    return len(wanted), len(missing())
 
 
 def with_all_registers(text: str) -> str:
@@ -127,13 +152,13 @@ def _load(source: KernelSource, cubin: Cubin, device: Device) -> Any:
     return unloadable
 
 
-def _build_all(sources: Sequence[KernelSource], options: tuple[str, ...]) -> list[Cubin]:
+def _build_all(sources: Sequence[KernelSource], options: tuple[str, ...]) -> Iterator[Cubin]:
     with ThreadPoolExecutor(min(len(sources), len(os.sched_getaffinity(0)))) as pool:
         try:
             cubins = pool.map(_build, sources, itertools.repeat(options))
         except RuntimeError:  # no thread can be started, as once the main thread has ended
             cubins = map(_build, sources, itertools.repeat(options))
-        return list(cubins)
+        yield from cubins
 
 
 def _build(source: KernelSource, options: tuple[str, ...]) -> Cubin:
@@ -141,5 +166,5 @@ def _build(source: KernelSource, options: tuple[str, ...]) -> Cubin:
         return Cubin(compile_kernel(source.text, options)[1])
     recipe = recipe_of(options)
     key = key_of(recipe, source.text)
-    store = CubinStore(cache_folder())
+    store = CacheStore(cache_folder())
     return store.find(key) or store.add(key, recipe, *compile_kernel(source.text, options))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_gpu.device import driver
-from onnx_gpu.device.cubin_store import CubinStore
+from onnx_gpu.device.cache_store import CacheStore
 from onnx_gpu.device.device import Device, charged_to
 from onnx_gpu.device.stream import Stream, drained_on_failure
 from onnx_gpu.device.tensor import DeviceTensor
@@ -55,12 +55,12 @@ def why_untrusted(family: KernelFamily, device: Device) -> str | None:
 def _remembered_wrong_count(case: KnownAnswer, device: Device) -> int:
     card = device.properties.name, driver.read_bus_id(device.id), driver.read_driver_version(), _driver_release()
     recipe = kernel_cache.recipe_of(kernel_cache.compile_options(device.properties.architecture))
-    key, store = kernel_cache.key_of(recipe, case.source.text, card), CubinStore(kernel_cache.cache_folder())
-    wrong = store.find_verdict(key)
-    if wrong is None:
-        is_right = np.isclose(_output_of(case, device).astype(np.float64), case.expected, rtol=0, atol=case.tolerance)
-        wrong = int(np.count_nonzero(~is_right))
-        store.add_verdict(key, wrong)
+    key, store = kernel_cache.key_of(recipe, case.source.text, card), CacheStore(kernel_cache.cache_folder())
+    if verdict := store.find_checked(f"{key}.verdict"):
+        return int(verdict)
+    is_right = np.isclose(_output_of(case, device).astype(np.float64), case.expected, rtol=0, atol=case.tolerance)
+    wrong = int(np.count_nonzero(~is_right))
+    store.add_checked({f"{key}.verdict": b"%d\n" % wrong})
     return wrong
 
 

@@ -42,8 +42,8 @@ HALF_COPIED = "is_read ? 16 : 0", "is_read ? 8 : 0"
 def checks(monkeypatch, tmp_path):
     """Grows with each check that is launched, from a start at which no verdict is known."""
     launched, output_of = [], kernel_checks._output_of
-    store = kernel_checks.CubinStore(tmp_path)
-    monkeypatch.setattr(kernel_checks, "CubinStore", lambda folder: store)  # cubins stay in the tests' own cache
+    store = kernel_checks.CacheStore(tmp_path)
+    monkeypatch.setattr(kernel_checks, "CacheStore", lambda folder: store)  # cubins stay in the tests' own cache
     monkeypatch.setattr(kernel_checks, "_wrong_counts", {})
     monkeypatch.setattr(kernel_checks, "_output_of", lambda *job: launched.append(job) or output_of(*job))
     return launched
@@ -184,7 +184,7 @@ def test_a_damaged_verdict_is_made_anew(checks, tmp_path, damage):
 
 
 def test_without_a_cache_a_process_checks_once(checks, tmp_path):
-    kernel_checks.CubinStore(None).folder.touch()  # a file, so that nobody can write in it
+    kernel_checks.CacheStore(None).folder.touch()  # a file, so that nobody can write in it
     attend(), attend()
     assert len(checks) == 1
 

@@ -8,10 +8,10 @@ import pytest
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.libraries.calls import GemmCall
+from onnx_gpu.providers.cuda.planning.plain_data import from_bytes, to_bytes
 from onnx_gpu.providers.cuda.planning.plan import generate, lower
-from onnx_gpu.providers.cuda.running import plan_cache
+from onnx_gpu.providers.cuda.running import planner
 from tests.cuda import small_models
-from tests.cuda.plain_data import from_json, to_json
 from tests.cuda.small_models import cuda_part, encoder, encoder_feed, image_feed, residual_network
 from tests.support import CUDA, assert_same, open_session, parse_model, random_array
 
@@ -59,16 +59,16 @@ def pass_plans_through_json(monkeypatch):
     texts = []
 
     def generate_by_way_of_json(graph):
-        texts.append(to_json(generate(graph)))
-        return from_json(texts[-1])
+        texts.append(to_bytes(generate(graph)))
+        return from_bytes(texts[-1])
 
-    monkeypatch.setattr(plan_cache, "generate", generate_by_way_of_json)
+    monkeypatch.setattr(planner, "generate", generate_by_way_of_json)
     return texts
 
 
 def arguments_of_each_lowering(monkeypatch):
     calls = []
-    monkeypatch.setattr(plan_cache, "lower", lambda *arguments: calls.append(arguments) or lower(*arguments))
+    monkeypatch.setattr(planner, "lower", lambda *arguments: calls.append(arguments) or lower(*arguments))
     return calls
 
 
@@ -95,7 +95,7 @@ def test_the_same_arguments_give_the_same_plan_whatever_came_between(monkeypatch
     session = open_session(model(), CUDA, **options)
     for feed in feeds:
         session.run(None, feed)
-    assert [to_json(generate(lower(*arguments))) for arguments in reversed(calls)] == texts[::-1]
+    assert [to_bytes(generate(lower(*arguments))) for arguments in reversed(calls)] == texts[::-1]
     for segment, *_ in calls:
         values = (*segment.inputs, *segment.outputs)
         assert not any(key.startswith("cuda.") for value in values for key in value.meta)

@@ -51,7 +51,7 @@ def installed() -> EmulatedGpu | None:
 def _take_over(architecture: int) -> EmulatedGpu:
     # Imported here because they import CuPy, which takes a second and which CPU tests do without.
     from onnx_gpu.providers.cuda import launch
-    from tests.emulator import compilations, contexts, cuda_runtime, hooks, libraries, modules, nvml
+    from tests.emulator import cache, compilations, contexts, cuda_runtime, hooks, libraries, modules, nvml
     from tests.emulator.gpu import EmulatedGpu
 
     gpu = EmulatedGpu(architecture, device_count=1)
@@ -64,4 +64,5 @@ def _take_over(architecture: int) -> EmulatedGpu:
     libraries.install(gpu)
     libraries.fail_with(gpu)
     nvml.replace_library(gpu)
+    cache.keep_no_plans(only_in=cache.TEST_CACHE)  # here, so that it holds in the processes that tests start too
     return gpu

@@ -13,6 +13,15 @@ from pathlib import Path
 TEST_CACHE = Path(__file__).resolve().parents[2] / "build" / "test-cache"
 
 
+def keep_no_plans(only_in: Path | None = None) -> None:
+    """Every session lowers for itself, so none meets the plan of a compiler that another test had patched."""
+    from onnx_gpu.providers.cuda.kernel_cache import cache_folder
+    from onnx_gpu.providers.cuda.planning.stored_plans import StoredPlans
+
+    key_for = StoredPlans.key_for
+    StoredPlans.key_for = lambda *given: None if only_in in (None, cache_folder()) else key_for(*given)
+
+
 @functools.cache
 def folder() -> Path:
     """Apart from the product's cache, which tests move, damage and count."""

@@ -80,7 +80,7 @@ class Binding:
     @property
     def steps(self) -> list[Step]:
         """The plan's, each with the variant of its kernel for these sizes."""
-        return self.binder.buckets.steps_of(self.bucket)
+        return self.binder.buckets.steps_with(self.bucket.capacity.variants)
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -63,7 +63,7 @@ class ShapeBuckets:
         self.packer = packer_for(list(plan.activations.values()), kinds)
         self._evaluate = compile_sizes((calls.sizes, list(self.sizes), [blocks for blocks, _ in self.grids]))
         self._steps, self._forks = plan.steps, numbered(_fork_of(step) for step in plan.steps if step.variants)
-        self._choose_variants = compile_choices(self._forks)
+        self.choose_variants = compile_choices(self._forks)
         self._block_limits = [target.block_limit(threads) for _, threads in self.grids]
         self._by_capacity: WeakValueDictionary[Footprint, ShapeBucket] = WeakValueDictionary()
         self._growing: deque[ShapeBucket] = deque(maxlen=_MAX_GROWING_BUCKETS)
@@ -88,8 +88,7 @@ class ShapeBuckets:
         """For when memory is short."""
         return self._with_capacity(self._needs(sizes))
 
-    def steps_of(self, bucket: ShapeBucket) -> list[Step]:
-        chosen = bucket.capacity.variants
+    def steps_with(self, chosen: Sequence[int]) -> list[Step]:
         return [
             step.with_variant(chosen[self._forks[_fork_of(step)]]) if step.variants else step for step in self._steps
         ]
@@ -110,7 +109,7 @@ class ShapeBuckets:
     def _needs(self, sizes: Sequence[int]) -> Footprint:
         library_sizes, nbytes, blocks = self._evaluate(sizes)
         grids = tuple([max(count, 1) for count in map(min, blocks, self._block_limits)])
-        return Footprint(library_sizes, nbytes, grids, self._choose_variants(sizes))
+        return Footprint(library_sizes, nbytes, grids, self.choose_variants(sizes))
 
     def _large_enough(self, needs: Footprint) -> ShapeBucket | None:
         alike = [bucket for bucket in self._growing if bucket.capacity.library_sizes == needs.library_sizes]

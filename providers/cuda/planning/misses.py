@@ -10,7 +10,7 @@ from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature
-from onnx_gpu.providers.cuda.sizes.dim import Guard
+from onnx_gpu.providers.cuda.sizes.dim import Guard, guard_holds
 from onnx_gpu.providers.cuda.sizes.division import Division, Quotient
 from onnx_gpu.providers.cuda.sizes.polynomial import Atom, Index, Symbol, from_terms, terms_of
 
@@ -42,15 +42,7 @@ def for_representative(signature: Signature) -> str:
 
 
 def _failing(plan: Plan, sizes: Sequence[int]) -> list[int]:
-    return [position for position, guard in enumerate(plan.guards) if not _holds(guard, sizes)]
-
-
-def _holds(guard: Guard, sizes: Sequence[int]) -> bool:
-    try:
-        value = guard[0].evaluate(sizes)
-    except (ArithmeticError, ValueError):  # it relies on an earlier one, which has failed
-        return False
-    return {">= 0": value >= 0, "== 0": value == 0, "!= 0": value != 0}[guard[1]]
+    return [position for position, guard in enumerate(plan.guards) if not guard_holds(guard, sizes)]
 
 
 class _Words:

@@ -38,19 +38,19 @@ class OverflowMonitor:
 
     def __init__(self, converted: Collection[ir.Node], locates: bool) -> None:
         """`converted` has the nodes that mixed precision narrowed, and the casts that it added."""
-        self._converted, self.locates = converted, locates
+        self.converted, self.locates = converted, locates
         self.sites: list[tuple[ir.Node, ...]] = []  # the nodes of each step that the latest failed run flagged
 
     def watches(self, nodes: Sequence[ir.Node]) -> bool:
         """Not a step on the model's own float16 values, such as a mask of -inf."""
         values = (value for node in nodes for value in (*node.inputs, *node.outputs) if value and has_type(value))
-        return any(node in self._converted for node in nodes) or all(
+        return any(node in self.converted for node in nodes) or all(
             type_of(each).leaf_dtype != FLOAT16 for each in values
         )
 
     def report(self, sites: list[tuple[ir.Node, ...]]) -> NotFinite:
         self.sites = sites
-        node = next((node for node in sites[0] if node in self._converted), None)
+        node = next((node for node in sites[0] if node in self.converted), None)
         if node and is_operator(node, "Cast") and node.inputs[0]:  # which is not the model's
             node = node.inputs[0].producer()
         where = f", near {describe(node)}" if node else ""

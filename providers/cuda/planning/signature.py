@@ -59,7 +59,7 @@ class Signature:
             else:
                 elements = _as_elements(remaining, array) if _holds_sizes(array) else array
                 contents.append((at, elements.tobytes()))
-        return Signature(self.inputs, (tuple(shapes), tuple(contents), self._unaligned, self.overwritten))
+        return type(self)(self.inputs, (tuple(shapes), tuple(contents), self._unaligned, self.overwritten))
 
     def are_declared(self) -> Iterator[bool]:
         """For each size, whether it is an axis of an input whose shape the model declares."""

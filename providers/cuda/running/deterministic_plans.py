@@ -2,17 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
+from typing import Literal
 
 from onnx_gpu._util import BoundedCache
 from onnx_gpu.errors import EPFail, OnnxGpuError, OutOfMemory
+from onnx_gpu.providers.cuda.choices import Choices
 from onnx_gpu.providers.cuda.planning.fixed_sizes import FixedSizes
 from onnx_gpu.providers.cuda.planning.misses import for_representative
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature
 from onnx_gpu.providers.cuda.running.loaded_plan import LoadedPlan
-from onnx_gpu.providers.cuda.running.plan_cache import MAX_PLANS, PlanCache
-from onnx_gpu.providers.cuda.running.prepared_call import Executable
+from onnx_gpu.providers.cuda.running.plan_cache import MAX_PLANS, Barred, PlanCache
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
@@ -31,31 +32,33 @@ class DeterministicPlanCache(PlanCache):
         super().__init__(segment, resources, weights, statistics)
         assert isinstance(resources.history, FixedSizes)
         self._representatives = resources.history.representatives
-        self._entries: BoundedCache[Hashable, _Entry | None] = BoundedCache(MAX_PLANS)
+        self._entries: BoundedCache[Hashable, _Entry | Literal[False]] = BoundedCache(MAX_PLANS)
 
-    def _make(self, signature: Signature, is_exact: bool = False) -> Executable:
-        # What a library refused at other sizes, it is asked again.
-        self._choices = dataclasses.replace(self._choices, barred=frozenset())
-        return super()._make(signature, is_exact)
-
-    def _loaded_plan(self, signature: Signature) -> LoadedPlan:
-        entries = (self._entry(each, may_fail=each is not signature) for each in self._representatives(signature))
+    def _loaded_plan(self, signature: Signature, barred: Barred) -> LoadedPlan:
+        """What a library refused at other sizes, it is asked again."""
+        entries = (self._entry(each, barred, each is not signature) for each in self._representatives(signature))
         entry = next(each for each in entries if each and each.guards_hold(signature.sizes))
-        entry.loaded = entry.loaded or self._load(entry.plan, signature)
+        entry.loaded = self._found_or_made(lambda: entry.loaded, lambda: self._load(entry.plan, signature))
         return entry.loaded
 
-    def _cause_of_lowering(self, signature: Signature) -> str:
+    def _cause_of_lowering(self, signature: Signature, choices: Choices) -> str:
         return for_representative(signature)
 
-    def _entry(self, example: Signature, may_fail: bool) -> _Entry | None:
-        """None for made-up sizes that do not fit the model."""
-        key = example.structure, tuple(example.sizes), self._choices.barred
-        if (entry := self._entries.recent(key)) or (may_fail and key in self._entries):
-            return entry
-        try:
-            plan = self._plan(example)
-        except OnnxGpuError as error:
-            if not may_fail or isinstance(error, EPFail | OutOfMemory):
-                raise
-            return self._entries.put(key, None)
-        return self._entries.put(key, _Entry(plan, compile_conditions(plan.guards)))
+    def _entry(self, example: Signature, barred: Barred, is_made_up: bool) -> _Entry | Literal[False]:
+        """False for made-up sizes that do not fit the model."""
+        key = example.structure, tuple(example.sizes), barred
+
+        def find() -> _Entry | Literal[False] | None:
+            entry = self._entries.recent(key)
+            return entry if entry or is_made_up else None
+
+        def make() -> _Entry | Literal[False]:
+            try:
+                plan = self._plan(example, barred)
+            except OnnxGpuError as error:
+                if not is_made_up or isinstance(error, EPFail | OutOfMemory):
+                    raise
+                return False
+            return _Entry(plan, compile_conditions(plan.guards))
+
+        return self._entries.put(key, self._found_or_made(find, make))

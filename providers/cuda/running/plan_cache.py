@@ -3,8 +3,14 @@
 import dataclasses
 import threading
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias, TypeVar
+
+import onnx_ir as ir
 
 from onnx_gpu._util import BoundedCache
+from onnx_gpu.execution.compiling import check_may_compile
 from onnx_gpu.ir.structure import describe
 from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE, Choices
 from onnx_gpu.providers.cuda.kernel_cache import load_kernels
@@ -12,16 +18,15 @@ from onnx_gpu.providers.cuda.kernel_checks import KernelFamily, why_untrusted
 from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups, CallsRefused
 from onnx_gpu.providers.cuda.planning.misses import FALLBACK, why_none_serves
-from onnx_gpu.providers.cuda.planning.plan import Plan, generate, lower
+from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
-from onnx_gpu.providers.cuda.planning.signature import InputFacts, Signature, SizeHistory
-from onnx_gpu.providers.cuda.running.collector import collection_paused
+from onnx_gpu.providers.cuda.planning.signature import InputFacts, Signature
 from onnx_gpu.providers.cuda.running.loaded_plan import LaunchFailed, LoadedPlan
+from onnx_gpu.providers.cuda.running.planner import Planner
 from onnx_gpu.providers.cuda.running.prepared_call import Executable
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.running.weights import WeightStore
-from onnx_gpu.providers.cuda.target import Target
 
 MAX_PLANS = 32
 
@@ -36,14 +41,9 @@ _SPARE_SHARE = 1 / 16
 _WORKSPACE_SHARE = 1 / 4  # of that limit, for a convolution
 
 
-def next_plan(segment: Segment, signature: Signature, history: SizeHistory, target: Target, choices: Choices) -> Plan:
-    """With the symbols that `history` suggests. It learns from the result."""
-    # Lowering makes many objects that all stay alive. Searching them for cycles would add a third to its time.
-    with collection_paused():
-        plan = generate(lower(segment, signature, history.symbols_for(signature), target, choices))
-    for value, output in zip(segment.outputs, plan.outputs, strict=True):
-        history.pass_on(value, output.shape, output.values)
-    return plan
+_Made = TypeVar("_Made")
+
+Barred: TypeAlias = frozenset[tuple[ir.Node, str]]
 
 
 class PlanCache:
@@ -53,8 +53,11 @@ class PlanCache:
         self._latest: tuple[InputFacts, Executable] | None = None  # comparing facts costs less than hashing them
         self._plans: deque[LoadedPlan] = deque(maxlen=MAX_PLANS)  # the one used last comes first
         self._choices = self._latest_choices = Choices.of(resources.options)
+        self._barred: Barred = frozenset()
+        self._planner = Planner(segment, resources.history, resources.target, statistics)
         self._looking_up = threading.Lock()
-        self._making = threading.Lock()  # apart, so that a known shape never waits for the compiler
+        self._making = threading.Condition(threading.Lock())  # apart, so that a known shape never waits for a new one
+        self._is_planning = False
 
     def executable_for(self, facts: InputFacts) -> Executable:
         if (latest := self._latest) and latest[0] == facts:
@@ -87,30 +90,63 @@ class PlanCache:
             return self._executables.put(facts, executable)
 
     def _make(self, signature: Signature, is_exact: bool = False) -> Executable:
+        barred: Barred = frozenset()
         while True:
             loaded = None
             try:
-                loaded = self._loaded_plan(signature)
+                loaded = self._loaded_plan(signature, barred)
                 binding = Binding(loaded.binder, signature)
                 if is_exact:
                     binding.bucket = loaded.binder.buckets.exact(signature.sizes)
             except CallsRefused as refused:
                 if loaded and loaded in self._plans:
                     self._plans.remove(loaded)
-                self._use_libraries_less(refused)
+                barred |= self._to_bar(refused)
                 continue
             if not loaded.has_kernels_for(binding):  # a variant is compiled only once a run wants it
-                kernels = load_kernels((kernel.source for kernel in binding.kernels), self._resources.device)
+                with self._others_going_on():
+                    kernels = load_kernels((kernel.source for kernel in binding.kernels), self._resources.device)
                 self._statistics.kernels.update(kernels)
                 loaded.add_kernels_for(binding, kernels)
             self._statistics.bindings += 1
             return Executable(binding, loaded, {})
 
-    def _loaded_plan(self, signature: Signature) -> LoadedPlan:
-        if loaded := next((each for each in self._plans if each.binder.serves(signature)), None):
+    def _loaded_plan(self, signature: Signature, barred: Barred) -> LoadedPlan:
+        """`barred` has what libraries have just refused. They are not asked for it again, at any size."""
+        self._barred |= barred
+        loaded = self._found_or_made(
+            lambda: next((each for each in self._plans if each.binder.serves(signature)), None),
+            lambda: self._load(self._plan(signature, self._barred), signature),
+        )
+        if loaded in self._plans:
             self._plans.remove(loaded)
-        self._plans.appendleft(loaded or self._load(self._plan(signature), signature))
-        return self._plans[0]
+        self._plans.appendleft(loaded)
+        return loaded
+
+    def _found_or_made(self, find: Callable[[], _Made | None], make: Callable[[], _Made]) -> _Made:
+        """One thread at a time makes a plan, since it may serve the others too."""
+        while (found := find()) is None:
+            check_may_compile()
+            if self._is_planning:
+                self._making.wait()
+                continue
+            self._is_planning = True
+            try:
+                with self._others_going_on():
+                    return make()
+            finally:
+                self._is_planning = False
+                self._making.notify_all()
+        return found
+
+    @contextmanager
+    def _others_going_on(self) -> Iterator[None]:
+        """Meanwhile other threads may bind new shapes to the plans that there are."""
+        self._making.release()
+        try:
+            yield
+        finally:
+            self._making.acquire()
 
     def _load(self, plan: Plan, signature: Signature) -> LoadedPlan:
         resources, limit = self._resources, self._resources.options.gpu_mem_limit
@@ -119,17 +155,16 @@ class PlanCache:
         binder = Binder(plan, self._segment, calls, resources.target, min(_MAX_SPARE_BYTES, int(limit * _SPARE_SHARE)))
         return LoadedPlan(binder, self._weights.load(plan.weights))
 
-    def _plan(self, signature: Signature) -> Plan:
-        self._statistics.lowerings += 1
-        self._statistics.lowering_causes.append(self._cause_of_lowering(signature))
-        plan = next_plan(self._segment, signature, self._resources.history, self._resources.target, self._choices)
-        return plan if all(map(self._is_trusted, plan.kernel_families)) else self._plan(signature)
+    def _plan(self, signature: Signature, barred: Barred) -> Plan:
+        choices = dataclasses.replace(self._choices, barred=barred)
+        plan = self._planner.plan_for(signature, choices, self._cause_of_lowering(signature, choices))
+        return plan if all(map(self._is_trusted, plan.kernel_families)) else self._plan(signature, barred)
 
-    def _cause_of_lowering(self, signature: Signature) -> str:
-        earlier, self._latest_choices = self._latest_choices, self._choices
-        if earlier is not self._choices:
+    def _cause_of_lowering(self, signature: Signature, choices: Choices) -> str:
+        earlier, self._latest_choices = self._latest_choices, choices
+        if earlier != choices:
             return FALLBACK
-        return why_none_serves([each.binder.plan for each in self._plans], self._segment, signature)
+        return why_none_serves([each.binder.plan for each in self._plans.copy()], self._segment, signature)
 
     def _is_trusted(self, family: KernelFamily) -> bool:
         if (reason := why_untrusted(family, self._resources.device)) is None:
@@ -141,12 +176,12 @@ class PlanCache:
         self._resources.warn_once("known answer", f"{message}. session.explain() lists every such node.")
         return False
 
-    def _use_libraries_less(self, refused: CallsRefused) -> None:
-        messages = {}
+    def _to_bar(self, refused: CallsRefused) -> Barred:
+        """It also tells the user."""
+        barred, messages = set(), {}
         for call, label, refusal in refused.refusals:
             node = self._segment.node(label)
-            barred = node, LIBRARY_EPILOGUE if call.has_epilogue else call.name
-            self._choices = dataclasses.replace(self._choices, barred=self._choices.barred | {barred})
+            barred.add((node, LIBRARY_EPILOGUE if call.has_epilogue else call.name))
             outcome = "without its fused epilogue" if call.has_epilogue else "on onnx_gpu's own, slower kernel"
             message = f"{call.library} refused {describe(node)}, which runs {outcome}: {refusal}"
             if message not in self._statistics.fallbacks:
@@ -154,3 +189,4 @@ class PlanCache:
             messages[call.library] = message
         for library, message in messages.items():
             self._resources.warn_once(library, f"{message}. session.explain() lists every such node.")
+        return frozenset(barred)

@@ -26,6 +26,7 @@ class Statistics:
 
     lowerings: int = 0
     lowering_causes: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_CAUSES))
+    stored_plans: int = 0  # those read from the cache, which are no lowerings
     bindings: int = 0
     captures: int = 0
     kernels: set[KernelSource] = field(default_factory=set)
@@ -61,6 +62,7 @@ class Statistics:
             "guards": sum(len(each.plan.guards) for each in bindings),
             "lowerings": self.lowerings,
             "lowering_causes": list(self.lowering_causes),
+            "stored_plans": self.stored_plans,
             "bindings": self.bindings,
             "kernels": len(self.kernels),
             "captures": self.captures,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +13,15 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Polynomial,
 Guard: TypeAlias = tuple[Polynomial, Literal[">= 0", "== 0", "!= 0"]]
 
 _ONLY_POSITIVE = "since only positive sizes share a plan"
+
+
+def guard_holds(guard: Guard, sizes: Sequence[int]) -> bool:
+    """For a single question. `compile_conditions` is for many."""
+    try:
+        value = guard[0].evaluate(sizes)
+    except (ArithmeticError, ValueError):  # it relies on an earlier one, which has failed
+        return False
+    return {">= 0": value >= 0, "== 0": value == 0, "!= 0": value != 0}[guard[1]]
 
 
 class Guards:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,6 +18,19 @@ Array: TypeAlias = NDArray[Any]
 
 _SAMPLES = 16
 _COMPARED_AT_ONCE = 1 << 18
+
+_read_arrays: ContextVar[list[Array] | None] = ContextVar("read_arrays", default=None)
+
+
+@contextmanager
+def noting_reads() -> Iterator[list[Array]]:
+    """The arrays that this thread looks into meanwhile. A stored plan is valid only for their present elements."""
+    read: list[Array] = []
+    token = _read_arrays.set(read)
+    try:
+        yield read
+    finally:
+        _read_arrays.reset(token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +46,9 @@ class Given:
         return self.name is not None
 
     def make(self) -> Array:
+        """Lowering must reach the elements this way alone, so that the read is noted."""
+        if (read := _read_arrays.get()) is not None:
+            read.append(self.array)
         return self.array
 
     def without_names(self) -> Recipe:
@@ -42,7 +60,7 @@ class Given:
             return False
         if self.array is other.array:
             return True
-        own, theirs = self.array.reshape(-1), other.array.reshape(-1)
+        own, theirs = self.make().reshape(-1), other.make().reshape(-1)
         pieces = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, own.size, _COMPARED_AT_ONCE))
         return all(own[piece].tobytes() == theirs[piece].tobytes() for piece in pieces)
 

@@ -1,8 +1,8 @@
-"""Cubins on disk, shared by one user's processes. It takes no locks, and any failure of the disk is only a miss.
+"""The cache on disk, shared by one user's processes. It takes no locks, and any failure of the disk is only a miss.
 
-An entry is three files named by its key: the source, the cubin, and a record with the recipe and a checksum. Each
+A kernel is three files named by its key: the source, the cubin, and a record with the recipe and a checksum. Each
 appears by a rename, and a reader trusts only the checksum, so a crash or an eviction cannot show it half an entry.
-The verdict of a kernel's known-answer check is an entry of one file.
+Plans, and the verdicts of known-answer checks, are files that begin with a checksum of their own name and content.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ class Cubin(NamedTuple):
     path: Path | None = None  # if it is in a file that no other user can swap
 
 
-class CubinStore:
+class CacheStore:
     def __init__(self, parent: Path) -> None:
         # A folder for each user, so that `parent` may be a volume that containers mount under any user id.
         self.folder = Path(os.path.realpath(parent)) / f"kernels-{os.geteuid()}"
@@ -55,21 +55,24 @@ class CubinStore:
         files = {f"{key}.cu": source.encode(), f"{key}.cubin": content, f"{key}.json": record.encode()}
         return self._cubin(key, content) if self._add_files(files) else Cubin(content)
 
-    def find_verdict(self, key: str) -> int | None:
-        """How many values the kernel got wrong."""
+    def find_checked(self, name: str) -> bytes | None:
         try:
             with self._opened() as folder:
-                checksum, wrong = _read(f"{key}.verdict", folder).split()
-                if checksum.decode() != _checksum(key, wrong):
+                checksum, _, content = _read(name, folder).partition(b" ")
+                if checksum != _checksum(name, content).encode():
                     return None
                 with contextlib.suppress(OSError):
-                    os.utime(f"{key}.verdict", dir_fd=folder)
-                return int(wrong)
-        except (OSError, ValueError):
+                    os.utime(name, dir_fd=folder)
+                return content
+        except OSError:
             return None
 
-    def add_verdict(self, key: str, wrong: int) -> None:
-        self._add_files({f"{key}.verdict": f"{_checksum(key, str(wrong).encode())} {wrong}\n".encode()})
+    def add_checked(self, files: Mapping[str, bytes]) -> bool:
+        """Files whose names agree up to the dot are evicted together."""
+        return self._add_files({name: f"{_checksum(name, data)} ".encode() + data for name, data in files.items()})
+
+    def is_writable(self) -> bool:
+        return self._add_files({}) and os.access(self.folder, os.W_OK)
 
     def _add_files(self, files: Mapping[str, bytes]) -> bool:
         try:

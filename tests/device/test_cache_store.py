@@ -9,16 +9,16 @@ import time
 
 import pytest
 
-from onnx_gpu.device import cubin_store
-from onnx_gpu.device.cubin_store import Cubin, CubinStore
+from onnx_gpu.device import cache_store
+from onnx_gpu.device.cache_store import CacheStore, Cubin
 
 CONTENT = b"\x7fELF" * 250
 ANOTHER_USER = os.geteuid() + 1
 
 
 @pytest.fixture
-def store(tmp_path) -> CubinStore:
-    return CubinStore(tmp_path)
+def store(tmp_path) -> CacheStore:
+    return CacheStore(tmp_path)
 
 
 def names(store):
@@ -34,11 +34,11 @@ def start(tmp_path, script):
     """It loads that one file, since importing the package takes longer than all the rest."""
     prelude = (
         "import importlib.util, os, sys, pathlib\n"
-        "spec = importlib.util.spec_from_file_location('cubin_store', sys.argv[1])\n"
+        "spec = importlib.util.spec_from_file_location('cache_store', sys.argv[1])\n"
         "spec.loader.exec_module(module := importlib.util.module_from_spec(spec))\n"
-        "store = module.CubinStore(pathlib.Path(sys.argv[2]))\n"
+        "store = module.CacheStore(pathlib.Path(sys.argv[2]))\n"
     )
-    return subprocess.Popen([sys.executable, "-c", prelude + script, cubin_store.__file__, str(tmp_path)])
+    return subprocess.Popen([sys.executable, "-c", prelude + script, cache_store.__file__, str(tmp_path)])
 
 
 def test_an_entry_is_private_whatever_the_umask(store):
@@ -79,7 +79,7 @@ store.add("a", {{}}, "source", b"first")
     assert store.find("a").content == CONTENT
     assert len(list(store.folder.glob("*.partial"))) == 1  # for all that anyone knows, its writer is still at work
     age(store, "*.partial", 3600)
-    cubin_store._written_since_sweep.clear()  # as in a new process
+    cache_store._written_since_sweep.clear()  # as in a new process
     store.add("b", {}, "source", CONTENT)
     assert not list(store.folder.glob("*.partial"))
 
@@ -89,7 +89,7 @@ def test_eviction_spares_what_was_used_lately(store, monkeypatch):
         store.add(key, {}, "", CONTENT)
         age(store, f"{key}.*", 100 - number)
     store.find("a")
-    monkeypatch.setattr(cubin_store, "MAX_BYTES", 5000)
+    monkeypatch.setattr(cache_store, "MAX_BYTES", 5000)
     store.add("g", {}, "", CONTENT)
     assert [key for key in "abcdefg" if store.find(key)] == list("aefg")
     assert len(names(store)) == 4 * 3
@@ -141,10 +141,10 @@ def test_a_folder_that_another_user_controls_is_neither_read_nor_written(store, 
 
 def test_a_volume_that_is_open_to_all_serves_each_user_apart(tmp_path, monkeypatch):
     tmp_path.chmod(0o1777)
-    store = CubinStore(tmp_path)
+    store = CacheStore(tmp_path)
     store.add("a", {}, "source", CONTENT)
     assert store.find("a").content == CONTENT
     tmp_path.chmod(0o777)  # others may now swap the folder, so only the bytes that were checked may be loaded
     assert store.find("a") == Cubin(CONTENT, path=None)
     monkeypatch.setattr(os, "geteuid", lambda: ANOTHER_USER)
-    assert CubinStore(tmp_path).folder != store.folder
+    assert CacheStore(tmp_path).folder != store.folder
