@@ -38,6 +38,7 @@ from onnx_gpu.session.io_binding import IOBinding
 from onnx_gpu.session.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from onnx_gpu.session.ort_value import OrtDevice, OrtValue
 from onnx_gpu.session.provider_selection import get_available_providers
+from onnx_gpu.tools.build import build
 
 __all__ = [
     "Arena",
@@ -69,6 +70,7 @@ __all__ = [
     "Stream",
     "UnknownOptionWarning",
     "__version__",
+    "build",
     "capi",
     "compat",
     "devices",

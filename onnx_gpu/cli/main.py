@@ -9,6 +9,7 @@ import typer
 
 from onnx_gpu._version import __version__
 from onnx_gpu.cli.bench.command import bench
+from onnx_gpu.cli.build import build
 from onnx_gpu.cli.compare.command import compare
 from onnx_gpu.cli.doctor.command import doctor
 from onnx_gpu.cli.exec import exec_
@@ -22,6 +23,7 @@ from onnx_gpu.tools import terminal
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(no_args_is_help=True)(run)
 app.command(no_args_is_help=True)(explain)
+app.command(no_args_is_help=True)(build)
 app.command(no_args_is_help=True)(compare)
 app.command(no_args_is_help=True)(bench)
 app.command()(serve)

@@ -20,7 +20,7 @@ from onnx_gpu.graph.resolve import resolve
 from onnx_gpu.ir.node_names import check_names, split_names
 from onnx_gpu.ir.structure import make_constant
 from onnx_gpu.ir.types import type_of
-from onnx_gpu.model.loader import LoadedModel, ModelFile
+from onnx_gpu.model.loader import LoadedModel, ModelFile, ModelSource
 from onnx_gpu.operators.failures import reporting_exhaustion
 from onnx_gpu.session.executor import Executor
 from onnx_gpu.session.feeds import FeedChecker, adopt_targets
@@ -30,6 +30,7 @@ from onnx_gpu.session.options import (
     SessionOptions,
     check_cpu_options,
     disabled_optimizers,
+    external_data_folder,
     is_fallback_disabled,
     saved_data_file,
     shrinks_gpu_arena,
@@ -213,6 +214,11 @@ class CompiledModel:
             # Tools that fuse layers by pattern, as onnxruntime's do, expect each layer to keep its own nodes.
             optimize(model.graph, _host_among(self.providers), self._disabled | {MERGING})
         save_model(model, model_file.header(), path, *saved_data_file(options))
+
+
+def open_model(source: ModelSource, options: SessionOptions) -> ModelFile:
+    sizes = options._sizes_by_name, options._sizes_by_denotation
+    return ModelFile(source, external_data_folder(options), *sizes, options._weights)
 
 
 def compile_graph(

@@ -13,9 +13,9 @@ from onnx_gpu.device.stream import Stream
 from onnx_gpu.errors import Fail
 from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.model.given_weights import GivenWeights
-from onnx_gpu.model.loader import ModelFile, ModelSource, reopenable
+from onnx_gpu.model.loader import ModelSource, reopenable
 from onnx_gpu.model.signature import ModelMetadata, NodeArg
-from onnx_gpu.session.compiled_model import CompiledModel
+from onnx_gpu.session.compiled_model import CompiledModel, open_model
 from onnx_gpu.session.executor import Executor
 from onnx_gpu.session.explain import explain
 from onnx_gpu.session.io_binding import IOBinding, run_bound
@@ -24,7 +24,6 @@ from onnx_gpu.session.options import (
     SessionOptions,
     check_session_keywords,
     disable_optimizers,
-    external_data_folder,
 )
 from onnx_gpu.session.ort_value import OrtValue, wrapped
 from onnx_gpu.session.provider_selection import ProviderRequest
@@ -65,7 +64,7 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         with self._span("model_loading_uri" if self._model_path else "model_loading_array"):
             self._source = reopenable(path_or_bytes)
-            model_file = self._open_model()
+            model_file = open_model(self._source, self._options)
         self._metadata = model_file.metadata
         with self._span("session_initialization"):
             self._compiled_model: CompiledModel | None = CompiledModel(model_file, options, providers, provider_options)
@@ -169,7 +168,9 @@ class InferenceSession:
     ) -> None:
         """Load the model again, for other providers. If that fails, the session stays as it was."""
         self._open_or_raise()
-        self._compiled_model = CompiledModel(self._open_model(), self._options, providers, provider_options)
+        self._compiled_model = CompiledModel(
+            open_model(self._source, self._options), self._options, providers, provider_options
+        )
 
     def disable_fallback(self) -> None:
         """Has no effect. A run that fails on the GPU always raises, and never moves the session to the CPU."""
@@ -231,11 +232,6 @@ class InferenceSession:
         if (model := self._compiled_model) is None:
             raise Fail("the session is closed")
         return model
-
-    def _open_model(self) -> ModelFile:
-        options = self._options
-        sizes = options._sizes_by_name, options._sizes_by_denotation
-        return ModelFile(self._source, external_data_folder(options), *sizes, options._weights)
 
     def _span(self, name: str) -> contextlib.AbstractContextManager[object]:
         return self._profiler.span(name) if self._profiler else contextlib.nullcontext()

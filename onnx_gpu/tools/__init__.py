@@ -1,1 +1,1 @@
-"""What the command line and the server share."""
+"""What the command line, the server and `build` share."""

@@ -41,7 +41,7 @@ def make_random_inputs(arguments: Sequence[NodeArg], shape_requests: Sequence[st
         shape = asked[name] if name in asked else _default_shape(argument, named_sizes)
         if len(shape) > _MAX_AXES or math.prod(max(size, 1) for size in shape) > _MAX_ELEMENTS:
             raise InvalidArgument(f"input {name!r} cannot be as large as {list(shape)}")
-        feed[name] = _values(name, shape, argument._type.leaf_dtype, generator)
+        feed[name] = random_values(name, shape, argument._type.leaf_dtype, generator)
     return feed
 
 
@@ -55,19 +55,25 @@ def _parse_shape(request: str, arguments: Mapping[str, NodeArg]) -> tuple[str, t
     return parts[1], tuple(map(int, re.findall("[0-9]+", parts[2])))
 
 
+def default_size(position: int) -> int:
+    return _OTHER_SIZE if position else _BATCH_SIZE
+
+
 def _default_shape(argument: NodeArg, named_sizes: dict[str, int]) -> tuple[int, ...]:
     if argument._shape is None:
         raise InvalidArgument(f"the model does not give the rank of input {argument.name!r}; set it with --shape")
     shape = []
     for position, axis in enumerate(argument._shape):
-        default = _OTHER_SIZE if position else _BATCH_SIZE
+        default = default_size(position)
         shape.append(
             named_sizes.setdefault(axis, default) if isinstance(axis, str) else default if axis is None else axis
         )
     return tuple(shape)
 
 
-def _values(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], generator: np.random.Generator) -> NDArray[Any]:
+def random_values(
+    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], generator: np.random.Generator
+) -> NDArray[Any]:
     name = name.lower()
     values: Any
     if dtype == STRING:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -75,16 +75,21 @@ def kernel_function(
 
 def check_custom_sources(nodes: Iterable[ir.Node], device: Device) -> None:
     """Kernels are compiled in the first run, but a mistake in a user's source should stop the session being made."""
+    for node, source in trial_sources(nodes):
+        try:
+            load_kernels([source], device)
+        except EPFail as error:
+            raise EPFail(f"the CUDA source for {describe(node)} cannot be used. {error.reason}") from error
+
+
+def trial_sources(nodes: Iterable[ir.Node]) -> Iterator[tuple[ir.Node, KernelSource]]:
     for node in nodes:
         for graph in subgraphs(node):
-            check_custom_sources(graph, device)
+            yield from trial_sources(graph)
         if operator := custom_operator(node):
             headers = headers_text(("generated.cuh", _code(operator, _input_dtypes(node))))
             text = f'using index_t = int;\n{headers}\nextern "C" __global__ void trial() {{}}\n'
-            try:
-                load_kernels([KernelSource("trial", text)], device)
-            except EPFail as error:
-                raise EPFail(f"the CUDA source for {describe(node)} cannot be used. {error.reason}") from error
+            yield node, KernelSource("trial", text)
 
 
 def _input_dtypes(node: ir.Node) -> list[DType]:

@@ -15,7 +15,21 @@ STATIC_SHARED_BYTES = 48 << 10  # what a kernel may declare without asking for m
 # Enough blocks to fill the GPU this many times over even out their run times. More only cost scheduling.
 _MAX_WAVES = 8
 
-# For planning without a GPU: a common card's multiprocessors, the threads of each, and a block's KiB of shared memory.
+# For planning without a GPU: each card's architecture and multiprocessors.
+CARDS = {
+    "t4": (75, 40),
+    "a100": (80, 108),
+    "a10": (86, 72),
+    "a10g": (86, 80),
+    "l4": (89, 58),
+    "l40s": (89, 142),
+    "h100": (90, 132),
+    "h100-pcie": (90, 114),
+    "h200": (90, 132),
+    "b200": (100, 148),
+}
+
+# For an architecture: a common card's multiprocessors, the threads of each, and a block's KiB of shared memory.
 _TYPICAL_CARDS = {
     75: (40, 1024, 64),  # T4
     80: (108, 2048, 163),  # A100

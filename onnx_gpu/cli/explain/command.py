@@ -1,6 +1,5 @@
 """The command's arguments, and the choice between a real run and a forecast."""
 
-import re
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,16 +10,13 @@ from onnx_gpu.cli import arguments
 from onnx_gpu.cli.explain.page import render_page
 from onnx_gpu.cli.explain.text import print_explanation
 from onnx_gpu.cli.output_files import check_destination
-from onnx_gpu.device.device import OLDEST_ARCHITECTURE, get_device
+from onnx_gpu.device.device import get_device
 from onnx_gpu.errors import FallbackWarning, InvalidArgument
 from onnx_gpu.execution.provider import CUDA
 from onnx_gpu.model.loader import ModelFile
 from onnx_gpu.session.inference_session import InferenceSession
 from onnx_gpu.session.provider_selection import provider_class
 from onnx_gpu.tools import terminal
-
-_DEFAULT_ARCHITECTURE = 90
-_CARDS = {"t4": 75, "a100": 80, "a10": 86, "l4": 89, "l40s": 89, "h100": 90, "h200": 90, "b200": 100}
 
 
 def explain(
@@ -43,8 +39,10 @@ def explain(
     as_json: arguments.AsJson = False,
 ) -> None:
     """Show where each node runs, what is fused and launched, and the memory planned. Needs no GPU."""
-    named = None if architecture is None else _parse_architecture(architecture)
+    from onnx_gpu.tools.forecast import Forecast, target_for
+
     cuda_options = arguments.parse_cuda_options(options)
+    named = None if architecture is None else target_for(architecture, cuda_options)
     if html:
         check_destination(html, "page", ".html", ".htm")
     with terminal.progress_bar() as show:
@@ -53,11 +51,11 @@ def explain(
         feed, random_inputs = arguments.make_feed(loaded.inputs, loaded.overridable, inputs, shapes)
         why_no_gpu = None if named else provider_class(CUDA).why_unavailable()
         if named or why_no_gpu:
-            from onnx_gpu.cli.explain.forecast import Forecast
-
-            forecast = Forecast(loaded, feed, cuda_options, named or _DEFAULT_ARCHITECTURE)
+            forecast = Forecast(loaded, feed.keys(), cuda_options, named or target_for(None, cuda_options))
             with arguments.blaming_random_inputs(random_inputs):
-                report = forecast.explain(show) | {"unavailable_providers": {CUDA: why_no_gpu} if why_no_gpu else {}}
+                report = forecast.explain(feed, show) | {
+                    "unavailable_providers": {CUDA: why_no_gpu} if why_no_gpu else {}
+                }
         else:
             show("Compiling and running", None)
             report = _explain_a_run(model, feed, cuda_options, random_inputs)
@@ -71,16 +69,6 @@ def explain(
         terminal.print_json(report)
     else:
         print_explanation(report, everything)
-
-
-def _parse_architecture(text: str) -> int:
-    number = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", text.lower())
-    architecture = int(number[1] + number[2]) if number else _CARDS.get(text.lower())
-    if architecture is None:
-        raise InvalidArgument(f"--architecture takes such as sm_90 or 9.0, or one of {', '.join(_CARDS)}; not {text!r}")
-    if architecture < OLDEST_ARCHITECTURE:
-        raise InvalidArgument(f"sm_{OLDEST_ARCHITECTURE} is the oldest supported architecture, and {text} is older")
-    return architecture
 
 
 def _explain_a_run(

@@ -107,6 +107,11 @@ def _submit(run: Run, record: launch.Launch, read: Sequence[DeviceTensor], writt
         block.last_write = run.last_work
 
 
+def all_copy_kernels() -> list[KernelSource]:
+    units = (1 << power for power in range(VECTOR_BYTES.bit_length()))
+    return [_kernel_source(unit, joining) for unit in units for joining in (False, True)]
+
+
 @functools.cache
 def _kernel_source(unit: int, joining: bool) -> KernelSource:
     name = "join_pieces" if joining else "cut_pieces"
