@@ -93,6 +93,11 @@ class JobQueue:
                 self._changed.wait(None if oldest is None else min(oldest + self._delay - now, threading.TIMEOUT_MAX))
         return []
 
+    def count_waiting(self, jobs: int) -> None:
+        """Jobs that were taken, but now wait for the compiler, still take up room."""
+        with self._lock:
+            self.length += jobs
+
     def finish(self, job: Job, outcome: Outcome) -> None:
         self._finished.append((job, outcome))
         if not self._is_delivery_due:

@@ -11,7 +11,8 @@ from onnx_gpu.serve.metrics import ModelStatistics
 from onnx_gpu.serve.model_config import ModelConfig
 from onnx_gpu.serve.settings import ServerSettings, logger
 from onnx_gpu.serve.signature import Signature, TensorSpec
-from onnx_gpu.serve.worker import Worker, warm_up
+from onnx_gpu.serve.warm_up import warm_up
+from onnx_gpu.serve.worker import CompilingWorker, Worker
 from onnx_gpu.session.inference_session import InferenceSession
 
 _PLATFORM = "onnxruntime_onnx"  # Triton's name for ONNX models, which its tools look for
@@ -38,14 +39,20 @@ class ServedModel:
             logger.warning("%s is served without output %r: the protocol has no %s", title, output.name, output.type)
         if settings.warm_up:
             for session in self._sessions:
-                warm_up(title, session, self._signature, settings.timeout_seconds)
+                warm_up(title, session, self._signature, config.shapes, settings.timeout_seconds)
 
         self.codec = Codec(name, version, self._signature)
         batch_rows = config.max_batch_size if config.batches else 0
         self.queue = JobQueue(settings.max_queue, batch_rows, config.max_queue_delay_microseconds / 1e6, statistics)
-        sessions = self._sessions * settings.concurrent_runs
-        self._workers = [Worker(title, session, self.queue, gpus, self._timeout) for session in sessions]
-        for worker in self._workers:
+        self._compilers = {
+            session: CompilingWorker(title, session, self.queue, gpus, self._timeout)
+            for session in (self._sessions if gpus.ids else ())
+        }
+        self._workers = [
+            Worker(title, session, self.queue, gpus, self._timeout, self._compilers.get(session))
+            for session in self._sessions * settings.concurrent_runs
+        ]
+        for worker in (*self._workers, *self._compilers.values()):
             worker.start()
         logger.info("%s is ready on %s", title, ", ".join(f"GPU {each}" for each in gpus.ids) or "the CPU")
 
@@ -55,6 +62,9 @@ class ServedModel:
         deadline = monotonic() + min(self._timeout, 86_400)
         for worker in self._workers:
             worker.join(max(deadline - monotonic(), 0))
+        for compiler in self._compilers.values():  # only now, since the others hand it work
+            compiler.hand_over([])
+            compiler.join(max(deadline - monotonic(), 0))
         for session in self._sessions:
             session.close()
 

@@ -5,15 +5,15 @@ import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from onnx_gpu.errors import InvalidArgument
 
 _IGNORED_SECTIONS = (
-    "input output batch_input batch_output optimization instance_group cc_model_filenames metric_tags parameters "
-    "model_warmup model_operations model_transaction_policy model_repository_agents response_cache model_metrics"
+    "output batch_input batch_output optimization instance_group cc_model_filenames metric_tags parameters "
+    "model_operations model_transaction_policy model_repository_agents response_cache model_metrics"
 )
 _REFUSED_SECTIONS = "sequence_batching ensemble_scheduling"  # ignoring these would give wrong answers
 # protobuf cannot skip `name [{...}]` unless it knows the name, so the ways to Triton's inner lists are declared.
@@ -26,6 +26,7 @@ _SCHEMA = {
     "Config": [
         *("string name", "string platform", "string backend", "string runtime", "string default_model_filename"),
         *("int32 max_batch_size", "Batching dynamic_batching", "Versions version_policy"),
+        *("[Tensor] input", "[WarmUp] model_warmup"),
         *(f"[Skipped] {name}" for name in f"{_IGNORED_SECTIONS} {_REFUSED_SECTIONS}".split()),
     ],
     "Batching": [
@@ -36,8 +37,14 @@ _SCHEMA = {
     "Versions": ["Latest latest", "Skipped all", "Specific specific"],
     "Latest": ["uint32 num_versions"],
     "Specific": ["[int64] versions"],
+    "Tensor": ["string name", "[int64] dims"],
+    "WarmUp": ["[WarmUpInput] inputs"],
+    "WarmUpInput": ["string key", "Tensor value"],
     "Skipped": [f"[Skipped] {name}" for name in _INNER_SECTIONS.split()],
 }
+_PARTLY_READ = "Tensor", "WarmUp", "Skipped"  # any other field in these is skipped
+
+DeclaredShapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # inputs' `dims`, which leave out the batch axis
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class ModelConfig:
     latest_versions: int | None = 1  # None for all
     specific_versions: tuple[int, ...] = ()
     ignored_fields: tuple[str, ...] = ()
+    shapes: tuple[DeclaredShapes, ...] = ()  # to warm up on: those of `input`, then of each `model_warmup`
 
     def choose_versions(self, present: Collection[int]) -> list[int]:
         if missing := set(self.specific_versions) - set(present):
@@ -92,6 +100,11 @@ def _interpret(parsed: Any, model_name: str) -> ModelConfig:
     if policy.ListFields() and not (policy.HasField("all") or policy.latest.num_versions or policy.specific.versions):
         raise ValueError("version_policy chooses no version")
     batching = [f"dynamic_batching.{field.name}" for field, _ in parsed.dynamic_batching.ListFields()]
+    usual = {tensor.name: tuple(tensor.dims) for tensor in parsed.input}
+    shapes = [
+        usual,
+        *(usual | {each.key: tuple(each.value.dims) for each in run.inputs} for run in parsed.model_warmup),
+    ]
     return ModelConfig(
         parsed.max_batch_size,
         "dynamic_batching" in given,
@@ -103,6 +116,7 @@ def _interpret(parsed: Any, model_name: str) -> ModelConfig:
             *(name for name in given if name in ("runtime", *_IGNORED_SECTIONS.split())),
             *(name for name in batching if not name.endswith(".max_queue_delay_microseconds")),
         ),
+        tuple(dict.fromkeys(tuple(each.items()) for each in shapes if each)),
     )
 
 
@@ -128,7 +142,7 @@ def _check_known(sections: tuple[str, ...], name: str) -> None:
     message = _config_class().DESCRIPTOR
     for section in sections:
         message = message.fields_by_name[section].message_type
-        if message.name == "Skipped":
+        if message.name in _PARTLY_READ:
             return
     if name not in message.fields_by_name:
         nearest = difflib.get_close_matches(name.lower(), list(message.fields_by_name), 1)

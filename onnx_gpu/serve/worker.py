@@ -1,23 +1,23 @@
-"""The runs of one replica: its warm-up, and then the threads that run its batches."""
+"""The threads that run the batches of one replica."""
 
 import math
 import threading
 from collections.abc import Sequence
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
 from onnx_gpu.errors import EPFail, Fail, InvalidArgument, OnnxGpuError
+from onnx_gpu.execution.compiling import WouldCompile, may_compile
 from onnx_gpu.serve.gpus import Gpus
 from onnx_gpu.serve.job_queue import Job, JobQueue, Outcome
 from onnx_gpu.serve.refusal import Refusal
 from onnx_gpu.serve.settings import logger
-from onnx_gpu.serve.signature import Signature
 from onnx_gpu.serve.tensors import Array
 from onnx_gpu.session.inference_session import InferenceSession
 from onnx_gpu.session.options import RunOptions
-from onnx_gpu.tools.random_inputs import make_random_inputs
 
 # Shares of the timeout. A request that never ends must leave the others of its batch the time to run without it.
 _SHARE_FOR_A_BATCH = 1 / 2
@@ -42,17 +42,38 @@ class TimeLimit(RunOptions):
 
 
 class Worker(threading.Thread):
-    def __init__(self, title: str, session: InferenceSession, queue: JobQueue, gpus: Gpus, timeout: float) -> None:
+    def __init__(
+        self,
+        title: str,
+        session: InferenceSession,
+        queue: JobQueue,
+        gpus: Gpus,
+        timeout: float,
+        compiler: "CompilingWorker | None",
+    ) -> None:
         super().__init__(name="onnx_gpu.serve", daemon=True)  # a run that hangs must not keep the process
         self._title, self._session, self._queue, self._gpus, self._timeout = title, session, queue, gpus, timeout
+        self._compiler = compiler
 
     def run(self) -> None:
-        while batch := self._queue.take():
+        may_compile.set(self._compiler is None)
+        while batch := self._take():
             if len(batch) == 1:
-                self._queue.finish(batch[0], self._run_alone(batch[0], RunOptions()))
+                self._finish(batch[0], self._run_alone(batch[0], RunOptions()))
             elif not self._run_together(batch):
                 self._retry_each(batch)
             del batch  # an idle thread holds no tensors
+
+    def _take(self) -> list[Job]:
+        return self._queue.take()
+
+    def _finish(self, job: Job, outcome: Outcome | None) -> None:
+        if outcome is not None:
+            self._queue.finish(job, outcome)
+
+    def _leave_to_compiler(self, batch: list[Job]) -> None:
+        assert self._compiler is not None
+        self._compiler.hand_over(batch)
 
     def _retry_each(self, batch: list[Job]) -> None:
         """Those that prove slow go last."""
@@ -63,9 +84,9 @@ class Worker(threading.Thread):
             if isinstance(outcome, Refusal) and limit.terminate:
                 slow.append(job)
             else:
-                self._queue.finish(job, outcome)
+                self._finish(job, outcome)
         for job in slow:
-            self._queue.finish(job, self._run_alone(job, RunOptions()))
+            self._finish(job, self._run_alone(job, RunOptions()))
 
     def _run_together(self, batch: list[Job]) -> bool:
         """False if each job must run alone, since one of them may have spoilt the batch."""
@@ -74,6 +95,9 @@ class Worker(threading.Thread):
         try:
             feed = {name: np.concatenate([job.feed[name] for job in batch]) for name in batch[0].feed}
             results = self._run(batch, feed, limit)
+        except WouldCompile:
+            self._leave_to_compiler(batch)
+            return True
         except Exception:
             if limit.terminate and not all(job.is_abandoned for job in batch):
                 logger.warning(
@@ -91,9 +115,13 @@ class Worker(threading.Thread):
             start = end
         return True
 
-    def _run_alone(self, job: Job, options: RunOptions) -> Outcome:
+    def _run_alone(self, job: Job, options: RunOptions) -> Outcome | None:
+        """None if the compiling worker has taken it over."""
         try:
             results = self._run([job], job.feed, options)
+        except WouldCompile:
+            self._leave_to_compiler([job])
+            return None
         except Exception as error:
             return self._refusal_for(error)
         if self._queue.batch_rows:
@@ -142,26 +170,22 @@ class Worker(threading.Thread):
         return Refusal(500, f"the run failed with {type(error).__name__}; the server's log has more")
 
 
-def warm_up(title: str, session: InferenceSession, signature: Signature, limit_seconds: float) -> None:
-    """Runs a model on made-up inputs, so that its first request does not wait for kernels to compile.
+class CompilingWorker(Worker):
+    """Runs the batches that need a new plan or kernel, one at a time, so that its replica's other workers go on."""
 
-    They do not suit every model, so a run that rejects them, or never ends, is only a warning.
-    """
-    options, names = TimeLimit(limit_seconds), list(signature.outputs)
-    problem = None
-    try:
-        feed = make_random_inputs(session.get_inputs(), [])
-        # The second run captures a graph. A single row often gets a plan of its own, so a batch needs one more.
-        for rows in (1, 1, 2) if signature.max_batch_size > 1 else (1, 1):
-            batch = {name: np.concatenate([array[:1]] * rows) for name, array in feed.items()} if rows > 1 else feed
-            results = session.run(names, batch, options)
-            if signature.max_batch_size:
-                problem = problem or why_not_batched(names, results, rows)
-    except (InvalidArgument, Fail) as error:
-        cause = f"it took over {limit_seconds:g} s" if options.terminate else error.reason
-        logger.warning("%s was not warmed up, so its first requests may be slow: %s", title, cause)
-    if problem:
-        raise InvalidArgument(f"max_batch_size does not suit this model, since {problem}")
+    def __init__(self, title: str, session: InferenceSession, queue: JobQueue, gpus: Gpus, timeout: float) -> None:
+        super().__init__(title, session, queue, gpus, timeout, None)
+        self._batches: SimpleQueue[list[Job]] = SimpleQueue()
+
+    def hand_over(self, batch: list[Job]) -> None:
+        """An empty one ends the thread."""
+        self._queue.count_waiting(len(batch))
+        self._batches.put(batch)
+
+    def _take(self) -> list[Job]:
+        batch = self._batches.get()
+        self._queue.count_waiting(-len(batch))
+        return batch
 
 
 def why_not_batched(names: Sequence[str], results: Sequence[Any], rows: int) -> str | None:

@@ -32,9 +32,10 @@ def read(tmp_path, text, encoding="utf-8"):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_a_config_for_triton_is_read_and_what_is_ignored_is_listed(tmp_path, encoding, newline):
-    ignored = "input output optimization instance_group parameters model_warmup"
+    ignored = "output optimization instance_group parameters"
     ignored += " dynamic_batching.preferred_batch_size dynamic_batching.default_queue_policy"
-    expected = ModelConfig(8, True, 100, "bért.onnx", ignored_fields=tuple(ignored.split()))
+    shapes = (("x", (-1, 3)), ("}", ())), (("x", (3,)), ("}", ()))
+    expected = ModelConfig(8, True, 100, "bért.onnx", ignored_fields=tuple(ignored.split()), shapes=shapes)
     assert read(tmp_path, TRITONS.replace("\n", newline), encoding) == expected
 
 
