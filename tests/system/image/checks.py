@@ -166,3 +166,13 @@ def test_nvrtc_compiles_kernels_once_for_each_user_of_one_volume(engine, mounts)
         assert use_cuda(engine, mounts, user)["compilations"] > 0
     for user in None, STRANGER:
         assert use_cuda(engine, mounts, user)["compilations"] == 0
+
+
+def test_a_model_that_is_built_into_an_image_runs_from_a_read_only_layer(engine, mounts):
+    _, *sizes = FEED["image"].shape
+    engine.build_with_model(mounts["/models:ro"] / "network" / "1", f"image=1..16x{'x'.join(map(str, sizes))}")
+    arguments = "-m", "tests.system.image.inside", "model.onnx", "/models/feed.npz"
+    command = engine.command_read_only(*arguments, variables={"PYTHONPATH": "/code"}, mounts=mounts)
+    report = json.loads(output_of(command))
+    assert (report["lowerings"], report["compilations"], report["can_write_cache"]) == (0, 0, False)
+    assert report["launches"] and not report["fallbacks"]

@@ -13,6 +13,7 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[3]
 FOLDER = REPOSITORY / "build" / "image-check"
 IMAGE = "onnx-gpu-check"
+BUILT_IMAGE = f"{IMAGE}-built"  # with a model, and its plans and kernels
 
 _PIP_SETTINGS = {"PIP_INDEX_URL": "index-url", "PIP_EXTRA_INDEX_URL": "extra-index-url", "PIP_PROXY": "proxy"}
 
@@ -32,6 +33,14 @@ class Docker:
     def build(self, cuda, base):
         with _build_arguments(cuda, base) as arguments:
             subprocess.run(["docker", "build", *arguments], check=True)
+
+    def build_with_model(self, folder, shapes):
+        subprocess.run(["docker", "build", *_arguments_with_model(IMAGE, folder, shapes)], check=True)
+
+    def command_read_only(self, *arguments, variables, mounts):
+        """Python, in the image that has a model."""
+        options = "--read-only", "--tmpfs=/tmp", "--entrypoint=python", *_run_options(None, variables, mounts)
+        return ["docker", "run", "--rm", *options, BUILT_IMAGE, *arguments]
 
     def config(self):
         return json.loads(_output("docker", "image", "inspect", IMAGE))[0]["Config"]
@@ -54,7 +63,7 @@ class Docker:
         process.terminate()
 
     def clean_up(self):
-        subprocess.run(["docker", "image", "rm", "--force", IMAGE], capture_output=True)
+        subprocess.run(["docker", "image", "rm", "--force", BUILT_IMAGE, IMAGE], capture_output=True)
         subprocess.run(["docker", "volume", "rm", "--force", self._cache_volume], capture_output=True)
 
 
@@ -73,6 +82,17 @@ class Buildah:
             subprocess.run([*self._buildah, "bud", "--isolation=chroot", "--format=docker", *arguments], check=True)
         _output(*self._buildah, "from", "--pull-never", "--name", self._container, IMAGE)
         self._restore_volume_mode()
+
+    def build_with_model(self, folder, shapes):
+        arguments = _arguments_with_model(f"localhost/{IMAGE}", folder, shapes)
+        subprocess.run([*self._buildah, "bud", "--isolation=chroot", "--format=docker", *arguments], check=True)
+
+    def command_read_only(self, *arguments, variables, mounts):
+        """buildah cannot make the root read-only, so the user's home is mounted over itself."""
+        container = _output(*self._buildah, "from", "--pull-never", BUILT_IMAGE).strip()
+        home = Path(_output(*self._buildah, "mount", container).strip(), "home/onnx")
+        options = _run_options(None, variables, {"/home/onnx:ro": home, **mounts})
+        return [*self._buildah, "run", "--isolation=chroot", *options, container, "--", "python", *arguments]
 
     def config(self):
         return json.loads(_output(*self._buildah, "inspect", "--type=image", IMAGE))["Docker"]["config"]
@@ -139,6 +159,11 @@ def _build_arguments(cuda, base):
     with tempfile.NamedTemporaryFile("w") as pip_conf:
         print("[global]", *settings, sep="\n", file=pip_conf, flush=True)
         yield [*arguments, "--secret", f"id=pip.conf,src={pip_conf.name}", REPOSITORY]
+
+
+def _arguments_with_model(image, folder, shapes):
+    settings = f"--build-arg=IMAGE={image}", f"--build-arg=SHAPES={shapes}"
+    return "--file", REPOSITORY / "docker" / "built.Dockerfile", "--tag", BUILT_IMAGE, *settings, folder
 
 
 def _run_options(user, variables, mounts):

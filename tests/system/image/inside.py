@@ -5,6 +5,7 @@ must lack. NVRTC, the kernel cache, cuBLASLt's descriptors and cuDNN's planning 
 """
 
 import json
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -43,6 +44,8 @@ def main(model, feed):
     report = {
         "nvrtc": nvrtc.version(),
         "compilations": len(compiled),
+        "lowerings": part["lowerings"],
+        "can_write_cache": os.access(kernel_cache.cache_folder(), os.W_OK),
         "launches": [launch["name"] for launch in part["launches"]],
         "fallbacks": part["fallbacks"],
         "loaded": sorted(path.name for path in libraries if str(path) in mapped),
