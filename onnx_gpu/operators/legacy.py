@@ -11,13 +11,20 @@ import numpy as np
 
 from onnx_gpu.ir.types import numpy_dtype
 from onnx_gpu.operators.contrib.body import Body, Value
-from onnx_gpu.operators.contrib.definition import FLOAT, FLOAT_LIST, FLOATS_AND_DOUBLE, INTS, Definition, Required
+from onnx_gpu.operators.contrib.definition import (
+    ANY_TYPE,
+    FLOAT,
+    FLOAT_LIST,
+    FLOATS_AND_DOUBLE,
+    INTS,
+    Definition,
+    Required,
+)
 
 # By name: the definition, and the first opset that it no longer serves.
 LEGACY_OPERATORS: dict[str, tuple[Definition, int]] = {}
 
 _ALPHA_AND_BETA = {"alpha": Required(FLOAT), "beta": Required(FLOAT)}
-_ANY_TYPE = f"{FLOATS_AND_DOUBLE} int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool string complex64 complex128"
 
 
 def _legacy(
@@ -81,7 +88,7 @@ def crop(op: Body, x: Value, *, border: Sequence[int], scale: Sequence[int] = ()
     return op.reshape(window, op.Shape(x, end=2), *scale)  # fails where Slice has cut the window short
 
 
-@_legacy("DynamicSlice", {}, "data:T starts:I ends:I axes?:I -> output:T", {"T": _ANY_TYPE, "I": "int32 int64"})
+@_legacy("DynamicSlice", {}, "data:T starts:I ends:I axes?:I -> output:T", {"T": ANY_TYPE, "I": "int32 int64"})
 def dynamic_slice(op: Body, x: Value, starts: Value, ends: Value, axes: Value | None = None) -> Value:
     return op.Slice(x, starts, ends, axes)
 

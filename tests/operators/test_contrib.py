@@ -32,6 +32,32 @@ def test_activations_and_skip_norms(provider, op_type, inputs, attributes):
     assert_like_onnxruntime(provider, op_type, inputs, **attributes, **MICROSOFT)
 
 
+IMAGE, GRID = random_array((2, 3, 4, 5)), random_array((2, 3, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes"),
+    [
+        ("Trilu", [X], {}),
+        ("Trilu", [X, np.int64(-1)], {"upper": 0}),
+        ("Trilu", [random_array((4, 3), np.int64), np.int64([1])], {}),
+        ("GridSample", [IMAGE, GRID], {}),
+        ("GridSample", [IMAGE, GRID], {"mode": "nearest", "padding_mode": "border"}),
+        ("GridSample", [IMAGE, GRID], {"mode": "bicubic", "padding_mode": "reflection", "align_corners": 1}),
+        ("GatherND", [X, np.int32([[1, 2], [0, -1]])], {}),
+        ("GatherND", [X, np.int64([[[1]], [[0]]])], {}),
+        ("ExpandDims", [X, np.int32(1)], {}),
+        ("ExpandDims", [X, np.int32(-1)], {}),
+        ("Pad", [X, np.int64([0, 1, 2, 1, 0, -1]), np.float32([3])], {}),
+        ("Pad", [X, np.int64([[0, 1, 2, 0, 2, 1]])], {"mode": "reflect"}),
+        ("Range", arrays(np.int32, 2, 6), {}),
+        ("Range", arrays(np.float32, [2], [-1], [-0.75]), {}),
+    ],
+)
+def test_early_forms_of_standard_operators(provider, op_type, inputs, attributes):
+    assert_like_onnxruntime(provider, op_type, inputs, **attributes, **MICROSOFT)
+
+
 def test_the_sum_of_a_skip_norm_without_its_statistics(provider):
     model, feed = node_model("SkipLayerNormalization", [X, SKIP, GAMMA, BETA, BIAS], outputs=4, **MICROSOFT)
     model.graph.node[0].output[1:3] = ["", ""]

@@ -7,6 +7,7 @@ them gets the node as it is.
 from onnx_gpu.operators.contrib import (
     activations,
     attention,
+    early_forms,
     linear,
     norms,
     packing,
@@ -22,6 +23,7 @@ __all__ = [
     "MICROSOFT",
     "activations",
     "attention",
+    "early_forms",
     "linear",
     "norms",
     "packing",

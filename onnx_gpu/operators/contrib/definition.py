@@ -15,6 +15,7 @@ INTERNAL = "onnx_gpu"  # for steps of a body that a provider can do better than 
 
 FLOATS = "float float16 bfloat16"
 FLOATS_AND_DOUBLE = f"{FLOATS} double"
+ANY_TYPE = f"{FLOATS_AND_DOUBLE} int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool string complex64 complex128"
 BYTES = "int8 uint8"
 
 INT, INTS, FLOAT, FLOAT_LIST, STRING, STRINGS = (
