@@ -87,3 +87,21 @@ def test_a_packed_batch_is_not_padded_again_for_each_layer():
     feed = {"x": X[0, :5], "offsets": np.int32([[0, 1, 3], [4, 5, 2]]), "starts": np.int32([0, 2, 5])}
     first = launches(layers(1), **feed)
     assert launches(layers(2), **feed) == [*first, "cublaslt_gemm", "attention_kernel"]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = MatMul (x, w)  y = com.microsoft.FastGelu (p, b)",
+        "p = MatMul (x, w)  h = Add (p, b)  y = com.microsoft.FastGelu (h)",
+        "y = com.microsoft.GemmFastGelu (x, w, b)",
+    ],
+    ids=["with_bias", "after_bias", "with_product"],
+)
+def test_fast_gelu_in_float16_is_the_epilogue_of_its_product(nodes):
+    weights = {"w": WEIGHTS["wq"].astype(np.float16), "b": random_array((WIDTH,), np.float16)}
+    text = f"g (float16[2, 19, {WIDTH}] x) => (z) {{ {nodes}  z = MatMul (y, w) }}"
+    model, feed = parse_model(text, **weights), {"x": X.astype(np.float16)}
+    session = open_session(model, CUDA)
+    assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed), rtol=5e-3, atol=5e-3)
+    assert launch_names(session) == ["map_kernel", "cublaslt_gemm", "cublaslt_gemm", "map_kernel"]

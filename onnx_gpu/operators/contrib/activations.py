@@ -16,7 +16,8 @@ def gelu(op: Body, x: Value, bias: Value | None = None) -> Value:
 
 @define("FastGelu", "X:T bias?:T -> Y:T", _TYPES)
 def fast_gelu(op: Body, x: Value, bias: Value | None = None) -> Value:
-    return op.narrow(op.Gelu(op.add_present(op.widen(x), bias), approximate="tanh"), x)
+    """Not widened, since a cast would keep it out of the epilogue of the product before it."""
+    return op.Gelu(op.Add(x, bias) if bias else x, approximate="tanh")
 
 
 @define("QuickGelu", "X:T -> Y:T", _TYPES, {"alpha": 1.702})

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_gpu.operators.contrib.activations import fast_gelu
 from onnx_gpu.operators.contrib.body import Body, Value
 from onnx_gpu.operators.contrib.definition import FLOAT, FLOAT_LIST, FLOATS_AND_DOUBLE, INTS, STRING, define
 
@@ -55,7 +56,7 @@ def fused_gemm(op: Body, *inputs: Value | None, activation: str = "", **attribut
 @define("GemmFastGelu", "X:T W:T bias?:T -> Y:T", {"T": FLOATS_AND_DOUBLE})
 def gemm_fast_gelu(op: Body, x: Value, w: Value, bias: Value | None = None) -> Value:
     product = op.MatMul(x, w)
-    return op.Gelu(op.Add(product, bias) if bias else product, approximate="tanh")
+    return fast_gelu(op, product, bias)
 
 
 @define("TransposeMatMul", "A:T B:T -> Y:T", {"T": FLOATS_AND_DOUBLE}, {"alpha": 1.0, "transA": 0, "transB": 0})
