@@ -36,6 +36,7 @@ def _forms(fused, extended, fusions=None, extra_launches=0, **others):
 
 
 _SEPARATE = {"use_multi_head_attention": True}
+_APPROXIMATE = {"enable_gelu_approximation": True, "enable_embed_layer_norm": False, "attention_mask_format": 2}
 _PACKED = "RemovePadding RestorePadding"
 _IMAGES = "NhwcConv GroupNorm SkipGroupNorm"
 _T5 = "RelativePositionBias SimplifiedLayerNormalization SkipSimplifiedLayerNormalization"
@@ -49,6 +50,8 @@ FORMS = {
         extra_launches=_SUM_OF_THE_MASK,
         separate=Form("MultiHeadAttention", _SEPARATE, extra_launches=_SUM_OF_THE_MASK),
         raw_mask=Form("Attention", {"attention_mask_format": 2}),
+        separate_float16=Form("MultiHeadAttention", _SEPARATE, is_float16=True, extra_launches=_SUM_OF_THE_MASK),
+        approximate_float16=Form("Attention FastGelu", _APPROXIMATE, is_float16=True),
         packed=Form(f"{_PACKED} PackedAttention", **_PACKING),
         packed_float16=Form(f"{_PACKED} PackedAttention", is_float16=True, **_PACKING),
         packed_separate=Form(f"{_PACKED} PackedMultiHeadAttention", _SEPARATE, **_PACKING),
