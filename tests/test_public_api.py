@@ -2,6 +2,8 @@
 
 import inspect
 
+import pytest
+
 import onnx_gpu
 
 RELEASED = {
@@ -34,6 +36,11 @@ RELEASED = {
 def test_the_classes_have_exactly_their_released_members():
     for name, members in RELEASED.items():
         assert [member for member in dir(getattr(onnx_gpu, name)) if not member.startswith("_")] == members.split()
+
+
+@pytest.mark.cuda
+def test_an_arena_is_an_instance_of_the_public_class():
+    assert isinstance(onnx_gpu.get_arena(), onnx_gpu.Arena)
 
 
 def test_a_session_takes_its_arguments_under_onnxruntimes_names():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import bisect
 import operator
 import threading
@@ -158,13 +159,15 @@ def mark_used(blocks: Iterable[Block], fence: Fence, owners: object = None) -> o
     return owners
 
 
-class Arena(Protocol):
+class Arena(abc.ABC):
     """The memory that onnx_gpu holds on one GPU."""
 
     limit: int | None = None  # the most bytes that it may hold from the driver. Lowering it frees only what is cached
 
+    @abc.abstractmethod
     def stats(self) -> ArenaStats: ...
 
+    @abc.abstractmethod
     def shrink(self) -> int:
         """Give every wholly unused chunk back to the driver, and return the number of bytes."""
 
