@@ -1,7 +1,7 @@
 """ONNX's standard backend interface (`onnx.backend.base`), for tools that drive any runtime through it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -20,7 +20,7 @@ from onnx_gpu.session.options import SessionOptions
 __all__ = ["Backend", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
 
 
-class _PreparedModel(base.BackendRep):
+class BackendRep(base.BackendRep):
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
 
@@ -37,8 +37,11 @@ class _PreparedModel(base.BackendRep):
         return results
 
 
+_Model: TypeAlias = ModelSource | InferenceSession | BackendRep
+
+
 class Backend(base.Backend):
-    """A device is "CPU", "CUDA" or "CUDA:<number>"."""
+    """A device is "CPU", "CUDA" or "CUDA:<number>". "GPU", which `get_device` gives, is "CUDA"."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
@@ -59,15 +62,22 @@ class Backend(base.Backend):
         return cls.supports_device(device)
 
     @classmethod
-    def prepare(cls, model: ModelSource, device: str = "CPU", **kwargs: Any) -> _PreparedModel:
-        """A keyword sets the attribute of `SessionOptions` that has its name. As in onnxruntime, others are ignored."""
+    def prepare(cls, model: _Model, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """A keyword sets the attribute of `SessionOptions` that has its name. As in onnxruntime, others are ignored.
+
+        A session, or a model that is already prepared, stays on its own device.
+        """
+        if isinstance(model, BackendRep):
+            return model
+        if isinstance(model, InferenceSession):
+            return BackendRep(model)
         options = SessionOptions()
         for name in kwargs.keys() & set(dir(options)):
             setattr(options, name, kwargs[name])
-        return _PreparedModel(InferenceSession(model, options, [_provider_for(device)]))
+        return BackendRep(InferenceSession(model, options, [_provider_for(device)]))
 
     @classmethod
-    def run_model(cls, model: ModelSource, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+    def run_model(cls, model: _Model, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
@@ -96,7 +106,7 @@ def _provider_for(device: str) -> tuple[str, dict[str, int]]:
     match device.split(":"):
         case ["CPU"]:
             return CPU, {}
-        case ["CUDA"]:
+        case ["CUDA" | "GPU"]:
             return CUDA, {"device_id": 0}
         case ["CUDA", number] if number.isdecimal():
             return CUDA, {"device_id": int(number)}

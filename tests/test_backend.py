@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from onnx_gpu import InvalidArgument, backend
-from tests.support import parse_model
+from onnx_gpu import InferenceSession, InvalidArgument, backend, get_device
+from tests.support import CPU, parse_model
 
 on_both_devices = pytest.mark.parametrize("device", ["CPU", pytest.param("CUDA", marks=pytest.mark.cuda)])
 
@@ -27,6 +27,17 @@ def test_a_node_runs_in_the_opset_asked_for(device):
     node, x = helper.make_node("Softmax", ["x"], ["y"]), np.zeros((1, 2, 4), np.float32)
     assert backend.run_node(node, [x], device)[0].max() == 1 / 4
     assert backend.run_node(node, [x], device, opset_version=11)[0].max() == 1 / 8
+
+
+def test_a_session_or_a_prepared_model_stands_for_a_model():
+    for model in InferenceSession(MODEL, providers=[CPU]), backend.prepare(MODEL):
+        assert backend.run(model, [A, B]).total.tolist() == [4, 6]
+
+
+@pytest.mark.cuda
+def test_the_device_may_be_what_get_device_gives():
+    assert get_device() == "GPU" and backend.supports_device("GPU")
+    assert backend.run(MODEL, [A, B], "GPU").total.tolist() == [4, 6]
 
 
 def test_what_cannot_run_is_said_so():

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onnx_gpu.compat import _environment_for_children
+from onnx_gpu.compat import environment_for_children
 from onnx_gpu.errors import InvalidArgument
 
 
@@ -20,4 +20,4 @@ def exec_(
     if not program[0].startswith("-") and not os.path.exists(program[0]):
         raise InvalidArgument(f"there is no script {program[0]!r}; to run a module, write `-m MODULE`")
     # In place of this process, so that signals, standard streams and the exit status are the program's own.
-    os.execve(sys.executable, [sys.executable, *program], _environment_for_children())
+    os.execve(sys.executable, [sys.executable, *program], environment_for_children())

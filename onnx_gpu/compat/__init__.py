@@ -33,5 +33,5 @@ def install() -> None:
     importlib.import_module("onnxruntime")
 
 
-def _environment_for_children() -> dict[str, str]:
+def environment_for_children() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))}

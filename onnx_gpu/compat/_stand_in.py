@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +26,7 @@ def fill(
     package: ModuleType, onnx_gpu: ModuleType, real_folder: str | None, real_module: Callable[[str], ModuleType]
 ) -> None:
     """Make the empty `package` stand in for onnxruntime, which is in `real_folder` if it is installed."""
-    names = {name: getattr(onnx_gpu, name) for name in onnx_gpu.__all__ if name != "__version__"}
+    names = _public_names(onnx_gpu)
     names |= {
         "get_build_info": lambda: f"onnx_gpu {onnx_gpu.__version__}, standing in for onnxruntime",
         "get_version_string": lambda: _VERSION,
@@ -43,6 +43,8 @@ def fill(
     capi = _copy_of("capi", real_module)
     vars(capi).update({name: _copy_of(f"capi.{name}", real_module) for name in _CAPI_MODULES}, __path__=[])
     backend = sys.modules["onnxruntime.backend"] = importlib.import_module("onnx_gpu.backend")
+    _add_backend_module("backend", OnnxRuntimeBackend=backend.Backend, **_public_names(backend))
+    _add_backend_module("backend_rep", OnnxRuntimeBackendRep=backend.BackendRep)
     vars(package).update(__version__=_VERSION, package_name="onnxruntime-gpu", capi=capi, backend=backend)
     vars(package).update(__all__=list(names), __getattr__=look_up, __dir__=lambda: sorted({*vars(package), *names}))
     if real_folder:  # from these, programs find the C library and its headers
@@ -50,8 +52,21 @@ def fill(
         capi.__path__.append(os.path.join(real_folder, "capi"))
         for each in package, capi:
             each.__file__ = os.path.join(each.__path__[0], "__init__.py")
+        assert package.__spec__ and package.__file__
+        package.__spec__.loader = SourceFileLoader(package.__name__, package.__file__)  # for importlib.resources
     capi.__spec__ = ModuleSpec(capi.__name__, None, origin=capi.__file__)
     capi.__spec__.submodule_search_locations = list(capi.__path__)
+
+
+def _public_names(module: ModuleType) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in module.__all__ if name != "__version__"}
+
+
+def _add_backend_module(name: str, **members: Any) -> None:
+    """onnxruntime's backend is a package, and ours is one module."""
+    module = sys.modules[f"onnxruntime.backend.{name}"] = ModuleType(f"onnxruntime.backend.{name}")
+    vars(module).update(members)
+    setattr(sys.modules["onnxruntime.backend"], name, module)
 
 
 def _copy_of(inner_name: str, real_module: Callable[[str], ModuleType]) -> ModuleType:

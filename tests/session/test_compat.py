@@ -98,13 +98,26 @@ def under_exec(folder, script):
 
 def test_a_package_that_loads_the_c_library_finds_it(tmp_path):
     script = f"""
-import ctypes, glob, importlib.util, os
+import ctypes, glob, importlib.resources, importlib.util, os
 def load(folder):
     ctypes.CDLL(glob.glob(os.path.join(folder, "capi", "libonnxruntime.so*"))[0]).OrtGetApiBase
 load(importlib.util.find_spec("onnxruntime").submodule_search_locations[0])
 {CHECK}
 load(importlib.util.find_spec("onnxruntime").submodule_search_locations[0])
 load(os.path.dirname(onnxruntime.__file__))
+load(importlib.resources.files("onnxruntime"))
+"""
+    under_exec(tmp_path, script)
+
+
+def test_the_backends_classes_are_where_onnxruntime_has_them(tmp_path):
+    script = """
+import numpy, onnx_gpu, onnxruntime.backend.backend as inner
+from onnxruntime.backend.backend import OnnxRuntimeBackend
+from onnxruntime.backend.backend_rep import OnnxRuntimeBackendRep
+assert type(inner.prepare("model.onnx")) is type(OnnxRuntimeBackend.prepare("model.onnx")) is OnnxRuntimeBackendRep
+prepared = OnnxRuntimeBackendRep(onnx_gpu.InferenceSession("model.onnx"))
+assert prepared.run(numpy.ones((1, 32), "f"))[0].max() == 33
 """
     under_exec(tmp_path, script)
 
