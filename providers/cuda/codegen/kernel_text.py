@@ -3,7 +3,7 @@
 import functools
 import importlib.resources
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -20,6 +20,10 @@ from onnx_gpu.providers.cuda.values.element_types import FLOAT16, c_type, header
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
 from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
+
+# In a kernel that is passed its numbers. The small ones are lanes, taps and steps, which layers share anyway.
+_LARGEST_LITERAL = 4
+_MAX_NUMBERS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +44,7 @@ Parameter: TypeAlias = Polynomial | Buffer | NodeLabel | OverflowSite | RandomKe
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Its arguments are the addresses of `buffers`, then that of its `parameters` if it has any."""
+    """Its arguments are the addresses of `buffers`, that of its `parameters` if it has any, and `numbers`."""
 
     source: KernelSource
     threads: int
@@ -49,6 +53,7 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
+    numbers: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
@@ -72,6 +77,8 @@ class KernelText:
         self.overflow_site = overflow_site
         self.extra_threads: Index = 0  # for work that rides along with the kernel's own
         self.headers = ["generated.cuh"]
+        self.passes_numbers = False
+        self._numbers: dict[Hashable, tuple[str, int]] = {}
         self._watch: list[str] = []
         self._lines: list[str] = []
         self._depth = 1
@@ -112,6 +119,15 @@ class KernelText:
             parameter = RandomKey(labels[parameter.node]) if isinstance(parameter, PerRun) else labels[parameter]
         return f"parameter{self._parameters.setdefault(parameter, len(self._parameters))}"
 
+    def number(self, value: int, key: Hashable = None) -> str:
+        """A fixed size or stride. Uses share an argument by their `key`, since equal values may be a coincidence."""
+        count = len(self._numbers)
+        has_room = count < _MAX_NUMBERS or key in self._numbers
+        if not (self.passes_numbers and has_room and _LARGEST_LITERAL < abs(value) <= INT32_ELEMENTS):
+            return str(value)
+        name, _ = self._numbers.setdefault(count if key is None else key, (f"number{count}", value))
+        return f"index_t({name})"
+
     def watch(self) -> str:
         """The name of the kernel's `OverflowWatch`."""
         if not self._watch:
@@ -143,6 +159,7 @@ class KernelText:
                 arguments.append(f"{element}* __restrict__ {pointer}")
         if self._parameters:
             arguments.append("const int64_t* __restrict__ parameters")
+        arguments += [f"int64_t {name}" for name, _ in self._numbers.values()]
         prologue[:0] = [f"const int64_t parameter{slot} = parameters[{slot}];" for slot in self._parameters.values()]
         is_small = all(self._guards.wrap(extent) <= INT32_ELEMENTS for extent in self._extents)
         type_headers = headers_for_types("\n".join([*arguments, *prologue, *lines]))
@@ -166,6 +183,7 @@ class KernelText:
             tuple(self._parameters),
             tuple(self._reads),
             tuple(self._writes),
+            tuple(value for _, value in self._numbers.values()),
         )
 
 

@@ -11,6 +11,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.sizes.division import floor_divide, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, exact_quotient, multiply_all
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
+from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, walk
 
 _THREADS = 256
 _TILE_THREADS = 128  # each does more, so smaller blocks spread a small tensor over more of the GPU
@@ -20,11 +21,19 @@ _LARGE_MAP = 1 << 16
 def write_map_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
     if kernel.stores_when == "failed":
         text.line(f"if (!{text.has_failed()}) return;")
+    text.passes_numbers = _requantizes(kernel)
     printer = Printer(text, f"!{text.has_failed()}" if kernel.stores_when == "sound" else None)
     tiling = choose_tiling(kernel, printer)
     count = _write_tiles(kernel, tiling, printer) if tiling else _write_runs(kernel, printer)
     threads = _TILE_THREADS if tiling else _THREADS
     return text.finish("map_kernel", threads, _ceil_divide(count, threads))
+
+
+def _requantizes(kernel: FusedKernel) -> bool:
+    """A quantised model has such a kernel after every layer. One with an inner loop needs its sizes to unroll that."""
+    nodes = list(walk(values_of(kernel.stores)))
+    has_scales = any(isinstance(node, Load) and node.buffer.is_data for node in nodes)
+    return has_scales and not any(isinstance(node, Reduction) for node in nodes)
 
 
 def _write_runs(kernel: FusedKernel, printer: Printer) -> Index:

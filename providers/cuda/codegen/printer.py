@@ -65,14 +65,20 @@ class Printer:
 
     def index(self, index: Index) -> str:
         if isinstance(index, int):
-            return str(index)
+            return self.text.number(index)
         if index.is_size:
             return f"index_t({self.text.parameter(index)})"
         terms = []
         for atoms, coefficient in sorted(index.coefficients.items(), key=lambda term: not term[0]):
             factors = [self._atom(atom) for atom in atoms]
-            terms.append(" * ".join(factors + [self.index(coefficient)] * (coefficient != 1 or not atoms)))
+            if coefficient != 1 or not atoms:
+                factors.append(self._factor(coefficient, atoms or None))
+            terms.append(" * ".join(factors))
         return " + ".join(terms).replace("+ -", "- ")
+
+    def _factor(self, factor: Index, of: Hashable) -> str:
+        """A coefficient or a divisor `of` something. Lanes name it alike, so that they still share their arithmetic."""
+        return self.text.number(factor, of and (of, factor)) if isinstance(factor, int) else self.index(factor)
 
     def values(self, nodes: Sequence[Scalar]) -> list[str]:
         """Values that are all needed, so that their loads may be merged."""
@@ -186,9 +192,8 @@ class Printer:
             function = ("unsigned_" if atom.is_unsigned else "floor_") + (
                 "div" if isinstance(atom, Quotient) else "mod"
             )
-            return self._declare(
-                atom, "index_t", f"{function}({self.index(atom.dividend)}, {self.index(atom.divisor)})"
-            )
+            dividend, divisor = self.index(atom.dividend), self._factor(atom.divisor, atom.dividend)
+            return self._declare(atom, "index_t", f"{function}({dividend}, {divisor})")
         assert isinstance(atom, scalars.Indirect), f"{atom} is out of scope"
         return self._declare(atom, "index_t", self._value(atom.value))
 

@@ -23,6 +23,7 @@ from onnx_gpu.providers.cuda.values.tracing import Replacement
 def write_entry_points(kernel: TemplateKernel, text: KernelText) -> list[Kernel]:
     """One for each of its variants, and then its own."""
     text.headers.append(kernel.header)
+    text.passes_numbers = kernel.serves_any_shape
     arguments = _arguments(kernel.arguments, text)
     instances: list[TemplateVariant | TemplateKernel] = [*kernel.variants, kernel]
     return [
@@ -58,7 +59,7 @@ def _argument(argument: Argument | Index, printer: Printer) -> str:
         return printer.values([argument])[0]
     size = plain(argument)  # type: ignore[arg-type]
     printer.text.must_index(size)
-    return f"index_t({size})" if isinstance(size, int) else printer.index(size)
+    return f"index_t({printer.text.number(size)})" if isinstance(size, int) else printer.index(size)
 
 
 def _element_function(function: ElementFunction, printer: Printer) -> str:

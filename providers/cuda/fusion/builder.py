@@ -225,6 +225,7 @@ class Builder:
         tensor_cores: bool = False,
         nodes: Sequence[ir.Node] = (),
         variants: Sequence[TemplateVariant] = (),
+        serves_any_shape: bool = False,
     ) -> None:
         """Add a kernel written by hand, for `nodes` or the node being lowered. `TemplateKernel` explains the rest."""
         expanded = tuple(map(self._expand_argument, arguments))
@@ -240,7 +241,11 @@ class Builder:
         self._launched.update(own)
         behind = tuple(dict.fromkeys((*own, *fused)))
         kernel = TemplateKernel(header, function, expanded, blocks, threads, behind, shared_bytes, tensor_cores)
-        self.steps.append(dataclasses.replace(kernel, candidates=self.candidates, variants=tuple(variants)))
+        self.steps.append(
+            dataclasses.replace(
+                kernel, candidates=self.candidates, variants=tuple(variants), serves_any_shape=serves_any_shape
+            )
+        )
 
     def call_library(self, call: LibraryCall) -> None:
         dtype = call.reads[0].dtype

@@ -129,6 +129,7 @@ class TemplateKernel:
     tensor_cores: bool = False
     candidates: tuple[str, ...] = ()  # what could have run it, with the chosen one first; none if there was no choice
     variants: tuple[TemplateVariant, ...] = ()  # the first whose conditions hold runs in its place
+    serves_any_shape: bool = False  # if so, even fixed sizes are arguments, and layers of other shapes share its text
 
     @property
     def pointer_writes(self) -> tuple[Buffer, ...]:

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import onnx_ir as ir
+
+from onnx_gpu.ir.structure import element_reader_count
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import (
     Granularity,
@@ -32,6 +35,11 @@ from onnx_gpu.providers.cuda.values.scalars import (
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, lazy_ancestry
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, rounded, transpose
+from onnx_gpu.providers.cuda.values.weights import as_data
+
+
+class _Codes(Tensor):
+    """A result of QuantizeLinear. If it is only dequantised again, for one reader, that happens in registers."""
 
 
 @operators.register("QuantizeLinear")
@@ -48,7 +56,8 @@ def quantize_linear(
     check_output_dtype(how.output_dtype, dtype)
     grain = granularity(shapes_of(x, scale, zero_point), how)
     working = division_dtype(scale.dtype, how.precision, version)
-    x, scale = convert(rounded(x), working), convert(rounded(scale), working)
+    x, scale = convert(rounded(x), working), convert(rounded(as_data(scale)), working)
+    zero_point = zero_point and as_data(zero_point)
 
     def element(index: Coordinates) -> Scalar:
         quotient = cast(x[index] / _parameter_at(scale, index, grain), working)
@@ -59,7 +68,7 @@ def quantize_linear(
         return to_small_float(select(equal(shift, 0), quotient, quotient + shift), dtype, how.saturate)
 
     round_every_product(x)  # since a last bit becomes a whole step
-    codes = define(x.shape, dtype, element)
+    codes = _Codes(x.shape, dtype).define(element)
     # They are the narrowest form of the value, and so the place to store what is slow to compute.
     bodies = [each.formula.body for each in lazy_ancestry(codes) if each.formula]
     codes.prefers_memory = any(node.cost >= SLOW for node in walk(bodies))
@@ -80,8 +89,12 @@ def dequantize_linear(
     *,
     how: QuantizationAttributes,
     output_dtypes: Sequence[DType],
+    node: ir.Node,
 ) -> Tensor:
     grain = granularity(shapes_of(x, scale, zero_point), how)
+    scale, zero_point = as_data(scale), zero_point and as_data(zero_point)
+    if isinstance(x, _Codes) and x.readers == 1 and element_reader_count(node.outputs[0]) <= 1:
+        x.prefers_memory = False
     exact = FLOAT32 if is_float(x.dtype) else INT64 if x.dtype == INT32 else INT32
 
     def element(index: Coordinates) -> Scalar:

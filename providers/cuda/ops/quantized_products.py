@@ -25,6 +25,7 @@ from onnx_gpu.providers.cuda.values.views import (
     reshape,
     widened,
 )
+from onnx_gpu.providers.cuda.values.weights import as_data
 
 
 @operators.register("MatMulInteger")
@@ -32,7 +33,8 @@ def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None, *, builder: Builder, node: ir.Node
 ) -> Tensor:
     left, right, batch, k, shape = as_matrices(a, b)
-    row_zeros, column_zeros = _aligned(a_zero, a, is_left=True), _aligned(b_zero, b, is_left=False)
+    row_zeros = _aligned(a_zero and as_data(a_zero), a, is_left=True)
+    column_zeros = _aligned(_as_data_unless_zero(b_zero), b, is_left=False)
     if left.is_empty or right.is_empty:
         return define(shape, INT32, lambda _: 0)
     return multiply(Gemm(left, right, batch, k, (row_zeros, column_zeros), nodes=(node,), shape=shape), builder)
@@ -59,7 +61,7 @@ def qlinear_matmul(
         total = matmul_integer(a, b, a_zero, b_zero, builder=builder, node=node)
     left, right, batch, *_ = as_matrices(a, b)
     matrices = reshape(total, (*batch, left.shape[-2], right.shape[-1]))
-    scales = widened(_aligned(a_scale, a, is_left=True)), widened(_aligned(b_scale, b, is_left=False))
+    scales = widened(_aligned(as_data(a_scale), a, is_left=True)), widened(_aligned(as_data(b_scale), b, is_left=False))
     return reshape(_requantized(matrices, elementwise(Scalar.__mul__, *scales), y_scale, y_zero), total.shape)
 
 
@@ -76,8 +78,8 @@ def conv_integer(
 ) -> Tensor:
     window = convolution_window(x.shape, w.shape, None, attributes)
     zero_points = (
-        define((), x.dtype, lambda _: as_single(x_zero or _zero(x), "x_zero_point")),
-        _per_channel(w_zero or _zero(w), "w_zero_point", w.shape[:1], axis=0),
+        define((), x.dtype, lambda _: as_single(as_data(x_zero) if x_zero else _zero(x), "x_zero_point")),
+        _per_channel(_as_data_unless_zero(w_zero) or _zero(w), "w_zero_point", w.shape[:1], axis=0),
     )
     return convolve(x, w, None, window, attributes.group, builder, node, zero_points=zero_points)
 
@@ -101,13 +103,19 @@ def qlinear_conv(
     total = conv_integer(x, w, x_zero, w_zero, attributes=attributes, builder=builder, node=node)
     if bias is not None:
         total = elementwise(Scalar.__add__, total, _per_channel(bias, "B", total.shape, axis=1))
-    step = as_single(x_scale, "x_scale")
-    scales = elementwise(lambda value: step * value, _per_channel(w_scale, "w_scale", total.shape, axis=1))
+    step = as_single(as_data(x_scale), "x_scale")
+    scales = elementwise(lambda value: step * value, _per_channel(as_data(w_scale), "w_scale", total.shape, axis=1))
     return _requantized(total, scales, y_scale, y_zero)
 
 
 def _zero(codes: Tensor) -> Tensor:
     return from_array(np.zeros((), codes.dtype))
+
+
+def _as_data_unless_zero(zero_point: Tensor | None) -> Tensor | None:
+    """Symmetric weights have a 0 in every layer, which as a literal spares the product a sum."""
+    array = zero_point.view.buffer.array if zero_point and zero_point.view else None
+    return as_data(zero_point) if zero_point and array is not None and array.any() else zero_point
 
 
 def _aligned(parameter: Tensor | None, operand: Tensor, is_left: bool) -> Tensor:
@@ -121,11 +129,13 @@ def _per_channel(parameter: Tensor, name: str, shape: Shape, axis: int) -> Tenso
 
 
 def _centered_floats(codes: Tensor, zero_point: Tensor, is_left: bool) -> Tensor:
-    return elementwise(Scalar.__sub__, convert(codes, FLOAT32), convert(_aligned(zero_point, codes, is_left), FLOAT32))
+    return elementwise(
+        Scalar.__sub__, convert(codes, FLOAT32), convert(_aligned(as_data(zero_point), codes, is_left), FLOAT32)
+    )
 
 
 def _requantized(total: Tensor, scales: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
-    step, shift = as_single(y_scale, "y_scale"), cast(as_single(y_zero, "y_zero_point"), FLOAT32)
+    step, shift = as_single(as_data(y_scale), "y_scale"), cast(as_single(as_data(y_zero), "y_zero_point"), FLOAT32)
 
     def element(value: Scalar, factor: Scalar) -> Scalar:
         steps = rounded_product(cast(value, FLOAT32), factor)

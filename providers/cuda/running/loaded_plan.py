@@ -94,10 +94,13 @@ class LoadedPlan:
         passed = (*kernel.buffers, kernel.parameters) if kernel.parameters else kernel.buffers
         own_arguments = picker([self._places[each] for each in passed])
         grid, threads = self.binder.buckets.grids[kernel.blocks, kernel.threads], kernel.threads
+        numbers = tuple(map(np.int64, kernel.numbers))
         launch_kernel = functools.partial(driver.launch_kernel, loaded, shared_bytes=kernel.source.shared_bytes)
 
         def template(bucket: ShapeBucket, state: RunState, addresses: list[int], arguments: list[np.uint64]) -> Issue:
-            return functools.partial(launch_kernel, bucket.capacity.blocks[grid], threads, own_arguments(arguments))
+            return functools.partial(
+                launch_kernel, bucket.capacity.blocks[grid], threads, own_arguments(arguments) + numbers
+            )
 
         return template
 

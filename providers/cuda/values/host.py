@@ -1,5 +1,6 @@
 """Computes small tensors on the host, over constants and symbolic sizes. This is how shape arithmetic runs."""
 
+import dataclasses
 import itertools
 import math
 import operator
@@ -140,7 +141,9 @@ class _Evaluation(Rewriter):
         if tensor.formula:
             return _Evaluation(tensor.formula.substitutions(index), self._guards).scalar(tensor.formula.body)
         assert tensor.view is not None
-        return scalars.load(tensor.view.buffer, tensor.view.position(index), scalars.TRUE)
+        buffer = tensor.view.buffer
+        buffer = dataclasses.replace(buffer, is_data=False) if buffer.is_data else buffer
+        return scalars.load(buffer, tensor.view.position(index), scalars.TRUE)
 
     def _reduce(self, node: scalars.Reduction) -> Scalar:
         total = scalars.identity_of(node.combine, node.dtype)

@@ -27,6 +27,7 @@ class Buffer:
     size: Index
     is_aligned: bool = True  # to 16 bytes; only a caller's tensor may not be
     recipe: Recipe | None = None  # of a weight's elements, in row-major order
+    is_data: bool = False  # if so, a weight's element is loaded even where it could be a literal
 
     @property
     def nbytes(self) -> Index:

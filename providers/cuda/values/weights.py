@@ -1,18 +1,27 @@
 """Weights that the host derives from the model's, as it uploads them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View
 from onnx_gpu.providers.cuda.values.recipes import Recipe
-from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer
+from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer, in_view
 
 
 def derived_weight(shape: Sequence[Size], dtype: DType, recipe: Recipe, order: Sequence[int] | None = None) -> Tensor:
     """A constant that is padded, joined or converted from others. The recipe gives its axes in `order`."""
     return in_buffer(Buffer("weight", dtype, multiply_all(shape), recipe=recipe), shape, order)
+
+
+def as_data(tensor: Tensor) -> Tensor:
+    """A constant that kernels load, so that layers which differ only in its value share their kernels."""
+    view = tensor.view
+    if view is None or view.buffer.kind != "weight" or view.buffer.is_data:
+        return tensor
+    return in_view(replace(view, buffer=replace(view.buffer, is_data=True)), tensor.shape)
 
 
 def repacked(tensor: Tensor, view: View, order: Sequence[int]) -> Tensor | None:

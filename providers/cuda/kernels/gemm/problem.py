@@ -86,5 +86,9 @@ class Gemm(Product):
             return self.finished(product, tuple(in_memory[order.index(axis)] for axis in range(len(order))))
 
         arguments = Results(stored, epilogue), *arguments
-        builder.launch(header, function, arguments, blocks=blocks, threads=threads, nodes=self.nodes)
+        # No library has convolutions of codes, and a network has dozens of shapes. Few divisions are in the inner loop.
+        is_of_codes = self.gathers and self.zero_points is not None
+        builder.launch(
+            header, function, arguments, blocks=blocks, threads=threads, nodes=self.nodes, serves_any_shape=is_of_codes
+        )
         return in_buffer(builder.store(stored).buffer, self.shape, order)
