@@ -11,6 +11,7 @@ def main() -> int:
     gpu = install(count_only=True)
     counts = [count for model in models.MAX_LAUNCHES for count in models.replayed_run(model, gpu)]
     counts += [*models.decoding(gpu), *models.attention_memory()]
+    counts += [count for model in models.DECODERS for count in models.longer_contexts(model)]
     lines = [[each.title, f"{each.found:g}", f"{each.most:g}", verdict(each.found <= each.most)] for each in counts]
     print(format_table([["count (emulated)", "found", "most", ""], *lines]), end="\n\n")
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnx_gpu import DeviceTensor, InferenceSession
 from tests.emulator.gpu import EmulatedGpu
@@ -26,7 +27,9 @@ MAX_LAUNCHES = {
     "magika": 10,
     "silero": 16,
 }
+DECODERS = "smollm2_kv", "smollm2_int4"
 _DECODED_TOKENS = 256
+_CACHE_LENGTHS = 22, 128, 129, 257, 342, 513, 1024, 1025, 1026, 1028, 1100
 
 
 class Count(NamedTuple):
@@ -75,6 +78,24 @@ def decoding(gpu: EmulatedGpu) -> Iterator[Count]:
     yield Count("smollm2_kv: kernels loaded in a step", kernels, 0)
     yield Count("smollm2_kv: lowerings, with the prefill's", part["lowerings"], 2)
     yield Count(f"smollm2_kv: captures in {_DECODED_TOKENS} steps", part["captures"], 5)
+
+
+def longer_contexts(model: str) -> Iterator[Count]:
+    """After one prompt and one token: longer prompts, and then a step at each length where a tiling may change."""
+    session, (prompt, step) = open_model(model), read_feeds(model)
+    for feed in prompt, step:
+        session.run(None, feed, device_outputs=True)
+    before = only_part(session)["lowerings"]
+    for length, past in (21, 0), (200, 0), *((1, total - 1) for total in _CACHE_LENGTHS):
+        feed = {name: _resized(name, array, length, past) for name, array in prompt.items()}
+        session.run(None, feed, device_outputs=True)
+    yield Count(f"{model}: more lowerings up to 1,100 tokens", only_part(session)["lowerings"] - before, 1)
+
+
+def _resized(name: str, array: NDArray[Any], length: int, past: int) -> NDArray[Any]:
+    if name.startswith("past"):
+        return np.zeros((*array.shape[:2], past, array.shape[3]), array.dtype)
+    return np.ones((len(array), past + length if name == "attention_mask" else length), array.dtype)
 
 
 def attention_memory() -> Iterator[Count]:
