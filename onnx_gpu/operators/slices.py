@@ -13,7 +13,7 @@ class AxisSlice(NamedTuple):
 
     start: Size
     length: Size
-    step: int
+    step: Size
 
 
 def slice_axes(
@@ -30,11 +30,11 @@ def slice_axes(
         raise ValueError("starts, ends, axes and steps must have one length")
     slices = [AxisSlice(0, size, 1) for size in shape]
     for axis, start, end, step in zip(normalize_axes(axes, len(shape)), starts, ends, steps, strict=True):
-        slices[axis] = _slice_axis(shape[axis], start, end, int(step))
+        slices[axis] = _slice_axis(shape[axis], start, end, step)
     return slices
 
 
-def _slice_axis(size: Size, start: Size, end: Size, step: int) -> AxisSlice:
+def _slice_axis(size: Size, start: Size, end: Size, step: Size) -> AxisSlice:
     if step == 0:
         raise ValueError("a step cannot be 0")
     start, end = (bound + size if bound < 0 else bound for bound in (start, end))
@@ -60,4 +60,4 @@ def range_length(start: Size | Real, limit: Size | Real, delta: Size | Real, is_
     if is_float:
         return max(math.ceil((limit - start) / delta), 0)
     distance = limit - start if delta > 0 else start - limit
-    return ceil_div(distance, abs(int(delta))) if distance > 0 else 0
+    return ceil_div(distance, abs(delta)) if distance > 0 else 0

@@ -65,3 +65,12 @@ def test_a_fed_float_is_shown_as_a_float():
         "The nearest plan needs another result of what is computed from end, for node 'count' (Range). "
         "This run has end = 0.5.",
     ]
+
+
+def test_a_negative_value_is_named_with_its_sign():
+    text = "g (float[9] x, int64[1] start) => (y) { y = Slice (x, start, end) }"
+    feeds = [{"x": random_array((9,)), "start": np.int64([start])} for start in (-3, -4, -5, 2)]
+    assert later_causes(text, feeds, end=[9]) == [
+        "The nearest plan needs -start[0] == 3, since that size had never changed. This run has -start[0] = 4.",
+        "The latest plan needs 'start' to have another shape, or other signs.",
+    ]

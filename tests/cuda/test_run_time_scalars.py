@@ -15,9 +15,15 @@ CONSTANTS |= {"none": np.float32(0), "one": np.float32(1), "odd": np.float32([0.
 TAKE_WIDTH = "n = Shape <start = 3> (x)"
 PAD = "pads = Concat <axis = 0> (zero, more)  y = Pad (x, pads, , last)"
 
+FED_SLICE, SLICE = "float[200] x, int64[1] start, int64[1] end, int64[1] step", "y = Slice (x, start, end, zero, step)"
+
 
 def image(n):
     return {"x": random_array((1, 2, n, n + 3))}
+
+
+def slice_feed(start, end, step):
+    return {"x": random_array((200,)), "start": np.int64([start]), "end": np.int64([end]), "step": np.int64([step])}
 
 
 def resize(inputs, **attributes):
@@ -88,6 +94,35 @@ CASES = {
     ),
     "negative dividend": (IMAGE, f"{TAKE_WIDTH}  m = Neg (n)  more = Mod (m, eight)  {PAD}", image, 2),
     "negative quotient": (IMAGE, f"{TAKE_WIDTH}  m = Neg (n)  q = Div (m, five)  more = Neg (q)  {PAD}", image, 1),
+    "unsigned size": (
+        IMAGE,
+        f"""{TAKE_WIDTH}  u = Cast <to = 13> (n)  by = Cast <to = 13> (last)
+        shifted = BitShift <direction = "RIGHT"> (u, by)  more = Cast <to = 7> (shifted)  {PAD}""",
+        image,
+        1,
+    ),
+    "unsigned depth": (
+        "int64[3] x, uint8 depth",
+        "y = OneHot (x, depth, odd)",
+        lambda n: {"x": np.int64([0, -1, 20]), "depth": np.uint8(n)},
+        2,
+    ),
+    "start from the end": (FED_SLICE, SLICE, lambda n: slice_feed(-n, 1 << 62, 1), 2),
+    "step": (FED_SLICE, SLICE, lambda n: slice_feed(3, 190, n - 14), 2),
+    "backward step": (FED_SLICE, SLICE, lambda n: slice_feed(-n, -(1 << 63), 14 - n), 2),
+    "signs that take turns": (FED_SLICE, SLICE, lambda n: slice_feed(n * (-1) ** n, 195, 2), 3),
+    "pads that crop": (
+        "float[99] x, int64[2] pads",
+        "y = Pad (x, pads)",
+        lambda n: {"x": random_array((99,)), "pads": np.int64([-n, n + 2])},
+        2,
+    ),
+    "integer range": (
+        "int32 x, int32 end, int32 step",
+        "y = Range (x, end, step)",
+        lambda n: {"x": np.int32(n), "end": np.int32(-9 * n), "step": np.int32(14 - n)},
+        2,
+    ),
     "bits of a size": (IMAGE, f"{TAKE_WIDTH}  more = BitwiseAnd (n, five)  {PAD}", image, 1),
 }
 
@@ -105,7 +140,9 @@ def test_new_values_give_the_right_results_from_the_same_plans(inputs, nodes, fe
 
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
-@pytest.mark.parametrize("case", ["fed scales", "fed double range", "float that crosses to another segment"])
+@pytest.mark.parametrize(
+    "case", ["fed scales", "fed double range", "backward step", "float that crosses to another segment"]
+)
 def test_a_replayed_graph_sees_each_value(case, is_deterministic):
     inputs, nodes, feed, _ = CASES[case]
     options, model = SessionOptions(), model_of(inputs, nodes)
@@ -132,12 +169,22 @@ def test_a_fed_scale_that_is_a_fraction_stays_exact_on_a_long_axis():
         assert y.size == x.size * sixty_fourths // 64
 
 
+def test_the_most_extreme_bounds_of_a_slice_may_be_symbols_too():
+    session = open_session(model_of(FED_SLICE, SLICE), CUDA)
+    least, most = -(1 << 63), (1 << 63) - 1
+    for bounds in (-3, -90, -2), (-4, -91, -3), (-1, least, least), (-5, -50, -1), (least, most, most), (least, 9, 1):
+        feed = slice_feed(*bounds)
+        for _ in range(3):
+            assert_same(session.run(None, feed), [feed["x"][slice(*bounds)]])
+
+
 @pytest.mark.parametrize(
     ("case", "name", "value", "message"),
     [
         ("fed threshold", "t", [1.5], "iou_threshold must be from 0 to 1, not 1.5"),
         ("fed scales", "q", [-2, 1], r"scales must be positive, not \[-2.0, 1.0\]"),
         ("fed range", "step", 0, "delta cannot be 0"),
+        ("step", "step", [0], "a step cannot be 0"),
         ("fed range", "end", np.nan, "NaN"),
     ],
 )
@@ -147,4 +194,4 @@ def test_a_bad_value_is_refused_by_a_plan_that_takes_any(case, name, value, mess
     for n in (17, 18):
         session.run(None, feed(n))
     with pytest.raises(Fail, match=message):
-        session.run(None, feed(19) | {name: np.array(value, np.float32)})
+        session.run(None, feed(19) | {name: np.array(value, feed(19)[name].dtype)})

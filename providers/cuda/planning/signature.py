@@ -1,6 +1,7 @@
 """What a plan must know of a run's inputs, and which of their sizes it treats as symbols."""
 
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Operand, Polynomial, multiply_all
+from onnx_gpu.providers.cuda.values.element_types import UINT64
 from onnx_gpu.providers.cuda.values.host_floats import BITS_OF, from_bits
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import lookup
@@ -33,8 +35,8 @@ Symbols: TypeAlias = tuple[int | None, ...]
 class Signature:
     """Splits the facts into `structure`, which a plan's must equal, and `sizes`, which must meet its guards.
 
-    The sizes are the inputs' shapes, and the elements of the small inputs that the host must know: an integer as it
-    is, and a float by its bits.
+    The sizes are the inputs' shapes, and the elements of the small inputs that the host must know: a float by its
+    bits, and an integer by its magnitude. Its sign is part of the structure.
     """
 
     def __init__(self, inputs: Sequence[ir.Value], facts: InputFacts) -> None:
@@ -46,7 +48,7 @@ class Signature:
         for at, content in contents:
             array = self.arrays[at]
             sizes_of[at] = _as_sizes(array) if _holds_sizes(array) else ()
-            fixed[at] = array.shape if _holds_sizes(array) else (array.shape, content)
+            fixed[at] = array.shape, _signs(array) if _holds_sizes(array) else content
         self.sizes = list(itertools.chain.from_iterable(sizes_of))
         self.structure = tuple(fixed), self._unaligned, self.overwritten
 
@@ -77,7 +79,9 @@ class Signature:
                 declared = _declared_names(value, len(shape)) or [None] * len(shape)
                 places += [(name, f"{value.name}.shape[{axis}]", shape[axis]) for axis, name in enumerate(declared)]
             elif _holds_sizes(array):
-                places += [(None, f"{value.name}{f'[{at}]' * bool(shape)}", each) for at, each in enumerate(array.flat)]
+                for at, (number, sign) in enumerate(zip(array.flat, _signs(array), strict=True)):
+                    place = f"{value.name}[{at}]" if shape else f"{value.name}"
+                    places.append((None, f"-{place}", -int(number)) if sign < 0 else (None, place, number))
         counts = Counter(name for name, _ in {(name, size) for name, _, size in places})
         return [(name if isinstance(name, str) and counts[name] == 1 else place, size) for name, place, size in places]
 
@@ -86,6 +90,8 @@ class Signature:
         fixed, unaligned, _ = structure
         for position, (value, own, other) in enumerate(zip(self.inputs, self.structure[0], fixed, strict=True)):
             if own != other and position in self.arrays:
+                if _holds_sizes(self.arrays[position]):
+                    return f"The latest plan needs {value.name!r} to have another shape, or other signs."
                 return f"A plan is made for one value of {value.name!r}, which the host needs. This run has another."
             if own != other:
                 return f"The latest plan needs {value.name!r} to have rank {other}. This run has rank {own}."
@@ -161,12 +167,19 @@ def _array(value: ir.Value, shape: tuple[int, ...], content: bytes) -> np.ndarra
 
 
 def _holds_sizes(array: np.ndarray[Any, Any]) -> bool:
-    return (array.dtype.kind == "i" or array.dtype in BITS_OF) and array.size <= _MAX_SYMBOLS_IN_A_VALUE
+    is_integer = array.dtype.kind in "iu" and array.dtype != UINT64  # which the parameter block could not hold
+    return (is_integer or array.dtype in BITS_OF) and array.size <= _MAX_SYMBOLS_IN_A_VALUE
+
+
+def _signs(array: np.ndarray[Any, Any]) -> tuple[int, ...]:
+    if array.dtype.kind != "i":
+        return (1,) * array.size
+    return tuple([-1 if number < 0 else 1 for number in array.reshape(-1).tolist()])
 
 
 def _as_sizes(array: np.ndarray[Any, Any]) -> list[int]:
     if array.dtype not in BITS_OF:
-        return [*array.reshape(-1).tolist()]
+        return list(map(abs, array.reshape(-1).tolist()))
     bias = _bias_of(array)
     return [bits + bias for bits in array.reshape(-1).view(BITS_OF[array.dtype]).tolist()]
 
@@ -174,7 +187,7 @@ def _as_sizes(array: np.ndarray[Any, Any]) -> list[int]:
 def _as_elements(sizes: Iterator[int], like: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """The inverse of `_as_sizes`, for as many as it needs."""
     if like.dtype not in BITS_OF:
-        return np.fromiter(sizes, like.dtype, like.size)
+        return np.fromiter(map(operator.mul, _signs(like), sizes), like.dtype, like.size)
     bits = np.fromiter((size - _bias_of(like) for size in sizes), BITS_OF[like.dtype], like.size)
     return np.frombuffer(bits, like.dtype)
 
@@ -185,7 +198,8 @@ def _from_sizes(sizes: Sequence[Size], array: np.ndarray[Any, Any]) -> Tensor:
     if array.dtype in BITS_OF:
         entries = [from_bits(size - _bias_of(array), array.dtype) for size in sizes]
         return define(array.shape, array.dtype, lambda index: lookup(entries, ravel(index, array.shape)))
-    return from_host_values(np.fromiter(sizes, object, len(sizes)).reshape(array.shape), array.dtype)
+    numbers = map(operator.mul, sizes, _signs(array))
+    return from_host_values(np.fromiter(numbers, object, len(sizes)).reshape(array.shape), array.dtype)
 
 
 def _bias_of(floats: np.ndarray[Any, Any]) -> int:

@@ -18,7 +18,7 @@ from onnx_gpu.providers.cuda.sizes.division import ravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.contraction import round_every_product
-from onnx_gpu.providers.cuda.values.element_types import BOOL, DType, highest, lowest
+from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, highest, lowest
 from onnx_gpu.providers.cuda.values.float_sizes import size_of, with_sizes
 from onnx_gpu.providers.cuda.values.host_floats import BITS_OF, HostFloat, as_float
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
@@ -164,14 +164,16 @@ class _Evaluation(Rewriter):
             compute = _ON_SIZES.get(node.name) if isinstance(node, scalars.Apply) else None
             if compute and (result := compute(*numbers)) is not None:
                 return self._typed(result, node.dtype)
-        if node.dtype.kind in "bi":
+        if node.dtype.kind in "biu":
             size = size_of(node.rebuild(operands, ()), self._guards)  # by arithmetic that a polynomial lacks
             return self._typed(size != 0 if node.dtype == BOOL else size, node.dtype)
         return node.rebuild(list(map(self._pinned, operands)), ())
 
     def _typed(self, number: Size, dtype: DType) -> Scalar:
-        if isinstance(number, Dim) and dtype.kind in "iu" and lowest(dtype) <= number <= highest(dtype):  # type: ignore[operator]
-            return scalars.value_of(number, dtype)
+        if isinstance(number, Dim) and dtype.kind in "iu":
+            most = min(highest(dtype), highest(INT64))  # as the parameter block holds it
+            if lowest(dtype) <= number <= most:  # type: ignore[operator]
+                return scalars.value_of(number, dtype)
         if isinstance(number, Dim) and dtype.kind == "f":
             return scalars.cast(scalars.value_of(number), dtype)
         wrapped = (int(number) + 2**63) % 2**64 - 2**63
