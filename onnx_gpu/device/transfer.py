@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from onnx_gpu.device.arena import Block
 from onnx_gpu.device.device import get_device
 from onnx_gpu.device.pinned import pinned_block
 from onnx_gpu.device.stream import Stream, Work, drained_on_failure, work_on
+from onnx_gpu.ir.arrays import copy_into, row_major
 
 # Large arrays go piece by piece, so that pinned memory stays small and the host's copy overlaps the device's.
 _PIECE_BYTES = 16 << 20
@@ -26,7 +27,7 @@ def host_bytes(block: Block) -> NDArray[np.uint8]:
 
 def upload(address: int, array: NDArray[Any], stream: Stream) -> Work:
     """Queue a copy of `array`, in row-major order. The caller may change the array as soon as this returns."""
-    return upload_all([(address, array)], stream)
+    return upload_all([(address, [array])], stream)
 
 
 def upload_and_wait(address: int, array: NDArray[Any], stream: Stream) -> Work:
@@ -42,21 +43,38 @@ def upload_and_wait(address: int, array: NDArray[Any], stream: Stream) -> Work:
     return work
 
 
-def upload_all(copies: Iterable[tuple[int, NDArray[Any]]], stream: Stream) -> Work:
+def upload_all(copies: Iterable[tuple[int, Sequence[NDArray[Any]]]], stream: Stream) -> Work:
+    """Each address takes some arrays of one type, which are joined along axis 1 on their way to pinned memory."""
     device = get_device(stream.device_id)
     in_flight: deque[Work] = deque()
     with device.current(), drained_on_failure(stream):
-        for address, array in copies:
-            source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            for start in range(0, source.size, _PIECE_BYTES):
+        for address, arrays in copies:
+            for piece in _pieces(arrays):
                 if len(in_flight) == _PIECES_IN_FLIGHT:
                     in_flight.popleft().finish()
-                piece = source[start : start + _PIECE_BYTES]
-                pinned = device.allocate_pinned(piece.size)
-                host_bytes(pinned)[:] = piece
-                driver.copy_to_device(address + start, pinned.address, piece.size, stream.ptr)
+                nbytes = sum(matrix.nbytes for matrix in piece)
+                pinned = device.allocate_pinned(nbytes)
+                room = host_bytes(pinned)[:nbytes].view(piece[0].dtype).reshape(len(piece[0]), -1)
+                for matrix in piece:
+                    copy_into(room[:, : matrix.shape[1]], matrix)
+                    room = room[:, matrix.shape[1] :]
+                driver.copy_to_device(address, pinned.address, nbytes, stream.ptr)
                 in_flight.append(work_on(stream, [pinned]))
+                address += nbytes
     return in_flight[-1] if in_flight else work_on(stream)
+
+
+def _pieces(arrays: Sequence[NDArray[Any]]) -> Iterator[list[NDArray[Any]]]:
+    """Of whole rows, or else of bytes."""
+    first, nbytes = arrays[0], sum(array.nbytes for array in arrays)
+    goes_by_rows = first.ndim == 2 and (len(arrays) > 1 or not first.flags.c_contiguous)
+    if nbytes and goes_by_rows and (rows := _PIECE_BYTES // (nbytes // len(first))):
+        for start in range(0, len(first), rows):
+            yield [array[start : start + rows] for array in arrays]
+    else:
+        flat = row_major(first if len(arrays) == 1 else np.concatenate(arrays, 1)).reshape(-1).view(np.uint8)
+        for start in range(0, nbytes, _PIECE_BYTES):
+            yield [flat[None, start : start + _PIECE_BYTES]]
 
 
 def download(array: NDArray[Any], address: int, stream: Stream) -> None:

@@ -3,7 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.support import CPU, assert_same, open_session, parse_model, random_array
+from onnx_gpu.ir.structure import constant_of
+from onnx_gpu.model.loader import ModelFile
+from onnx_gpu.providers.cpu.provider import CpuProvider
+from onnx_gpu.session.compiled_model import compile_graph
+from tests.support import CPU, CUDA, assert_same, open_session, parse_model, random_array
 
 CONSTANTS = {
     "w": random_array((3, 3, 1, 1)),
@@ -72,3 +76,15 @@ def test_a_scale_that_would_push_float16_weights_out_of_range_is_not_folded(weig
         scale=np.float16(scale),
     )
     assert operators(open_session(model, CPU)) == "Conv Mul"
+
+
+@pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.cuda)])
+def test_the_transpose_of_a_tied_table_is_folded_without_a_copy(provider):
+    table, ids = random_array((300, 40)), np.array([5, 299, 0])
+    text = "g (int64[n] ids) => (y) { rows = Gather (table, ids)  head = Transpose (table)  y = MatMul (rows, head) }"
+    model = parse_model(text, table=table)
+    assert_same(open_session(model, provider).run(None, {"ids": ids}), [table[ids] @ table.T], atol=1e-4)
+    loaded = ModelFile(model).load()
+    compile_graph(loaded, [CpuProvider({}, threads=0)], ())
+    gather, product = loaded.graph
+    assert np.shares_memory(constant_of(gather.inputs[0]), constant_of(product.inputs[1]))

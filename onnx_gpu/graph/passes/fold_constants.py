@@ -10,9 +10,10 @@ from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.execution.provider import Part, Provider, RunContext
 from onnx_gpu.graph.passes.constant_budget import ConstantBudget, elements_of
 from onnx_gpu.graph.passes.result_sizes import most_elements
+from onnx_gpu.ir.arrays import row_major
 from onnx_gpu.ir.editing import GraphEdit
 from onnx_gpu.ir.limits import MAX_FOLDED_GROWTH
-from onnx_gpu.ir.structure import constant_of, is_operator, new_constant, present_outputs, subgraphs
+from onnx_gpu.ir.structure import constant_of, is_operator, new_constant, present_outputs, reader_count, subgraphs
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.schemas import is_random
@@ -58,4 +59,11 @@ def _evaluate(node: ir.Node, host: Provider) -> list[NDArray[Any]] | None:
         return None  # it is in a branch that may never be taken; otherwise the first run reports it
     if sum(result.size for result in results) > limit:
         return None
-    return [np.asarray(result, order="C") for result in results]
+    return results if _stays_a_view(node) else [row_major(np.asarray(result)) for result in results]
+
+
+def _stays_a_view(node: ir.Node) -> bool:
+    """The transpose of a tied weight, such as an embedding table, for products. A copy would hold it twice."""
+    source, result = node.inputs[0] if is_operator(node, "Transpose") else None, node.outputs[0]
+    is_tied = source is not None and reader_count(source) > 1
+    return is_tied and not result.is_graph_output() and all(is_operator(use.node, "MatMul") for use in result.uses())

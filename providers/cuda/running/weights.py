@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary, WeakSet
@@ -15,7 +15,7 @@ from onnx_gpu.device.stream import Stream
 from onnx_gpu.providers.cuda.running.resources import Resources
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of
 from onnx_gpu.providers.cuda.values.memory import Buffer
-from onnx_gpu.providers.cuda.values.recipes import Recipe
+from onnx_gpu.providers.cuda.values.recipes import Array, Derived, Recipe
 
 # A block lives until the last of its users ends. A session that wants less of it than this uploads its own copy, so
 # that a small model never keeps a large one's memory.
@@ -105,11 +105,26 @@ class WeightStore:
         sizes = [align(example_of(weight.nbytes)) for weight in weights]
         *offsets, total = itertools.accumulate(sizes, initial=0)
         block, stream = self._resources.allocate(total), Stream(self._resources.device.id)
-        places = zip(offsets, weights, strict=True)
-        work = transfer.upload_all(
-            ((block.address + at, cast(Recipe, each.recipe).make()) for at, each in places), stream
+        copies = (
+            copy
+            for at, each in zip(offsets, weights, strict=True)
+            for copy in _copies(block.address + at, cast(Recipe, each.recipe))
         )
+        work = transfer.upload_all(copies, stream)
         mark_used([block], work.fence)
         work.wait()
         block.last_uses.clear()  # or the stream would live as long as the weights
         return [_Place(block, offset, size) for offset, size in zip(offsets, sizes, strict=True)]
+
+
+def _copies(address: int, recipe: Recipe) -> Iterator[tuple[int, list[Array]]]:
+    """Joined weights are joined only as they are uploaded, which spares them a copy."""
+    match recipe:
+        case Derived("concat", sources, (0,)):
+            for source in sources:
+                yield address, [array := source.make()]
+                address += array.nbytes
+        case Derived("concat", sources, (1,)):
+            yield address, [source.make() for source in sources]
+        case _:
+            yield address, [recipe.make()]

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from onnx_gpu.ir.arrays import row_major
 from onnx_gpu.providers.cuda.values.element_types import DType
 
 Array: TypeAlias = NDArray[Any]
@@ -111,7 +112,7 @@ def pad(array: Array, axis: int, width: int, fill: str) -> Array:
 
 def _strided(array: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Array:
     """Any transpose, slice or broadcast. Strides and offset count elements, in row-major order."""
-    bits = np.ascontiguousarray(array).reshape(-1)[offset:].view(f"u{array.itemsize}")
+    bits = row_major(array).reshape(-1)[offset:].view(f"u{array.itemsize}")
     return as_strided(bits, shape, [stride * array.itemsize for stride in strides], writeable=False).view(array.dtype)
 
 
