@@ -29,11 +29,12 @@ def operator_name(node: ir.Node) -> str:
 
 
 def is_operator(node: ir.Node | None, *op_types: str) -> bool:
-    return node is not None and node.domain == "" and node.op_type in op_types
+    return node is not None and node.op_type in op_types and node.domain == ""
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+    attributes = node.attributes.data  # the dict itself, which is many times as fast as onnx-ir's wrapper
+    return [each.value for each in attributes.values() if each.type == ir.AttributeType.GRAPH] if attributes else []
 
 
 def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
@@ -92,7 +93,7 @@ def _element_readers(node: ir.Node, position: int) -> int:
 
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
     """The read-only array of a value that is the same in every run."""
-    return None if value is None else value.meta.get("constant")
+    return None if value is None else value.meta.data.get("constant")
 
 
 def make_constant(value: ir.Value, array: NDArray[Any]) -> None:

@@ -91,16 +91,16 @@ def parse_type(text: str) -> ValueType | None:
     return None
 
 
-# onnx-ir has no map type, so ours lives in each value's metadata.
+# onnx-ir has no map type, so ours lives in each value's metadata. That wraps a dict, which is faster to ask.
 
 
 def type_of(value: ir.Value) -> ValueType:
-    found: ValueType = value.meta["type"]
+    found: ValueType = value.meta.data["type"]
     return found
 
 
 def has_type(value: ir.Value) -> bool:
-    return "type" in value.meta
+    return "type" in value.meta.data
 
 
 def set_type(value: ir.Value, value_type: ValueType) -> None:

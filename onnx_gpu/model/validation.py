@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_gpu.errors import Fail, InvalidGraph
-from onnx_gpu.ir.structure import all_graphs, captured_values, describe
+from onnx_gpu.ir.structure import all_graphs, captured_values, describe, subgraphs
 from onnx_gpu.operators.schemas import newest_opsets
 
 NEWEST_IR_VERSION = min(onnx.IR_VERSION, 14)  # a later one may store tensors in ways that the loader does not know
@@ -72,7 +72,19 @@ def sort_and_check_definitions(graph: ir.Graph) -> None:
     sort_nodes(graph)
 
 
+def _is_sorted(graph: ir.Graph) -> bool:
+    """Nearly every model is, and looking costs a fifth of sorting. One with subgraphs is not looked into."""
+    earlier: set[ir.Node | None] = {None}
+    for node in graph:
+        if subgraphs(node) or not earlier.issuperset([value.producer() for value in node.inputs if value]):
+            return False
+        earlier.add(node)
+    return True
+
+
 def sort_nodes(graph: ir.Graph) -> None:
+    if _is_sorted(graph):
+        return
     try:
         graph.sort()
     except ValueError as error:

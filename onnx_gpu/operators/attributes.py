@@ -14,7 +14,7 @@ from onnx_gpu.operators.schemas import find_schema
 
 def decode_attributes(node: ir.Node) -> dict[str, Any]:
     """The node's attributes over its schema's defaults: numbers, `str`, tuples of them, arrays, graphs and types."""
-    given = {name: _decode(attribute) for name, attribute in node.attributes.items()}
+    given = {name: _decode(attribute) for name, attribute in node.attributes.data.items()}
     return _defaults(node.domain, node.op_type, node.version or 0) | given
 
 

@@ -67,7 +67,7 @@ def newest_opsets() -> dict[str, int]:
 def is_random(node: ir.Node) -> bool:
     """Whether two runs of the node on the same inputs may differ. Such a node is never folded or merged."""
     inner_nodes = [inner for graph in subgraphs(node) for nested in all_graphs(graph) for inner in nested]
-    return any(map(_is_random_itself, [node, *inner_nodes]))
+    return _is_random_itself(node) or any(map(_is_random_itself, inner_nodes))
 
 
 def _is_random_itself(node: ir.Node) -> bool:

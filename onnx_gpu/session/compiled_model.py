@@ -13,6 +13,7 @@ from onnx_gpu.device.device import Device, charged_to, get_device
 from onnx_gpu.device.stream import Stream
 from onnx_gpu.device.tensor import forms_of
 from onnx_gpu.errors import InvalidArgument
+from onnx_gpu.execution.collector import collection_paused
 from onnx_gpu.execution.profiling import Profiler
 from onnx_gpu.execution.provider import CPU, CUDA, Provider
 from onnx_gpu.graph.passes import MERGING, optimize
@@ -51,6 +52,7 @@ class CompiledModel:
 
     _device: Device | None = None
 
+    @collection_paused()
     def __init__(
         self,
         model_file: ModelFile,

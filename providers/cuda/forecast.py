@@ -27,7 +27,6 @@ from onnx_gpu.providers.cuda.planning.binding import Binder, Binding
 from onnx_gpu.providers.cuda.planning.call_groups import CallGroups
 from onnx_gpu.providers.cuda.planning.fixed_sizes import FixedSizes
 from onnx_gpu.providers.cuda.planning.misses import FIRST_RUN
-from onnx_gpu.providers.cuda.planning.operations import is_host_driven
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.segments import Segment
@@ -121,7 +120,7 @@ class ForecastPart:
                 yield from (kernel.source for kernel in kernels if isinstance(kernel, Kernel))
                 yield from (family.known_answer().source for family in binder.plan.kernel_families)
         yield from (source for _, source in trial_sources(self._part.nodes))
-        if any(is_host_driven(operation.node) for operation in self.programs.bound.all):
+        if self.programs.bound.host_driven:
             yield from all_copy_kernels()
 
 

@@ -48,7 +48,7 @@ def test_a_child_of_a_process_that_used_cuda(gpu):
         """
         from onnx_gpu.device import device
         from onnx_gpu.providers.cuda import kernel_cache
-        from onnx_gpu.providers.cuda.running.collector import collection_paused
+        from onnx_gpu.execution.collector import collection_paused
 
         def run_async():
             results, is_done = [], threading.Event()

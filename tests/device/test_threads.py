@@ -10,7 +10,7 @@ import pytest
 
 import onnx_gpu
 from onnx_gpu import Stream
-from onnx_gpu.providers.cuda.running import collector
+from onnx_gpu.execution import collector
 from tests.cuda.small_models import encoder, encoder_feed
 from tests.device import lifetimes
 from tests.device.lifetimes import layer, layer_feed

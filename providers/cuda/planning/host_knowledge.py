@@ -15,7 +15,7 @@ from onnx_gpu.ir.structure import constant_of, is_operator, reads_only_shape, su
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.operators.schemas import is_random
-from onnx_gpu.providers.cuda.planning.operations import BoundNodes, is_host_driven
+from onnx_gpu.providers.cuda.planning.operations import BoundNodes
 
 # A model input declared with at most this many elements may take part in shape arithmetic.
 _SMALL_INPUT = 8
@@ -36,7 +36,7 @@ class HostKnowledge:
         for operation in bound.all:
             if is_operator(operation.node, "If"):
                 selections |= _selections(operation)
-            elif is_host_driven(operation.node):
+            elif operation.node in bound.host_driven:
                 handed_over |= _handed_over(operation)
             else:
                 formulas |= _formulas(operation)
@@ -62,7 +62,7 @@ class HostKnowledge:
         self._symbolic = _with_sources(self._asked_for_by_lowering(), within_segments)
 
     def is_lowered(self, operation: Operation) -> bool:
-        return operation.node in self.inlined or not is_host_driven(operation.node)
+        return operation.node in self.inlined or operation.node not in self._bound.host_driven
 
     def only_steers(self, operation: Operation) -> bool:
         """Whether it is arithmetic on counters, conditions or positions, which no plan has to follow symbolically."""

@@ -20,6 +20,7 @@ class BoundNodes:
         self.of_subgraph: dict[ir.Graph, list[Operation]] = {}
         self.all: list[Operation] = []  # those of a subgraph come before that of its node
         self.outermost = self._bind(nodes)
+        self.host_driven = {each.node for each in self.all if _is_host_driven(each.node)}
         # The second half of each operator that `split_at_count` cut in two, by the count that it reads.
         self.trims = {count: each for each in self.all if not each.node.outputs and (count := each.inputs[0])}
 
@@ -34,7 +35,7 @@ class BoundNodes:
         return operations
 
 
-def is_host_driven(node: ir.Node) -> bool:
+def _is_host_driven(node: ir.Node) -> bool:
     """Whether its function takes each run's real values, since it runs a subgraph or handles more than tensors."""
     values = (value for value in (*node.inputs, *node.outputs) if value is not None and has_type(value))
     has_containers = any(type_of(value).kind != "tensor" for value in values)

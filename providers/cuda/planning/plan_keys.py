@@ -20,7 +20,6 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_gpu import _util
-from onnx_gpu._util import numbered
 from onnx_gpu.ir.structure import constant_of
 from onnx_gpu.ir.types import has_type, type_of
 from onnx_gpu.operators.attributes import decode_attributes
@@ -39,7 +38,8 @@ _SOURCE_SUFFIXES = ".py", ".pyc", ".cuh", ".npz"
 _CLOCK_TICK_NS = 20_000_000  # a file's times come from a coarser clock
 
 _LITERALS = frozenset([type(None), bool, int, float, str, bytes])
-_FOLLOWING_FROM_THE_NODE = "function", "keywords"  # of an operation
+_SEQUENCES, _SETS = (tuple, list), (set, frozenset)
+_FOLLOWING_FROM_THE_NODE = "function", "keywords", "host_positions", "needs"  # of an operation
 
 
 def digest_of(description: object) -> str:
@@ -89,10 +89,8 @@ class SegmentKey:
         self._values: dict[ir.Value, int] = {}
         nodes = [self._node(node) for node in self._nodes]
         declared = [[getattr(size, "value", size) for size in each.shape or ()] for each in segment.inputs]
-        described = [nodes, self._plain(segment), declared, list(map(self._value, self._values))]
+        self._structure = digest_of([nodes, self._plain(segment), declared, list(map(self._value, self._values))])
         self.constants = [array for value in self._values if (array := constant_of(value)) is not None]
-        arrays = numbered(map(id, self.constants))  # a plan cannot tell apart two constants that are one array
-        self._structure = digest_of([described, [arrays[id(each)] for each in self.constants]])
 
     def with_arguments(self, *arguments: object) -> str:
         """The constants are hashed each time, since they may lie in a mapped file, or in an array of the caller's."""
@@ -100,30 +98,32 @@ class SegmentKey:
         return digest_of([self._structure, contents, self._plain(arguments)])
 
     def _node(self, node: ir.Node) -> object:
-        attributes = decode_attributes(node) if node.attributes else {}
+        attributes = decode_attributes(node) if node.attributes else None
         details = node.inputs, tuple(node.outputs), attributes, custom_operator(node)
         return node.domain, node.op_type, node.version, node.name, self._plain(details)
 
     def _value(self, value: ir.Value) -> object:
         """With its readers outside the segment, since they decide what is rounded and what is kept."""
-        outside = ((node, at) for node, at in value.uses() if node not in self._nodes)
-        readers = sorted((node.domain, node.op_type, at, len(node.outputs)) for node, at in outside)
+        outside = [use for use in value.uses() if use.node not in self._nodes]
+        readers = sorted([(node.domain, node.op_type, at, len(node.outputs)) for node, at in outside])
         array, kind = constant_of(value), _spelt(type_of(value)) if has_type(value) else None
         shape = None if array is None else array.shape
         return value.name, kind, shape, value.is_graph_input(), value.is_graph_output(), readers
 
     def _plain(self, value: Any) -> object:
-        kind = type(value)
-        if kind in _LITERALS:
-            return value.hex() if kind is float else value
+        kind: Any = type(value)
         if kind is ir.Value:
             return self._values.setdefault(value, len(self._values))
-        if isinstance(value, tuple | list):
-            return list(map(self._plain, value))
+        if kind in _LITERALS:
+            return value.hex() if kind is float else value
+        if isinstance(value, _SEQUENCES):
+            return [*map(self._plain, value)]
         if kind is ir.Node:
             return self._nodes.get(value, -1)
-        if isinstance(value, set | frozenset):
-            return sorted(map(self._plain, value), key=ascii)
+        if isinstance(value, _SETS):
+            return sorted(map(self._plain, value), key=ascii) if value else ()
+        if fields := _keyed_fields(kind):
+            return [kind.__name__, *[self._plain(getattr(value, name)) for name in fields]]
         if isinstance(value, Mapping):
             return sorted(map(self._plain, value.items()), key=ascii)
         if isinstance(value, np.ndarray):
@@ -136,8 +136,6 @@ class SegmentKey:
             return value.locates, [node in value.converted for node in self._nodes]
         if isinstance(value, CustomOperator):
             return repr((value.kernel, value.output_types, value.attribute_types))
-        if dataclasses.is_dataclass(kind):
-            return [kind.__name__, *(self._plain(getattr(value, name)) for name in _keyed_fields(kind))]
         raise NotPlainData(f"a {kind.__name__} cannot be part of a plan's key")
 
 
@@ -147,4 +145,6 @@ _spelt = functools.cache(str)
 @functools.cache
 def _keyed_fields(kind: Any) -> list[str]:
     skipped = _FOLLOWING_FROM_THE_NODE if issubclass(kind, Operation) else ()
+    if kind is CustomOperator or not dataclasses.is_dataclass(kind):
+        return []
     return [field.name for field in dataclasses.fields(kind) if field.name not in skipped]

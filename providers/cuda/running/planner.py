@@ -1,11 +1,11 @@
 """Gives a segment its next plan: from the cache on disk, or else by lowering. It needs no device."""
 
+from onnx_gpu.execution.collector import collection_paused
 from onnx_gpu.providers.cuda.choices import Choices
 from onnx_gpu.providers.cuda.planning.plan import Plan, generate, lower
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, SizeHistory
 from onnx_gpu.providers.cuda.planning.stored_plans import StoredPlans
-from onnx_gpu.providers.cuda.running.collector import collection_paused
 from onnx_gpu.providers.cuda.running.statistics import Statistics
 from onnx_gpu.providers.cuda.target import Target
 from onnx_gpu.providers.cuda.values.recipes import noting_reads
@@ -22,7 +22,6 @@ class Planner:
     def plan_for(self, signature: Signature, choices: Choices, cause: str) -> Plan:
         """A new one has the symbols that the history suggests, and `cause` says why it is needed."""
         symbols = self._history.symbols_for(signature)
-        # Both ways make many objects that all stay alive. Searching them for cycles would add a third to the time.
         with collection_paused():
             key = self._stored.key_for(signature, symbols, choices) if self._uses_cache else None
             if key and (plan := self._stored.find(key, signature.sizes)):

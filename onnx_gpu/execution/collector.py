@@ -1,4 +1,7 @@
-"""Pauses Python's cycle collector, whose switch all threads share."""
+"""Pauses Python's cycle collector, whose switch all threads share.
+
+Loading and lowering make many objects that all stay alive. Searching them for cycles would add a third to the time.
+"""
 
 import gc
 import os
