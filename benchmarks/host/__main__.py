@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks.host import measurements
+from benchmarks.host.first_result import first_result
 from benchmarks.host.stubs import StubbedDevice
 from benchmarks.results import format_table, results_path, save_json, verdict
 from tests.emulator import install
@@ -18,6 +19,7 @@ class Row(NamedTuple):
 
 
 _ONE_NODE = "onnxruntime's run of one node"
+_ON_THE_CPU = "onnxruntime's on the CPU"
 
 ROWS = {
     "minilm-replayed": Row(measurements.replayed_minilm, _ONE_NODE, 3),
@@ -26,6 +28,8 @@ ROWS = {
     "minilm-first-seen": Row(measurements.first_seen_minilm, "an uncaptured run at a known shape", 3),
     "ocr6_det-first-seen": Row(measurements.first_seen_detector),
     "smollm2-decode-step": Row(measurements.decode_step),
+    "bert_dynamo-first-result": Row(functools.partial(first_result, "bert_dynamo"), _ON_THE_CPU, 0.5),
+    "smollm2_kv-first-result": Row(functools.partial(first_result, "smollm2_kv"), _ON_THE_CPU, 0.5),
 }
 
 
