@@ -161,3 +161,12 @@ def test_lengths_that_take_turns_between_two_variants_have_a_graph_each():
         x = random_array((2, length))
         assert_same(session.run(None, {"x": x}), [np.exp(x) / np.exp(x).sum(1, keepdims=True)])
     assert cuda_part(session)["captures"] == 2
+
+
+@pytest.mark.parametrize("first", [(1, 1, 1), (2, 3, 3), (2, 8, 2)], ids=str)
+def test_a_first_shape_that_is_smaller_than_a_variants_tile(first):
+    model = parse_model("g (float[a, b, c] x) => (y) { y = Transpose <perm = [0, 2, 1]> (x) }")
+    session = open_session(model, CUDA)
+    for shape in first, (2, 256, 132), (3, 5, 2):
+        x = random_array(shape)
+        assert_same(session.run(None, {"x": x}), [x.transpose(0, 2, 1)], rtol=0, atol=0)

@@ -114,7 +114,8 @@ def _declare(code: str, extent: Index, printer: Printer) -> Index:
 
 
 def _groups(side: Side) -> Index:
-    return floor_divide(side.extent, side.lanes) if side.is_even else _ceil_divide(side.extent, side.lanes)
+    """Rounded up for an even side too. It is a divisor, so it may not be 0 at the sizes of another variant."""
+    return _ceil_divide(side.extent, side.lanes)
 
 
 def _ceil_divide(dividend: Index, divisor: int) -> Index:
