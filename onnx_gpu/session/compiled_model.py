@@ -52,7 +52,6 @@ class CompiledModel:
 
     _device: Device | None = None
 
-    @collection_paused()
     def __init__(
         self,
         model_file: ModelFile,
@@ -77,8 +76,9 @@ class CompiledModel:
         stream = int(gpu.options["user_compute_stream"]) if gpu else 0
         self.user_stream = Stream.from_pointer(stream, self.device_id or 0) if stream else None
 
-        model = model_file.load()
-        self.executor = self._compile(model, overridden=frozenset())
+        with collection_paused():
+            model = model_file.load()
+            self.executor = self._compile(model, overridden=frozenset())
         self.inputs, self.overridable = model.inputs, model.overridable
         self.outputs = [
             dataclasses.replace(argument, _type=argument._type or type_of(value))
