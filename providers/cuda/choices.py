@@ -1,5 +1,6 @@
 """The table that says which candidate runs a node, where the default is not wanted or not possible."""
 
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -34,3 +35,7 @@ class Choices:
 
     def allows(self, node: ir.Node, candidate: str) -> bool:
         return (node, candidate) not in self.barred and candidate not in self.unwanted
+
+    def are_alike(self, first: ir.Node, second: ir.Node) -> bool:
+        barred = ({name for node, name in self.barred if node is each} for each in (first, second))
+        return self.preferred.get(first) == self.preferred.get(second) and operator.eq(*barred)

@@ -30,7 +30,7 @@ class BoundCall(NamedTuple):
     operands: Operands
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Matrices:
     """A `MatrixLayout` within a buffer."""
 

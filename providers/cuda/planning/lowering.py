@@ -1,6 +1,8 @@
 """Lowers a segment's nodes for one run's signature. The result serves every run that meets its guards."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
@@ -16,8 +18,10 @@ from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.epilogues import fuse_epilogue
 from onnx_gpu.providers.cuda.kernels.stencils import finish_stencils
+from onnx_gpu.providers.cuda.planning.like_layers import LikeLayers, find_like_layers, with_sizes_where_needed
 from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products
 from onnx_gpu.providers.cuda.planning.segments import InlinedIf, Segment
+from onnx_gpu.providers.cuda.planning.skipped_layers import SkippedLayers, skip_if_settled
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Wrapper, example_of, plain
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.host import host_tensor, host_values
@@ -60,13 +64,37 @@ class Lowering:
         self._tensors = dict(zip(segment.inputs, inputs, strict=True))
         self._outputs: dict[ir.Value, Output | None] = dict.fromkeys(segment.outputs)
         self.input_shapes: dict[ir.Node, InputShapes] = {}  # for the errors that only the device finds
+        self.skipped: SkippedLayers | None = None
 
-    def run(self) -> list[Output]:
-        self._lower_all(self._segment.operations)
+    def run(self, like_layers: float | None) -> list[Output]:
+        """Of a stretch of like layers, it tries to lower only that many."""
+        groups = grouped_by_sibling_products(with_sizes_where_needed(self._segment))
+        if like_layers and (layers := find_like_layers(self._segment, groups, like_layers)):
+            starts = list(itertools.accumulate(map(len, groups), initial=0))
+            cut, end = starts.index(layers.cut), starts.index(layers.end)
+            self._lower_groups(groups[:cut])
+            self.skipped = skip_if_settled(layers, self._segment, self._tensor, self._overwritten, self._builder)
+            if self.skipped:
+                self._pass_over(layers, self.skipped)
+            groups = groups[end if self.skipped else cut :]
+        self._lower_groups(groups)
         return [output for output in self._outputs.values() if output is not None]
 
-    def _lower_all(self, operations: Sequence[Operation]) -> None:
-        for group in grouped_by_sibling_products(operations):
+    def _pass_over(self, layers: LikeLayers, skipped: SkippedLayers) -> None:
+        """Give the skipped layers their outputs, and let what follows read the last that was lowered."""
+        for value, following in layers.following.items():
+            if output := self._outputs.get(value):
+                like = output._replace(buffer=output.buffer and dataclasses.replace(output.buffer))
+                made = self._outputs[following] = self._outputs[following] or like
+                if output.buffer and made.buffer:
+                    skipped.externals[output.buffer] = made.buffer
+            if layers.cut - layers.period <= layers.origins[value][0] < layers.cut and value in self._tensors:
+                self._tensors[layers.later(value, layers.skipped)] = self._tensors[value]
+        for node, later in skipped.nodes.items():
+            self.input_shapes.setdefault(later, self.input_shapes[node])
+
+    def _lower_groups(self, groups: Sequence[Sequence[Operation]]) -> None:
+        for group in groups:
             for operation in group:
                 node = self._builder.node = operation.node
                 shapes = (_shape_of(self._tensor(value)) if value else None for value in node.inputs)
@@ -106,7 +134,7 @@ class Lowering:
         if condition.size != 1:
             raise ValueError(f"the condition must have one element, not {condition.size}")
         branch = operation.then_branch if condition.item() else operation.else_branch
-        self._lower_all(branch.operations)
+        self._lower_groups(grouped_by_sibling_products(branch.operations))
         self._builder.node = operation.node
         return tuple(map(self._tensor, branch.results))
 

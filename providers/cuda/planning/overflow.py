@@ -66,7 +66,7 @@ def place_probes(steps: Sequence[Source], monitor: OverflowMonitor, guards: Guar
     probes = {
         position: found
         for position, step in enumerate(steps)
-        if isinstance(step, LibraryCall) and _has_activation(step) and (found := list(_probes(step, unwatched)))
+        if isinstance(step, LibraryCall) and has_activation(step) and (found := list(_probes(step, unwatched)))
     }
     held = add_all([probe.nbytes for found in probes.values() for probe in found])
     launches = 1
@@ -97,7 +97,7 @@ def narrowed_unseen(step: Source, monitor: OverflowMonitor) -> list[Buffer]:
     return filled if filled and monitor.watches(step.nodes) else []
 
 
-def _has_activation(step: Source) -> bool:
+def has_activation(step: Source) -> bool:
     return step.relu if isinstance(step, ConvCall) else isinstance(step, GemmCall) and step.activation is not None
 
 
@@ -111,7 +111,7 @@ def _probes(call: LibraryCall, unwatched: Mapping[Buffer, Source]) -> Iterator[P
         yield from (_gemm_probe(call, side) for side, each in enumerate((call.a, call.b)) if each.buffer in unwatched)
         scanned = [call.bias]
     residual = call.residual if isinstance(call, ConvCall) else call.c
-    if residual and residual in unwatched and not _has_activation(unwatched[residual]):
+    if residual and residual in unwatched and not has_activation(unwatched[residual]):
         scanned.append(residual)
     yield from (Scan(buffer, call.nodes) for buffer in scanned if buffer and buffer in unwatched)
 

@@ -4,7 +4,8 @@ Each result follows from the arguments alone. `running/loaded_plan.py` has the l
 """
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -13,13 +14,15 @@ from onnx_gpu.ir.structure import NodeLabel
 from onnx_gpu.providers.cuda.choices import Choices
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, OverflowSite
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import RefusalKind
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
+from onnx_gpu.providers.cuda.planning.like_layers import ATTEMPTS
 from onnx_gpu.providers.cuda.planning.lowering import InputShapes, Lowering, Output
+from onnx_gpu.providers.cuda.planning.repetition import NotAlike, Repeater
 from onnx_gpu.providers.cuda.planning.segments import Segment
 from onnx_gpu.providers.cuda.planning.signature import Signature, Symbols
+from onnx_gpu.providers.cuda.planning.skipped_layers import SkippedLayers
 from onnx_gpu.providers.cuda.planning.slab import Lifetime
-from onnx_gpu.providers.cuda.planning.steps import Step, StepWriter
+from onnx_gpu.providers.cuda.planning.steps import Refusal, Step, StepWriter
 from onnx_gpu.providers.cuda.sizes.dim import Guard, Guards
 from onnx_gpu.providers.cuda.sizes.division import forget_divisions
 from onnx_gpu.providers.cuda.target import Target
@@ -38,6 +41,8 @@ class KernelGraph(NamedTuple):
     inputs: list[Buffer | None]
     outputs: list[Output]
     input_shapes: Mapping[ir.Node, InputShapes]
+    skipped: SkippedLayers | None  # which have no steps yet, since they are like those before them
+    next_attempt: Callable[[], "KernelGraph"]  # lowers it again, skipping less
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,7 +63,7 @@ class Plan:
     can_fail: bool
     checked_nodes: Mapping[NodeLabel, InputShapes]  # those that may report a bad index
     kernel_families: tuple[KernelFamily, ...]  # to be checked on the card before it runs
-    refusals: tuple[tuple[RefusalKind, tuple[NodeLabel, ...], str], ...]
+    refusals: tuple[Refusal, ...]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -66,23 +71,39 @@ class Plan:
         return _kernels_of(self.steps)
 
 
-def lower(segment: Segment, signature: Signature, symbols: Symbols, target: Target, choices: Choices) -> KernelGraph:
+def lower(
+    segment: Segment,
+    signature: Signature,
+    symbols: Symbols,
+    target: Target,
+    choices: Choices,
+    attempts: Sequence[float] = ATTEMPTS,
+) -> KernelGraph:
     builder = Builder(Guards(), target, choices)
     inputs = signature.input_tensors(symbols, builder.guards)
     buffers = [tensor.view.buffer if tensor.view else None for tensor in inputs]
     overwritten = {segment.outputs[output]: buffers[given] for given, output in signature.overwritten}
     lowering = Lowering(segment, inputs, overwritten, builder)
-    return KernelGraph(segment, signature, builder, buffers, lowering.run(), lowering.input_shapes)
+    outputs = lowering.run(next(iter(attempts), None))
+    again = functools.partial(lower, segment, signature, symbols, target, choices, attempts[1:])
+    return KernelGraph(segment, signature, builder, buffers, outputs, lowering.input_shapes, lowering.skipped, again)
 
 
 def generate(graph: KernelGraph) -> Plan:
-    segment, signature, builder, inputs, outputs, input_shapes = graph
+    segment, signature, builder, inputs, outputs, input_shapes, skipped, next_attempt = graph
     nodes = [operation.node for operation in segment.all_operations]
     labels = {node: NodeLabel(number, node.name, node.op_type) for number, node in enumerate(nodes)}
     error_record = Buffer("external", INT64, _INDEX_ERROR_FIELDS)
     builder.node = None
     with builder.guards.asking("to choose between indices of 32 and 64 bits"):
         writer = StepWriter(builder, outputs, error_record, segment.overflow_monitor, labels)
+        refusals = [(each.kind, writer.labelled(each.nodes), each.reason) for each in builder.refusals]
+        if skipped:
+            try:
+                repeater = Repeater(skipped, labels, error_record)
+                writer.steps, refusals = repeater.steps(writer.steps), repeater.refusals(refusals)
+            except NotAlike:
+                return generate(next_attempt())
         spared = frozenset(at for given, at in signature.overwritten if writer.spare(outputs[at], inputs[given]))
     forget_divisions()
 
@@ -107,7 +128,7 @@ def generate(graph: KernelGraph) -> Plan:
         can_fail=writer.can_fail,
         checked_nodes={each: input_shapes[nodes[each.number]] for each in parameters if isinstance(each, NodeLabel)},
         kernel_families=tuple(sorted(builder.kernel_families, key=repr)),
-        refusals=tuple((each.kind, writer.labelled(each.nodes), each.reason) for each in builder.refusals),
+        refusals=tuple(sorted(refusals, key=lambda each: each[1])),
     )
 
 

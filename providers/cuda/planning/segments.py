@@ -77,7 +77,7 @@ class Cutter:
                 wanted.update(segment.inputs)
             for step in reversed(steps):
                 pieces.append(_host_formula(step) if self._knowledge.is_lowered(step) else step)
-                wanted.update(_values_read(step))
+                wanted.update(values_read(step))
         return pieces[::-1]
 
     def _inline(self, operation: Operation) -> Operation:
@@ -96,7 +96,7 @@ class Cutter:
         made_in: dict[ir.Value, int] = {}
         by_segments: set[ir.Value] = set()
         for operation in operations:
-            read = _values_read(operation)
+            read = values_read(operation)
             is_step = not knowledge.is_lowered(operation) or (
                 knowledge.only_steers(operation)
                 # A segment knows the shapes of its own values without storing them.
@@ -114,7 +114,7 @@ class Cutter:
     def _segment(self, operations: Sequence[Operation], wanted: set[ir.Value]) -> Segment:
         knowledge = self._knowledge
         produced = dict.fromkeys(value for operation in operations for value in operation.outputs)
-        inputs = _variables(value for each in operations for value in _values_read(each) if value not in produced)
+        inputs = _variables(value for each in operations for value in values_read(each) if value not in produced)
         outputs = tuple(value for value in produced if value in wanted)
         host_values: set[ir.Value] = set()
         for operation in _with_branches(operations):
@@ -128,7 +128,7 @@ class Cutter:
 def _host_formula(operation: Operation) -> HostFormula:
     outputs = tuple(value for value in operation.outputs if value.name)
     host_values = frozenset(_variables(host_inputs(operation)))
-    return HostFormula(Segment((operation,), _variables(_values_read(operation)), outputs, host_values, frozenset()))
+    return HostFormula(Segment((operation,), _variables(values_read(operation)), outputs, host_values, frozenset()))
 
 
 def _with_branches(operations: Iterable[Operation]) -> Iterator[Operation]:
@@ -138,7 +138,7 @@ def _with_branches(operations: Iterable[Operation]) -> Iterator[Operation]:
             yield from _with_branches((*operation.then_branch.operations, *operation.else_branch.operations))
 
 
-def _values_read(operation: Operation) -> list[ir.Value]:
+def values_read(operation: Operation) -> list[ir.Value]:
     captured = [value for graph in subgraphs(operation.node) for value in captured_values(graph)]
     return [value for value in operation.inputs if value is not None] + captured
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -21,7 +21,7 @@ from onnx_gpu.providers.cuda.codegen.row_kernel import write_row_kernel
 from onnx_gpu.providers.cuda.codegen.template_kernel import write_entry_points
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import fuse_into_producer
-from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateKernel
+from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, RefusalKind, Store, TemplateKernel
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.planning.accesses import Access, accesses_of, accesses_of_probes
@@ -39,6 +39,8 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Variable
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import TRUE, load
 from onnx_gpu.providers.cuda.values.tensor import INT32_ELEMENTS
+
+Refusal: TypeAlias = tuple[RefusalKind, tuple[NodeLabel, ...], str]  # of a fusion, with the reason
 
 
 class Variant(NamedTuple):

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from onnx_gpu.device.cache_store import CacheStore
@@ -70,7 +70,7 @@ class StoredPlans:
                     return cast("Plan | None", _parsed(content, constants))
         return None
 
-    def add(self, key: str, sizes: Sequence[int], plan: Plan, read: Sequence[Array]) -> bool:
+    def add(self, key: str, sizes: Sequence[int], plan: Plan, read: Collection[Array]) -> bool:
         """Whether it was stored. `read` has the arrays that lowering looked into."""
         constants, addresses = self._segment_key.constants, set(map(id, read))
         large = [(at, each) for at, each in enumerate(constants) if each.nbytes > MAX_KEYED_BYTES]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -20,16 +20,16 @@ Array: TypeAlias = NDArray[Any]
 _SAMPLES = 16
 _COMPARED_AT_ONCE = 1 << 18
 
-_read_arrays: ContextVar[list[Array] | None] = ContextVar("read_arrays", default=None)
+_read_arrays: ContextVar[dict[int, Array] | None] = ContextVar("read_arrays", default=None)
 
 
 @contextmanager
-def noting_reads() -> Iterator[list[Array]]:
+def noting_reads() -> Iterator[Collection[Array]]:
     """The arrays that this thread looks into meanwhile. A stored plan is valid only for their present elements."""
-    read: list[Array] = []
+    read: dict[int, Array] = {}
     token = _read_arrays.set(read)
     try:
-        yield read
+        yield read.values()
     finally:
         _read_arrays.reset(token)
 
@@ -46,10 +46,14 @@ class Given:
     def is_shared(self) -> bool:
         return self.name is not None
 
+    @property
+    def may_have_been_read(self) -> bool:
+        return (read := _read_arrays.get()) is None or id(self.array) in read
+
     def make(self) -> Array:
         """Lowering must reach the elements this way alone, so that the read is noted."""
         if (read := _read_arrays.get()) is not None:
-            read.append(self.array)
+            read[id(self.array)] = self.array
         return self.array
 
     def without_names(self) -> Recipe:
