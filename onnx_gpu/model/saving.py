@@ -32,6 +32,9 @@ def save_model(
     saved.CopyFrom(header)
     saved.ir_version = max(header.ir_version, _FIRST_IR_WITH_FREE_INITIALIZERS)
     saved.graph.node.extend(writer.nodes(model.graph, [argument.name for argument in model.outputs]))
+    for declared, value in zip(saved.graph.output, model.graph.outputs, strict=True):
+        if has_type(value):  # the model may give none, or only a shape may have been inferred
+            declared.type.MergeFrom(type_of(value).to_proto())
     del saved.opset_import[:]
     saved.opset_import.extend(onnx.helper.make_opsetid(*each) for each in _opsets(model.graph, header).items())
     weights = {**model.defaults, **writer.constants}

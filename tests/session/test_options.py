@@ -5,7 +5,16 @@ import onnx
 import pytest
 
 from onnx_gpu import Fail, InferenceSession, OrtValue, OutOfMemory, SessionOptions, UnknownOptionWarning
-from tests.support import CPU, CUDA, assert_same, on_both_providers, open_session, parse_model, random_array
+from tests.support import (
+    CPU,
+    CUDA,
+    assert_same,
+    on_both_providers,
+    open_session,
+    parse_model,
+    random_array,
+    run_onnxruntime,
+)
 
 X, BASE = random_array((2, 4)), random_array((4, 3))
 ADAPTERS = [random_array((4, 3), seed=seed) for seed in (1, 2)]
@@ -163,3 +172,12 @@ def test_a_disabled_optimiser_leaves_its_nodes(tmp_path, how):
     saved = [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
     assert saved == (["MatMul"] if how == "not" else ["Add", "MatMul"])
     assert len(session.explain()["nodes"]) == len(saved)
+
+
+@pytest.mark.parametrize("node", ["Neg (x)", "Shape (x)", "SplitToSequence (x)"])
+def test_a_saved_model_gives_a_type_to_an_output_that_had_none(tmp_path, node):
+    model, options = parse_model(f"g (float[n, 3] x) => (y) {{ y = {node} }}"), SessionOptions()
+    options.optimized_model_filepath = tmp_path / "saved.onnx"
+    feed = {"x": random_array((2, 3))}
+    want = InferenceSession(model, options, [CPU]).run(None, feed)
+    assert_same(run_onnxruntime(onnx.load(options.optimized_model_filepath), feed), want)
