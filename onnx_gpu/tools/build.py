@@ -65,7 +65,8 @@ def build(
             examples[reason], missed[reason] = at, missed[reason] + 1
     not_covered = [f"{_shapes(count)}, such as {_spelt(examples[why])}: {why}" for why, count in missed.items()]
     if missed.total() == len(points):
-        raise InvalidArgument("\n".join(["no shape in the ranges could be planned.", *not_covered]))
+        guesses = [f"{axis} has no range, so {size} was tried." for axis, size in ranges.defaults.items()]
+        raise InvalidArgument("\n".join(["no shape in the ranges could be planned.", *not_covered, *guesses]))
 
     parts = forecast.cuda_parts
     has_seen_all = len(points) == ranges.count and not (ranges.defaults or forecast.computes or valued)
@@ -111,5 +112,5 @@ def _shapes(count: int) -> str:
 
 
 def _spelt(shapes: Shapes) -> str:
-    spelt = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
+    spelt = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items() if shape]
     return " ".join(spelt[:4] + ["..."] * (len(spelt) > 4))

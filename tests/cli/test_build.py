@@ -174,6 +174,12 @@ def test_a_mistake_is_named(command, arguments, words):
     assert finished.status == 1 and words in finished.err
 
 
+def test_if_no_shape_suits_the_model_it_names_the_sizes_that_it_made_up(command):
+    model = parse_model("g (float[n] x) => (y) { y = Reshape(x, pairs) }", pairs=[-1, 2])
+    finished = command("build", "model.onnx", model=model)
+    assert finished.status == 1 and "'n' has no range, so 1 was tried" in finished.err
+
+
 def test_a_cache_that_cannot_be_written_is_an_error(command, cache):
     cache.write_text("a file in the folder's place, which stops even root")
     finished = command("build", "model.onnx", model=NEGATED)

@@ -10,7 +10,6 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -33,7 +32,7 @@ from onnx_gpu.providers.cuda.planning.segments import Segment
 # a larger one counts only if lowering reads it, which it must do through its recipe.
 MAX_KEYED_BYTES = 16 << 10
 
-_PACKAGE = Path(_util.__file__).parent
+_PACKAGE = os.path.dirname(_util.__file__)
 _SOURCE_SUFFIXES = ".py", ".pyc", ".cuh", ".npz"
 _CLOCK_TICK_NS = 20_000_000  # a file's times come from a coarser clock
 
@@ -59,8 +58,9 @@ def compiler_digest() -> str | None:
     try:
         paths = sorted(_source_files())
         for path in paths:
-            content = Path(path).read_bytes()
-            digest.update(os.fsencode(f"{path.removeprefix(str(_PACKAGE))} {len(content)}\n") + content)
+            with open(path, "rb", buffering=0) as file:
+                content = file.read()
+            digest.update(os.fsencode(f"{path.removeprefix(_PACKAGE)} {len(content)}\n") + content)
     except OSError:
         return None
     return digest.hexdigest() if paths and not is_source_edited() else None
@@ -78,7 +78,7 @@ def is_source_edited() -> bool:
 def _source_files() -> Iterator[str]:
     for folder, inner, names in os.walk(_PACKAGE, followlinks=True):
         inner[:] = [name for name in inner if name != "__pycache__"]
-        yield from (os.path.join(folder, name) for name in names if name.endswith(_SOURCE_SUFFIXES))
+        yield from (f"{folder}/{name}" for name in names if name.endswith(_SOURCE_SUFFIXES))
 
 
 class SegmentKey:
