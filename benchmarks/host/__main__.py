@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.host import measurements
 from benchmarks.host.first_result import first_result
+from benchmarks.host.stalls import deep_lowering, slowest_step
 from benchmarks.host.stubs import StubbedDevice
 from benchmarks.results import format_table, results_path, save_json, verdict
 from tests.emulator import install
@@ -28,6 +29,9 @@ ROWS = {
     "minilm-first-seen": Row(measurements.first_seen_minilm, "an uncaptured run at a known shape", 3),
     "ocr6_det-first-seen": Row(measurements.first_seen_detector),
     "smollm2-decode-step": Row(measurements.decode_step),
+    "smollm2_kv-lowering": Row(deep_lowering, "the same for 2 layers", 3),
+    "smollm2_kv-slowest-step": Row(functools.partial(slowest_step, "smollm2_kv"), "the median step", 50),
+    "smollm2_int4-slowest-step": Row(functools.partial(slowest_step, "smollm2_int4"), "the median step", 50),
     "bert_dynamo-first-result": Row(functools.partial(first_result, "bert_dynamo"), _ON_THE_CPU, 0.5),
     "smollm2_kv-first-result": Row(functools.partial(first_result, "smollm2_kv"), _ON_THE_CPU, 0.5),
 }

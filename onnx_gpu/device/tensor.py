@@ -220,6 +220,17 @@ def tensor_over(
     return tensor
 
 
+def tensors_over(
+    blocks: Sequence[Block], shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int
+) -> list[DeviceTensor]:
+    """Over aligned blocks. They share one form, so a run's key keeps one object for all the layers of a KV cache."""
+    form, tensors = (shape, dtype, device_id, 0), [object.__new__(DeviceTensor) for _ in blocks]
+    for tensor, block in zip(tensors, blocks, strict=True):
+        tensor._block, tensor._ptr, tensor._device_id = block, block.address, device_id
+        tensor._shape, tensor._dtype, tensor._form = shape, dtype, form
+    return tensors
+
+
 block_of: Callable[[DeviceTensor], Block] = operator.attrgetter("_block")
 
 

@@ -44,15 +44,19 @@ class LoadedPlan:
         self._weight_addresses = [weights.addresses[weight] for weight in plan.weights]
         self._weight_arguments = list(map(np.uint64, self._weight_addresses))
         self._templates: dict[tuple[int, ...], list[_Template]] = {}  # for each choice of variants that has been met
+        self._template_of: dict[Kernel | LibraryCall, _Template] = {}  # most serve every choice
 
     def has_kernels_for(self, binding: Binding) -> bool:
         return binding.bucket.capacity.variants in self._templates
 
     def add_kernels_for(self, binding: Binding, kernels: Mapping[KernelSource, Any]) -> None:
-        self._templates[binding.bucket.capacity.variants] = [
-            self._kernel(work, kernels[work.source]) if isinstance(work, Kernel) else self._call(work)
-            for work, *_ in binding.steps
-        ]
+        works = [step.work for step in binding.steps]
+        self._template_of |= {
+            work: self._kernel(work, kernels[work.source]) if isinstance(work, Kernel) else self._call(work)
+            for work in works
+            if work not in self._template_of
+        }
+        self._templates[binding.bucket.capacity.variants] = [self._template_of[work] for work in works]
 
     def issues(self, bucket: ShapeBucket, state: RunState) -> list[Issue]:
         moving = self._moving_addresses(bucket, state)

@@ -14,7 +14,7 @@ from onnx_gpu.device import driver
 from onnx_gpu.device.arena import Block, align
 from onnx_gpu.device.device import charged_to
 from onnx_gpu.device.stream import id_of
-from onnx_gpu.device.tensor import block_of, blocks_at, tensor_over
+from onnx_gpu.device.tensor import block_of, blocks_at, tensor_over, tensors_over
 from onnx_gpu.errors import OnnxGpuError
 from onnx_gpu.providers.cuda.launch import Issue, Launches, Region
 from onnx_gpu.providers.cuda.planning.binding import Binding
@@ -77,25 +77,26 @@ class PreparedCall:
         written = [at for at in plan.stored_outputs if destinations[at] == "device"]
         self._written = [first_output + at for at in written]
         self._spared = [first_output + at for at in written if at in plan.spared_outputs]
-        by_size: dict[int, list[int]] = {}
+        by_form: dict[tuple[int, tuple[int, ...], np.dtype[Any]], list[int]] = {}
         for at in written:
             self._positions[plan.stored_outputs[at]] = first_output + at
             if at not in self._targeted:
-                by_size.setdefault(binding.output_bytes[at], []).append(at)
+                form = binding.output_bytes[at], binding.output_shapes[at], plan.outputs[at].dtype
+                by_form.setdefault(form, []).append(at)
         self._fresh: list[tuple[int, int, tuple[int, ...], np.dtype[Any]]] = []  # outputs with a block of their own
-        self._layers: list[tuple[list[int], int]] = []  # those that share one
-        for nbytes, alike in by_size.items():
+        self._layers: list[tuple[list[int], int, tuple[int, ...], np.dtype[Any]]] = []  # those that share one
+        for form, alike in by_form.items():
             if _MIN_IN_ONE_ALLOCATION <= len(alike) <= len(on_device):
-                self._layers.append((alike, nbytes))
+                self._layers.append((alike, *form))
             else:
-                self._fresh += [(at, nbytes, binding.output_shapes[at], plan.outputs[at].dtype) for at in alike]
+                self._fresh += [(at, *form) for at in alike]
         self._has_only_arrays = self._staging.has_host_outputs and not (self._positions or self._updated)
         # Each slot of the parameter block that takes a device tensor's address, and that tensor's position.
-        self._address_slots: list[tuple[int, int]] = []
+        self._address_slots: dict[int, int] = {}
         if self._positions:
             found = loaded.binder.addresses_in(dict.fromkeys(self._staging.offsets) | self._positions)
             slots = zip(loaded.binder.address_slots.tolist(), found, strict=True)
-            self._address_slots = [(slot, at) for slot, at in slots if at is not None]
+            self._address_slots = {slot: at for slot, at in slots if at is not None}
 
     def claim(
         self, inputs: Sequence[Any], targets: Any, run: Run, is_exact: bool = False
@@ -113,11 +114,10 @@ class PreparedCall:
             device = run.resources.device
             block = device.arena.allocate(nbytes, run.resources.budget, id_of(stream))
             outputs[at] = tensor_over(block, shape, dtype, device.id)
-        for alike, nbytes in self._layers:
+        for alike, nbytes, shape, dtype in self._layers:
             blocks = run.resources.allocate(_rounded_up(len(alike) * align(nbytes))).split(len(alike), nbytes)
-            for at, block in zip(alike, blocks, strict=True):
-                dtype = binding.plan.outputs[at].dtype
-                outputs[at] = tensor_over(block, binding.output_shapes[at], dtype, stream.device_id)
+            for at, tensor in zip(alike, tensors_over(blocks, shape, dtype, stream.device_id), strict=True):
+                outputs[at] = tensor
         run.state.begin(stream, binding.bucket.slab_bytes, self._staging.nbytes, is_exact)
         return inputs, outputs
 
@@ -160,7 +160,7 @@ class PreparedCall:
             outputs[at] = view.copy()
 
     def _enqueue(self, tensors: Sequence[Any], pinned: Pinned, views: _Views, run: Run) -> None:
-        for slot, at in self._address_slots:
+        for slot, at in self._address_slots.items():
             pinned.words[slot] = tensors[at].ptr
         read, written = blocks_at(tensors, self._read), blocks_at(tensors, self._written)
         suspects, record = run.order_after_writers(read), None

@@ -39,22 +39,25 @@ class _Source:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._names: dict[Polynomial | Atom, str] = {}
+        self._names: dict[Polynomial | Atom | str, str] = {}
         self._opaque: list[Atom] = []
 
     def nested(self, sizes: Nested) -> str:
         if isinstance(sizes, int | Polynomial):
             return self.name_of(sizes)
-        return f"({''.join(self.nested(each) + ', ' for each in sizes)})"
+        # Equal tuples are one object. A decoder keeps those of each step, and many would set off the garbage collector.
+        code = f"({''.join(self.nested(each) + ', ' for each in sizes)})"
+        return self._names.get(code) or self._define(code, code)
 
     def name_of(self, size: Index | Atom) -> str:
         if isinstance(size, int):
             return f"({size:d})"
-        if size not in self._names:
-            code = self._code(size)
-            self._names[size] = f"v{len(self._names)}"
-            self.lines.append(f"{self._names[size]} = {code}")
-        return self._names[size]
+        return self._names.get(size) or self._define(size, self._code(size))
+
+    def _define(self, key: Polynomial | Atom | str, code: str) -> str:
+        name = self._names[key] = f"v{len(self._names)}"
+        self.lines.append(f"{name} = {code}")
+        return name
 
     def finish(self, result: str) -> Callable[[Sequence[int]], Any]:
         body = "".join(f" {line}\n" for line in (*self.lines, f"return {result}"))
