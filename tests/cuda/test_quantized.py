@@ -156,11 +156,15 @@ def test_few_rows_never_store_unpacked_weights(dtype):
     weights = [random_codes((n, 8, 16), np.uint8), random_array((n, 8), dtype) / 64, random_codes((n, 4), np.uint8)]
     attributes = {"K": k, "N": n, "block_size": 32, "constant": (1, 2, 3), "dynamic": True}
     model, _ = node_model("MatMulNBits", [random_array((1, k), dtype), *weights], **attributes, **MICROSOFT)
-    session, oracle = open_session(model, CUDA), open_session(model, CPU)
+    session, (unpacked,) = (
+        open_session(model, CUDA),
+        open_session(model, CPU).run(None, {"in0": np.eye(k, dtype=dtype)}),
+    )
     for rows in (1, 3, 20):
         feed = {"in0": random_array((rows, k), dtype)}
         tolerance = 8 * float(np.finfo(dtype).eps)
-        assert_same(session.run(None, feed), oracle.run(None, feed), rtol=tolerance, atol=tolerance)
+        exact = (feed["in0"].astype(np.float64) @ unpacked).astype(dtype)  # BLAS's own sums differ by machine
+        assert_same(session.run(None, feed), [exact], rtol=tolerance, atol=tolerance)
         largest = max(region["bytes"] for launch in launches_of(session) for region in launch["writes"])
         assert (largest >= k * n) == (rows == 20)
 
