@@ -120,7 +120,7 @@ def test_a_sum_is_computed_by_one_kernel():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("outputs", "launches"), [("y", 1), ("y, z", 3)])
+@pytest.mark.parametrize(("outputs", "launches"), [("y", 1), ("y, z", 2)])
 def test_a_sum_whose_rows_are_gathered_is_stored_only_for_another_reader(outputs, launches):
     model = parse_model(
         f"""g (float[8, 768] x, int64[8] rows) => ({outputs}) {{

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
 from onnx_gpu.providers.cuda.codegen.lanes import lane_count, positions, rewrite_stores, values_of
 from onnx_gpu.providers.cuda.codegen.printer import Printer
+from onnx_gpu.providers.cuda.codegen.row_kernel import write_riders
 from onnx_gpu.providers.cuda.codegen.tilings import Side, Tiling, choose_tiling
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
 from onnx_gpu.providers.cuda.sizes.division import floor_divide, unravel
@@ -26,6 +27,7 @@ def write_map_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
     tiling = choose_tiling(kernel, printer)
     count = _write_tiles(kernel, tiling, printer) if tiling else _write_runs(kernel, printer)
     threads = _TILE_THREADS if tiling else _THREADS
+    write_riders(kernel, threads, text)
     return text.finish("map_kernel", threads, _ceil_divide(count, threads))
 
 

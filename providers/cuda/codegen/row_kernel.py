@@ -39,7 +39,23 @@ class _Geometry:
 
 
 def write_row_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
-    return _RowKernel(kernel, text).write()
+    threads, blocks = _RowKernel(kernel, text).write("blockIdx.x")
+    write_riders(kernel, threads, text)
+    return text.finish("row_kernel", threads, blocks)
+
+
+def write_riders(host: FusedKernel, threads: int, text: KernelText) -> None:
+    """The grid grows by their blocks, and they start from its end, so that they run beside the host's work."""
+    for rider in host.riders:
+        with text.block(""):
+            _, blocks = _RowKernel(rider, text, threads).write("gridDim.x - 1 - blockIdx.x")
+        text.extra_threads += blocks * threads
+
+
+def _riding_geometry(length: Index, interleaved: bool, threads: int) -> _Geometry:
+    is_short = isinstance(length, int) and length <= _MAX_UNROLLED_STEPS * WARP
+    group = threads // WARP if interleaved else WARP if is_short else threads
+    return _Geometry(group, threads // group, None, interleaved)
 
 
 def _choose_geometry(length: Index, interleaved: bool, is_long: bool, case: Case) -> _Geometry:
@@ -75,7 +91,7 @@ class _TakeOutReductions(Rewriter):
 
 
 class _RowKernel:
-    def __init__(self, kernel: FusedKernel, text: KernelText) -> None:
+    def __init__(self, kernel: FusedKernel, text: KernelText, host_threads: int | None = None) -> None:
         assert kernel.rows is not None
         self._kernel, self._text, self._printer = kernel, text, Printer(text)
         reductions = row_reductions(values_of(kernel.stores))
@@ -98,21 +114,23 @@ class _RowKernel:
         interleaved = interleaved and strides.get(self._columns[-1]) != 1 and example_of(self._rows[-1].extent) >= 8
 
         length = multiply_all(column.extent for column in columns)
-        self._lanes = 1 if interleaved else lane_count(self._printer, kernel.stores, length, worth_a_variant=_LONG_ROW)
+        self._lanes = 1 if interleaved or host_threads else lane_count(self._printer, kernel.stores, length, _LONG_ROW)
         self._length = floor_divide(length, self._lanes)
         is_long = length in self._printer.known_divisors  # and so beyond the first bucket, even with the most lanes
-        self._geometry = _choose_geometry(self._length, interleaved, is_long, text.case)
+        if host_threads:
+            self._geometry = _riding_geometry(length, interleaved, host_threads)
+        else:
+            self._geometry = _choose_geometry(self._length, interleaved, is_long, text.case)
         self._row = Variable(multiply_all(variable.extent for variable in self._rows))
         self._unrolled: list[tuple[list[Rewriter], str | None]] = []
 
-    def write(self) -> Kernel:
+    def write(self, block: str) -> tuple[int, Index]:
+        """Returns the threads of a block, and how many blocks would do all the work at once."""
         text, printer, geometry = self._text, self._printer, self._geometry
         text.headers.append("row_reduce.cuh")
         rows, per_block = printer.index(self._row.extent), geometry.rows_per_block
         text.line(f"using Group = RowGroup<{geometry.group}, {per_block}, {str(geometry.interleaved).lower()}>;")
-        loop = (
-            f"for (index_t first = index_t(blockIdx.x) * {per_block}; first < {rows}; first += gridDim.x * {per_block})"
-        )
+        loop = f"for (index_t first = index_t({block}) * {per_block}; first < {rows}; first += gridDim.x * {per_block})"
         with printer.scope(loop):
             # Threads beyond the last row repeat it, since every thread must reach the shuffles and barriers.
             text.line(f"const bool has_row = first + Group::row() < {rows};")
@@ -123,8 +141,7 @@ class _RowKernel:
             for (combine, body), result in self._passes.items():
                 self._reduce(combine, body, result)
             self._store()
-        blocks = floor_divide(self._row.extent + per_block - 1, per_block)
-        return text.finish("row_kernel", geometry.group * per_block, blocks)
+        return geometry.group * per_block, floor_divide(self._row.extent + per_block - 1, per_block)
 
     def _at(self, column: Index) -> list[Rewriter]:
         row = positions(self._rows, self._row.as_index())

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.choices import Choices
-from onnx_gpu.providers.cuda.fusion.inlining import Inliner, StoreFirst
+from onnx_gpu.providers.cuda.fusion.inlining import Inliner, ReduceFirst, StoreFirst, best_stored_for
 from onnx_gpu.providers.cuda.fusion.kept_values import RowSum, keep_row_sums, keep_shared_values, row_sums
 from onnx_gpu.providers.cuda.fusion.kernels import (
     Argument,
@@ -275,7 +275,7 @@ class Builder:
             value = inliner.read(tensor, coordinates(variables))
             for reduction in row_reductions([value]):
                 assert reduction.origin is not None
-                raise StoreFirst(reduction.origin, "it is a reduction, and the kernel that reads it cannot reduce")
+                raise ReduceFirst(reduction.origin, "it is a reduction, and the kernel that reads it cannot reduce")
             inliner.commit()
             return value
 
@@ -288,6 +288,8 @@ class Builder:
                 result = build(inliner)
             except StoreFirst as request:
                 needed = request.tensor
+                if isinstance(request, ReduceFirst):
+                    needed = best_stored_for(needed, inliner)
                 self.note_refusal("stored", request.reason, needed.lowered_from or self.node)
             else:
                 self.fused_sizes.update(dict.fromkeys(map(element_count, inliner.inlined)))

@@ -1,4 +1,4 @@
-"""Makes a map kernel the epilogue of the template kernel whose result it reads, whatever its formula is.
+"""Makes a map kernel the epilogue of the template or row kernel whose result it reads, whatever its formula is.
 
 That saves a launch, and the store of the result unless something else reads it. The copy to an output is such a map
 too. The result is still rounded to its type, so no bit changes.
@@ -6,6 +6,7 @@ too. The result is still rounded to its type, so no bit changes.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TypeAlias, TypeGuard
 
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateKernel
 from onnx_gpu.providers.cuda.fusion.loops import Splits, digits_of, iteration_count
@@ -13,6 +14,8 @@ from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.sizes.division import unravel
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Load, Reduction, cast, walk
 from onnx_gpu.providers.cuda.values.tracing import Replacement
+
+_Producer: TypeAlias = FusedKernel | TemplateKernel
 
 
 def fuse_into_producer(kernel: FusedKernel, earlier: list[FusedKernel | TemplateKernel | LibraryCall]) -> bool:
@@ -27,14 +30,24 @@ def fuse_into_producer(kernel: FusedKernel, earlier: list[FusedKernel | Template
     for position in reversed(range(len(earlier) if read else 0)):
         producer = earlier[position]
         if not read.isdisjoint(producer.writes):
-            if not (isinstance(producer, TemplateKernel) and (longer := _with_epilogue(producer, kernel, loads))):
+            if not (_takes_epilogue(producer, kernel, loads) and (longer := _with_epilogue(producer, kernel, loads))):
                 return False
             earlier[position] = longer
             return True
     return False
 
 
-def _with_epilogue(producer: TemplateKernel, kernel: FusedKernel, loads: Sequence[Load]) -> TemplateKernel | None:
+def _takes_epilogue(
+    producer: _Producer | LibraryCall, kernel: FusedKernel, loads: Sequence[Load]
+) -> TypeGuard[_Producer]:
+    """A row kernel takes only a map that keeps the layout, since it could not tile a transposition."""
+    if not isinstance(producer, FusedKernel):
+        return isinstance(producer, TemplateKernel)
+    places = {load.position for load in loads if load.buffer in producer.writes}
+    return producer.rows is not None and all({store.position} == places for store in kernel.stores)
+
+
+def _with_epilogue(producer: _Producer, kernel: FusedKernel, loads: Sequence[Load]) -> _Producer | None:
     """If each of the map's elements reads one of the producer's, and no two the same."""
     load, *others = (each for each in loads if each.buffer in producer.writes)
     source = next((store for store in producer.stores if store.buffer is load.buffer), None)

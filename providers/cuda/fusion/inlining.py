@@ -2,14 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from collections.abc import Set as AbstractSet
 
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, example_of, multiply_all
+import onnx_ir as ir
+
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, example_of, multiply_all, plain
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.contraction import contracted
 from onnx_gpu.providers.cuda.values.element_types import FLOAT16, DType, is_float
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import FALSE, TRUE, Reduction, Scalar
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, element_count, fused_cost, lazy_ancestry
+from onnx_gpu.providers.cuda.values.tracing import tensors_between
 
 # A norm reads its input at three indices: for the mean, the variance and the result.
 _MAX_DISTINCT_READS = 4
@@ -27,11 +31,15 @@ class StoreFirst(Exception):
         self.tensor, self.reason = tensor, reason
 
 
+class ReduceFirst(StoreFirst):
+    """`tensor` is a reduction that the kernel cannot compute. `best_stored_for` may know more to store with it."""
+
+
 class Inliner:
     """Builds the expressions of one kernel, whose own results are `roots`."""
 
     def __init__(self, roots: Sequence[Tensor], make_call: Callable[[Tensor], object]) -> None:
-        self._roots = roots
+        self.roots = roots
         self._make_call = make_call
         self._values: dict[tuple[Tensor, Coordinates, Scalar], Scalar] = {}
         self._work = max(example_of(element_count(root)) for root in roots)
@@ -45,7 +53,7 @@ class Inliner:
             return scalars.load(tensor.view.buffer, tensor.view.position(index), mask)
         if (tensor, index, mask) not in self._values:
             self.inlined[tensor][index] = None
-            if tensor not in self._roots and (reason := self._why_better_stored(tensor)):
+            if tensor not in self.roots and (reason := self._why_better_stored(tensor)):
                 raise StoreFirst(tensor, reason)
             self._values[tensor, index, mask] = self._expand(tensor, index, mask)
         return self._values[tensor, index, mask]
@@ -62,7 +70,7 @@ class Inliner:
             return value
         if tensor.readers > 1 and not tensor.is_read_unrounded:  # one of them may need it in memory
             return _with_precision_of(tensor.dtype, value)
-        if tensor not in self._roots:
+        if tensor not in self.roots:
             self.unrounded.append(tensor)
         return value
 
@@ -87,6 +95,32 @@ class Inliner:
         # What follows from a row's reduction is broadcast too, but a row kernel computes it only once for the row.
         is_costly = fused_cost(ancestry) > _COST_WORTH_BROADCASTING and not any(map(_is_row_reduction, ancestry))
         return "it is costly, and its reader would compute each element many times over" if is_costly else None
+
+
+def best_stored_for(reduction: Tensor, inliner: Inliner) -> Tensor:
+    """What to store of a kernel's formulas if it cannot compute `reduction`, so that one row kernel does the most.
+
+    That is a norm's result if other kernels need it too, and otherwise the last of its statistics.
+    """
+    body = reduction.formula.body if reduction.formula else None
+    assert isinstance(body, Reduction)
+    elements = element_count(reduction) * multiply_all(variable.extent for variable in body.over)
+    inside = {each.node for each in inliner.inlined}
+    best = reduction
+    for root in inliner.roots:
+        for tensor in tensors_between(reduction, root):
+            if tensor in inliner.roots or tensor not in inliner.inlined:
+                continue
+            is_statistic = list(map(plain, tensor.shape)) == list(map(plain, reduction.shape))
+            is_result = is_float(reduction.dtype) and element_count(tensor) == elements
+            if (is_statistic or (is_result and is_read_outside(tensor, inside))) and best in lazy_ancestry(tensor):
+                best = tensor
+    return best
+
+
+def is_read_outside(tensor: Tensor, nodes: AbstractSet[ir.Node | None]) -> bool:
+    values = tensor.node.outputs if tensor.node else ()
+    return any(value.is_graph_output() or not all(each in nodes for each in value.consumers()) for value in values)
 
 
 def _with_precision_of(dtype: DType, value: Scalar) -> Scalar:

@@ -5,7 +5,7 @@ Whether any will want it is not known yet. A store that nothing loads is dropped
 
 from typing import NamedTuple
 
-from onnx_gpu.providers.cuda.fusion.inlining import Inliner, StoreFirst
+from onnx_gpu.providers.cuda.fusion.inlining import Inliner, ReduceFirst, is_read_outside
 from onnx_gpu.providers.cuda.fusion.kernels import Store
 from onnx_gpu.providers.cuda.fusion.loops import Splits, digits_of
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, coefficients_of, example_of
@@ -25,7 +25,7 @@ class RowSum(NamedTuple):
 
 
 def row_sums(inliner: Inliner, result: Tensor, splits: Splits) -> list[RowSum]:
-    """Those on the way to `result`. Raises StoreFirst for one that the kernel cannot keep, and should."""
+    """Those on the way to `result`. Raises ReduceFirst for one that the kernel cannot keep, and should."""
     sums = []
     for tensor, indices in inliner.inlined.items():
         body = tensor.formula.body if tensor.formula else None
@@ -39,7 +39,7 @@ def row_sums(inliner: Inliner, result: Tensor, splits: Splits) -> list[RowSum]:
                     break
             else:
                 if _may_be_needed_again(tensor, result, inliner):
-                    raise StoreFirst(
+                    raise ReduceFirst(
                         tensor, "it is a sum that several kernels need, and the first has only a part of it"
                     )
     return sums
@@ -59,9 +59,7 @@ def _may_be_needed_again(tensor: Tensor, result: Tensor, inliner: Inliner) -> bo
     if result.node is None or len(result.node.outputs) > 1:
         return True
     inside = {each.node for each in inliner.inlined}
-    between = {each.node for each in tensors_between(tensor, result) if each.node and each is not result}
-    values = (value for node in between for value in node.outputs)
-    return any(value.is_graph_output() or not inside.issuperset(value.consumers()) for value in values)
+    return any(is_read_outside(each, inside) for each in tensors_between(tensor, result) if each is not result)
 
 
 def _new_view(tensor: Tensor) -> View:

@@ -34,10 +34,11 @@ class FusedKernel:
     # A map that writes to one of the run's inputs looks at the error record first.
     stores_when: Literal["always", "sound", "failed"] = "always"
     candidates: tuple[str, ...] = ()  # as for a template kernel
+    riders: tuple["FusedKernel", ...] = ()  # row kernels that share its launch, and nothing else
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(store.buffer for store in self.stores)
+        return tuple(store.buffer for each in (self, *self.riders) for store in each.stores)
 
     def with_stores(self, stores: tuple[Store, ...]) -> "FusedKernel":
         return replace(self, stores=stores)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnx_gpu.providers.cuda.fusion.inlining import StoreFirst
+from onnx_gpu.providers.cuda.fusion.inlining import ReduceFirst
 from onnx_gpu.providers.cuda.fusion.kernels import Store
 from onnx_gpu.providers.cuda.sizes.division import Quotient
 from onnx_gpu.providers.cuda.sizes.polynomial import (
@@ -114,7 +114,7 @@ def row_variables(tensor: Tensor, value: Scalar, variables: Sequence[Variable]) 
     """The variables that pick a row, or None for a kernel with no reduction. The others pick a column.
 
     All reductions of a row kernel give one value for each row, and run over as many elements as there are columns, if
-    there are any. Raises StoreFirst for one that does not.
+    there are any. Raises ReduceFirst for one that does not.
     """
     reductions = row_reductions([value])
     if not reductions:
@@ -131,7 +131,7 @@ def row_variables(tensor: Tensor, value: Scalar, variables: Sequence[Variable]) 
             and iteration_count(reduction.over) == iteration_count(columns)
         )
         if not fits and reduction.origin is not tensor:
-            raise StoreFirst(
+            raise ReduceFirst(
                 reduction.origin, "it is a reduction over other rows than those of the kernel that reads it"
             )
     return rows

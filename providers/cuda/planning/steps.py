@@ -23,6 +23,7 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import fuse_into_producer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, RefusalKind, Store, TemplateKernel
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
+from onnx_gpu.providers.cuda.fusion.riders import MAX_RIDERS, may_ride, with_rider
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.planning.accesses import Access, accesses_of, accesses_of_probes
 from onnx_gpu.providers.cuda.planning.lowering import Output
@@ -82,7 +83,7 @@ class StepWriter:
         self._labels = labels
         self._guards, self._error_record, self._monitor = builder.guards, error_record, monitor
         self._huge_sizes = [size for size in builder.fused_sizes if self._guards.wrap(size) > INT32_ELEMENTS]
-        self.steps = list(self._with_overflow_checks(self._write_live_steps(builder, outputs)))
+        self.steps = list(self._with_overflow_checks(self._with_riders(self._write_live_steps(builder, outputs))))
         self.can_fail = any(error_record in step.work.writes for step in self.steps)
 
     def _write_live_steps(self, builder: Builder, outputs: Sequence[Output]) -> list[tuple[Source, Step]]:
@@ -100,6 +101,28 @@ class StepWriter:
                 live.append((source, self._write(source)))
                 needed.update(live[-1][1].work.reads)
         return live[::-1]
+
+    def _with_riders(self, live: list[tuple[Source, Step]]) -> list[tuple[Source, Step]]:
+        """The first generated kernel takes the riders. A later one may have to keep the text of its like layers."""
+        first = next((at for at, (source, _) in enumerate(live) if isinstance(source, FusedKernel)), None)
+        if first is None or (self._monitor and self._monitor.locates):
+            return live
+        host, later = live[first][0], []
+        assert isinstance(host, FusedKernel)
+        written = {buffer for _, step in live[first:] for buffer in step.work.writes}
+        for source, step in live[first + 1 :]:
+            if (
+                isinstance(source, FusedKernel)
+                and written.isdisjoint(step.work.reads)
+                and host.stores_when == "always"
+                and len(host.riders) < MAX_RIDERS
+                and bool(self._site(source.nodes)) == bool(self._site(host.nodes))
+                and may_ride(source)
+            ):
+                host = with_rider(host, source)
+            else:
+                later.append((source, step))
+        return [*live[:first], (host, self._write(host)), *later] if host.riders else live
 
     def _write(self, source: Source, probes: Sequence[Probe | Scan] = ()) -> Step:
         work: Kernel | LibraryCall

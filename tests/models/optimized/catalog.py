@@ -22,9 +22,9 @@ class Form(NamedTuple):
     opt_level: int = 0  # above 0, the transformer optimiser has a session simplify the model first
 
 
-def _forms(fused, extended, fusions=None, extra_launches=0, **others):
+def _forms(fused, extended, fusions=None, **others):
     """`fused` is what the transformer optimiser writes by default, and `extended` what a session does."""
-    default = Form(fused, fusions, extra_launches=extra_launches)
+    default = Form(fused, fusions)
     return {
         "fused": default,
         "float16": default._replace(is_float16=True),
@@ -40,17 +40,15 @@ _APPROXIMATE = {"enable_gelu_approximation": True, "enable_embed_layer_norm": Fa
 _PACKED = "RemovePadding RestorePadding"
 _IMAGES = "NhwcConv GroupNorm SkipGroupNorm"
 _T5 = "RelativePositionBias SimplifiedLayerNormalization SkipSimplifiedLayerNormalization"
-_SUM_OF_THE_MASK = 1  # EmbedLayerNormalization turns the mask into lengths
-_PACKING = {"is_packed": True, "extra_launches": 16}
+_PACKING = {"is_packed": True, "extra_launches": 14}
 
 FORMS = {
     "bert": _forms(
         "EmbedLayerNormalization Attention SkipLayerNormalization BiasGelu",
         "FusedMatMul BiasGelu FusedGemm",
-        extra_launches=_SUM_OF_THE_MASK,
-        separate=Form("MultiHeadAttention", _SEPARATE, extra_launches=_SUM_OF_THE_MASK),
+        separate=Form("MultiHeadAttention", _SEPARATE),
         raw_mask=Form("Attention", {"attention_mask_format": 2}),
-        separate_float16=Form("MultiHeadAttention", _SEPARATE, is_float16=True, extra_launches=_SUM_OF_THE_MASK),
+        separate_float16=Form("MultiHeadAttention", _SEPARATE, is_float16=True),
         approximate_float16=Form("Attention FastGelu", _APPROXIMATE, is_float16=True),
         packed=Form(f"{_PACKED} PackedAttention", **_PACKING),
         packed_float16=Form(f"{_PACKED} PackedAttention", is_float16=True, **_PACKING),
