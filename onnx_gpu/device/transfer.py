@@ -16,7 +16,7 @@ from onnx_gpu.device.stream import Stream, Work, drained_on_failure, work_on
 from onnx_gpu.ir.arrays import copy_into, row_major
 
 # Large arrays go piece by piece, so that pinned memory stays small and the host's copy overlaps the device's.
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES = 8 << 20
 _PIECES_IN_FLIGHT = 4
 
 
