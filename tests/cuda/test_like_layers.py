@@ -84,6 +84,20 @@ ALIKE = {
         ),
         X,
     ),
+    "a skip around convolutions": (
+        lambda: stack(
+            """c# = Conv<pads = [1, 1]>(r@, w#, s#) a# = Relu(c#)
+            d# = Conv<pads = [1, 1]>(a#, u#, t#) r# = Add(d#, r@)""",
+            before="r0 = Conv<pads = [1, 1]>(h0, first)",
+            after="y = Add(r0, r$)",
+            first=weights(8, 5, 3)(0),
+            w=weights(8, 8, 3),
+            u=lambda layer: weights(8, 8, 3)(layer + 100) / 8,
+            s=weights(8),
+            t=lambda layer: weights(8)(layer + 100),
+        ),
+        X,
+    ),
     "a sum handed to the next norm": (
         lambda: stack(
             """n#, "", "", r# = com.microsoft.SkipSimplifiedLayerNormalization(h@, r@, g#)
@@ -124,6 +138,16 @@ UNLIKE = {
         X,
     ),
     "a layer read at the end": (lambda: residual(after="y = Mul(h7, h$)"), X),
+    "a layer read in a branch at the end": (
+        lambda: residual(
+            before="size = Size(x) is_small = Less(size, limit)",
+            after="""y = If<then_branch = t () => (a) { a = Add(h7, h$) },
+                else_branch = e () => (b) { b = Abs(h$) }>(is_small)""",
+            limit=np.int64(1000),
+        ),
+        X,
+    ),
+    "a skip around all but the first": (lambda: residual(after="y = Add(h1, h$)"), X),
     "an early layer read at the end": (lambda: residual(after="y = Mul(a2, h$)"), X),
     "the last two read at the end": (lambda: residual(after="y = Mul(h13, h$)"), X),
     "a weight read at the end": (lambda: residual(after="y = MatMul(h$, w8)"), X),

@@ -71,7 +71,8 @@ class Repeater:
             nodes = self._later(step.nodes, 1)
             for second in (at for at in range(first + 1, len(steps)) if steps[at].nodes == nodes != step.nodes):
                 end = 2 * second - first
-                if (activations := self._matched(tuple(steps[first:second]), tuple(steps[second:end]))) is not None:
+                activations = self._matched(tuple(steps[first:second]), tuple(steps[second:end]))
+                if activations is not None and not _is_read_across(activations, steps[:second], steps[end:]):
                     self._buffers |= activations
                     self._renewed = {later for own, later in activations.items() if later is not own}
                     return second, end
@@ -109,6 +110,15 @@ class Repeater:
             self._buffers[item] = dataclasses.replace(item, recipe=recipe)
             self._renewed.add(self._buffers[item])
         return self._buffers[item]
+
+
+def _is_read_across(counterparts: Mapping[Buffer, Buffer], before: Sequence[Step], after: Sequence[Step]) -> bool:
+    """Whether a buffer with a counterpart outlives the next layer, as the first layer's input does under a long skip.
+
+    Its late reader wants that very buffer, and would be given a later layer's.
+    """
+    moving = {each for step in before for each in step.work.writes if counterparts.get(each, each) is not each}
+    return any(not moving.isdisjoint(step.work.reads) for step in after)
 
 
 def _parts(record: Any) -> Sequence[Any]:
