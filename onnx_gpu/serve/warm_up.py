@@ -1,6 +1,7 @@
 """Runs a replica on made-up inputs before it is ready, so that no request of an expected shape waits for compiling."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from onnx_gpu.tools.shape_ranges import ShapeRanges
 
 # Beyond this, runs of every size would take long, and a session would forget the first before it had seen the last.
 _MAX_CONSECUTIVE_ROWS = 256
+_MAX_TRIES = 32  # of one run, since a loop that never ends may never stop compiling either
 
 
 def warm_up(
@@ -26,12 +28,12 @@ def warm_up(
     """Made-up inputs do not suit every model, so a run that rejects them, or never ends, is only a warning."""
     compiles, names, problem = CUDA in session.get_providers(), list(signature.outputs), None
     for shapes in (declared if compiles else declared[:1]) or [()]:
-        limit, is_short_of_memory = TimeLimit(seconds), False
+        is_short_of_memory = False
         try:
             feed = _made_up_feed(title, session.get_inputs(), dict(shapes), signature)
             for rows in _batch_sizes(signature.max_batch_size, compiles):
                 try:
-                    results = session.run(names, _repeated(feed, rows), limit := TimeLimit(seconds))
+                    results = _run(session, names, _repeated(feed, rows), seconds)
                 except MemoryError:
                     if rows == 1:
                         raise
@@ -42,10 +44,29 @@ def warm_up(
                 if signature.max_batch_size:
                     problem = problem or why_not_batched(names, results, rows)
         except (InvalidArgument, Fail) as error:
-            cause = f"it took over {seconds:g} s" if limit.terminate else error.reason
-            logger.warning("%s was not warmed up, so its first requests may be slow: %s", title, cause)
+            logger.warning("%s was not warmed up, so its first requests may be slow: %s", title, error.reason)
     if problem:
         raise InvalidArgument(f"max_batch_size does not suit this model, since {problem}")
+
+
+def _run(session: InferenceSession, names: Sequence[str], feed: dict[str, Array], seconds: float) -> list[Any]:
+    """The limit is a request's. A run that spent it on compiling is repeated, since what it compiled is kept."""
+    compiled = None
+    for _ in range(_MAX_TRIES):
+        try:
+            return session.run(names, feed, limit := TimeLimit(seconds))
+        except Fail:
+            if not limit.terminate:
+                raise
+        earlier, compiled = compiled, _compiled_count(session)
+        if compiled in (0, earlier):
+            break
+    raise Fail(f"it took over {seconds:g} s")
+
+
+def _compiled_count(session: InferenceSession) -> int:
+    parts = session.explain()["parts"]
+    return sum(part.get(count, 0) for part in parts for count in ("lowerings", "stored_plans", "kernels"))
 
 
 def _batch_sizes(limit: int, compiles: bool) -> list[int]:

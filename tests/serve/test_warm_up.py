@@ -9,6 +9,7 @@ import pytest
 from onnx_gpu import InferenceSession, OutOfMemory
 from onnx_gpu.providers.cuda import kernel_cache
 from onnx_gpu.providers.cuda.running import planner
+from onnx_gpu.serve import worker
 from tests.serve.support import PATIENCE, Gate, data_of, error_of, scale, serving, store
 from tests.support import parse_model, random_array
 
@@ -87,6 +88,22 @@ async def test_batches_that_do_not_fit_in_memory_are_a_warning_and_the_rest_are_
     monkeypatch.setattr(InferenceSession, "run", run)
     assert (2, 32) in await warmed_shapes(tmp_path, monkeypatch, "max_batch_size: 5")
     assert caplog.text.count("too little memory") == 1
+
+
+async def test_compiling_for_longer_than_a_request_may_take_does_not_end_the_warm_up(tmp_path, monkeypatch, caplog):
+    def slowly(*arguments, plan_for=planner.Planner.plan_for):
+        clock.append(clock[-1] + 1e6)
+        return plan_for(*arguments)
+
+    clock = [0.0]
+    monkeypatch.setattr(worker, "monotonic", lambda: clock[-1])
+    monkeypatch.setattr(planner.Planner, "plan_for", slowly)
+    model = parse_model("""g (float[n, 4] x) => (float[n, 4] y) {
+        at = NonZero(x) wide = Cast<to = 1>(at) sum = ReduceSum<keepdims = 0>(wide) y = Add(x, sum) }""")
+    (gate := Gate(monkeypatch)).open()
+    async with serving(store(tmp_path, "m", model, config="max_batch_size: 3"), provider="cuda"):
+        assert set(gate.shapes) == {(1, 4), (2, 4), (3, 4)}
+    assert len(clock) > 2 and "not warmed up" not in caplog.text
 
 
 @pytest.mark.parametrize("config", ["", "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 20000 }"])
