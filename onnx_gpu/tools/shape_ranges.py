@@ -65,7 +65,8 @@ class ShapeRanges:
     def _take(self, argument: NodeArg, axes: Sequence[range | str]) -> None:
         keys = _axes_of(argument, len(axes))
         if len(keys) != len(axes):
-            raise InvalidArgument(f"input {argument.name!r} has the shape {argument.shape}, so not {len(axes)} axes")
+            declared = f"input {argument.name!r} has the shape {argument.shape}"
+            raise InvalidArgument(f"{declared}, so not {len(axes)} axes. Ranges are {_SYNTAX}")
         for position, (key, axis) in enumerate(zip(keys, axes, strict=True)):
             if isinstance(key, int):
                 if axis != range(key, key + 1):
