@@ -23,6 +23,7 @@ MAX_BYTES = 1 << 30
 _SHARE_LEFT_BY_EVICTION = 3 / 4
 _SHARE_WRITTEN_BETWEEN_SWEEPS = 1 / 16
 _OLDEST_PARTIAL_SECONDS = 600  # an older one was left by a writer that was killed
+_TRIAL_BYTES = 1 << 20  # more than most entries
 _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 
 _written_since_sweep: dict[Path, int] = {}
@@ -72,7 +73,12 @@ class CacheStore:
         return self._add_files({name: f"{_checksum(name, data)} ".encode() + data for name, data in files.items()})
 
     def is_writable(self) -> bool:
-        return self._add_files({}) and os.access(self.folder, os.W_OK)
+        """It tries, since nothing else tells of a full disk or a spent quota."""
+        trial = f"{secrets.token_hex(8)}.partial"
+        is_written = self._add_files({trial: os.urandom(_TRIAL_BYTES)})  # zeros might take no room
+        with contextlib.suppress(OSError), self._opened() as folder:
+            _remove(trial, folder)
+        return is_written
 
     def _add_files(self, files: Mapping[str, bytes]) -> bool:
         try:

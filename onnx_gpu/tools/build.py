@@ -73,7 +73,10 @@ def build(
     sources = list(dict.fromkeys(source for part in parts for source in part.kernel_sources(not has_seen_all)))
     compiled, lost = kernel_cache.fill(sources, target.architecture, lambda share: show("Compiling kernels", share))
     segments = [segment for part in parts for segment in part.segments]
-    if any(segment.planner.has_lost_plans for segment in segments):
+    has_lost_plans = any(segment.planner.has_lost_plans for segment in segments)
+    if lost or has_lost_plans:
+        kernel_cache.check_is_writable()  # the disk may have filled up meanwhile
+    if has_lost_plans:
         not_covered.append("some plans could not be stored; the logger 'onnx_gpu' says why, at the level INFO")
     if lost:
         not_covered.append(f"{lost} of the kernels: they include a file of yours, or the cache could not take them")

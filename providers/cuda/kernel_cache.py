@@ -104,8 +104,12 @@ def check_can_build(architecture: int) -> None:
         nvrtc.compile_cubin("", compile_options(architecture))
     except ImportError as error:
         raise EPFail(f"building needs CuPy and NVRTC ({error}); install onnx-gpu with its cuda12 extra") from error
+    check_is_writable()
+
+
+def check_is_writable() -> None:
     if not (store := CacheStore(cache_folder())).is_writable():
-        raise Fail(f"the cache {str(store.folder)!r} cannot be written, or is not private; set ONNX_GPU_CACHE_DIR")
+        raise Fail(f"the cache {str(store.folder)!r} is full, read-only or not private; set ONNX_GPU_CACHE_DIR")
 
 
 def fill(sources: Sequence[KernelSource], architecture: int, show_share: Callable[[float], None]) -> tuple[int, int]:

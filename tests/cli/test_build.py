@@ -1,5 +1,6 @@
 """`onnx-gpu build` and `onnx_gpu.build`."""
 
+import errno
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import onnx_gpu
+from onnx_gpu.device import cache_store
 from onnx_gpu.model.loader import ModelFile
 from onnx_gpu.providers.cuda import forecast, kernel_cache
 from onnx_gpu.tools.shape_ranges import ShapeRanges
@@ -156,6 +158,7 @@ def test_it_says_when_the_ranges_need_too_many_plans(build, monkeypatch):
         (["--shape", "1..3"], "takes a name and its sizes"),
         (["--shape", "z=1..3"], "no input 'z'"),
         (["--shape", "x=1..3"], "not 1 axes"),
+        (["--shape", "x=1..3X8"], "such as 1..32x1..256"),
         (["--shape", "x=3..1x8"], "must rise"),
         (["--shape", "x=1..x8"], "is no size, no range"),
         (["--shape", "x=n+1,8"], "sum of itself"),
@@ -178,6 +181,19 @@ def test_if_no_shape_suits_the_model_it_names_the_sizes_that_it_made_up(command)
     model = parse_model("g (float[n] x) => (y) { y = Reshape(x, pairs) }", pairs=[-1, 2])
     finished = command("build", "model.onnx", model=model)
     assert finished.status == 1 and "'n' has no range, so 1 was tried" in finished.err
+
+
+@pytest.mark.parametrize("files_that_fit", [0, 1, 3])
+def test_a_disk_that_is_full_or_fills_up_is_an_error(command, monkeypatch, files_that_fit):
+    def write(*arguments, write=cache_store._write):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(*arguments)
+
+    room = iter(range(files_that_fit))
+    monkeypatch.setattr(cache_store, "_write", write)
+    finished = command("build", "model.onnx", "--shape", "x=1..4x8", model=NEGATED)
+    assert finished.status == 1 and "is full" in finished.err and "Built" not in finished.out
 
 
 def test_a_cache_that_cannot_be_written_is_an_error(command, cache):
