@@ -8,7 +8,7 @@ import pytest
 
 from onnx_gpu.cli.compare.differences import Tolerances, difference
 from onnx_gpu.providers.cpu.registry import operators
-from onnx_gpu.providers.cuda.kernels import epilogues
+from tests.cli.faults import drop_fused_activations
 from tests.support import CPU, CUDA, parse_model, random_array
 
 MODEL = parse_model(
@@ -75,7 +75,7 @@ def test_the_search_finds_external_data(compare, no_gpu, faulty_cpu_tanh):
 
 @pytest.mark.cuda
 def test_a_faulty_fusion_is_named_though_exposing_it_hides_it(command, compare, monkeypatch):
-    monkeypatch.setattr(epilogues, "_with_activation", lambda call, result, activation: call)
+    drop_fused_activations(monkeypatch)
     node = compare()["first_node"]
     assert (node["name"], node["vanishes_when_exposed"], node["differs_alone"]) == ("rectify", True, False)
     assert node["fused_with"] == ["product", "bias"]
@@ -142,7 +142,7 @@ def test_an_infinity_is_named_though_an_earlier_node_differs(compare, no_gpu, fa
 
 @pytest.mark.cuda
 def test_a_nan_that_only_a_fusion_makes_is_named(compare, monkeypatch):
-    monkeypatch.setattr(epilogues, "_with_activation", lambda call, result, activation: call)
+    drop_fused_activations(monkeypatch)
     text = "g (float[6, 8] x) => (float[6, 8] y) { p = MatMul(x, w) q = Add(p, b) [rectify] r = Relu(q) y = Sqrt(r) }"
     report = compare(model=parse_model(text, w=random_array((8, 8)), b=random_array((8,))))
     assert report["outputs"][0]["not_finite"] and report["first_node"]["name"] == "rectify"

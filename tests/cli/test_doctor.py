@@ -10,9 +10,9 @@ from onnx_gpu.cli.doctor.diagnosis import diagnose
 from onnx_gpu.cli.doctor.families import families
 from onnx_gpu.cli.doctor.installation import Installation, Library
 from onnx_gpu.cli.doctor.self_test import check_family
-from onnx_gpu.providers.cuda.kernels import epilogues
 from onnx_gpu.providers.cuda.libraries import calls
 from onnx_gpu.providers.cuda.libraries.problems import LibraryRefusal
+from tests.cli.faults import drop_fused_activations
 
 FAMILIES = {family.name: family for family in families()}
 CUDA_12 = {"cupy-cuda12x": "14.3.0", "nvidia-cublas-cu12": "12.9.1", "nvidia-cudnn-cu12": "9.19.0"}
@@ -85,7 +85,7 @@ def test_each_model_reaches_its_kernel_and_passes(name):
 @pytest.mark.cuda
 def test_a_wrong_answer_fails_the_self_test(command, monkeypatch):
     monkeypatch.setattr(doctor_command, "families", lambda: [FAMILIES["map"], FAMILIES["GEMM"]])
-    monkeypatch.setattr(epilogues, "_with_activation", lambda call, result, activation: call)
+    drop_fused_activations(monkeypatch)
     finished = command("doctor", "--json")
     report = json.loads(finished.out)
     assert (finished.status, report["healthy"]) == (1, False) and report["gpus"]

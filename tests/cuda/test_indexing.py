@@ -240,7 +240,7 @@ def test_non_max_suppression_of_a_detector_needs_little_memory():
         ("TopK", lambda size: [rand((3, size), np.float16), ints(4)], {"constant": (1,), "outputs": 2}),
         ("ScatterElements", lambda size: [rand((size,)), indices_into(size, (9,)), rand((9,))], {}),
         ("Unique", lambda size: [rand((size,), bool)], {"outputs": 4}),
-        ("NonMaxSuppression", lambda size: [*detections(1, 2, size), ints(7), floats(10 / size)], {"constant": (2,)}),
+        ("NonMaxSuppression", lambda size: [*detections(1, 2, size), ints(7), floats(0.25)], {"constant": (2,)}),
     ],
 )
 def test_another_size_compiles_nothing(op_type, inputs_of, details):

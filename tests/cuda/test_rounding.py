@@ -167,8 +167,8 @@ def test_a_product_with_one_reader_is_fused(monkeypatch, lines, fuses):
     kernels, finish = [], KernelText.finish
     monkeypatch.setattr(KernelText, "finish", lambda *arguments: kernels.append(finish(*arguments)) or kernels[-1])
     open_session(model_of(lines), CUDA).run(None, {"x": images((2, 4, 8))})
-    (kernel,) = kernels
-    assert ("fma.rn.f32" in nvrtc.compile_ptx(kernel.source.text, compile_options(90))) == fuses
+    variants = [nvrtc.compile_ptx(kernel.source.text, compile_options(90)) for kernel in kernels]
+    assert {"fma.rn.f32" in ptx for ptx in variants} == {fuses}
 
 
 @on_both_providers

@@ -74,7 +74,7 @@ class Given:
 
     def _outline(self) -> Hashable:
         step = self.array.size // _SAMPLES | 1  # odd, or the samples would often lie in one column
-        return self.name, self.array.shape, self.array.dtype, self.array.flat[::step].tobytes()
+        return self.name, self.array.shape, self.array.dtype, self.array.squeeze().flat[::step].tobytes()
 
 
 @dataclass(frozen=True)

@@ -399,7 +399,8 @@ def load(buffer: Buffer, position: Index, mask: Scalar) -> Scalar:
     if mask is FALSE:
         return constant(0, buffer.dtype)
     if isinstance(position, int) and not buffer.is_data and (array := buffer.array) is not None:
-        return constant(array.flat[position] if 0 <= position < array.size else 0, buffer.dtype)
+        elements = array.squeeze().flat  # `flat` takes only 32 of numpy's 64 axes
+        return constant(elements[position] if 0 <= position < array.size else 0, buffer.dtype)
     return interned(Load, buffer, position, mask)
 
 
