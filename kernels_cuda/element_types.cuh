@@ -78,6 +78,8 @@ template <class T> INLINE T widen(T x) { return x; }
 template <class To, class From> INLINE To saturate(From x) {
   constexpr int magnitude_bits = 8 * sizeof(To) - is_signed<To>;
   constexpr To highest = To(~0ull >> (64 - magnitude_bits));
+  if constexpr (is_same<From, float> && sizeof(To) < 4)  // the instruction saturates too, and makes 0 of NaN
+    return To(min(max(__float2int_rz(x), is_signed<To> ? ~int(highest) : 0), int(highest)));
   constexpr From beyond = From(1ull << (magnitude_bits - 1)) * 2;
   if (x != x) return 0;
   if (x >= beyond) return highest;

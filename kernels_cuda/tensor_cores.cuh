@@ -28,6 +28,30 @@ INLINE void cp_async_wait() {
 #endif
 }
 
+// The same for 4, 8 or 16 bytes, which are always read.
+template <int Bytes> INLINE void cp_async_piece(uint32_t target, const void* source) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (Bytes == 16) cp_async(target, source, true);
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" :: "r"(target), "l"(source), "n"(Bytes) : "memory");
+#else
+  using Piece = typename BitsOf<Bytes>::type;
+  *static_cast<Piece*>(__cvta_shared_to_generic(target)) = *static_cast<const Piece*>(source);
+#endif
+}
+
+// Makes a group of this thread's copies since the last one.
+INLINE void cp_async_commit() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int LatestGroups> INLINE void cp_async_wait_for_all_but() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" :: "n"(LatestGroups) : "memory");
+#endif
+}
+
 // Loads four matrices of 8 chunks. Lane 8m + r names row r of matrix m, and receives word t of row g of each.
 INLINE void ldmatrix(uint32_t (&words)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -59,6 +83,13 @@ template <class T> INLINE uint32_t nearest_pair(float first, float second) {
 #endif
 }
 
+// a * b + c, for both elements of such pairs.
+template <class T> INLINE uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (is_same<T, Float16>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 #define MMA(form)                                                                          \
   asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                         \
@@ -79,6 +110,26 @@ template <class T> INLINE void mma(float (&sums)[4], const uint32_t (&a)[4], uin
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[2 * chunk]), "r"(a[2 * chunk + 1]), "r"(chunk ? b1 : b0));
 #endif
+}
+
+#undef MMA
+
+#if __CUDA_ARCH__ >= 800
+#define MMA(form, turing_form)                                                                    \
+  asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#else
+#define MMA(form, turing_form)                                              \
+  _Pragma("unroll") for (int i = 0; i < 4; ++i)                             \
+    asm("mma.sync.aligned." turing_form " {%0, %1}, {%2}, {%3}, {%0, %1};"  \
+        : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1]) : "r"(a[i]), "r"(i < 2 ? b0 : b1))
+#endif
+
+// The same for 32 codes of type A, and as many signed ones. The sums wrap.
+template <class A> INLINE void mma(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (is_signed<A>) { MMA("m16n8k32.row.col.s32.s8.s8.s32", "m8n8k16.row.col.s32.s8.s8.s32"); }
+  else { MMA("m16n8k32.row.col.s32.u8.s8.s32", "m8n8k16.row.col.s32.u8.s8.s32"); }
 }
 
 #undef MMA

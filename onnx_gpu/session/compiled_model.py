@@ -242,7 +242,7 @@ def compile_graph(
         if provider.name == CUDA:
             check_names(model.graph, split_names(provider.options.get("fp32_nodes", "")), "the CUDA option fp32_nodes")
     if optimizes:
-        optimize(model.graph, _host_among(providers), disabled)
+        optimize(model.graph, _host_among(providers), disabled, keeps_codes=providers[0].name == CUDA)
     return Executor(model.graph, [argument.name for argument in model.outputs], providers)
 
 

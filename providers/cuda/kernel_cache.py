@@ -125,9 +125,9 @@ def fill(sources: Sequence[KernelSource], architecture: int, show_share: Callabl
     return len(wanted), len(missing())
 
 
-def with_all_registers(text: str) -> str:
-    """Tells ptxas that one block on each multiprocessor is enough."""
-    return re.sub(r"__launch_bounds__\((\d+)\)", r"__launch_bounds__(\1, 1)", text)
+def with_all_registers(text: str, blocks: int = 1) -> str:
+    """Tells ptxas that so many blocks on each multiprocessor are enough."""
+    return re.sub(r"__launch_bounds__\((\d+)(, \d+)?\)", rf"__launch_bounds__(\1, {blocks})", text)
 
 
 def compile_kernel(text: str, options: tuple[str, ...]) -> tuple[str, bytes]:

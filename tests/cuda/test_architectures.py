@@ -36,6 +36,12 @@ NODES = [
     ("Conv", [rand((1, 8, 5, 7), BFLOAT16), rand((8, 1, 3, 3), BFLOAT16)], {"opset": 22, "group": 8}),
     ("MatMul", [rand((20, 5), np.int32), rand((5, 20), np.int32)], {}),
     ("MatMulInteger", [rand((20, 8), np.uint8), rand((8, 20), np.int8)], {}),
+    ("ConvInteger", [rand((1, 8, 5, 5), np.uint8), rand((8, 8, 3, 3), np.int8)], {"constant": [1], "pads": [1] * 4}),
+    (
+        "MatMulNBits",
+        [rand((9, 32), np.float16), rand((4, 1, 16), np.uint8), rand((4,), np.float16)],
+        {"domain": "com.microsoft", "opset": 1, "constant": [1], "K": 32, "N": 4, "block_size": 32},
+    ),
     ("MatMul", [rand((3, 256), BFLOAT16), rand((256, 256), BFLOAT16)], {"constant": [1]}),
     (
         "MatMulNBits",

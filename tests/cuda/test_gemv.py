@@ -9,6 +9,7 @@ import pytest
 from onnx_gpu.device import nvrtc
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernel_cache import compile_options
+from tests.cuda.preferences import prefer
 from tests.operators.onnxruntime_oracle import MICROSOFT, random_codes
 from tests.support import BFLOAT16, CUDA, node_model, open_session, parse_model, random_array
 
@@ -93,7 +94,8 @@ def test_float_weights(k, n, dtype, column_major):
         (200, BFLOAT16, 8, 16, "packed"),
     ],
 )
-def test_packed_weights(k, dtype, bits, block_size, zero_points):
+def test_packed_weights(monkeypatch, k, dtype, bits, block_size, zero_points):
+    prefer(monkeypatch, "packed_gemv")
     check_rows(packed_product(k, 21, dtype, bits, block_size, zero_points), (1, 6), "packed_gemv_kernel")
 
 
@@ -145,7 +147,8 @@ LARGE_PRODUCTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("layout", LARGE_PRODUCTS)
-def test_weights_are_loaded_wide_and_nothing_spills(emulator, layout, rows):
+def test_weights_are_loaded_wide_and_nothing_spills(emulator, monkeypatch, layout, rows):
+    prefer(monkeypatch, "packed_gemv")
     emulator.count_only = True
     make, loads_in_flight = LARGE_PRODUCTS[layout]
     session, weights, bias = make()

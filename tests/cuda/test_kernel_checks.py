@@ -16,11 +16,13 @@ from onnx_gpu.providers.cuda.codegen import kernel_text
 from onnx_gpu.providers.cuda.kernel_checks import why_untrusted
 from onnx_gpu.providers.cuda.kernels.attention import known_answer
 from onnx_gpu.providers.cuda.kernels.attention.known_answer import TensorCoreAttention
+from onnx_gpu.providers.cuda.kernels.gemm import int8_mma, packed_mma
 from onnx_gpu.providers.cuda.running import plan_cache
 from tests.cuda.small_models import cuda_part, launch_names
 from tests.cuda.test_convolution import TF32_TOLERANCE, TOLERANCES, TYPE_NAMES
+from tests.cuda.test_product_candidates import HALF_PACKED_GEMM, INT8_CONV, INT8_GEMM
 from tests.emulator import statuses
-from tests.support import BFLOAT16, CPU, CUDA, assert_same, open_session, parse_model, random_array
+from tests.support import BFLOAT16, CPU, CUDA, assert_same, node_model, open_session, parse_model, random_array
 
 pytestmark = pytest.mark.cuda
 
@@ -58,7 +60,7 @@ def ampere():
 def break_kernels(monkeypatch, fault):
     headers_text = kernel_text.headers_text
     assert fault[0] in headers_text(("tensor_cores.cuh",))
-    for module in kernel_text, known_answer:
+    for module in kernel_text, known_answer, int8_mma, packed_mma:
         monkeypatch.setattr(module, "headers_text", lambda names: headers_text(names).replace(*fault))
 
 
@@ -213,3 +215,23 @@ def test_the_check_passes_in_one_launch_on_an_emulator_that_only_counts(emulator
     emulator.count_only, before = True, emulator.launches
     assert why_untrusted(family(), get_device()) is None
     assert (emulator.launches, emulator.count_only) == (before + 1, True)
+
+
+@pytest.mark.usefixtures("ampere")
+@pytest.mark.parametrize(
+    ("problem", "fault", "generic"),
+    [
+        (HALF_PACKED_GEMM, EXCHANGED_OPERANDS, "packed_gemv_kernel"),
+        (HALF_PACKED_GEMM, ("fma.rn.f16x2", "fma.rn.bf16x2"), "packed_gemv_kernel"),
+        (INT8_GEMM, ("s32.u8.s8.s32", "s32.s8.s8.s32"), "cublaslt_gemm"),
+        (INT8_CONV, EXCHANGED_OPERANDS, "int8_gemm_kernel"),
+    ],
+)
+def test_a_quantised_product_that_fails_its_check_takes_a_generic_route(monkeypatch, problem, fault, generic):
+    op_type, inputs, attributes = problem
+    model, feed = node_model(op_type, inputs, constant=range(1, len(inputs)), **attributes)
+    break_kernels(monkeypatch, fault)
+    session = open_session(model, CUDA)
+    with pytest.warns(FallbackWarning, match="tensor-core kernel for .* failed its known-answer check"):
+        assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed))
+    assert generic in launch_names(session)

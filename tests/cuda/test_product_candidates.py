@@ -39,6 +39,12 @@ PACKED_GEMM = (
     ],
     {"K": 64, "N": 24, "bits": 4, "block_size": 32, **MICROSOFT},
 )
+HALF_PACKED_GEMM = (
+    "MatMulNBits",
+    [np.float16(np.arange(384).reshape(6, 64) % 3), PACKED_GEMM[1][1], np.full((24, 2), 0.5, np.float16)],
+    PACKED_GEMM[2],
+)
+INT8_CONV = codes("ConvInteger", (2, 8, 3, 5), (20, 8, 2, 2))
 POINTWISE = floats("Conv", (2, 8, 3, 5), (12, 8, 1, 1), (12,))
 PATCHES = floats("Conv", (2, 6, 4, 6), (7, 6, 2, 2), (7,), strides=[2, 2])
 TILES = floats("ConvTranspose", (2, 5, 3, 4), (5, 7, 2, 2), strides=[2, 2])
@@ -51,6 +57,10 @@ CASES = [
     (FLOAT_GEMM, ["simt_gemm"], SIMT),
     (INT8_GEMM, ["cublaslt_gemm"], GEMM),
     (INT8_GEMM, ["int8_gemm"], INT8),
+    (INT8_GEMM, ["int8_mma"], "int8_mma_kernel"),
+    (INT8_CONV, ["int8_mma"], "int8_mma_kernel"),
+    (INT8_CONV, ["implicit_gemm"], INT8),
+    (HALF_PACKED_GEMM, ["packed_mma"], "packed_mma_kernel"),
     (INT8_GEMM, ["thread_dots"], None),
     (PACKED_GEMM, ["packed_gemv"], "packed_gemv_kernel"),
     (PACKED_GEMM, ["row_dots"], ROW),

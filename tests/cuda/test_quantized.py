@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from onnx_gpu import errors
+from tests.cuda.preferences import prefer
 from tests.operators.onnxruntime_oracle import MICROSOFT, random_codes
 from tests.support import CPU, CUDA, assert_same, node_model, open_session, parse_model, random_array, run_node
 
@@ -37,7 +38,8 @@ def test_partial_tiles_with_a_zero_point_for_each_row_and_column(left, right, a_
 
 @pytest.mark.parametrize(("a_type", "b_type"), list(itertools.product([np.uint8, np.int8], repeat=2)))
 @pytest.mark.parametrize("zeros", ["none", "single", "each row and column", "centered"])
-def test_constant_codes_are_multiplied_by_the_library(a_type, b_type, zeros):
+def test_constant_codes_are_multiplied_by_the_library(monkeypatch, a_type, b_type, zeros):
+    prefer(monkeypatch, "cublaslt_gemm")
     a, b = random_codes((2, 9, 36), a_type), random_codes((36, 32), b_type)
     zero_points = {
         "none": [],
@@ -58,13 +60,14 @@ def test_constant_codes_are_multiplied_by_the_library(a_type, b_type, zeros):
     ("left", "right", "constant", "launch"),
     [
         ((40,), (40, 7), [1], "cublaslt_gemm"),
-        ((5, 42), (42, 16), [1], "int8_gemm_kernel"),
+        ((5, 42), (42, 16), [1], "int8_mma_kernel"),
         ((5, 40), (40, 16), [], "int8_gemm_kernel"),
         ((5, 40), (2, 40, 16), [1], "int8_gemm_kernel"),
         ((2, 1 << 17), (1 << 17, 2), [1], "int8_gemm_kernel"),
     ],
 )
-def test_which_products_of_codes_the_library_takes(left, right, constant, launch):
+def test_which_products_of_codes_the_library_takes(monkeypatch, left, right, constant, launch):
+    prefer(monkeypatch, "cublaslt_gemm")
     inputs = [random_codes(left, np.uint8), random_codes(right, np.uint8), np.uint8(200), np.uint8(3)]
     model, feed = node_model("MatMulInteger", inputs, constant=constant)
     session = open_session(model, CUDA)
@@ -76,7 +79,8 @@ def test_which_products_of_codes_the_library_takes(left, right, constant, launch
     "quantize",
     ["q, s, z = DynamicQuantizeLinear (x)", "t = Abs (x)  z = Identity (zero)  q = QuantizeLinear (t, scale, z)"],
 )
-def test_codes_are_made_signed_once_by_the_kernel_that_makes_them(quantize):
+def test_codes_are_made_signed_once_by_the_kernel_that_makes_them(monkeypatch, quantize):
+    prefer(monkeypatch, "cublaslt_gemm")
     model = parse_model(
         f"""g (float[rows, 32] x) => (y, back) {{
             {quantize}  u = MatMulInteger (q, first, z)  v = MatMulInteger (q, second, z, zero)  y = Sub (u, v)
@@ -114,7 +118,8 @@ def test_a_sum_beyond_int32_wraps():
 
 
 @pytest.mark.parametrize(("channels", "filters", "group"), [(8, 18, 1), (10, 8, 2), (6, 6, 6)])
-def test_convolutions_pad_with_the_zero_point(channels, filters, group):
+def test_convolutions_pad_with_the_zero_point(monkeypatch, channels, filters, group):
+    prefer(monkeypatch, "implicit_gemm")
     x, w = random_codes((2, channels, 6, 7), np.uint8), random_codes((filters, channels // group, 3, 3), np.int8)
     window = {"group": group, "pads": [1, 2, 0, 1], "strides": [1, 2], "dilations": [2, 1]}
     check_node("ConvInteger", [x, w, np.uint8(77), random_codes((filters,), np.int8)], constant=[1], **window)
@@ -150,8 +155,8 @@ def test_dynamic_quantization(x):
     check_node("DynamicQuantizeLinear", [x], outputs=3, dynamic=True)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_few_rows_never_store_unpacked_weights(dtype):
+@pytest.mark.parametrize(("dtype", "many"), [(np.float32, 20), (np.float16, 70)])
+def test_few_rows_never_store_unpacked_weights(dtype, many):
     k, n = 256, 48
     weights = [random_codes((n, 8, 16), np.uint8), random_array((n, 8), dtype) / 64, random_codes((n, 4), np.uint8)]
     attributes = {"K": k, "N": n, "block_size": 32, "constant": (1, 2, 3), "dynamic": True}
@@ -160,13 +165,13 @@ def test_few_rows_never_store_unpacked_weights(dtype):
         open_session(model, CUDA),
         open_session(model, CPU).run(None, {"in0": np.eye(k, dtype=dtype)}),
     )
-    for rows in (1, 3, 20):
+    for rows in (1, 3, many):
         feed = {"in0": random_array((rows, k), dtype)}
         tolerance = 8 * float(np.finfo(dtype).eps)
         exact = (feed["in0"].astype(np.float64) @ unpacked).astype(dtype)  # BLAS's own sums differ by machine
         assert_same(session.run(None, feed), [exact], rtol=tolerance, atol=tolerance)
         largest = max(region["bytes"] for launch in launches_of(session) for region in launch["writes"])
-        assert (largest >= k * n) == (rows == 20)
+        assert (largest >= k * n) == (rows == many)
 
 
 @pytest.mark.parametrize("provider", [CPU, CUDA])

@@ -21,16 +21,17 @@ _MAX_ROUNDS = 10
 
 
 @reporting_exhaustion("optimising the model")
-def optimize(graph: ir.Graph, host: Provider, disabled: Collection[str] = ()) -> None:
+def optimize(graph: ir.Graph, host: Provider, disabled: Collection[str] = (), *, keeps_codes: bool = False) -> None:
     """Repeat the passes until none finds anything. `host` computes the constants.
 
-    A pass is `disabled` by the name of any of onnxruntime's optimisers whose work it does.
+    A pass is `disabled` by the name of any of onnxruntime's optimisers whose work it does. With `keeps_codes`,
+    quantised weights are left for a provider whose products can read them as they are.
     """
     budget = ConstantBudget(graph)
     named: dict[Callable[[ir.Graph], bool], set[str]] = {
         remove_unused: set(),  # first, since the others count a value's readers
         remove_identities: {"EliminateIdentity", "EliminateDropout"},
-        functools.partial(fold_constants, host=host, budget=budget): {"ConstantFolding"},
+        functools.partial(fold_constants, host=host, budget=budget, keeps_codes=keeps_codes): {"ConstantFolding"},
         merge_duplicates: {MERGING},
         functools.partial(fold_into_convolution, budget=budget): {"ConvBNFusion", "ConvAddFusion", "ConvMulFusion"},
     }

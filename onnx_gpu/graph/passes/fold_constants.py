@@ -13,22 +13,31 @@ from onnx_gpu.graph.passes.result_sizes import most_elements
 from onnx_gpu.ir.arrays import row_major
 from onnx_gpu.ir.editing import GraphEdit
 from onnx_gpu.ir.limits import MAX_FOLDED_GROWTH
+from onnx_gpu.ir.quantized_weights import LARGE_QUANTIZED_WEIGHT, has_quantized_input, product_weighted_by
 from onnx_gpu.ir.structure import constant_of, is_operator, new_constant, present_outputs, reader_count, subgraphs
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.schemas import is_random
 
 
-def fold_constants(graph: ir.Graph, host: Provider, budget: ConstantBudget) -> bool:
+def fold_constants(graph: ir.Graph, host: Provider, budget: ConstantBudget, keeps_codes: bool = False) -> bool:
     with GraphEdit(graph) as edit:
         for node in graph:
-            results = None if budget.is_spent() else _evaluate(node, host)
+            results = None if budget.is_spent() or (keeps_codes and _has_useful_codes(node)) else _evaluate(node, host)
             if results is not None:
                 budget.spend(sum(result.size for result in results), replaced=node.inputs)
                 for value, result in zip(present_outputs(node), results, strict=True):
                     edit.replace(value, new_constant(value.name, result))
                 edit.remove(node)
     return edit.has_removed
+
+
+def _has_useful_codes(node: ir.Node) -> bool:
+    """Whether it dequantises weights whose product can multiply the codes, or read fewer bytes through them."""
+    product, codes = product_weighted_by(node), constant_of(node.inputs[0]) if node.inputs else None
+    if product is None or codes is None:
+        return False
+    return has_quantized_input(product) or (codes.ndim == 2 and codes.size >= LARGE_QUANTIZED_WEIGHT)
 
 
 def _product_width(node: ir.Node) -> int | None:

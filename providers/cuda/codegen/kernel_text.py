@@ -78,6 +78,7 @@ class KernelText:
         self.extra_threads: Index = 0  # for work that rides along with the kernel's own
         self.headers = ["generated.cuh"]
         self.passes_numbers = False
+        self.resident_blocks = 1
         self._numbers: dict[Hashable, tuple[str, int]] = {}
         self._watch: list[str] = []
         self._lines: list[str] = []
@@ -174,7 +175,7 @@ class KernelText:
             ]
         )
         if shared_bytes:  # which leaves no room for the further blocks that fewer registers would allow
-            text = with_all_registers(text)
+            text = with_all_registers(text, self.resident_blocks)
         return Kernel(
             KernelSource(name, text, shared_bytes),
             threads,

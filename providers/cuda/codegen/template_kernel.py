@@ -24,6 +24,7 @@ def write_entry_points(kernel: TemplateKernel, text: KernelText) -> list[Kernel]
     """One for each of its variants, and then its own."""
     text.headers.append(kernel.header)
     text.passes_numbers = kernel.serves_any_shape
+    text.resident_blocks = kernel.resident_blocks
     arguments = _arguments(kernel.arguments, text)
     instances: list[TemplateVariant | TemplateKernel] = [*kernel.variants, kernel]
     return [

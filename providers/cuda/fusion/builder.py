@@ -188,6 +188,11 @@ class Builder:
             self._copies[tensor, strides] = repacked(tensor, view, order) or self.copy(tensor, order, may_change=False)
         return self._copies[tensor, strides]
 
+    def aligned(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """As `dense` gives it, and at a multiple of 16 bytes, which a tensor of the caller's need not be."""
+        dense = self.dense(tensor, order)
+        return dense if self.store(dense).buffer.is_aligned else self.dense(tensor, order, for_library=True)
+
     def library_buffer(self, tensor: Tensor, order: Sequence[int] | None = None) -> Buffer:
         """A buffer that a library can read, and that starts with the tensor as `dense` gives it."""
         return self.store(self.dense(tensor, order, for_library=True)).buffer
@@ -226,6 +231,7 @@ class Builder:
         nodes: Sequence[ir.Node] = (),
         variants: Sequence[TemplateVariant] = (),
         serves_any_shape: bool = False,
+        resident_blocks: int = 1,
     ) -> None:
         """Add a kernel written by hand, for `nodes` or the node being lowered. `TemplateKernel` explains the rest."""
         expanded = tuple(map(self._expand_argument, arguments))
@@ -243,7 +249,11 @@ class Builder:
         kernel = TemplateKernel(header, function, expanded, blocks, threads, behind, shared_bytes, tensor_cores)
         self.steps.append(
             dataclasses.replace(
-                kernel, candidates=self.candidates, variants=tuple(variants), serves_any_shape=serves_any_shape
+                kernel,
+                candidates=self.candidates,
+                variants=tuple(variants),
+                serves_any_shape=serves_any_shape,
+                resident_blocks=resident_blocks,
             )
         )
 

@@ -12,13 +12,18 @@ from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, Store, TemplateK
 from onnx_gpu.providers.cuda.fusion.loops import Splits, digits_of, iteration_count
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.sizes.division import unravel
+from onnx_gpu.providers.cuda.values.element_types import INT8, UINT8
 from onnx_gpu.providers.cuda.values.scalars import TRUE, Load, Reduction, cast, walk
 from onnx_gpu.providers.cuda.values.tracing import Replacement
 
 _Producer: TypeAlias = FusedKernel | TemplateKernel
 
+_LONGEST_CHAIN = 3
 
-def fuse_into_producer(kernel: FusedKernel, earlier: list[FusedKernel | TemplateKernel | LibraryCall]) -> bool:
+
+def fuse_into_producer(
+    kernel: FusedKernel, earlier: list[FusedKernel | TemplateKernel | LibraryCall], chain: int = _LONGEST_CHAIN
+) -> bool:
     """Whether it was done, in `earlier`. Only the last step to write what the map reads has all of that at hand."""
     if kernel.stores_when != "always":
         return False
@@ -30,11 +35,21 @@ def fuse_into_producer(kernel: FusedKernel, earlier: list[FusedKernel | Template
     for position in reversed(range(len(earlier) if read else 0)):
         producer = earlier[position]
         if not read.isdisjoint(producer.writes):
+            if chain > 1 and _is_map_to_codes(producer):
+                # Codes are stored for their small size, so a map that makes them may only be an epilogue's first part.
+                if not fuse_into_producer(producer, before := earlier[:position], chain - 1):
+                    return False
+                earlier[: position + 1] = before
+                return fuse_into_producer(kernel, earlier, chain)
             if not (_takes_epilogue(producer, kernel, loads) and (longer := _with_epilogue(producer, kernel, loads))):
                 return False
             earlier[position] = longer
             return True
     return False
+
+
+def _is_map_to_codes(step: _Producer | LibraryCall) -> TypeGuard[FusedKernel]:
+    return isinstance(step, FusedKernel) and step.rows is None and step.writes[0].dtype in (INT8, UINT8)
 
 
 def _takes_epilogue(

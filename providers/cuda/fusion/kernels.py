@@ -131,6 +131,7 @@ class TemplateKernel:
     candidates: tuple[str, ...] = ()  # what could have run it, with the chosen one first; none if there was no choice
     variants: tuple[TemplateVariant, ...] = ()  # the first whose conditions hold runs in its place
     serves_any_shape: bool = False  # if so, even fixed sizes are arguments, and layers of other shapes share its text
+    resident_blocks: int = 1  # with dynamic shared memory: how many should fit a multiprocessor, unless they spill
 
     @property
     def pointer_writes(self) -> tuple[Buffer, ...]:

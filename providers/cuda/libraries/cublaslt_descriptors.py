@@ -8,8 +8,6 @@ cuBLASLt's own row-major order is no use, since it excludes the epilogues.
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from onnx_gpu.providers.cuda.libraries.caches import remembered
 from onnx_gpu.providers.cuda.libraries.cublaslt_api import (
     Attribute,
@@ -25,9 +23,7 @@ from onnx_gpu.providers.cuda.libraries.cublaslt_api import (
 )
 from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal, MatrixLayout
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
-from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType
-
-INT8: DType = np.dtype(np.int8)
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType
 
 DATA_TYPES = {
     FLOAT16: DataType.R_16F,

@@ -9,6 +9,7 @@ from onnx_gpu.operators.casts import bit_cast_target, check_round_mode, is_float
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values import scalars
+from onnx_gpu.providers.cuda.values.dequantized import converted_weight
 from onnx_gpu.providers.cuda.values.element_types import (
     BFLOAT16,
     BOOL,
@@ -45,8 +46,11 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 @operators.register("CastLike")
 def cast(x: Tensor, *like: Tensor, saturate: int = 1, round_mode: str = "up", output_dtypes: Sequence[DType]) -> Tensor:
     (dtype,) = output_dtypes
-    if x.dtype == FLOAT32 and dtype in (FLOAT16, BFLOAT16) and _is_large_weight(x):
-        return _converted_at_upload(x, dtype)
+    if x.dtype == FLOAT32 and dtype in (FLOAT16, BFLOAT16):
+        if weights := converted_weight(x, dtype):
+            return weights
+        if _is_large_weight(x):
+            return _converted_at_upload(x, dtype)
     if not is_float8(dtype):
         return convert(x if _may_be_scores(x) else rounded(x), dtype)
     if dtype == FLOAT8E8M0:

@@ -17,6 +17,7 @@ from onnx_gpu.providers.cuda.kernels.attention.match import as_attention
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.kernels.gemm.select import multiply
 from onnx_gpu.providers.cuda.kernels.products import Epilogue
+from onnx_gpu.providers.cuda.kernels.qdq import CodeOperands
 from onnx_gpu.providers.cuda.ops.reductions import sum_over, without_axes
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of, plain
@@ -52,6 +53,12 @@ def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
         return define(shape, a.dtype, lambda _: 0)
     if plain(k) == 1:
         return reshape(elementwise(Scalar.__mul__, left, right), shape)
+    if right.rank == 2 and (codes := CodeOperands.behind(left, right, column_axis=1)):
+        whole = (*left.shape[:-1], right.shape[1])
+        sums = multiply(
+            Gemm(codes.x.codes, codes.w.codes, batch, k, codes.zero_points, nodes=(node,), shape=whole), builder
+        )
+        return reshape(codes.scaled(sums, -1, a.dtype), shape)
     if attention := as_attention(left, right, batch, builder, node):
         return reshape(attention, shape)
     return multiply(Gemm(left, right, batch, k, nodes=(node,), shape=shape), builder)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnx_gpu._util import reachable
+from onnx_gpu.ir.quantized_weights import is_quantized_weight
 from onnx_gpu.ir.structure import element_reader_count
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import (
@@ -19,6 +21,7 @@ from onnx_gpu.providers.cuda.ops.cast import to_small_float
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.values.contraction import round_every_product, rounded_product
+from onnx_gpu.providers.cuda.values.dequantized import Dequantized, IntegerSums, Quantized, dequantized_weight
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, UINT8, DType, highest, is_float, lowest
 from onnx_gpu.providers.cuda.values.primitives import SLOW
 from onnx_gpu.providers.cuda.values.scalars import (
@@ -33,13 +36,15 @@ from onnx_gpu.providers.cuda.values.scalars import (
     select,
     walk,
 )
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, lazy_ancestry
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, in_buffer, lazy_ancestry
 from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, rounded, transpose
 from onnx_gpu.providers.cuda.values.weights import as_data
 
 
 class _Codes(Tensor):
     """A result of QuantizeLinear. If it is only dequantised again, for one reader, that happens in registers."""
+
+    ends_an_epilogue = False  # if so, the kernel of a product can store them in place of its sums
 
 
 @operators.register("QuantizeLinear")
@@ -68,11 +73,17 @@ def quantize_linear(
         return to_small_float(select(equal(shift, 0), quotient, quotient + shift), dtype, how.saturate)
 
     round_every_product(x)  # since a last bit becomes a whole step
-    codes = _Codes(x.shape, dtype).define(element)
+    codes = _Codes(x.shape, dtype)
+    codes.define(element)
     # They are the narrowest form of the value, and so the place to store what is slow to compute.
     bodies = [each.formula.body for each in lazy_ancestry(codes) if each.formula]
-    codes.prefers_memory = any(node.cost >= SLOW for node in walk(bodies))
+    codes.ends_an_epilogue = any(isinstance(each, IntegerSums) for each in reachable([x], _sources_since_codes))
+    codes.prefers_memory = codes.ends_an_epilogue or any(node.cost >= SLOW for node in walk(bodies))
     return codes
+
+
+def _sources_since_codes(x: Tensor) -> Sequence[Tensor]:
+    return x.formula.sources if x.formula and x.is_lazy and not isinstance(x, _Codes) else ()
 
 
 def round_to_code(value: Scalar, zero_point: Scalar | int, dtype: DType) -> Scalar:
@@ -93,8 +104,15 @@ def dequantize_linear(
 ) -> Tensor:
     grain = granularity(shapes_of(x, scale, zero_point), how)
     scale, zero_point = as_data(scale), zero_point and as_data(zero_point)
+    if (
+        is_quantized_weight(node.outputs[0])
+        and not x.is_empty
+        and all(each.view for each in (x, scale, zero_point) if each)
+    ):
+        aligned = (_with_rank(each, x.rank, grain) for each in (scale, zero_point or scale))
+        return dequantized_weight(Quantized(x, next(aligned), zero_point and next(aligned), grain), output_dtypes[0])
     if isinstance(x, _Codes) and x.readers == 1 and element_reader_count(node.outputs[0]) <= 1:
-        x.prefers_memory = False
+        x.prefers_memory = x.ends_an_epilogue
     exact = FLOAT32 if is_float(x.dtype) else INT64 if x.dtype == INT32 else INT32
 
     def element(index: Coordinates) -> Scalar:
@@ -102,7 +120,16 @@ def dequantize_linear(
         centered = code - cast(_parameter_at(zero_point, index, grain), exact) if zero_point else code
         return rounded_product(cast(centered, FLOAT32), _parameter_at(scale, index, grain))
 
-    return define(x.shape, output_dtypes[0], element)
+    result = Dequantized(x.shape, output_dtypes[0])
+    result.source = Quantized(x, scale, zero_point, grain)
+    return result.define(element)
+
+
+def _with_rank(constant: Tensor, rank: int, grain: Granularity) -> Tensor:
+    assert constant.view is not None
+    if grain.block_size:
+        return constant
+    return in_buffer(constant.view.buffer, [constant.size if axis == grain.axis else 1 for axis in range(rank)])
 
 
 def _parameter_at(parameter: Tensor, index: Coordinates, grain: Granularity) -> Scalar:

@@ -7,20 +7,20 @@ import onnx_ir as ir
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.quantization import BlockGatherAttributes, NBitsAttributes, block_gather, nbits_block_count
-from onnx_gpu.operators.sizes import Shape
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm, PackedWeights
+from onnx_gpu.providers.cuda.kernels.gemm.packed_weights import PackedWeights, unpacked
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.kernels.gemm.select import multiply
 from onnx_gpu.providers.cuda.kernels.products import Epilogue
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.matrices import as_matrices
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
+from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
-from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, INT64, UINT8
-from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, as_index, cast, select, value_of
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT64, UINT8
+from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, cast, select, value_of
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import broadcast_to, reshape, swap_last_axes
+from onnx_gpu.providers.cuda.values.views import broadcast_to, reshape
 
 
 @operators.register("MatMulNBits", domain=MICROSOFT)
@@ -44,29 +44,18 @@ def matmul_nbits(
     def by_column(tensor: Tensor) -> Tensor:
         return reshape(tensor, (N, tensor.size // N))
 
-    def weight(column: Index, at: Index) -> Scalar:
-        block = floor_divide(at, block_size)
-        if group_indices is not None:
-            block = position_on_axis(reshape(group_indices, [group_indices.size])[[at]], block_count, node)
-        zero = _code(by_column(zero_points), (column, block), bits) if zero_points else 1 << (bits - 1)
-        return (_code(by_column(b), (column, at), bits) - zero) * by_column(scales)[column, block]
+    def listed_block(at: Index) -> Index:
+        assert group_indices is not None
+        return position_on_axis(reshape(group_indices, [group_indices.size])[[at]], block_count, node)
 
     row = bias and reshape(bias, [N])
     if a.is_empty or b.is_empty:
         return define((*a.shape[:-1], N), a.dtype, lambda index: row[index[-1:]] if row else 0)
-    steps = by_column(scales)
-    zeros = _block_zero_points(zero_points and by_column(zero_points), steps.shape, bits)
-    packed = PackedWeights(b, steps, zeros, bits, None if group_indices else block_size)
-    left, right, batch, k, shape = as_matrices(a, swap_last_axes(define((N, K), a.dtype, lambda at: weight(*at))))
+    zeros = zero_points and by_column(zero_points)
+    packed = PackedWeights(by_column(b), by_column(scales), zeros, bits, None if group_indices else block_size)
+    left, right, batch, k, shape = as_matrices(a, packed.as_floats(K, a.dtype, listed_block if group_indices else None))
     gemm = Gemm(left, right, batch, k, packed=packed, nodes=(node,), shape=shape, epilogue=Epilogue(bias=row))
     return multiply(gemm, builder)
-
-
-def _block_zero_points(given: Tensor | None, shape: Shape, bits: int) -> Tensor:
-    """Those that are integers stay so, which saves a kernel an addition for each weight."""
-    if given is None:
-        return define(shape, INT32, lambda _: 1 << (bits - 1))
-    return define(shape, INT32, lambda index: _unpacked(given, index, bits)) if given.dtype == UINT8 else given
 
 
 @operators.register("GatherBlockQuantized", domain=MICROSOFT)
@@ -94,13 +83,4 @@ def gather_block_quantized(
 
 def _code(tensor: Tensor, index: Sequence[Index], bits: int) -> Scalar:
     """As a float."""
-    return cast(_unpacked(tensor, index, bits) if tensor.dtype == UINT8 else tensor[index], FLOAT32)
-
-
-def _unpacked(packed: Tensor, index: Sequence[Index], bits: int) -> Scalar:
-    """Bytes hold several codes along the last axis, lowest bits first."""
-    if bits == 8:
-        return cast(packed[index], INT32)
-    byte, place = divide(index[-1], 8 // bits)
-    shifted = apply("shift_right", cast(packed[(*index[:-1], byte)], INT32), value_of(place * bits, INT32))
-    return shifted & ((1 << bits) - 1)
+    return cast(unpacked(tensor, index, bits) if tensor.dtype == UINT8 else tensor[index], FLOAT32)

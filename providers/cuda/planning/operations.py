@@ -5,12 +5,15 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnx_gpu.ir.structure import constant_of, is_operator, subgraphs
+from onnx_gpu.ir.quantized_weights import product_weighted_by
+from onnx_gpu.ir.structure import constant_of, is_operator, operator_name, subgraphs
 from onnx_gpu.ir.types import has_type, type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.data_dependent import split_at_count
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.random_bits import new_key
+
+_PRODUCTS = "MatMul", "Gemm", "com.microsoft.MatMulNBits"
 
 
 class BoundNodes:
@@ -42,21 +45,34 @@ def _is_host_driven(node: ir.Node) -> bool:
     return has_containers or bool(subgraphs(node)) or is_operator(node, "OptionalHasElement")
 
 
+def with_their_weights(operations: Iterable[Operation]) -> list[list[Operation]]:
+    """Each operation, after any that dequantise its weights. Anywhere else, those would be stored in every run."""
+    operations, chains = list(operations), []
+    nodes, waiting = {each.node for each in operations}, dict[ir.Node, list[Operation]]()
+    for operation in operations:
+        if (product := product_weighted_by(operation.node)) in nodes:
+            waiting.setdefault(product, []).append(operation)
+        else:
+            chains.append([*waiting.pop(operation.node, ()), operation])
+    return chains
+
+
 def grouped_by_sibling_products(operations: Sequence[Operation]) -> list[list[Operation]]:
     """The products of one value by weights, and their biases, are a group. Any other operation is one by itself."""
     family_of: dict[ir.Value, list[Operation]] = {}  # by the value that the products read
     family_giving: dict[ir.Value, list[Operation]] = {}
     groups: list[list[Operation]] = []
-    for operation in operations:
-        variables = [value for value in operation.inputs if value is not None and constant_of(value) is None]
+    for *weights, operation in with_their_weights(operations):
+        given = operation.inputs[::2] if weights else operation.inputs
+        variables = [value for value in given if value is not None and constant_of(value) is None]
         family = None
-        if len(variables) == 1 and is_operator(operation.node, "MatMul", "Gemm"):
+        if len(variables) == 1 and operator_name(operation.node) in _PRODUCTS:
             family = family_giving[operation.outputs[0]] = family_of.setdefault(variables[0], [])
         elif len(variables) == 1 and is_operator(operation.node, "Add"):
             family = family_giving.get(variables[0])
         if not family:
             groups.append([] if family is None else family)
-        (groups[-1] if family is None else family).append(operation)
+        (groups[-1] if family is None else family).extend((*weights, operation))
     return groups
 
 

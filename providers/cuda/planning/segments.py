@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_gpu.ir.structure import NodeLabel, captured_values, constant_of, reads_only_shape, subgraphs
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.planning.host_knowledge import HostKnowledge, host_inputs
-from onnx_gpu.providers.cuda.planning.operations import BoundNodes
+from onnx_gpu.providers.cuda.planning.operations import BoundNodes, with_their_weights
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 
 
@@ -95,7 +95,7 @@ class Cutter:
         rounds: dict[int, tuple[list[Operation], list[Operation]]] = defaultdict(lambda: ([], []))
         made_in: dict[ir.Value, int] = {}
         by_segments: set[ir.Value] = set()
-        for operation in operations:
+        for *weights, operation in with_their_weights(operations):
             read = values_read(operation)
             is_step = not knowledge.is_lowered(operation) or (
                 knowledge.only_steers(operation)
@@ -106,7 +106,7 @@ class Cutter:
             awaited = by_segments.intersection(read if is_step else asked_for - knowledge.computed)
             number = max((made_in[value] + (value in awaited) for value in read if value in made_in), default=0)
             made_in.update(dict.fromkeys(operation.outputs, number))
-            rounds[number][0 if is_step else 1].append(operation)
+            rounds[number][0 if is_step else 1].extend((*weights, operation))
             if not is_step:
                 by_segments.update(operation.outputs)
         return [rounds[number] for number in sorted(rounds)]

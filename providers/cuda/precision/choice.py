@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from onnx_gpu.ir.quantized_weights import has_quantized_input, is_quantized_weight
 from onnx_gpu.ir.structure import constant_of, is_operator, reader_count
 from onnx_gpu.ir.types import tensor_type, type_of
 from onnx_gpu.operators.registry import Operation
@@ -97,7 +98,8 @@ class Choice:
             return False  # they may have the mask in them
         if not hazards.huge.isdisjoint([*operands, *results]):
             return False
-        return all(hazards.fits(value) for value in operands if constant_of(value) is not None)
+        constants = (value for value in operands if constant_of(value) is not None or is_quantized_weight(value))
+        return all(map(hazards.fits, constants))
 
     def _operands(self, node: ir.Node) -> list[ir.Value]:
         return floats(node.inputs[position] for position in narrowed_inputs(self._flow.operations[node]))
@@ -136,12 +138,15 @@ class Choice:
 
 
 def _has_weights(node: ir.Node) -> bool:
-    return has_role(node, roles.CONVOLUTIONS) or len(variables(node.inputs[:2])) < 2
+    are_constant = len(variables(node.inputs[:2])) < 2 or is_quantized_weight(node.inputs[1])
+    return has_role(node, roles.CONVOLUTIONS) or are_constant
 
 
 def _gains(node: ir.Node) -> bool:
     if is_operator(node, "Einsum") and len(node.inputs) != 2:
         return False
+    if has_quantized_input(node) and any(map(is_quantized_weight, node.inputs)):
+        return False  # it multiplies the codes
     weights = [array for array in map(constant_of, node.inputs[:2]) if array is not None]
     return has_role(node, roles.CONVOLUTIONS) or all(array.size > _LARGEST_TRANSFORM for array in weights)
 

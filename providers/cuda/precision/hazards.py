@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_gpu.ir.quantized_weights import dequantizer_behind
 from onnx_gpu.ir.structure import constant_of, is_operator
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.providers.cuda.planning.host_knowledge import host_inputs
@@ -20,7 +21,7 @@ from onnx_gpu.providers.cuda.precision.dataflow import (
     scales,
     variables,
 )
-from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, DType, highest, is_float
 
 # The inputs that are floats and still say where something is.
 _POSITION_INPUTS = {"OneHot": 0, "GridSample": 1, "RoiAlign": 1, "MaxRoiPool": 1}
@@ -45,6 +46,11 @@ class Hazards:
         return largest == 0 or float(self._limits.smallest_normal) <= largest <= float(self._limits.max)
 
     def _magnitude(self, constant: ir.Value) -> float:
+        if constant_of(constant) is None and (dequantizer := dequantizer_behind(constant.producer())):
+            codes, scale = filter(None, dequantizer.inputs[:2])
+            dtype = type_of(codes).leaf_dtype
+            largest = ml_dtypes.finfo(dtype).max if is_float(dtype) else highest(dtype)  # type: ignore[no-untyped-call]
+            return float(largest) * self._magnitude(scale)
         if constant not in self._magnitudes:
             array = constant_of(constant)
             assert array is not None

@@ -11,6 +11,7 @@ from onnx_gpu.operators.sizes import Size
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
+INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
 UINT16: DType = np.dtype(np.uint16)
 INT32: DType = np.dtype(np.int32)

@@ -114,6 +114,35 @@ def pad(array: Array, axis: int, width: int, fill: str) -> Array:
     return np.moveaxis(padded, 0, axis)
 
 
+def pack(codes: Array, bits: int, width: int) -> Array:
+    """Rows of codes as rows of `width` bytes, lowest bits first. Signed codes are raised by half their range."""
+    is_signed, each = codes.dtype.name.startswith("int"), 8 // bits
+    unsigned = _zero_padded(codes.view(np.uint8), (len(codes), width * each))
+    unsigned &= (1 << bits) - 1
+    unsigned ^= is_signed << (bits - 1)
+    packed = unsigned[:, ::each].copy()
+    for place in range(1, each):
+        packed |= unsigned[:, place::each] << place * bits
+    return packed
+
+
+def _zero_padded(array: Array, shape: tuple[int, ...]) -> Array:
+    padded = np.zeros(shape, array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded
+
+
+def _dequantize(codes: Array, *parameters_and_details: Any) -> Array:
+    """The scale and any zero point have the rank of the codes."""
+    *parameters, (axis, block_size, dtype) = parameters_and_details
+    if block_size:
+        parameters = [each.take(np.arange(codes.shape[axis]) // block_size, axis) for each in parameters]
+    exact = np.int64 if codes.dtype == np.int32 else np.float32
+    centered = codes.astype(exact) - sum(each.astype(exact) for each in parameters[1:])
+    with np.errstate(over="ignore", invalid="ignore"):
+        return _cast(centered.astype(np.float32, copy=False) * parameters[0].astype(np.float32), dtype)
+
+
 def _strided(array: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Array:
     """Any transpose, slice or broadcast. Strides and offset count elements, in row-major order."""
     bits = row_major(array).reshape(-1)[offset:].view(f"u{array.itemsize}")
@@ -128,6 +157,9 @@ def _cast(array: Array, dtype: DType) -> Array:
 _OPERATIONS: dict[str, Callable[..., Array]] = {
     "strided": _strided,
     "pad": pad,
+    "zero_padded": _zero_padded,
+    "pack": pack,
+    "dequantize": _dequantize,
     "cast": _cast,
     "full": np.full,  # of a shape, a value and a type
     "concat": lambda *arrays_and_axis: np.concatenate(arrays_and_axis[:-1], arrays_and_axis[-1]),

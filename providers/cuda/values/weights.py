@@ -7,13 +7,18 @@ from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View
-from onnx_gpu.providers.cuda.values.recipes import Recipe
+from onnx_gpu.providers.cuda.values.recipes import Derived, Recipe
 from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer, in_view
 
 
 def derived_weight(shape: Sequence[Size], dtype: DType, recipe: Recipe, order: Sequence[int] | None = None) -> Tensor:
     """A constant that is padded, joined or converted from others. The recipe gives its axes in `order`."""
     return in_buffer(Buffer("weight", dtype, multiply_all(shape), recipe=recipe), shape, order)
+
+
+def recipe_of(weight: Tensor, order: Sequence[int] | None = None) -> Derived:
+    assert weight.view is not None
+    return weight.view.recipe(weight.shape, order)
 
 
 def as_data(tensor: Tensor) -> Tensor:

@@ -62,6 +62,7 @@ void emu_sync_warp(int line, u32 mask);
 u64 emu_shuffle(int line, u32 mask, int mode, u32 value, u32 operand, u32 clamp);  // bit 32: the lane was in range
 u32 emu_ballot(int line, u32 mask, u32 vote);
 void emu_mma(int line, int input_type, f32 *sums, const u32 *a, const u32 *b);
+void emu_mma_of_codes(int line, int a_is_signed, int b_is_signed, s32 *sums, const u32 *a, const u32 *b);
 void emu_load_matrices(int line, u32 *fragments, const void *row, int count, int transposed);
 
 // async_copy.c

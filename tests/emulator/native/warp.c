@@ -81,6 +81,33 @@ void emu_mma(int line, int input_type, f32 *sums, const u32 *a, const u32 *b) {
   join_warp(line, ALL_LANES, multiply_fragments, &mma);
 }
 
+typedef struct { int a_is_signed, b_is_signed; u32 *sums; const u8 *a, *b; } CodeMma;
+
+// row.col with s32 sums that wrap: m16n8k32.
+static void multiply_codes(int line, u32 mask, void **requests) {
+  s16 a[16][32], b[8][32];
+  FOR_EACH_LANE(lane, mask) {
+    CodeMma *mma = requests[lane];
+    int line_of_lane = lane / 4, first = lane % 4 * 4;
+    for (int i = 0; i < 16; i++)
+      a[line_of_lane + (i & 4) * 2][first + (i & 3) + (i & 8) * 2] = mma->a_is_signed ? (s8)mma->a[i] : mma->a[i];
+    for (int i = 0; i < 8; i++) b[line_of_lane][first + (i & 3) + (i & 4) * 4] = mma->b_is_signed ? (s8)mma->b[i] : mma->b[i];
+  }
+  FOR_EACH_LANE(lane, mask) {
+    for (int i = 0; i < 4; i++) {
+      const s16 *row = a[lane / 4 + i / 2 * 8], *column = b[lane % 4 * 2 + i % 2];
+      s32 sum = 0;
+      for (int k = 0; k < 32; k++) sum += row[k] * column[k];
+      ((CodeMma *)requests[lane])->sums[i] += sum;
+    }
+  }
+}
+
+void emu_mma_of_codes(int line, int a_is_signed, int b_is_signed, s32 *sums, const u32 *a, const u32 *b) {
+  CodeMma mma = {a_is_signed, b_is_signed, (u32 *)sums, (const u8 *)a, (const u8 *)b};
+  join_warp(line, ALL_LANES, multiply_codes, &mma);
+}
+
 typedef struct { u32 *fragments; const u16 *row; int count, transposed; } MatrixLoad;
 
 // Each run of eight lanes gives the rows of one 8x8 matrix.

@@ -101,17 +101,25 @@ def _multiply_matrices(instruction: Instruction, scope: Scope) -> str:
     input_type = instruction.types[1]
     if (shape, input_type) not in _MMA_INPUTS or instruction.types != ["f32", input_type, input_type, "f32"]:
         raise unsupported(instruction)
-    results, a, b, sums = map(elements, instruction.operands)
+    return _with_fragments(instruction, scope, f"emu_mma({instruction.line},{_MMA_INPUTS[shape, input_type]},sums,a,b)")
+
+
+@rule("mma", modifiers="sync aligned m16n8k32 m8n8k16 row col", types="s32 s8 u8")
+def _multiply_codes(instruction: Instruction, scope: Scope) -> str:
+    signs = ",".join(str(int(each == "s8")) for each in instruction.types[1:3])
+    return _with_fragments(instruction, scope, f"emu_mma_of_codes({instruction.line},{signs},sums,a,b)")
+
+
+def _with_fragments(instruction: Instruction, scope: Scope, call: str) -> str:
+    """The smaller shapes have the first registers of the larger ones' fragments. C fills the rest with zeros."""
+    (results, a, b, sums), sum_type = map(elements, instruction.operands), instruction.types[0]
 
     def array(registers: list[str], ptx_type: str) -> str:
         return "{" + ",".join(scope.read(register, ptx_type) for register in registers) + "}"
 
-    stores = "".join(scope.write(result, "f32", f"sums[{number}]") for number, result in enumerate(results))
-    # Of 16-bit inputs, m16n8k8 has the first half of m16n8k16's fragments. C fills the rest with zeros.
-    return (
-        f"{{u32 a[4]={array(a, 'u32')},b[2]={array(b, 'u32')};f32 sums[]={array(sums, 'f32')};"
-        f"emu_mma({instruction.line},{_MMA_INPUTS[shape, input_type]},sums,a,b);{stores}}}"
-    )
+    stores = "".join(scope.write(result, sum_type, f"sums[{number}]") for number, result in enumerate(results))
+    fragments = f"u32 a[4]={array(a, 'u32')},b[2]={array(b, 'u32')};{sum_type} sums[4]={array(sums, sum_type)};"
+    return f"{{{fragments}{call};{stores}}}"
 
 
 @rule("ldmatrix", modifiers="sync aligned m8n8 x1 x2 x4 trans shared", types="b16")

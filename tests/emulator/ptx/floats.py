@@ -65,6 +65,20 @@ def _directed(instruction: Instruction, scope: Scope) -> str:
     return _finish(instruction, scope, f"emu_fma_{instruction.types[0]}({rounding},{','.join(arguments)})")
 
 
+@rule("fma", modifiers="rn", types="f16x2 bf16x2")
+def _fma_of_pairs(instruction: Instruction, scope: Scope) -> str:
+    half, words = (
+        instruction.types[0].removesuffix("x2"),
+        [scope.read(each, "u32") for each in instruction.operands[1:]],
+    )
+
+    def element(shift: int) -> str:
+        values = ",".join(f"emu_from_{half}({word}>>{shift})" for word in words)
+        return f"(u32)emu_{half}_from_f64(MATH(fma)({values}))<<{shift}"
+
+    return scope.write(instruction.operands[0], "u32", f"{element(0)}|{element(16)}")
+
+
 @rule("neg", modifiers="ftz", types=FLOATS)
 def _negate(instruction: Instruction, scope: Scope) -> str:
     return _finish(instruction, scope, f"{_inputs(instruction, scope)[0]}*-1")  # tcc's `-x` loses the sign of a zero

@@ -43,7 +43,8 @@ def compile_with_triton(cases):
         text=True,
         check=True,
     )
-    return json.loads(done.stdout)
+    compiled = zip(cases, json.loads(done.stdout), strict=True)
+    return [(ptx.replace(*case.renamed), shared_bytes) for case, (ptx, shared_bytes) in compiled]
 
 
 def forms_in(text):

@@ -16,6 +16,7 @@ class Case(NamedTuple):
     grid: tuple[int, int, int]
     inputs: list[np.ndarray]
     wanted: np.ndarray
+    renamed: tuple[str, str] = "", ""  # in the PTX
 
 
 def all_cases():
@@ -26,6 +27,22 @@ def all_cases():
         for b_transposed in False, True:
             yield _matmul(random, element, architecture, False, b_transposed, tile=16, warps=2)
         yield _two_products(random, element, architecture)
+    for architecture, dtype in itertools.product((75, 80), (np.int8, np.uint8)):
+        yield _matmul_of_codes(random, dtype, architecture)
+
+
+def _matmul_of_codes(random, dtype, architecture):
+    """Triton has only signed codes, and saturates. Neither moves an element, so its instructions are renamed."""
+    m, n, k, tile = 128, 64, 192, 64
+    a, b = random.integers(0, 256, (m, k)).astype(dtype), random.integers(-128, 128, (n, k), np.int8)
+    return Case(
+        f"matmul {a.dtype} sm_{architecture}",
+        _request("matmul_of_codes", ["i8"] * 2, {"N": n, "K": k, "TILE": tile}, architecture, warps=4),
+        (m // tile, n // tile, 1),
+        [a, b],
+        a.astype(np.int64) @ b.T,
+        renamed=(".satfinite.s32.s8", ".s32.u8" if dtype is np.uint8 else ".s32.s8"),
+    )
 
 
 def _matmul(random, element, architecture, a_transposed, b_transposed, tile, warps):

@@ -35,6 +35,19 @@ def matmul(
 
 
 @triton.jit
+def matmul_of_codes(c, a, b, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr):
+    """Both operands lie along k, as tensor cores take 8-bit ones."""
+    rows = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
+    columns = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
+    total = tl.zeros((TILE, TILE), tl.int32)
+    for start in range(0, K, TILE):
+        k = start + tl.arange(0, TILE)
+        left, right = tl.load(a + rows * K + k[None, :]), tl.load(b + columns * K + k[:, None])
+        total = tl.dot(left, right, total, out_dtype=tl.int32)
+    tl.store(c + rows * N + columns, total.to(tl.float32))
+
+
+@triton.jit
 def two_products(out, q, k, v, KEYS: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr):
     """out = (q @ k.T) @ v. As in attention, the sums of one `mma` become an operand of the next, in registers."""
     d = tl.arange(0, D)[None, :]

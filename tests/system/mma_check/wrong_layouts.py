@@ -29,7 +29,7 @@ WRONG_LAYOUTS = [
     ),
     WrongLayout(
         "mma sums: registers 1 and 2 swapped",
-        "mma",
+        "mma.*f32",
         {"(i & 2) * 4][lane % 4 * 2 + (i & 1)]": "(i & 1) * 8][lane % 4 * 2 + i / 2]"},
     ),
     WrongLayout("mma: bfloat16 read as float16", "mma.*bf16", {"emu_from_bf16(bits)": "emu_from_f16(bits)"}),
@@ -39,6 +39,18 @@ WRONG_LAYOUTS = [
         {"a[group + (i & 1) * 8][member + (i & 2) * 2]": "a[group + (i & 2) * 4][member + (i & 1) * 4]"},
     ),
     WrongLayout("TF32 B: two neighbouring k in a lane", "mma.*tf32", {"b[member + i * 4]": "b[member * 2 + i]"}),
+    WrongLayout(
+        "codes A: registers 1 and 2 swapped",
+        "mma.*k32",
+        {"(i & 4) * 2][first + (i & 3) + (i & 8) * 2]": "(i & 8)][first + (i & 3) + (i & 4) * 4]"},
+    ),
+    WrongLayout(
+        "codes B: eight neighbouring k in a lane",
+        "mma.*s32",
+        {"[first + (i & 3) + (i & 4) * 4] = mma->b": "[2 * first + i] = mma->b"},
+    ),
+    WrongLayout("codes' sums: columns 4 apart", "mma.*s32", {"b[lane % 4 * 2 + i % 2]": "b[lane % 4 + i % 2 * 4]"}),
+    WrongLayout("codes: unsigned read as signed", "mma.*u8", {"mma->a_is_signed ?": "1 ?"}),
     WrongLayout("ldmatrix: halves swapped", "ldmatrix", _LOADED_HALVES_SWAPPED),
     WrongLayout("ldmatrix.trans: not transposed", "ldmatrix.*trans", {"row, count, transposed};": "row, count, 0};"}),
     WrongLayout(

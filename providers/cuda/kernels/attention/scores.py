@@ -94,7 +94,7 @@ def _products_behind(
     (query, key), (query_count, key_count) = index[-2:], weights.shape[-2:]
     for source in lazy_sources(logits):
         product = source.call
-        if source.view or not isinstance(product, Gemm):
+        if source.view or not isinstance(product, Gemm) or product.packed:
             continue
         if compute_type(source.dtype) != FLOAT32 or source.rank != len(product.batch) + 2:
             continue

@@ -12,17 +12,16 @@ from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
+from onnx_gpu.providers.cuda.kernels.gemm.signed_codes import UNSIGNED_OFFSET, is_centered, lowered, signed_recipe
 from onnx_gpu.providers.cuda.libraries.calls import GemmCall, Matrices
-from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import INT8
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
-from onnx_gpu.providers.cuda.values.element_types import INT32, UINT8, DType
+from onnx_gpu.providers.cuda.values.element_types import INT8, INT32, UINT8
 from onnx_gpu.providers.cuda.values.recipes import Derived
-from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, cast
+from onnx_gpu.providers.cuda.values.scalars import Scalar, cast
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_read, elementwise, reshape
 from onnx_gpu.providers.cuda.values.weights import derived_weight
 
-_UNSIGNED_OFFSET = 128
 _K_MULTIPLE = 4  # which the library demands
 _N_MULTIPLE = 16  # which its fastest kernels do
 
@@ -45,11 +44,9 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
     assert gemm.zero_points and gemm.weights and gemm.weights.view
     a, b, weights, (row_zeros, column_zeros) = gemm.left, gemm.right, gemm.weights.view, gemm.zero_points
     k, n = map(int, b.shape)
-    needs_row_sums = not _is_centered(column_zeros)
+    needs_row_sums = not is_centered(column_zeros)
     width = int(ceil_div(n + needs_row_sums, _N_MULTIPLE)) * _N_MULTIPLE
-    columns = weights.recipe((k, n), (1, 0))
-    if b.dtype == UINT8:
-        columns = Derived("less_128", (columns,))
+    columns = signed_recipe(weights.recipe((k, n), (1, 0)), b.dtype)
     ones = Derived("full", (), ((width - n, k), 1, INT8))
     right = derived_weight((width, k), INT8, Derived("concat", (columns, ones), (0,)))
     column_sums = derived_weight((n,), INT32, Derived("row_sums", (columns,)))
@@ -63,29 +60,16 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
     def element(index: Coordinates) -> Scalar:
         total, column_sum = product[index], column_sums[index[-1:]]
         if needs_row_sums:
-            column_zero = _lowered(broadcast_read(column_zeros, index, shape), b.dtype)
+            column_zero = lowered(broadcast_read(column_zeros, index, shape), b.dtype)
             total, column_sum = total - column_zero * product[(*index[:-1], n)], column_sum - column_zero * k
-        if _is_centered(row_zeros):
+        if is_centered(row_zeros):
             return total
-        return total - _lowered(broadcast_read(row_zeros, index, shape), a.dtype) * column_sum
+        return total - lowered(broadcast_read(row_zeros, index, shape), a.dtype) * column_sum
 
     return reshape(define(shape, INT32, element), gemm.shape)
 
 
 CUBLASLT_INT8 = Candidate[Gemm](GemmCall.name, _can_run, _build)
-
-
-def _is_centered(zero_points: Tensor) -> bool:
-    """Whether they are known to be 0 once they are lowered."""
-    center = _UNSIGNED_OFFSET if zero_points.dtype == UINT8 else 0
-    while zero_points.is_lazy and zero_points.formula and isinstance(zero_points.formula.body, Read):
-        zero_points = zero_points.formula.body.tensor
-    recipe = zero_points.view.buffer.recipe if zero_points.view else None
-    return recipe is not None and bool((recipe.make() == center).all())
-
-
-def _lowered(code: Scalar, dtype: DType) -> Scalar:
-    return cast(code, INT32) - _UNSIGNED_OFFSET if dtype == UINT8 else cast(code, INT32)
 
 
 def _signed(codes: Tensor, builder: Builder) -> Tensor:
@@ -96,7 +80,7 @@ def _signed(codes: Tensor, builder: Builder) -> Tensor:
         return found
     codes.prefers_memory = False
     signed = _SignedCodes(codes.shape, INT8)
-    lowered = elementwise(lambda code: cast(code ^ _UNSIGNED_OFFSET, INT8), codes, dtype=INT8)
-    signed.view = builder.store(lowered, range(codes.rank))
-    codes.define(lambda index: cast(signed[index], UINT8) ^ _UNSIGNED_OFFSET)
+    flipped = elementwise(lambda code: cast(code ^ UNSIGNED_OFFSET, INT8), codes, dtype=INT8)
+    signed.view = builder.store(flipped, range(codes.rank))
+    codes.define(lambda index: cast(signed[index], UINT8) ^ UNSIGNED_OFFSET)
     return signed

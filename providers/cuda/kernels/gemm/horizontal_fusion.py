@@ -7,6 +7,7 @@ from typing import NamedTuple
 from onnx_gpu.device.arena import align
 from onnx_gpu.providers.cuda.choices import LIBRARY_EPILOGUE
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernels.gemm.packed_weights import PackedWeights
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.libraries.calls import GemmCall
 from onnx_gpu.providers.cuda.sizes.polynomial import plain
@@ -22,10 +23,11 @@ _MIN_PADDED_WIDTH = 64
 
 
 class _Columns(NamedTuple):
-    """A stored weight matrix of [k, n], and perhaps a bias."""
+    """A weight matrix of [k, n], stored or else `packed`, and perhaps a bias."""
 
     weights: Tensor
     bias: Buffer | None
+    packed: PackedWeights | None = None
 
     @property
     def view(self) -> View:
@@ -47,13 +49,16 @@ def make_together(result: Tensor, build: Callable[[Gemm], View], builder: Builde
     order = [tensor for tensor in builder.pending_results(_gemm_of(result).left) if tensor in members]
     order += [tensor for tensor in members if tensor not in order]
     columns, first = [members[tensor] for tensor in order], _gemm_of(order[0])
-    weights, bias = _join_weights(columns), _join_biases(columns)
+    packed = PackedWeights.joined([each.packed for each in columns if each.packed]) if own.packed else None
+    weights = packed.as_floats(own.weights.shape[0], first.dtype) if packed else _join_weights(columns)
+    bias = _join_biases(columns)
     joined = Gemm(
         first.left,
         weights,
         first.left.shape[:-2],
         first.k,
-        weights=weights,
+        packed=packed,
+        weights=None if packed else weights,
         nodes=tuple(node for tensor in order for node in _gemm_of(tensor).nodes),
         shape=(*first.left.shape[:-1], weights.shape[1]),
         epilogue=dataclasses.replace(first.epilogue, bias=in_buffer(bias, weights.shape[1:]) if bias else None),
@@ -72,12 +77,12 @@ def _columns_of(result: Tensor, builder: Builder) -> _Columns | None:
     if not all(builder.choices.allows(gemm.nodes[0], name) for name in (GemmCall.name, LIBRARY_EPILOGUE)):
         return None
     has_columns_last = not gemm.has_channels and result.rank > 0 and plain(result.shape[-1]) == gemm.n
-    if gemm.weights is None or gemm.epilogue.addend or not has_columns_last:
+    if not (gemm.weights or gemm.packed) or gemm.epilogue.addend or not has_columns_last:
         return None
     operands = filter(None, (gemm.weights, gemm.epilogue.bias))
     if not all(each.view and each.view.buffer.is_shared for each in operands):
         return None
-    return _Columns(gemm.weights, gemm.epilogue_buffers(builder)[1])
+    return _Columns(gemm.weights or gemm.right, gemm.epilogue_buffers(builder)[1], gemm.packed)
 
 
 def _siblings_of(result: Tensor, builder: Builder) -> dict[Tensor, _Columns]:
@@ -92,6 +97,8 @@ def _siblings_of(result: Tensor, builder: Builder) -> dict[Tensor, _Columns]:
             reason = "they differ in scale or activation"
         elif not (columns := _columns_of(tensor, builder)):
             reason = "one of them is not a plain product with constant weights"
+        elif (other.packed and other.packed.format) != (own.packed and own.packed.format):
+            reason = "their weights are quantised differently"
         elif len(siblings) + 1 >= _MAX_JOINED:
             reason = f"at most {_MAX_JOINED} are joined, since all their results are alive at once"
         else:
@@ -108,6 +115,8 @@ def _gemm_of(tensor: Tensor) -> Gemm:
 
 def _wants_padding(columns: _Columns, builder: Builder) -> bool:
     """Tensor cores run at full speed only on rows that start at multiples of 16 bytes."""
+    if columns.packed:
+        return False
     uses_tensor_cores = builder.target.uses_tensor_cores(columns.weights.dtype)
     source = columns.view.buffer.recipe
     is_tied = isinstance(source, Given) and source.is_tied  # an embedding table would be held twice
@@ -115,7 +124,7 @@ def _wants_padding(columns: _Columns, builder: Builder) -> bool:
 
 
 def _padded_width(columns: _Columns) -> int:
-    return align(columns.width, VECTOR_BYTES // columns.weights.dtype.itemsize)
+    return columns.width if columns.packed else align(columns.width, VECTOR_BYTES // columns.weights.dtype.itemsize)
 
 
 def _join_weights(parts: Sequence[_Columns]) -> Tensor:

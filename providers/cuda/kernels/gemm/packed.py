@@ -6,7 +6,6 @@ from onnx_gpu.providers.cuda.kernels.candidates import Candidate
 from onnx_gpu.providers.cuda.kernels.gemm.gemv import ROWS_AT_ONCE, GemvTiling, few_rows_gemm
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
-from onnx_gpu.providers.cuda.values.memory import View, dense_strides
 from onnx_gpu.providers.cuda.values.tensor import Tensor
 
 # Up to this many rows, unpacking the weights for every four is cheaper than writing and reading them as floats.
@@ -18,12 +17,7 @@ _LANES_ALONG = 8
 
 
 def _can_run(gemm: Gemm, builder: Builder) -> bool:
-    packed = gemm.packed
-    if not (packed and packed.block_size and (view := packed.codes.view)):
-        return False
-    has_whole_packs = packed.scales.shape[1] * packed.block_size * packed.bits % (8 * VECTOR_BYTES) == 0
-    is_whole_weight = view.buffer.kind == "weight" and view == View(view.buffer, dense_strides(packed.codes.shape))
-    return is_whole_weight and has_whole_packs
+    return gemm.packed is not None and gemm.packed.lies_in_whole_packs
 
 
 def _build(gemm: Gemm, builder: Builder) -> Tensor:
@@ -33,7 +27,7 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
         "packed_gemv.cuh",
         "packed_gemv",
         (packed.bits, packed.block_size),
-        (Pointer(packed.codes), Elements(packed.scales), Elements(packed.zero_points)),
+        (Pointer(packed.codes), *map(Elements, packed.of_each_block(gemm.right.shape[0]))),
         tile=_TILE_COLUMNS,
         span=_LANES_ALONG * VECTOR_BYTES * 8 // packed.bits,
         free_cost=ROWS_AT_ONCE,  # a cast, but no more: unpacking leaves no time to spare

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from onnx_gpu.operators.sizes import Shape, Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Argument, Results
+from onnx_gpu.providers.cuda.fusion.kernels import Argument, Results, TemplateVariant
+from onnx_gpu.providers.cuda.kernels.gemm.packed_weights import PackedWeights
 from onnx_gpu.providers.cuda.kernels.products import Product
 from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
@@ -15,16 +15,6 @@ from onnx_gpu.providers.cuda.values.element_types import INT32, DType, compute_t
 from onnx_gpu.providers.cuda.values.scalars import Scalar
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, in_buffer
 from onnx_gpu.providers.cuda.values.views import broadcast_to, reshape
-
-
-class PackedWeights(NamedTuple):
-    """Codes of a few bits, in blocks along k. The scales and the zero points are [n, blocks]."""
-
-    codes: Tensor
-    scales: Tensor
-    zero_points: Tensor
-    bits: int
-    block_size: int | None  # None if a table says which block each code is in
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +66,16 @@ class Gemm(Product):
         return reshape(broadcast_to(x, (*batch, rows, n)), (self.batches, rows, n))
 
     def launch(
-        self, builder: Builder, header: str, function: str, arguments: Sequence[Argument], *, blocks: Size, threads: int
+        self,
+        builder: Builder,
+        header: str,
+        function: str,
+        arguments: Sequence[Argument],
+        *,
+        blocks: Size,
+        threads: int,
+        tensor_cores: bool = False,
+        variants: Sequence[TemplateVariant] = (),
     ) -> Tensor:
         """Run a template kernel whose first argument stores [batches, rows, n], through the epilogue."""
         stored, order = builder.empty((self.batches, self.rows, self.right.shape[-1]), self.dtype), list(self.order)
@@ -89,6 +88,14 @@ class Gemm(Product):
         # No library has convolutions of codes, and a network has dozens of shapes. Few divisions are in the inner loop.
         is_of_codes = self.gathers and self.zero_points is not None
         builder.launch(
-            header, function, arguments, blocks=blocks, threads=threads, nodes=self.nodes, serves_any_shape=is_of_codes
+            header,
+            function,
+            arguments,
+            blocks=blocks,
+            threads=threads,
+            tensor_cores=tensor_cores,
+            nodes=self.nodes,
+            variants=variants,
+            serves_any_shape=is_of_codes,
         )
         return in_buffer(builder.store(stored).buffer, self.shape, order)

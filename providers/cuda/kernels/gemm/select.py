@@ -8,12 +8,25 @@ import math
 
 import onnx_ir as ir
 
+from onnx_gpu.ir.quantized_weights import LARGE_QUANTIZED_WEIGHT
 from onnx_gpu.providers.cuda.fusion.builder import Builder, UndecidedCall
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate, build_first, ranked
-from onnx_gpu.providers.cuda.kernels.gemm import cublaslt, cublaslt_int8, dot_products, dp4a, gemv, packed, simt
+from onnx_gpu.providers.cuda.kernels.gemm import (
+    cublaslt,
+    cublaslt_int8,
+    dot_products,
+    dp4a,
+    gemv,
+    int8_mma,
+    packed,
+    packed_mma,
+    simt,
+)
 from onnx_gpu.providers.cuda.kernels.gemm.horizontal_fusion import make_together
+from onnx_gpu.providers.cuda.kernels.gemm.packed_weights import PackedWeights
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.kernels.products import Epilogue
+from onnx_gpu.providers.cuda.values.dequantized import quantized_weight_behind
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, is_float
 from onnx_gpu.providers.cuda.values.memory import View
 from onnx_gpu.providers.cuda.values.tensor import Tensor, in_view, lazy_sources
@@ -29,10 +42,12 @@ def _unpack_first(gemm: Gemm, builder: Builder) -> Tensor:
 # The first that can run a problem, and is a default for it, is chosen.
 CANDIDATES = [
     gemv.GEMV,
+    packed_mma.PACKED_MMA,
     packed.PACKED_GEMV,
     dot_products.ROW_DOTS,
     dot_products.THREAD_DOTS,
     cublaslt.CUBLASLT_GEMM,
+    int8_mma.INT8_MMA,
     cublaslt_int8.CUBLASLT_INT8,
     Candidate[Gemm]("unpack_first", lambda gemm, builder: bool(gemm.packed), _unpack_first),
     dp4a.INT8_GEMM,
@@ -45,18 +60,19 @@ def candidates(gemm: Gemm, builder: Builder) -> list[Candidate[Gemm]]:
 
 
 def multiply(gemm: Gemm, builder: Builder) -> Tensor:
-    gemm = dataclasses.replace(gemm, weights=_weight_matrix(gemm.right, builder))
-    if not (gemm.is_plain and is_float(gemm.dtype)):
+    gemm = _with_stored_weights(gemm, builder)
+    if not ((gemm.is_plain and is_float(gemm.dtype)) or (gemm.packed and gemm.packed.format)):
         return build_first(candidates(gemm, builder), gemm, builder)
     # Whatever the operands wait for is made now, or making the last of a long chain would recurse through it all.
     if gemm.weights and candidates(gemm, builder)[0] is cublaslt.CUBLASLT_GEMM:
         cublaslt.stored_operand(gemm.left, gemm.left.rank, builder)
     else:
         for source in lazy_sources(gemm.left) + lazy_sources(gemm.right):
-            if gemm.weights or (isinstance(source.call, Gemm) and not source.call.weights):
+            if gemm.weights or gemm.packed or (isinstance(source.call, Gemm) and not source.call.weights):
                 builder.store(source)
     result = Tensor(gemm.shape, gemm.dtype)
-    result.call = LazyGemm(**vars(gemm), outer_candidates=builder.candidates)
+    fields = {each.name: getattr(gemm, each.name) for each in dataclasses.fields(Gemm)}
+    result.call = LazyGemm(**fields, outer_candidates=builder.candidates)
     return result
 
 
@@ -91,6 +107,16 @@ class LazyGemm(Gemm, UndecidedCall):
 
         if not make_together(result, build, builder):
             result.view = build(self)
+
+
+def _with_stored_weights(gemm: Gemm, builder: Builder) -> Gemm:
+    if gemm.packed:
+        packed = gemm.packed.with_tensors(lambda each: _weight_matrix(each, builder) or each)
+        return dataclasses.replace(gemm, packed=packed)
+    source = quantized_weight_behind(gemm.right) if gemm.is_plain else None
+    if source and gemm.right.size >= LARGE_QUANTIZED_WEIGHT and (found := PackedWeights.of(source)):
+        return dataclasses.replace(gemm, right=found.as_floats(gemm.right.shape[0], gemm.dtype), packed=found)
+    return dataclasses.replace(gemm, weights=_weight_matrix(gemm.right, builder))
 
 
 def _weight_matrix(right: Tensor, builder: Builder) -> Tensor | None:

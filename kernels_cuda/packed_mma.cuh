@@ -1,0 +1,144 @@
+// The product of a few dozen rows with weights that are quantised in blocks, on tensor cores.
+//
+// The weights are the 16-row operand of `mma`, and eight rows of x are the other. A sum may take k in any order that
+// both operands share. So each lane takes 16 bytes of a column's codes as they lie, and the values of x that go with
+// them. A block's warps take turns at spans of k, and meet only to add up their sums, in a fixed order.
+#include "tensor_cores.cuh"
+
+// Turns the codes of one block into pairs of T, eight at a time. A weight is (code - zero) * scale, rounded once.
+// `InPairs` needs a whole zero point and a scale that T holds, and then takes half the instructions.
+template <class T, int CodeBits, bool InPairs, bool HasFewRows> struct Unpacker {
+  static constexpr bool IsHalf = is_same<T, Float16>;
+  // Pairs of codes (0, 4), (1, 5) and so on are the quickest to unpack, but then each row of x must be shuffled.
+  static constexpr bool IsInterleaved = InPairs && CodeBits == 4 && (HasFewRows || !IsHalf);
+  static constexpr uint32_t both = 0x10001, minus_zero = 0x8000 * both, one = (IsHalf ? 0x3c00 : 0x3f80) * both;
+  // 1024 or 128, whose last place is worth 1. With a code in its low bits, it is that much greater.
+  static constexpr uint32_t ruler = (IsHalf ? 0x6400 : 0x4300) * both;
+
+  float scale, zero;
+  uint32_t scales, zeros;
+
+  template <class ZeroPoint> static INLINE Unpacker of(float scale, ZeroPoint zero) {
+    return {scale, float(zero), nearest_pair<T>(scale, scale), uint32_t(zero) * both};
+  }
+
+  static INLINE uint32_t on_ruler(uint32_t word, uint32_t mask) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(ruler));  // word & mask | ruler
+    return word;
+  }
+
+  INLINE uint32_t centered(uint32_t raised) const { return pair_fma<T>(raised, one, (ruler | minus_zero) + zeros); }
+
+  INLINE uint32_t pair(const Pack<uint32_t, 4>& words, int chunk, int which) const {
+    if constexpr (!InPairs) {
+      const auto weight = [&](int position) {
+        const uint32_t code = words.lane[position * CodeBits / 32] >> position * CodeBits % 32 & (1 << CodeBits) - 1;
+        return multiply(__uint_as_float(0x4b000000 | code) - 0x1p23f - zero, scale);
+      };
+      return nearest_pair<T>(weight(8 * chunk + 2 * which), weight(8 * chunk + 2 * which + 1));
+    } else {
+      static_assert(CodeBits == 4 || (CodeBits == 8 && IsHalf));
+      uint32_t difference;
+      if constexpr (CodeBits == 8) {
+        difference = centered(__byte_perm(words.lane[2 * chunk + which / 2], ruler, which % 2 ? 0x5352 : 0x5150));
+      } else if constexpr (!IsInterleaved) {  // left in place, a high code counts in 16s: (1024 + 16 code) / 16 - 64
+        const uint32_t raised = on_ruler(__byte_perm(words.lane[chunk], 0, 0x1111 * which), 0xf0000f);
+        difference = pair_fma<T>(raised, 0x2c003c00, 0xd400e400 + zeros + 15 * (zeros & 0xffff0000));
+      } else if (IsHalf && which % 2) {
+        const uint32_t raised = on_ruler(words.lane[chunk] >> 4 * (which - 1), 0xf0 * both);
+        difference = pair_fma<T>(raised, 0x2c00 * both, 0xd400 * both + 16 * zeros);
+      } else {
+        difference = centered(on_ruler(words.lane[chunk] >> 4 * which, 0xf * both));
+      }
+      return pair_fma<T>(difference, scales, minus_zero);
+    }
+  }
+
+  static INLINE Pack<uint32_t, 4> in_same_order(const Pack<uint32_t, 4>& x) {
+    if constexpr (!IsInterleaved) return x;
+    const auto& [a, b, c, d] = x.lane;
+    return {{__byte_perm(a, c, 0x5410), __byte_perm(a, c, 0x7632), __byte_perm(b, d, 0x5410), __byte_perm(b, d, 0x7632)}};
+  }
+};
+
+// Result (0, row, column) is the sum over k of x[row][k] * weights[k][column]. A block takes 8 * RowTiles rows and
+// 16 * ColumnTiles columns. The codes lie as `packed_gemv.cuh` says, and k is a multiple of 8.
+template <int RowTiles, int ColumnTiles, int Warps, int CodeBits, int BlockSize, bool InPairs, class Results, class T,
+          class Scale, class Zero>
+INLINE void packed_mma(Results results, const T* x, index_t rows, index_t n, index_t k, const uint8_t* codes,
+                       Scale scale, Zero zero) {
+  using Codes = Unpacker<T, CodeBits, InPairs, RowTiles <= ColumnTiles>;
+  constexpr int Run = 128 / CodeBits, Span = 4 * Run, Group = BlockSize < Run ? BlockSize : Run;
+  constexpr int Height = 8 * RowTiles, Width = 16 * ColumnTiles, Owned = 2 * ColumnTiles;
+  __shared__ float warp_sums[Warps][8][Width + 4];  // the gap spreads a warp's stores over all banks
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const index_t passes = (rows + Height - 1) / Height, tiles = (n + Width - 1) / Width;
+  const index_t runs = (k + BlockSize - 1) / BlockSize * BlockSize / Run;
+
+  // The passes over a tile are neighbours, so that all but the first find its weights in the cache.
+  for (index_t job = blockIdx.x; job < tiles * passes; job += gridDim.x) {
+    const index_t first_row = job % passes * Height, first_column = job / passes * Width;
+    float sums[RowTiles][ColumnTiles][4] = {};
+    // Outside the matrices a lane repeats the edge. There x is zero, or the sums are dropped.
+#pragma unroll 1
+    for (index_t first_k = warp * Span; first_k < k; first_k += Warps * Span) {
+      const index_t at = first_k + t * Run, run = k % Span ? min(unsigned_div(at, Run), runs - 1) : unsigned_div(at, Run);
+      Pack<uint32_t, 4> words[Owned];
+      Codes blocks[Owned][Run / Group];
+#pragma unroll
+      for (int i = 0; i < Owned; ++i) {
+        const index_t column = n % Width ? min(first_column + 8 * i + g, n - 1) : first_column + 8 * i + g;
+        words[i] = load_pack<4>(reinterpret_cast<const uint32_t*>(codes + (first_column * runs + run) * 16) +
+                                int64_t(column - first_column) * runs * 4);
+#pragma unroll
+        for (int group = 0; group < Run / Group; ++group) {
+          const index_t block = unsigned_div(run * Run + group * Group, BlockSize);
+          const bool is_inside = k % Span == 0 || at + group * Group < k;  // or an infinite scale would make NaN of 0
+          const float given = scale(column, block);
+          blocks[i][group] = Codes::of(is_inside ? given : 0.0f, zero(column, block));
+        }
+      }
+#pragma unroll
+      for (int chunk = 0; chunk < Run / 8; ++chunk) {
+        Pack<uint32_t, 4> factors[RowTiles] = {};
+#pragma unroll
+        for (int r = 0; r < RowTiles; ++r) {
+          const T* line = x + min(first_row + 8 * r + g, rows - 1) * k + at;
+          if (k % Span == 0 || at + 8 * chunk < k)
+            factors[r] = Codes::in_same_order(load_pack<4>(reinterpret_cast<const uint32_t*>(line) + 4 * chunk));
+        }
+#pragma unroll
+        for (int step = 0; step < 2 * ColumnTiles; ++step) {
+          const int tile = step % ColumnTiles, half = step / ColumnTiles;
+          uint32_t weights[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const int own = 2 * tile + i % 2;
+            weights[i] = blocks[own][8 * chunk / Group].pair(words[own], chunk, 2 * half + i / 2);
+          }
+#pragma unroll
+          for (int r = 0; r < RowTiles; ++r)
+            mma<T>(sums[r][tile], weights, factors[r].lane[2 * half], factors[r].lane[2 * half + 1]);
+        }
+      }
+    }
+
+#pragma unroll
+    for (int r = 0; r < RowTiles; ++r) {
+#pragma unroll
+      for (int i = 0; i < 4 * ColumnTiles; ++i) warp_sums[warp][2 * t + i % 2][i / 2 * 8 + g] = sums[r][i / 4][i % 4];
+      __syncthreads();
+#pragma unroll 1
+      for (int own = threadIdx.x; own < 8 * Width; own += 32 * Warps) {
+        const index_t row = first_row + 8 * r + own / Width, column = first_column + own % Width;
+        if (row >= rows || column >= n) continue;
+        const auto store = results(0, row, column);
+        float sum = 0;
+#pragma unroll
+        for (int other = 0; other < Warps; ++other) sum += warp_sums[other][own / Width][own % Width];
+        store(sum);
+      }
+      __syncthreads();
+    }
+  }
+}

@@ -1,0 +1,50 @@
+"""Weights that a graph holds as codes, and dequantises for one product or convolution."""
+
+import onnx_ir as ir
+
+from onnx_gpu.ir.structure import constant_of, is_operator, reader_count
+
+LARGE_QUANTIZED_WEIGHT = 1 << 16  # elements; with fewer, reading floats takes no longer than a launch
+
+_ON_THE_WAY = "Transpose", "Cast"
+_LONGEST_WAY = 4
+
+
+def dequantizer_behind(node: ir.Node | None) -> ir.Node | None:
+    """The DequantizeLinear that `node` is, or whose result it hands on."""
+    for _ in range(_LONGEST_WAY):
+        if node is None or not is_operator(node, *_ON_THE_WAY):
+            break
+        node = node.inputs[0].producer() if node.inputs[0] else None
+    return node if is_operator(node, "DequantizeLinear") else None
+
+
+def product_weighted_by(node: ir.Node | None) -> ir.Node | None:
+    """If `node` dequantises constants, or hands them on, and only one product reads them, as its weights."""
+    if (node := dequantizer_behind(node)) is None:
+        return None
+    if any(value is not None and constant_of(value) is None for value in node.inputs):
+        return None
+    for _ in range(_LONGEST_WAY):
+        (result,) = node.outputs
+        if reader_count(result) != 1 or result.is_graph_output():
+            break
+        ((reader, position),) = result.uses()
+        if reader.graph is not node.graph:
+            break
+        if not is_operator(reader, *_ON_THE_WAY):
+            return reader if position == 1 and is_operator(reader, "MatMul", "Gemm", "Conv") else None
+        node = reader
+    return None
+
+
+def is_quantized_weight(value: ir.Value | None) -> bool:
+    return value is not None and product_weighted_by(value.producer()) is not None
+
+
+def has_quantized_input(product: ir.Node) -> bool:
+    """Whether its first operand is dequantised too, as in the QDQ form."""
+    source = product.inputs[0].producer() if product.inputs[0] else None
+    if source is not None and is_operator(source, "Flatten", "Reshape", "Transpose") and source.inputs[0]:
+        source = source.inputs[0].producer()
+    return is_operator(source, "DequantizeLinear")

@@ -1,0 +1,126 @@
+"""GEMMs of 16-bit rows with packed weights, on tensor cores by `packed_mma.cuh`, which unpacks them in registers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_gpu.operators.sizes import Size, ceil_div
+from onnx_gpu.providers.cuda.codegen.kernel_text import headers_text
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer, TemplateVariant
+from onnx_gpu.providers.cuda.kernel_cache import KernelSource
+from onnx_gpu.providers.cuda.kernel_checks import KnownAnswer
+from onnx_gpu.providers.cuda.kernels.candidates import Candidate
+from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
+from onnx_gpu.providers.cuda.sizes.conditions import at_most, undecided
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES, WARP, Target
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType, c_type
+from onnx_gpu.providers.cuda.values.recipes import pack
+from onnx_gpu.providers.cuda.values.tensor import Tensor
+
+# Beyond this many rows, writing the weights as floats for a library costs less than unpacking them for every 32.
+_FEW_ROWS = 64
+
+_TILE_ROWS, _TILE_COLUMNS = 8, 16  # of one `mma`
+_ROW_TILES = 1, 2, 4
+_CHUNK = VECTOR_BYTES // FLOAT16.itemsize
+_LANES_ALONG = 4
+
+_WARPS_FOR_EACH_MULTIPROCESSOR = 32
+_MIN_WARPS, _MAX_WARPS = 4, 16  # in a block
+_SUM_TILES_FOR_FEWER_WARPS = 8  # which need more registers than 16 warps can have
+
+
+@dataclass(frozen=True)
+class PackedMma:
+    """All tilings use the same `mma` and the same arithmetic of pairs."""
+
+    dtype: DType
+    bits: int
+    in_pairs: bool
+
+    def __str__(self) -> str:
+        return f"the tensor-core kernel for {self.dtype} by weights of {self.bits} bits"
+
+    def known_answer(self) -> KnownAnswer:
+        """Every weight and every sum is exact. The two tilings unpack in different orders."""
+        (rows, n, k), block, generator = (11, 21, 320), 64, np.random.default_rng(0)
+        x, codes = generator.integers(-8, 9, (rows, k)), generator.integers(0, 1 << self.bits, (n, k), UINT8)
+        column, at = np.ogrid[:n, :k]
+        weights = (codes - (column + at // block) % 4) * 2.0 ** ((column + 2 * (at // block)) % 3)
+        name, details = "packed_mma_known_answer", f"2, {self.bits}, {block}, {int(self.in_pairs)}"
+        text = f"""using index_t = int;
+{headers_text(("packed_mma.cuh",))}
+extern "C" __global__ void {name}(float* out, const {c_type(self.dtype)}* x, const uint8_t* codes) {{
+  const auto results = [&](index_t, index_t row, index_t column) {{
+    return [=](float value) {{ out[row * {n} + column] = value; }};
+  }};
+  const auto scale = [](index_t column, index_t block) {{ return float(1 << (column + 2 * block) % 3); }};
+  const auto zero = [](index_t column, index_t block) {{ return (column + block) % 4; }};
+  packed_mma<2, 1, {details}>(results, x, {rows}, {n}, {k}, codes, scale, zero);
+  out += {rows * n};
+  packed_mma<1, 2, {details}>(results, x, {rows}, {n}, {k}, codes, scale, zero);
+}}
+"""
+        inputs = x.astype(self.dtype), pack(codes, self.bits, k * self.bits // 8)
+        return KnownAnswer(
+            KernelSource(name, text), 2 * WARP, inputs, FLOAT32, np.stack([x @ weights.T] * 2), tolerance=0
+        )
+
+
+def _family(gemm: Gemm) -> PackedMma:
+    packed = gemm.packed
+    assert packed is not None
+    fits_the_mantissa = packed.bits == 4 or (packed.bits == 8 and gemm.dtype == FLOAT16)
+    in_pairs = fits_the_mantissa and packed.scales.dtype == gemm.dtype and not packed.has_float_zero_points
+    return PackedMma(gemm.dtype, packed.bits, in_pairs)
+
+
+def _can_run(gemm: Gemm, builder: Builder) -> bool:
+    if not (gemm.packed and gemm.dtype in (FLOAT16, BFLOAT16) and builder.target.uses_tensor_cores(gemm.dtype)):
+        return False
+    is_trusted = _family(gemm) not in builder.choices.untrusted
+    return is_trusted and gemm.packed.lies_in_whole_packs and gemm.right.shape[0] % _CHUNK == 0
+
+
+def _build(gemm: Gemm, builder: Builder) -> Tensor:
+    packed, family, (k, n) = gemm.packed, _family(gemm), map(int, gemm.right.shape)
+    assert packed is not None
+    builder.kernel_families.add(family)
+    variants: list[TemplateVariant] = []
+    for row_tiles in _ROW_TILES:
+        conditions = () if row_tiles == _ROW_TILES[-1] else undecided([at_most(gemm.rows, _TILE_ROWS * row_tiles)])
+        if conditions is None:
+            continue
+        column_tiles, warps, blocks = _tiling(row_tiles, gemm.rows, n, k * packed.bits // 8, builder.target)
+        arguments = row_tiles, column_tiles, warps, packed.bits, packed.block_size, int(family.in_pairs)
+        variants.append(
+            TemplateVariant(conditions, f"packed_mma<{', '.join(map(str, arguments))}>", blocks, warps * WARP)
+        )
+        if not conditions:
+            break
+    x = builder.aligned(gemm.left)
+    *others, general = variants
+    return gemm.launch(
+        builder,
+        "packed_mma.cuh",
+        general.function,
+        [Pointer(x), gemm.rows, n, k, Pointer(packed.codes), *map(Elements, packed.of_each_block(k))],
+        blocks=general.blocks,
+        threads=general.threads,
+        tensor_cores=True,
+        variants=others,
+    )
+
+
+def _tiling(row_tiles: int, rows: Size, n: int, line_bytes: int, target: Target) -> tuple[int, int, Size]:
+    """Wide tiles read x less often, as long as there are enough of them. Few tiles need many warps each."""
+    widths = (2,) if row_tiles == 1 else (4, 2)
+    column_tiles = next((each for each in widths if n >= each * _TILE_COLUMNS * target.wave), 1)
+    tiles, spans = ceil_div(n, column_tiles * _TILE_COLUMNS), ceil_div(line_bytes, _LANES_ALONG * VECTOR_BYTES)
+    most = _MAX_WARPS // (2 if row_tiles * column_tiles >= _SUM_TILES_FOR_FEWER_WARPS else 1)
+    wanted = min(max(_WARPS_FOR_EACH_MULTIPROCESSOR * target.wave // tiles * most // _MAX_WARPS, _MIN_WARPS), most)
+    return column_tiles, int(ceil_div(spans, ceil_div(spans, wanted))), tiles * ceil_div(rows, row_tiles * _TILE_ROWS)
+
+
+PACKED_MMA = Candidate[Gemm]("packed_mma", _can_run, _build, lambda gemm, builder: gemm.rows <= _FEW_ROWS)

@@ -1,0 +1,142 @@
+"""Products and convolutions of codes run on tensor cores, with their requantisation, in QDQ form too."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from onnx_gpu.providers.cuda.fusion.builder import Builder
+from tests.cuda.small_models import cuda_part, launch_names
+from tests.operators.onnxruntime_oracle import random_codes
+from tests.support import CPU, CUDA, assert_same, node_model, open_session, parse_model, random_array
+
+pytestmark = pytest.mark.cuda
+
+MMA, MAP = "int8_mma_kernel", "map_kernel"
+
+
+def check_exact(op_type, inputs, **details):
+    model, feed = node_model(op_type, inputs, constant=range(1, len(inputs), 2), **details)
+    session = open_session(model, CUDA)
+    assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed))
+    assert [name for name in launch_names(session) if name != MAP] == [MMA]
+    return session
+
+
+@pytest.mark.parametrize(
+    ("left", "n", "a_type", "b_type"),
+    [
+        ((70, 131), 67, np.uint8, np.int8),
+        ((2, 9, 328), 20, np.int8, np.uint8),
+        ((1, 16), 130, np.uint8, np.uint8),
+        ((65, 64), 8, np.int8, np.int8),
+    ],
+)
+def test_products_at_awkward_sizes(left, n, a_type, b_type):
+    a, b = random_codes(left, a_type), random_codes((left[-1], n), b_type)
+    check_exact("MatMulInteger", [a, b, random_codes((), a_type), random_codes((n,), b_type)], dynamic=True)
+
+
+@pytest.mark.parametrize("n", [120, 136])
+def test_large_tiles_are_a_variant_of_the_same_plan(n):
+    b = random_codes((20, n), np.int8)
+    model, _ = node_model("MatMulInteger", [random_codes((3, 20), np.uint8), b], constant=[1])
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    session, blocks = open_session(model, CUDA), []
+    for rows in 3, 17001:
+        a = random_codes((rows, 20), np.uint8)
+        assert_same(session.run(None, {"in0": a}), [a.astype(np.int32) @ b])
+        blocks += [each["blocks"] for each in cuda_part(session)["launches"]]
+    assert cuda_part(session)["lowerings"] == 1 and blocks[1] < 266 * -(-n // 64)  # which small tiles would need
+
+
+@pytest.mark.parametrize("blocks", [1, 50])
+def test_any_grid_does_all_the_work(monkeypatch, blocks):
+    launch = Builder.launch
+    monkeypatch.setattr(Builder, "launch", lambda *given, **details: launch(*given, **details | {"blocks": blocks}))
+    check_exact("MatMulInteger", [random_codes((70, 80), np.uint8), random_codes((80, 72), np.int8)])
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "types", "window"),
+    [
+        ((2, 3, 13, 9), (10, 3, 7, 7), (np.uint8, np.int8), {"pads": [3] * 4, "strides": [2, 2]}),
+        ((2, 32, 6, 7), (72, 32, 3, 3), (np.int8, np.uint8), {"pads": [1, 2, 0, 1], "dilations": [2, 1]}),
+        ((1, 24, 9, 9), (7, 24, 1, 1), (np.uint8, np.uint8), {"strides": [2, 1]}),
+        ((3, 16, 21), (40, 8, 5), (np.int8, np.int8), {"group": 2, "auto_pad": "SAME_UPPER"}),
+        ((1, 5, 4, 3, 5), (6, 5, 2, 3, 2), (np.uint8, np.int8), {"pads": [1, 0, 1, 0, 2, 1]}),
+    ],
+)
+def test_convolutions_of_every_geometry(x, w, types, window):
+    codes = random_codes(x, types[0]), random_codes(w, types[1])
+    check_exact("ConvInteger", [*codes, random_codes((), types[0]), random_codes(w[:1], types[1])], **window)
+
+
+class Qdq:
+    """Writes a model as a quantiser would, with all of the weights' nodes first."""
+
+    def __init__(self, code):
+        self.code, self.first, self.lines, self.constants = code, [], [], {}
+        self.generator, self.numbers = np.random.default_rng(0), itertools.count()
+
+    def constant(self, array):
+        self.constants[name := f"c{next(self.numbers)}"] = array
+        return name
+
+    def node(self, op, *inputs, lines=None):
+        (self.lines if lines is None else lines).append(f"v{(made := next(self.numbers))} = {op} ({', '.join(inputs)})")
+        return f"v{made}"
+
+    def requantized(self, x):
+        zero = self.code(self.generator.integers(-9, 9) + 128 * (self.code is np.uint8))
+        step = self.constant(np.float32(1 / 32)), self.constant(zero)
+        return self.node("DequantizeLinear", self.node("QuantizeLinear", x, *step), *step)
+
+    def weights(self, shape, axis):
+        """Powers of two as scales keep the float graph exact, so that no code may differ."""
+        scales = np.float32(2.0 ** self.generator.integers(-11, -9, () if axis is None else shape[axis]))
+        zeros = self.generator.integers(-3, 3, scales.shape, np.int8)
+        given = map(self.constant, (self.generator.integers(-128, 128, shape, np.int8), scales, zeros))
+        return self.node(f"DequantizeLinear <axis = {axis or 0}>", *given, lines=self.first)
+
+    def conv(self, x, shape, axis=0, group=1):
+        bias = self.constant(np.float32(self.generator.integers(-9, 9, shape[0]) / 16))
+        op = f"Conv <pads = {[shape[2] // 2] * 4}, group = {group}>"
+        return self.node(op, x, self.weights(shape, axis), bias)
+
+    def agreeing_session(self, result, shape, **options):
+        text = f"g (float{list(shape)} x) => ({result}) {{ {' '.join(self.first + self.lines)} }}"
+        model, feed = parse_model(text, **self.constants), {"x": random_array(shape)}
+        session, want = open_session(model, CUDA, **options), open_session(model, CPU).run(None, feed)
+        assert len(np.unique(want[0])) > 20
+        assert_same(session.run(None, feed), want)
+        return session
+
+
+@pytest.mark.parametrize(("code", "options"), [(np.int8, {}), (np.uint8, {"precision": "fp16"})])
+def test_a_residual_block_passes_only_codes_between_its_layers(code, options):
+    g = Qdq(code)
+    stem = g.requantized(g.node("Relu", g.conv(g.requantized("x"), (16, 3, 3, 3))))
+    x = g.requantized(g.node("MaxPool <kernel_shape = [2, 2], strides = [2, 2]>", stem))
+    h = g.requantized(g.conv(g.requantized(g.node("Relu", g.conv(x, (8, 16, 1, 1), None))), (24, 8, 3, 3)))
+    y = g.requantized(g.node("Relu", g.node("Add", h, g.requantized(g.conv(x, (24, 16, 1, 1))))))
+    session = g.agreeing_session(g.conv(y, (5, 24, 1, 1)), (2, 3, 10, 14), **options)
+    assert launch_names(session) == [MAP, MMA, MAP, MMA, MMA, MMA, MMA]
+    written = [[region["bytes"] for region in each["writes"]] for each in cuda_part(session)["launches"]]
+    assert written[1:-1] == [[280 * 16], [70 * 16], [70 * 8], [70 * 24], [70 * 24]]
+
+
+def test_products_with_weights_in_either_order():
+    g = Qdq(np.uint8)
+    h = g.requantized(g.node("Relu", g.node("MatMul", g.requantized("x"), g.weights((40, 24), 1))))
+    bias = g.constant(np.float32(np.arange(10) / 8))
+    h = g.requantized(g.node("Gemm <transB = 1>", g.node("Flatten", h), g.weights((10, 72), 0), bias))
+    y = g.node("MatMul", h, g.node("Transpose", g.weights((19, 10), None), lines=g.first))
+    assert [name for name in launch_names(g.agreeing_session(y, (7, 3, 40))) if name != MAP] == [MMA] * 3
+
+
+def test_layers_that_tensor_cores_do_not_suit_stay_floats():
+    g = Qdq(np.int8)
+    h = g.requantized(g.conv(g.requantized("x"), (8, 1, 3, 3), group=8))
+    y = g.node("Conv", h, g.weights((4, 8, 1, 1), axis=1))
+    assert MMA not in launch_names(g.agreeing_session(y, (1, 8, 6, 5)))
