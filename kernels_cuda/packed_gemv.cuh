@@ -1,9 +1,11 @@
 // The product of a few rows with weights that are quantised in blocks. The codes are unpacked in registers.
+#include "float8_pairs.cuh"
 #include "gemv.cuh"
 
 // Each column is a line of codes along k, lowest bits first, and a whole number of 16 bytes long. A weight is
-// (code - zero(column, block)) * scale(column, block). A lane loads 16 bytes from each of four columns.
-template <int CodeBits, int BlockSize, class Scale, class Zero> struct PackedWeights {
+// (code - zero(column, block)) * scale(column, block). Codes that `AreFloats` have no zero point. A lane loads 16 bytes
+// from each of four columns.
+template <int CodeBits, int BlockSize, bool AreFloats, class Scale, class Zero> struct PackedWeights {
   static constexpr int Along = 8, Across = 4, Run = 128 / CodeBits, Owned = 4;
   static constexpr bool NeighboursShareColumns = true;
   static constexpr int Group = BlockSize < Run ? BlockSize : Run;  // the codes of a run that share a scale
@@ -43,6 +45,10 @@ template <int CodeBits, int BlockSize, class Scale, class Zero> struct PackedWei
   // a float, whose exponent makes the code count in ones, and taking away that power of two is exact.
   template <class ZeroPoint>
   static INLINE float centered(const Pack<uint32_t, 4>& words, int position, ZeroPoint zero) {
+    if constexpr (AreFloats) {
+      const uint32_t pair = float8_pair_over_256(words.lane[position / 4], position / 2 % 2);
+      return widen(Float16{uint16_t(pair >> position % 2 * 16)}) * 256;
+    }
     const int byte = position / PerByte, shift = position % PerByte * CodeBits;
     const uint32_t alone = words.lane[byte / 4] & (0x01010101u * ((1 << CodeBits) - 1) << shift);
     const float power = float(1 << (23 - shift));
@@ -68,9 +74,10 @@ template <int CodeBits, int BlockSize, class Scale, class Zero> struct PackedWei
   }
 };
 
-template <int Rows, int Warps, int CodeBits, int BlockSize, class Results, class X, class Scale, class Zero>
+template <int Rows, int Warps, int CodeBits, int BlockSize, bool AreFloats, class Results, class X, class Scale,
+          class Zero>
 INLINE void packed_gemv(Results results, X x, index_t rows, index_t n, index_t k, const uint8_t* codes,
                         Scale scale, Zero zero) {
-  const PackedWeights<CodeBits, BlockSize, Scale, Zero> matrix{codes, scale, zero};
+  const PackedWeights<CodeBits, BlockSize, AreFloats, Scale, Zero> matrix{codes, scale, zero};
   few_rows_gemm<Rows, Warps>(results, x, matrix, rows, n, k);
 }

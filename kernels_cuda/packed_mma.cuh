@@ -3,11 +3,12 @@
 // The weights are the 16-row operand of `mma`, and eight rows of x are the other. A sum may take k in any order that
 // both operands share. So each lane takes 16 bytes of a column's codes as they lie, and the values of x that go with
 // them. A block's warps take turns at spans of k, and meet only to add up their sums, in a fixed order.
+#include "float8_pairs.cuh"
 #include "tensor_cores.cuh"
 
 // Turns the codes of one block into pairs of T, eight at a time. A weight is (code - zero) * scale, rounded once.
 // `InPairs` needs a whole zero point and a scale that T holds, and then takes half the instructions.
-template <class T, int CodeBits, bool InPairs, bool HasFewRows> struct Unpacker {
+template <class T, int CodeBits, bool AreFloats, bool InPairs, bool HasFewRows> struct Unpacker {
   static constexpr bool IsHalf = is_same<T, Float16>;
   // Pairs of codes (0, 4), (1, 5) and so on are the quickest to unpack, but then each row of x must be shuffled.
   static constexpr bool IsInterleaved = InPairs && CodeBits == 4 && (HasFewRows || !IsHalf);
@@ -30,7 +31,12 @@ template <class T, int CodeBits, bool InPairs, bool HasFewRows> struct Unpacker 
   INLINE uint32_t centered(uint32_t raised) const { return pair_fma<T>(raised, one, (ruler | minus_zero) + zeros); }
 
   INLINE uint32_t pair(const Pack<uint32_t, 4>& words, int chunk, int which) const {
-    if constexpr (!InPairs) {
+    if constexpr (AreFloats) {
+      const uint32_t pair = float8_pair_over_256(words.lane[2 * chunk + which / 2], which % 2);
+      if constexpr (InPairs) return pair_fma<T>(pair_fma<T>(pair, 0x5c00 * both, minus_zero), scales, minus_zero);
+      const auto weight = [&](uint16_t bits) { return multiply(widen(Float16{bits}) * 256, scale); };
+      return nearest_pair<T>(weight(pair), weight(pair >> 16));
+    } else if constexpr (!InPairs) {
       const auto weight = [&](int position) {
         const uint32_t code = words.lane[position * CodeBits / 32] >> position * CodeBits % 32 & (1 << CodeBits) - 1;
         return multiply(__uint_as_float(0x4b000000 | code) - 0x1p23f - zero, scale);
@@ -63,11 +69,11 @@ template <class T, int CodeBits, bool InPairs, bool HasFewRows> struct Unpacker 
 
 // Result (0, row, column) is the sum over k of x[row][k] * weights[k][column]. A block takes 8 * RowTiles rows and
 // 16 * ColumnTiles columns. The codes lie as `packed_gemv.cuh` says, and k is a multiple of 8.
-template <int RowTiles, int ColumnTiles, int Warps, int CodeBits, int BlockSize, bool InPairs, class Results, class T,
-          class Scale, class Zero>
+template <int RowTiles, int ColumnTiles, int Warps, int CodeBits, int BlockSize, bool AreFloats, bool InPairs,
+          class Results, class T, class Scale, class Zero>
 INLINE void packed_mma(Results results, const T* x, index_t rows, index_t n, index_t k, const uint8_t* codes,
                        Scale scale, Zero zero) {
-  using Codes = Unpacker<T, CodeBits, InPairs, RowTiles <= ColumnTiles>;
+  using Codes = Unpacker<T, CodeBits, AreFloats, InPairs, RowTiles <= ColumnTiles>;
   constexpr int Run = 128 / CodeBits, Span = 4 * Run, Group = BlockSize < Run ? BlockSize : Run;
   constexpr int Height = 8 * RowTiles, Width = 16 * ColumnTiles, Owned = 2 * ColumnTiles;
   __shared__ float warp_sums[Warps][8][Width + 4];  // the gap spreads a warp's stores over all banks

@@ -12,6 +12,8 @@ WARP = 32
 VECTOR_BYTES = 16  # the widest access, which tensor cores also want their rows aligned to
 STATIC_SHARED_BYTES = 48 << 10  # what a kernel may declare without asking for more
 
+_ADA = 89
+
 # Enough blocks to fill the GPU this many times over even out their run times. More only cost scheduling.
 _MAX_WAVES = 8
 
@@ -69,6 +71,11 @@ class Target:
     @property
     def has_bfloat16(self) -> bool:
         return self.architecture >= AMPERE
+
+    @property
+    def has_float8(self) -> bool:
+        """On its tensor cores."""
+        return self.architecture >= _ADA
 
     @property
     def has_async_copies(self) -> bool:

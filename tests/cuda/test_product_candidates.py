@@ -93,7 +93,7 @@ def test_a_preferred_candidate_runs_and_is_right(monkeypatch, problem, preferred
 
 
 def test_every_candidate_is_tried():
-    tried = {name for _, preferred, _ in CASES for name in preferred}
+    tried = {name for _, preferred, _ in CASES for name in preferred} | {"cublaslt_fp8"}  # in test_fp8.py
     assert tried == {each.name for each in (*gemms.CANDIDATES, *convolutions.CANDIDATES)}
 
 

@@ -34,7 +34,7 @@ from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, coefficients_of, example_of, multiply_all, plain
 from onnx_gpu.providers.cuda.target import Target
-from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, compute_type, is_float
+from onnx_gpu.providers.cuda.values.element_types import BOOL, INT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.scalars import Load, Read, Scalar, Select, Supplied, as_index, value_of, walk
 from onnx_gpu.providers.cuda.values.tensor import (
@@ -259,7 +259,7 @@ class Builder:
 
     def call_library(self, call: LibraryCall) -> None:
         dtype = call.reads[0].dtype
-        tensor_cores = not is_float(dtype) or self.target.uses_tensor_cores(dtype)
+        tensor_cores = dtype.itemsize == 1 or self.target.uses_tensor_cores(dtype)
         self._launched.update(call.nodes)
         self.steps.append(dataclasses.replace(call, tensor_cores=tensor_cores, candidates=self.candidates))
 

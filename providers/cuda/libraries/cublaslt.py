@@ -18,6 +18,7 @@ from onnx_gpu.providers.cuda.libraries.cublaslt_descriptors import (
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal
 from onnx_gpu.providers.cuda.libraries.setups import SetupCache
+from onnx_gpu.providers.cuda.values.element_types import FLOAT8E4M3
 
 _SCALARS: dict[DataType, Callable[[float], Any]] = {
     DataType.R_32F: ctypes.c_float,
@@ -44,7 +45,7 @@ class GemmSetup:
         self._beta = ctypes.byref(scalar(problem.beta if problem.c else 0.0))
 
     def alternative(self, device: Device, *passed_over: Hashable) -> "GemmSetup":
-        return _setups.get(self.problem, device, *passed_over)
+        return _setups_for(self.problem).get(self.problem, device, *passed_over)
 
     def prepare(
         self, handles: LibraryHandles, *, a: int, b: int, out: int, c: int = 0, bias: int = 0, workspace: int = 0
@@ -79,7 +80,12 @@ class GemmSetup:
 
 def set_up_gemm(problem: GemmProblem, device: Device) -> GemmSetup:
     """Raises LibraryRefusal if cuBLASLt is missing, failed its known-answer check, or has no algorithm."""
-    return _setups.get(problem, device)
+    return _setups_for(problem).get(problem, device)
+
+
+def _setups_for(problem: GemmProblem) -> SetupCache[GemmProblem, GemmSetup]:
+    """8-bit floats have a check of their own, whose failure costs no other type its library."""
+    return _fp8_setups if problem.dtype == FLOAT8E4M3 else _setups
 
 
 def _check_known_answer(handles: LibraryHandles) -> None:
@@ -87,4 +93,10 @@ def _check_known_answer(handles: LibraryHandles) -> None:
     case.check(GemmSetup(case.problem, handles), handles)
 
 
+def _check_fp8_known_answer(handles: LibraryHandles) -> None:
+    case = known_answers.fp8_gemm_case()
+    case.check(GemmSetup(case.problem, handles), handles)
+
+
 _setups: SetupCache[GemmProblem, GemmSetup] = SetupCache("cuBLASLt", GemmSetup, _check_known_answer)
+_fp8_setups: SetupCache[GemmProblem, GemmSetup] = SetupCache("cuBLASLt's fp8", GemmSetup, _check_fp8_known_answer)

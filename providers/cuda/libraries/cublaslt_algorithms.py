@@ -43,7 +43,7 @@ def choose_algorithm(
         if status == 0 and result.workspaceSize <= MAX_WORKSPACE_BYTES:
             return nearby, result.workspaceSize
 
-    preference, found = describe_preference(problem.dtype, alignments), ctypes.c_int()
+    preference, found = describe_preference(problem.out_dtype or problem.dtype, alignments), ctypes.c_int()
     ranked = (HeuristicResult * (len(passed_over) + 1))()
     cublaslt_api.call(
         "cublasLtMatmulAlgoGetHeuristic", *described, preference.ptr, len(ranked), ranked, ctypes.byref(found)
@@ -65,6 +65,7 @@ def _size_class(problem: GemmProblem) -> Hashable:
     lanes = VECTOR_BYTES // problem.dtype.itemsize
     return (
         problem.dtype,
+        problem.out_dtype,
         magnitude(problem.batch),
         magnitude(m),
         magnitude(n),

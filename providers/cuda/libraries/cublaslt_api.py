@@ -19,6 +19,7 @@ class DataType(IntEnum):
     R_8I = 3
     R_32I = 10
     R_16BF = 14
+    R_8F_E4M3 = 28
 
 
 class ComputeType(IntEnum):

@@ -23,7 +23,16 @@ from onnx_gpu.providers.cuda.libraries.cublaslt_api import (
 )
 from onnx_gpu.providers.cuda.libraries.problems import GemmProblem, LibraryRefusal, MatrixLayout
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
-from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType
+from onnx_gpu.providers.cuda.values.element_types import (
+    BFLOAT16,
+    FLOAT8E4M3,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    DType,
+)
 
 DATA_TYPES = {
     FLOAT16: DataType.R_16F,
@@ -31,6 +40,7 @@ DATA_TYPES = {
     FLOAT32: DataType.R_32F,
     FLOAT64: DataType.R_64F,
     INT8: DataType.R_8I,
+    FLOAT8E4M3: DataType.R_8F_E4M3,
 }
 FULL_ALIGNMENT = 256
 MAX_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
@@ -67,7 +77,7 @@ class Arithmetic(NamedTuple):
 def describe_layouts(problem: GemmProblem) -> Layouts:
     m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
     data_type = DATA_TYPES[problem.dtype]
-    out_type = DataType.R_32I if data_type is DataType.R_8I else data_type
+    out_type = DataType.R_32I if data_type is DataType.R_8I else DATA_TYPES[problem.out_dtype or problem.dtype]
     out = _describe_layout(out_type, problem.out, batch, m, n)
     return Layouts(
         _describe_layout(data_type, problem.b, batch, k, n),
@@ -106,7 +116,7 @@ def describe_matmul(arithmetic: Arithmetic, bias_address: int) -> Descriptor:
 def address_alignments(problem: GemmProblem) -> tuple[int, ...]:
     """What holds for A, B, C and D in every batch."""
     size = problem.dtype.itemsize
-    out_size = INT32.itemsize if problem.dtype == INT8 else size
+    out_size = INT32.itemsize if problem.dtype == INT8 else (problem.out_dtype or problem.dtype).itemsize
     return (
         _address_alignment(problem.b, problem.batch, size),
         _address_alignment(problem.a, problem.batch, size),

@@ -16,6 +16,7 @@ from onnx_gpu.device.tensor import DeviceTensor
 from onnx_gpu.providers.cuda.libraries.handles import LibraryHandles
 from onnx_gpu.providers.cuda.libraries.problems import ConvProblem, GemmProblem, LibraryRefusal, MatrixLayout
 from onnx_gpu.providers.cuda.libraries.setups import Problem
+from onnx_gpu.providers.cuda.values.element_types import FLOAT8E4M3
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -62,6 +63,15 @@ def gemm_case() -> Case[GemmProblem]:
         activation="relu",
     )
     return Case(problem, {"a": a, "b": b_transposed, "bias": bias}, "out", np.maximum(a @ b_transposed.T + bias, 0))
+
+
+def fp8_gemm_case() -> Case[GemmProblem]:
+    m, n, k = 5, 16, 32
+    a, b_transposed = _integers(m, k), _integers(n, k)
+    layouts = MatrixLayout(k), MatrixLayout(k, transposed=True), MatrixLayout(n)
+    problem = GemmProblem(FLOAT8E4M3, 1, m, n, k, *layouts, alpha=0.5, out_dtype=_FLOAT32)
+    inputs = {"a": a.astype(FLOAT8E4M3), "b": b_transposed.astype(FLOAT8E4M3)}
+    return Case(problem, inputs, "out", a @ b_transposed.T * np.float32(0.5))
 
 
 def conv_case() -> Case[ConvProblem]:

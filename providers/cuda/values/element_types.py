@@ -22,6 +22,7 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+FLOAT8E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT8E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 _COMPLEX: dict[DType, str] = {np.dtype(np.complex64): "Complex64", np.dtype(np.complex128): "Complex128"}
@@ -35,7 +36,7 @@ _NATIVE: dict[DType, str] = {
 }
 
 _SMALL: dict[DType, tuple[str, DType]] = {
-    np.dtype(ml_dtypes.float8_e4m3fn): ("Float8E4M3FN", FLOAT32),
+    FLOAT8E4M3: ("Float8E4M3FN", FLOAT32),
     np.dtype(ml_dtypes.float8_e4m3fnuz): ("Float8E4M3FNUZ", FLOAT32),
     np.dtype(ml_dtypes.float8_e5m2): ("Float8E5M2", FLOAT32),
     np.dtype(ml_dtypes.float8_e5m2fnuz): ("Float8E5M2FNUZ", FLOAT32),

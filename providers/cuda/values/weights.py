@@ -7,7 +7,8 @@ from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View
-from onnx_gpu.providers.cuda.values.recipes import Derived, Recipe
+from onnx_gpu.providers.cuda.values.recipes import Array, Derived, Recipe
+from onnx_gpu.providers.cuda.values.scalars import Read
 from onnx_gpu.providers.cuda.values.tensor import Tensor, in_buffer, in_view
 
 
@@ -19,6 +20,19 @@ def derived_weight(shape: Sequence[Size], dtype: DType, recipe: Recipe, order: S
 def recipe_of(weight: Tensor, order: Sequence[int] | None = None) -> Derived:
     assert weight.view is not None
     return weight.view.recipe(weight.shape, order)
+
+
+def constant_behind(tensor: Tensor) -> Array | None:
+    """The weight that a tensor rearranges, or takes some of."""
+    while tensor.is_lazy and tensor.formula and isinstance(tensor.formula.body, Read):
+        tensor = tensor.formula.body.tensor
+    recipe = tensor.view.buffer.recipe if tensor.view else None
+    return recipe.make() if recipe else None
+
+
+def is_all(tensor: Tensor, value: int) -> bool:
+    """Whether every element is known to be `value`."""
+    return (array := constant_behind(tensor)) is not None and bool((array == value).all())
 
 
 def as_data(tensor: Tensor) -> Tensor:

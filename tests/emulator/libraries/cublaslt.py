@@ -13,12 +13,12 @@ from tests.emulator.libraries.operands import Operand
 from tests.emulator.libraries.stand_in import Gpu, LibraryMisuse, StandIn, check_operands, require
 
 _STATUS_INVALID_VALUE, _STATUS_NOT_SUPPORTED = 7, 15
-_R_32F, _R_64F, _R_16F, _R_8I, _R_32I, _R_16BF = 0, 1, 2, 3, 10, 14
+_R_32F, _R_64F, _R_16F, _R_8I, _R_32I, _R_16BF, _R_8F_E4M3 = 0, 1, 2, 3, 10, 14, 28
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32I, _COMPUTE_32F_FAST_TF32 = 68, 70, 72, 77
 _DEFAULT, _RELU, _BIAS, _GELU = 1, 2, 4, 32
 _EPILOGUES = {_DEFAULT, _RELU, _GELU, _BIAS, _RELU | _BIAS, _GELU | _BIAS}
 _DTYPES = {_R_32F: np.float32, _R_64F: np.float64, _R_16F: np.float16, _R_16BF: ml_dtypes.bfloat16}
-_DTYPES |= {_R_8I: np.int8, _R_32I: np.int32}
+_DTYPES |= {_R_8I: np.int8, _R_32I: np.int32, _R_8F_E4M3: ml_dtypes.float8_e4m3fn}
 _SCALARS = {_R_32F: c_float, _R_64F: c_double, _R_32I: c_int32}
 _COMPUTE_AND_SCALE_TYPES = {
     _R_32F: {(_COMPUTE_32F, _R_32F), (_COMPUTE_32F_FAST_TF32, _R_32F)},
@@ -85,6 +85,9 @@ class _Problem(NamedTuple):
     def check(self) -> None:
         """The descriptors accept nearly anything; the real library would object only on a device."""
         inputs = _R_8I if self.d.data_type == _R_32I else self.d.data_type
+        if self.a.data_type == _R_8F_E4M3 and self.d.data_type in (_R_16F, _R_16BF, _R_32F):
+            require(self.compute_type == _COMPUTE_32F, "8-bit floats are summed in float32")
+            inputs = _R_8F_E4M3
         require(
             (self.a.data_type, self.b.data_type, self.c.data_type) == (inputs, inputs, self.d.data_type),
             "the types disagree",
@@ -127,6 +130,11 @@ class _Problem(NamedTuple):
         sizes = self.d.rows, self.k, *(layout.leading for layout in self.layouts), *alignments
         is_plain_tn = (self.transpose_a, self.transpose_b, self.epilogue) == (1, 0, _DEFAULT)
         return is_plain_tn and all(size % _INT8_MULTIPLE == 0 for size in sizes)
+
+    def meets_fp8_rules(self, alignments: list[int]) -> bool:
+        """The same for 8-bit floats, of which we use no epilogue."""
+        is_plain_tn = (self.transpose_a, self.transpose_b, self.epilogue) == (1, 0, _DEFAULT)
+        return is_plain_tn and min(self.access_bytes, *alignments) >= _WIDEST_ACCESS
 
 
 class _Algorithm(ctypes.Structure):
@@ -173,6 +181,10 @@ class CublasLtStandIn(StandIn):
         alignments = [_read(self._get_preference, preference, *attribute) for attribute in _MIN_ALIGNMENTS]
         require(all(alignment.bit_count() == 1 for alignment in alignments), "an alignment is no power of two")
         if problem.a.data_type == _R_8I and not problem.meets_int8_rules(alignments):
+            return _STATUS_NOT_SUPPORTED
+        if problem.a.data_type == _R_8F_E4M3 and not (
+            self.gpu.architecture >= 89 and problem.meets_fp8_rules(alignments)
+        ):
             return _STATUS_NOT_SUPPORTED
         split_bytes = _SPLIT_K_WORKSPACE_BYTES if problem.k >= _SHORTEST_SPLIT_K else 0
         most_bytes = _read(self._get_preference, preference, *_MAX_WORKSPACE_BYTES)

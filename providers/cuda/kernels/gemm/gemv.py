@@ -24,7 +24,7 @@ _WARPS_FOR_EACH_MULTIPROCESSOR = 32
 _MIN_WARPS, _MAX_WARPS = 4, 16  # in a block
 
 # Every tile computes x anew. While it waits for float weights, it has time for about a gated activation.
-_COST_HIDDEN_BY_LOADS = 3 * SLOW
+COST_HIDDEN_BY_LOADS = 3 * SLOW
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
         (Pointer(weights), builder.guards.wrap(weights.view.offset), stride),
         tile=across * owned,
         span=WARP // across * run,
-        free_cost=_COST_HIDDEN_BY_LOADS,
+        free_cost=COST_HIDDEN_BY_LOADS,
     )
     return few_rows_gemm(gemm, tiling, builder)
 

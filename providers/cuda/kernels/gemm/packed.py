@@ -3,7 +3,7 @@
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate
-from onnx_gpu.providers.cuda.kernels.gemm.gemv import ROWS_AT_ONCE, GemvTiling, few_rows_gemm
+from onnx_gpu.providers.cuda.kernels.gemm.gemv import COST_HIDDEN_BY_LOADS, ROWS_AT_ONCE, GemvTiling, few_rows_gemm
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.tensor import Tensor
@@ -26,11 +26,12 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
     tiling = GemvTiling(
         "packed_gemv.cuh",
         "packed_gemv",
-        (packed.bits, packed.block_size),
+        (packed.bits, packed.block_size, int(packed.are_floats)),
         (Pointer(packed.codes), *map(Elements, packed.of_each_block(gemm.right.shape[0]))),
         tile=_TILE_COLUMNS,
         span=_LANES_ALONG * VECTOR_BYTES * 8 // packed.bits,
-        free_cost=ROWS_AT_ONCE,  # a cast, but no more: unpacking leaves no time to spare
+        # Unpacking narrower codes leaves time for a cast, but no more.
+        free_cost=COST_HIDDEN_BY_LOADS if packed.are_floats else ROWS_AT_ONCE,
     )
     return few_rows_gemm(gemm, tiling, builder)
 

@@ -14,7 +14,7 @@ from onnx_gpu.providers.cuda.kernels.candidates import Candidate
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.sizes.conditions import at_most, undecided
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES, WARP, Target
-from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType, c_type
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT8E4M3, FLOAT16, FLOAT32, UINT8, DType, c_type
 from onnx_gpu.providers.cuda.values.recipes import pack
 from onnx_gpu.providers.cuda.values.tensor import Tensor
 
@@ -37,18 +37,26 @@ class PackedMma:
 
     dtype: DType
     bits: int
+    are_floats: bool
     in_pairs: bool
 
     def __str__(self) -> str:
         return f"the tensor-core kernel for {self.dtype} by weights of {self.bits} bits"
+
+    @property
+    def flags(self) -> str:
+        return f"{int(self.are_floats)}, {int(self.in_pairs)}"
 
     def known_answer(self) -> KnownAnswer:
         """Every weight and every sum is exact. The two tilings unpack in different orders."""
         (rows, n, k), block, generator = (11, 21, 320), 64, np.random.default_rng(0)
         x, codes = generator.integers(-8, 9, (rows, k)), generator.integers(0, 1 << self.bits, (n, k), UINT8)
         column, at = np.ogrid[:n, :k]
-        weights = (codes - (column + at // block) % 4) * 2.0 ** ((column + 2 * (at // block)) % 3)
-        name, details = "packed_mma_known_answer", f"2, {self.bits}, {block}, {int(self.in_pairs)}"
+        centered = codes - (column + at // block) % 4
+        if self.are_floats:
+            codes = (centered := codes % 31 - 15.0).astype(FLOAT8E4M3)
+        weights = centered * 2.0 ** ((column + 2 * (at // block)) % 3)
+        name, details = "packed_mma_known_answer", f"2, {self.bits}, {block}, {self.flags}"
         text = f"""using index_t = int;
 {headers_text(("packed_mma.cuh",))}
 extern "C" __global__ void {name}(float* out, const {c_type(self.dtype)}* x, const uint8_t* codes) {{
@@ -73,7 +81,7 @@ def _family(gemm: Gemm) -> PackedMma:
     assert packed is not None
     fits_the_mantissa = packed.bits == 4 or (packed.bits == 8 and gemm.dtype == FLOAT16)
     in_pairs = fits_the_mantissa and packed.scales.dtype == gemm.dtype and not packed.has_float_zero_points
-    return PackedMma(gemm.dtype, packed.bits, in_pairs)
+    return PackedMma(gemm.dtype, packed.bits, packed.are_floats, in_pairs)
 
 
 def _can_run(gemm: Gemm, builder: Builder) -> bool:
@@ -93,7 +101,7 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
         if conditions is None:
             continue
         column_tiles, warps, blocks = _tiling(row_tiles, gemm.rows, n, k * packed.bits // 8, builder.target)
-        arguments = row_tiles, column_tiles, warps, packed.bits, packed.block_size, int(family.in_pairs)
+        arguments = row_tiles, column_tiles, warps, packed.bits, packed.block_size, family.flags
         variants.append(
             TemplateVariant(conditions, f"packed_mma<{', '.join(map(str, arguments))}>", blocks, warps * WARP)
         )
@@ -123,4 +131,9 @@ def _tiling(row_tiles: int, rows: Size, n: int, line_bytes: int, target: Target)
     return column_tiles, int(ceil_div(spans, ceil_div(spans, wanted))), tiles * ceil_div(rows, row_tiles * _TILE_ROWS)
 
 
-PACKED_MMA = Candidate[Gemm]("packed_mma", _can_run, _build, lambda gemm, builder: gemm.rows <= _FEW_ROWS)
+def _is_default(gemm: Gemm, builder: Builder) -> bool:
+    """8-bit floats usually come with a row that is quantised too, which a GEMV does as it loads."""
+    return bool(gemm.rows <= _FEW_ROWS and not (_family(gemm).are_floats and gemm.rows <= 1))
+
+
+PACKED_MMA = Candidate[Gemm]("packed_mma", _can_run, _build, _is_default)

@@ -13,20 +13,20 @@ from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES
 from onnx_gpu.providers.cuda.values.dequantized import Quantized
-from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT32, UINT8, DType, compute_type
+from onnx_gpu.providers.cuda.values.element_types import FLOAT8E4M3, FLOAT32, INT32, UINT8, DType, compute_type
 from onnx_gpu.providers.cuda.values.memory import View, dense_strides
 from onnx_gpu.providers.cuda.values.recipes import Derived
-from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, constant, value_of
+from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, constant, reinterpret, value_of
 from onnx_gpu.providers.cuda.values.tensor import Tensor, define, in_view
 from onnx_gpu.providers.cuda.values.views import swap_last_axes
-from onnx_gpu.providers.cuda.values.weights import derived_weight, recipe_of
+from onnx_gpu.providers.cuda.values.weights import derived_weight, is_all, recipe_of
 
 _CODE_BITS = {
     np.dtype(dtype): bits
     for bits, dtypes in (
         (2, (ml_dtypes.int2, ml_dtypes.uint2)),
         (4, (ml_dtypes.int4, ml_dtypes.uint4)),
-        (8, (np.int8, np.uint8)),
+        (8, (np.int8, np.uint8, FLOAT8E4M3)),
     )
     for dtype in dtypes
 }
@@ -41,6 +41,7 @@ class PackedWeights(NamedTuple):
     zero_points: Tensor | None  # floats like the scales, or packed like the codes. None is the middle code
     bits: int
     block_size: int | None  # None if a table says which block each code is in
+    are_floats: bool = False  # of type `FLOAT8E4M3`, which have no zero points
 
     @classmethod
     def of(cls, source: Quantized) -> PackedWeights | None:
@@ -49,6 +50,8 @@ class PackedWeights(NamedTuple):
         bits, block = _CODE_BITS.get(codes.dtype), grain.block_size
         is_blocked = grain.axis == 0 and block >= _LEAST_BLOCK and block & (block - 1) == 0
         if bits is None or codes.rank != 2 or not (is_blocked or (grain.axis != 0 and not block)):
+            return None
+        if (are_floats := codes.dtype == FLOAT8E4M3) and zero_point and not is_all(zero_point, 0):
             return None
         (k, n), blocks, block = map(int, codes.shape), int(scale.shape[0]), block or 8 * VECTOR_BYTES // bits
 
@@ -60,14 +63,16 @@ class PackedWeights(NamedTuple):
             width = int(ceil_div(count * bits, 8))
             return derived_weight((n, width), UINT8, Derived("pack", (recipe,), (bits, width)))
 
-        if zero_point:
+        if zero_point and not are_floats:
             zeros = packed(recipe_of(by_column(zero_point)), blocks)
         elif compute_type(codes.dtype) == UINT8:
             zeros = packed(Derived("full", (), ((n, blocks), 0, UINT8)), blocks)
         else:
             zeros = None
         scales = derived_weight((n, blocks), scale.dtype, recipe_of(by_column(scale)))
-        return cls(packed(recipe_of(by_column(codes)), ceil_div(k, block) * block), scales, zeros, bits, block)
+        return cls(
+            packed(recipe_of(by_column(codes)), ceil_div(k, block) * block), scales, zeros, bits, block, are_floats
+        )
 
     @classmethod
     def joined(cls, parts: Sequence[PackedWeights]) -> PackedWeights:
@@ -86,9 +91,13 @@ class PackedWeights(NamedTuple):
 
     @property
     def format(self) -> Hashable | None:
-        """None unless all plans share the uploads."""
+        """None if they are never joined: if a plan has its own uploads, or a library may take them one by one."""
         tensors = [each for each in (self.codes, self.scales, self.zero_points) if each]
-        if self.block_size is None or not all(each.view and each.view.buffer.is_shared for each in tensors):
+        if (
+            self.block_size is None
+            or self.are_floats
+            or not all(each.view and each.view.buffer.is_shared for each in tensors)
+        ):
             return None
         return self.bits, self.block_size, *((plain(each.shape[1]), each.dtype) for each in tensors)
 
@@ -122,6 +131,8 @@ class PackedWeights(NamedTuple):
 
         def weight(column: Index, at: Index) -> Scalar:
             block = block_of(at) if block_of else floor_divide(at, self.block_size or 1)
+            if self.are_floats:
+                return reinterpret(self.codes[column, at], UINT8, FLOAT8E4M3) * self._scale(column, block)
             code = cast(unpacked(self.codes, (column, at), self.bits), FLOAT32)
             return (code - cast(self._zero_point(column, block), FLOAT32)) * self._scale(column, block)
 

@@ -13,6 +13,7 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder, UndecidedCall
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate, build_first, ranked
 from onnx_gpu.providers.cuda.kernels.gemm import (
     cublaslt,
+    cublaslt_fp8,
     cublaslt_int8,
     dot_products,
     dp4a,
@@ -42,6 +43,7 @@ def _unpack_first(gemm: Gemm, builder: Builder) -> Tensor:
 # The first that can run a problem, and is a default for it, is chosen.
 CANDIDATES = [
     gemv.GEMV,
+    cublaslt_fp8.CUBLASLT_FP8,
     packed_mma.PACKED_MMA,
     packed.PACKED_GEMV,
     dot_products.ROW_DOTS,

@@ -2,19 +2,16 @@
 
 from onnx_gpu.providers.cuda.values.element_types import INT32, UINT8, DType
 from onnx_gpu.providers.cuda.values.recipes import Derived
-from onnx_gpu.providers.cuda.values.scalars import Read, Scalar, cast
+from onnx_gpu.providers.cuda.values.scalars import Scalar, cast
 from onnx_gpu.providers.cuda.values.tensor import Tensor
+from onnx_gpu.providers.cuda.values.weights import is_all
 
 UNSIGNED_OFFSET = 128
 
 
 def is_centered(zero_points: Tensor) -> bool:
     """Whether they are known to be 0 once they are lowered."""
-    center = UNSIGNED_OFFSET if zero_points.dtype == UINT8 else 0
-    while zero_points.is_lazy and zero_points.formula and isinstance(zero_points.formula.body, Read):
-        zero_points = zero_points.formula.body.tensor
-    recipe = zero_points.view.buffer.recipe if zero_points.view else None
-    return recipe is not None and bool((recipe.make() == center).all())
+    return is_all(zero_points, UNSIGNED_OFFSET if zero_points.dtype == UINT8 else 0)
 
 
 def lowered(code: Scalar, dtype: DType) -> Scalar:
