@@ -117,7 +117,7 @@ class Qdq:
 def test_a_residual_block_passes_only_codes_between_its_layers(code, options):
     g = Qdq(code)
     stem = g.requantized(g.node("Relu", g.conv(g.requantized("x"), (16, 3, 3, 3))))
-    x = g.requantized(g.node("MaxPool <kernel_shape = [2, 2], strides = [2, 2]>", stem))
+    x = g.requantized(g.node("MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>", stem))
     h = g.requantized(g.conv(g.requantized(g.node("Relu", g.conv(x, (8, 16, 1, 1), None))), (24, 8, 3, 3)))
     y = g.requantized(g.node("Relu", g.node("Add", h, g.requantized(g.conv(x, (24, 16, 1, 1))))))
     session = g.agreeing_session(g.conv(y, (5, 24, 1, 1)), (2, 3, 10, 14), **options)

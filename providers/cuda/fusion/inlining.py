@@ -85,6 +85,8 @@ class Inliner:
     def _why_better_stored(self, tensor: Tensor) -> str | None:
         if tensor.prefers_memory:
             return "its operator asks for a kernel of its own"
+        if tensor.widens_codes:
+            return None
         reads = len(self.inlined[tensor])
         if reads == _MAX_DISTINCT_READS + 1:
             is_costly = fused_cost(lazy_ancestry(tensor)) > _COST_WORTH_REPEATING

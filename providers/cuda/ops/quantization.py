@@ -121,7 +121,7 @@ def dequantize_linear(
         return rounded_product(cast(centered, FLOAT32), _parameter_at(scale, index, grain))
 
     result = Dequantized(x.shape, output_dtypes[0])
-    result.source = Quantized(x, scale, zero_point, grain)
+    result.source, result.widens_codes = Quantized(x, scale, zero_point, grain), x.dtype.itemsize == 1
     return result.define(element)
 
 

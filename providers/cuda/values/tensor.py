@@ -79,6 +79,7 @@ class Tensor:
         self.is_read_unrounded = False  # whether a kernel has computed with more bits of it than memory would hold
         self.candidates: tuple[str, ...] = ()  # if its formula is the first of these ways to compute a problem
         self.prefers_memory = False  # if so, it is never fused into a kernel that reads it
+        self.widens_codes = False  # if so, storing it would cost more than computing it at each place that reads it
 
     @property
     def rank(self) -> int:
