@@ -14,7 +14,7 @@ from tests.support import CUDA
 MAX_LAUNCHES = {
     "minilm": 56,
     "minilm_fp16": 56,
-    "minilm_int8": 133,
+    "minilm_int8": 90,
     "minilm_q4": 103,
     "minilm_fused": 56,
     "bert_dynamo": 108,

@@ -50,6 +50,7 @@ NODES = [
     ),
     ("Attention", [rand((1, 2, 1, 16), np.float16), *[rand((1, 1, 600, 16), np.float16)] * 2], {"opset": 23}),
     ("Attention", [rand((1, 1, 9, 12))] * 3, {"opset": 23, "is_causal": 1}),
+    ("DynamicQuantizeLinear", [rand((40,))], {"outputs": 3}),
     ("Det", [rand((2, 5, 5))], {}),
     ("CumSum", [rand((2, 300), np.float16), np.int64(1)], {}),
     ("TopK", [rand((2, 300)), np.int64([3])], {"outputs": 2}),

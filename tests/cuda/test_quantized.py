@@ -95,8 +95,10 @@ def test_codes_are_made_signed_once_by_the_kernel_that_makes_them(monkeypatch, q
     for rows in 3, 11:
         feed = {"x": random_array((rows, 32))}
         assert_same(session.run(None, feed), oracle.run(None, feed))
-    names = [launch["name"] for launch in launches_of(session) if launch["name"] != "row_kernel"]
-    assert names == ["map_kernel", "cublaslt_gemm", "cublaslt_gemm", "map_kernel", "map_kernel"]
+    names = [launch["name"] for launch in launches_of(session)]
+    first = ["find_range_kernel", "quantize_by_range_kernel"] if "Dynamic" in quantize else ["map_kernel"]
+    last = ["map_kernel"] * (1 if "Dynamic" in quantize else 2)  # the kernel that quantises may write `back` too
+    assert names == [*first, "cublaslt_gemm", "cublaslt_gemm", *last]
 
 
 def test_a_library_product_that_its_zero_points_take_beyond_int32_wraps():
@@ -153,6 +155,43 @@ def test_codes_that_follow_from_a_library_function_are_computed_once():
 @pytest.mark.parametrize("x", [random_array((3, 20000)), -np.abs(random_array((7,))), random_array((0, 2))])
 def test_dynamic_quantization(x):
     check_node("DynamicQuantizeLinear", [x], outputs=3, dynamic=True)
+
+
+RANGE_SOURCES = {
+    "x = Mul (given, two)": "map_kernel",
+    "t = Transpose (given)  x = Neg (t)": "map_kernel",
+    "m = ReduceMax (given, last)  x = Sub (given, m)": "row_kernel",
+    "c = Cast <to = 3> (given)  p = MatMulInteger (c, w)  x = Cast <to = 1> (p)": "int8_mma_kernel",
+    "x = Slice (given, zero, three)": "find_range_kernel",
+    "d = Mul (given, two)  x = Slice (d, zero, three)  other = ReduceSum (d)": None,
+    'd = Mul (given, two)  x = ScatterND <reduction = "mul"> (d, place, update)': "find_range_kernel",
+}
+
+
+@pytest.mark.parametrize("source", RANGE_SOURCES)
+def test_the_range_comes_from_the_kernel_that_stores_the_input(source):
+    """The extremes lie in the last row, which a slice leaves out, and a scatter overwrites."""
+    constants = {"last": [1], "zero": [0], "three": [3], "place": [[-1]], "update": np.zeros((1, 36), np.float32)}
+    outputs = "q, s, z, other" if "other" in source else "q, s, z"
+    text = f"g (float[rows, 36] given) => ({outputs}) {{ {source} q, s, z = DynamicQuantizeLinear (x) }}"
+    model = parse_model(text, two=np.float32(2), w=random_codes((36, 20), np.int8), **constants)
+    session, oracle = open_session(model, CUDA), open_session(model, CPU)
+    for rows, size in (700, 9), (5, 1), (700, 3), (700, 2):  # a range must not outlive its run
+        given = np.round(size * random_array((rows, 36)))
+        given[-1, -2:] = -11 * size, 13 * size
+        assert_same(session.run(None, {"given": given}), oracle.run(None, {"given": given}))
+    if before := RANGE_SOURCES[source]:
+        names = [launch["name"] for launch in launches_of(session)]
+        assert names[names.index("quantize_by_range_kernel") - 1] == before, names
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, -0.0])
+def test_a_range_that_is_zero_or_not_finite(odd):
+    model = parse_model("g (float[300] given) => (q, s, z) { x = Neg (given) q, s, z = DynamicQuantizeLinear (x) }")
+    given = np.zeros(300, np.float32)
+    given[211] = odd
+    _, scale, _ = open_session(model, CUDA).run(None, {"given": given})
+    np.testing.assert_array_equal(scale, 1 if odd == 0 else abs(odd))
 
 
 @pytest.mark.parametrize(("dtype", "many"), [(np.float32, 20), (np.float16, 70)])

@@ -23,6 +23,7 @@ _BY_FAMILY = {
     "packed_gemv.cuh": ["cuda/test_gemv.py::test_packed_weights"],
     "packed_mma.cuh": ["cuda/test_packed_mma.py::test_awkward_sizes"],
     "int8_mma.cuh": ["cuda/test_int8_mma.py::test_convolutions_of_every_geometry"],
+    "ranges.cuh": ["cuda/test_quantized.py::test_the_range_comes_from_the_kernel_that_stores_the_input"],
     "gemm.cuh": ["cuda/test_degradation.py::test_our_own_convolution_has_every_geometry"],
     "int8_gemm.cuh": ["cuda/test_quantized.py::test_partial_tiles_with_a_zero_point_for_each_row_and_column"],
     "scan.cuh": ["cuda/test_indexing.py::test_cumulative_sum"],

@@ -16,6 +16,7 @@ from onnx_gpu.providers.cuda.sizes.conditions import Case
 from onnx_gpu.providers.cuda.sizes.dim import Guards
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial
+from onnx_gpu.providers.cuda.target import WARP
 from onnx_gpu.providers.cuda.values.element_types import FLOAT16, c_type, headers_for_types
 from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.scalars import PerRun
@@ -81,6 +82,7 @@ class KernelText:
         self.resident_blocks = 1
         self._numbers: dict[Hashable, tuple[str, int]] = {}
         self._watch: list[str] = []
+        self._ranges: dict[Buffer, str] = {}
         self._lines: list[str] = []
         self._depth = 1
         self._name_count = 0
@@ -138,6 +140,13 @@ class KernelText:
             self._watch.append(f"OverflowWatch<{str(self.overflow_site.locates).lower()}> watch{{{record}, {site}}};")
         return "watch"
 
+    def range_watch(self, table: Buffer) -> str:
+        """The name of the `RangeWatch` that fills a table."""
+        if table not in self._ranges:
+            self.headers.append("ranges.cuh")
+            self.pointer(table, read=True, written=True)
+        return self._ranges.setdefault(table, f"range{len(self._ranges)}")
+
     def reads_float16(self) -> bool:
         return any(buffer.dtype == FLOAT16 for buffer in self._reads)
 
@@ -151,6 +160,7 @@ class KernelText:
     def finish(self, name: str, threads: int, blocks: Index, shared_bytes: int = 0, last_line: str = "") -> Kernel:
         """It leaves the lines as they are, so kernels that differ only in their `last_line` are printed once."""
         lines = [*self._lines, "  " + last_line] if last_line else self._lines
+        assert not self._ranges or threads % WARP == 0
         arguments, prologue = [], []
         for buffer, pointer in self._pointers.items():
             element = ("" if buffer in self._writes else "const ") + c_type(buffer.dtype)
@@ -170,6 +180,7 @@ class KernelText:
                 headers_text((*type_headers, *self.headers)),
                 f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(arguments)}) {{',
                 *("  " + line for line in (*prologue, *self._watch)),
+                *(f"  RangeWatch {watch}{{{self._pointers[table]}}};" for table, watch in self._ranges.items()),
                 *lines,
                 "}\n",
             ]

@@ -114,6 +114,8 @@ class Printer:
         buffer = stores[0].buffer
         pointer, element = self.text.pointer(buffer, read=False, written=True), c_type(buffer.dtype)
         values = [self._as_stored(store.value, buffer.dtype) for store in stores]
+        if buffer.range_table:
+            yield from (f"{self.text.range_watch(buffer.range_table)}.see({value});" for value in values)
         start = 0
         while start < len(stores):
             width, position = self._run_width(stores[start:]), self.index(stores[start].position)

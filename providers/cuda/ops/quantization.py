@@ -16,7 +16,7 @@ from onnx_gpu.operators.quantization import (
     granularity,
 )
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.reductions import reduce
+from onnx_gpu.providers.cuda.kernels.dynamic_quantization import quantize_by_range
 from onnx_gpu.providers.cuda.ops.cast import to_small_float
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
@@ -27,17 +27,15 @@ from onnx_gpu.providers.cuda.values.primitives import SLOW
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     apply,
-    at_least,
     cast,
     constant,
     equal,
-    maximum,
     minimum,
     select,
     walk,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, in_buffer, lazy_ancestry
-from onnx_gpu.providers.cuda.values.views import convert, elementwise, reshape, rounded, transpose
+from onnx_gpu.providers.cuda.values.views import convert, rounded
 from onnx_gpu.providers.cuda.values.weights import as_data
 
 
@@ -143,20 +141,7 @@ def _parameter_at(parameter: Tensor, index: Coordinates, grain: Granularity) -> 
 
 @operators.register("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Tensor, *, builder: Builder) -> tuple[Tensor, Tensor, Tensor]:
+    if x.is_empty:
+        return define(x.shape, UINT8, lambda _: 0), define((), FLOAT32, lambda _: 1), define((), UINT8, lambda _: 0)
     round_every_product(x)
-    builder.materialize(x)  # the range must be that of the very values that are quantised
-    reach = _reach_from_zero(transpose(x, builder.natural_order(x)), builder)
-    below, above = maximum(reach[[0]], 0), maximum(reach[[1]], 0)
-    step = select(equal(below + above, 0), 1, (below + above) / highest(UINT8))
-    shift = round_to_code(below / step, 0, UINT8)
-    scale, zero_point = define((), FLOAT32, lambda _: step), define((), UINT8, lambda _: shift)
-    codes = elementwise(lambda value: round_to_code(value / step, cast(shift, FLOAT32), UINT8), x, dtype=UINT8)
-    return codes, scale, zero_point
-
-
-def _reach_from_zero(x: Tensor, builder: Builder) -> Tensor:
-    """The negated minimum and the maximum, as two rows of one reduction, so that they share their kernels."""
-    both = define((2, *x.shape), x.dtype, lambda index: select(at_least(index[0], 1), x[index[1:]], -x[index[1:]]))
-    reach = reduce("maximum", both, range(1, both.rank), builder)
-    reach.prefers_memory = True
-    return reshape(reach, [2])
+    return quantize_by_range(x, builder)

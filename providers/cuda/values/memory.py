@@ -28,6 +28,7 @@ class Buffer:
     is_aligned: bool = True  # to 16 bytes; only a caller's tensor may not be
     recipe: Recipe | None = None  # of a weight's elements, in row-major order
     is_data: bool = False  # if so, a weight's element is loaded even where it could be a literal
+    range_table: "Buffer | None" = None  # which the kernel that stores the elements fills too; see `ranges.cuh`
 
     @property
     def nbytes(self) -> Index:
