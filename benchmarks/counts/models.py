@@ -15,7 +15,7 @@ MAX_LAUNCHES = {
     "minilm": 56,
     "minilm_fp16": 56,
     "minilm_int8": 90,
-    "minilm_q4": 103,
+    "minilm_q4": 79,
     "minilm_fused": 56,
     "bert_dynamo": 108,
     "bert_ts": 108,

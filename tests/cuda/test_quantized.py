@@ -63,7 +63,7 @@ def test_constant_codes_are_multiplied_by_the_library(monkeypatch, a_type, b_typ
         ((5, 42), (42, 16), [1], "int8_mma_kernel"),
         ((5, 40), (40, 16), [], "int8_gemm_kernel"),
         ((5, 40), (2, 40, 16), [1], "int8_gemm_kernel"),
-        ((2, 1 << 17), (1 << 17, 2), [1], "int8_gemm_kernel"),
+        ((2, 1 << 17), (1 << 17, 2), [1], "int8_mma_kernel"),
     ],
 )
 def test_which_products_of_codes_the_library_takes(monkeypatch, left, right, constant, launch):
@@ -101,7 +101,9 @@ def test_codes_are_made_signed_once_by_the_kernel_that_makes_them(monkeypatch, q
     assert names == [*first, "cublaslt_gemm", "cublaslt_gemm", *last]
 
 
-def test_a_library_product_that_its_zero_points_take_beyond_int32_wraps():
+@pytest.mark.parametrize("candidate", ["cublaslt_gemm", "int8_mma"])
+def test_a_product_that_its_zero_points_take_beyond_int32_wraps(monkeypatch, candidate):
+    prefer(monkeypatch, candidate)
     a = np.full((1, 40000), 255, np.uint8)
     want = np.array([[255 * 255 * 40000]]).astype(np.int32)
     assert_same(run_node(CUDA, "MatMulInteger", [a, a.T], constant=[1]), [want])

@@ -23,6 +23,7 @@ from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer, Results, T
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
 from onnx_gpu.providers.cuda.kernel_checks import KnownAnswer
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate
+from onnx_gpu.providers.cuda.kernels.gemm.cublaslt_int8 import CUBLASLT_INT8
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.kernels.gemm.signed_codes import is_centered, lowered, signed_recipe
 from onnx_gpu.providers.cuda.sizes.conditions import exceeds, undecided
@@ -278,6 +279,9 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
     )
 
 
-INT8_MMA = Candidate[Gemm](
-    "int8_mma", _can_run, _build, lambda gemm, builder: gemm.k <= _SHORT_K or gemm.k % LEAST_PIECE != 0
-)
+def _is_default(gemm: Gemm, builder: Builder) -> bool:
+    has_library = builder.choices.allows(gemm.nodes[0], CUBLASLT_INT8.name) and CUBLASLT_INT8.can_run(gemm, builder)
+    return not has_library or bool(gemm.k <= _SHORT_K)
+
+
+INT8_MMA = Candidate[Gemm]("int8_mma", _can_run, _build, _is_default)
