@@ -9,8 +9,10 @@ template <int Size, int Rows, bool Interleaved> struct RowGroup {
 
   // Every thread of the block must call it.
   template <class T, class Combine> static INLINE T reduce(T value, Combine combine) {
-    if constexpr (!Interleaved) value = warp_reduce<(Size < 32 ? Size : 32)>(value, combine);
-    constexpr int sharing = Interleaved ? 1 : 32;  // how many threads already hold the same partial result
+    constexpr int apart = Interleaved ? Rows : 1;
+    constexpr int in_a_warp = apart < 32 ? 32 / apart : 1;
+    constexpr int sharing = Size < in_a_warp ? Size : in_a_warp;  // how many threads will hold the same partial result
+    value = warp_reduce<sharing, apart>(value, combine);
     constexpr int partials = Size / sharing;
     if constexpr (partials > 1) {
       __shared__ T partial[partials][Rows];
@@ -24,3 +26,14 @@ template <int Size, int Rows, bool Interleaved> struct RowGroup {
     return value;
   }
 };
+
+// Whether every other block has come here already. If so, this one sees all that they stored, and the count is 0 again.
+INLINE bool is_last_block(int64_t* counter) {
+  __shared__ bool is_last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) is_last = atomicInc(reinterpret_cast<unsigned*>(counter), gridDim.x - 1) == gridDim.x - 1;
+  __syncthreads();
+  if (is_last) __threadfence();
+  return is_last;
+}

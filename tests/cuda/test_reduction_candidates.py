@@ -58,4 +58,4 @@ def test_each_candidate(monkeypatch, name, nodes):
         assert_same(session.run(None, feed), oracle.run(None, feed), atol=1e-6)
         launches = cuda_part(session)["launches"]
         assert launches[0]["candidates"][0] == name and set(launches[0]["candidates"]) == {SPLIT, ROW}
-        assert (len(launches) > 1) == (name == SPLIT)
+        assert (launches[0]["blocks"] > 6) == (name == SPLIT)

@@ -39,8 +39,13 @@ class RandomKey(NamedTuple):
     node: NodeLabel
 
 
-# A size, the address of an external buffer, the number of what may report an error, or a key drawn for each run.
-Parameter: TypeAlias = Polynomial | Buffer | NodeLabel | OverflowSite | RandomKey
+@dataclass(frozen=True)
+class BlockCounter:
+    """Of a kernel's blocks that have finished. It starts at 0, and the kernel leaves it so."""
+
+
+# Or a size, the address of an external buffer, the number of what may report an error, or a key drawn for each run.
+Parameter: TypeAlias = BlockCounter | Polynomial | Buffer | NodeLabel | OverflowSite | RandomKey
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +127,10 @@ class KernelText:
             parameter = RandomKey(labels[parameter.node]) if isinstance(parameter, PerRun) else labels[parameter]
         return f"parameter{self._parameters.setdefault(parameter, len(self._parameters))}"
 
+    def block_counter(self) -> str:
+        """Its address."""
+        return f"parameters + {self._parameters.setdefault(BlockCounter(), len(self._parameters))}"
+
     def number(self, value: int, key: Hashable = None) -> str:
         """A fixed size or stride. Uses share an argument by their `key`, since equal values may be a coincidence."""
         count = len(self._numbers)
@@ -169,9 +178,11 @@ class KernelText:
             else:
                 arguments.append(f"{element}* __restrict__ {pointer}")
         if self._parameters:
-            arguments.append("const int64_t* __restrict__ parameters")
+            constant = "" if BlockCounter() in self._parameters else "const "
+            arguments.append(f"{constant}int64_t* __restrict__ parameters")
         arguments += [f"int64_t {name}" for name, _ in self._numbers.values()]
-        prologue[:0] = [f"const int64_t parameter{slot} = parameters[{slot}];" for slot in self._parameters.values()]
+        slots = (slot for each, slot in self._parameters.items() if not isinstance(each, BlockCounter))
+        prologue[:0] = [f"const int64_t parameter{slot} = parameters[{slot}];" for slot in slots]
         is_small = all(self._guards.wrap(extent) <= INT32_ELEMENTS for extent in self._extents)
         type_headers = headers_for_types("\n".join([*arguments, *prologue, *lines]))
         text = "\n".join(

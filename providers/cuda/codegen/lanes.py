@@ -12,7 +12,7 @@ from onnx_gpu.providers.cuda.values.memory import Buffer
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 
-_MAX_LANES = 8
+MAX_LANES = 8
 _MAX_UNROLLED_NODES = 1200  # beyond this, compile time and registers cost more than wide accesses save
 
 
@@ -32,7 +32,7 @@ def lane_count(printer: Printer, stores: Sequence[Store], extent: Index, worth_a
 
 
 def widest_lanes(buffers: Iterable[Buffer]) -> int:
-    return min(_MAX_LANES, VECTOR_BYTES // min(buffer.dtype.itemsize for buffer in buffers))
+    return min(MAX_LANES, VECTOR_BYTES // min(buffer.dtype.itemsize for buffer in buffers))
 
 
 def dividing_lanes(printer: Printer, extent: Index, lanes: int, is_worth_a_variant: Condition | None = None) -> int:

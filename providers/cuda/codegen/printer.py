@@ -82,18 +82,18 @@ class Printer:
 
     def values(self, nodes: Sequence[Scalar]) -> list[str]:
         """Values that are all needed, so that their loads may be merged."""
-        self._note_accesses(nodes)
+        self.note_accesses(nodes)
         return [self._value(node) for node in nodes]
 
     def prefetch(self, roots: Sequence[Scalar], variables: Sequence[Variable]) -> list[str]:
         """Start the loads at plain indices, and wait for none. Returns the names that the scope then has."""
-        self._note_accesses(roots)
+        self.note_accesses(roots)
         for load in (node for node in scalars.walk(roots) if isinstance(node, Load)):
             if set(scalars.walk([load])) == {load, TRUE} and load.variables.issubset(variables):
                 self._declare((Load, load), c_type(load.buffer.dtype), self._element(load))
         return [*(self._names[variable] for variable in variables), *self._names.maps[0].values()]
 
-    def _note_accesses(self, roots: Sequence[Scalar]) -> None:
+    def note_accesses(self, roots: Sequence[Scalar]) -> None:
         """Find the loads that can be merged, and the loops that can."""
         nodes = list(scalars.walk(roots))
         self._find_packs([node for node in nodes if isinstance(node, Load)])
@@ -283,7 +283,7 @@ class Printer:
                 at = self.name_variable(variable)
                 loops.enter_context(self.scope(f"for (index_t {at} = 0; {at} < {self.index(variable.extent)}; ++{at})"))
             if others:
-                self._note_accesses(terms)
+                self.note_accesses(terms)
             for term, each, total in zip(terms, itertools.cycle(lanes), itertools.cycle(totals)):
                 self._accumulate(total, each.combine, term)
         self._names.update(zip(others, totals[1:], strict=True))
@@ -296,7 +296,7 @@ class Printer:
 
     def accumulate(self, total: str, combine: str, lanes: Sequence[Scalar], condition: str | None) -> None:
         terms = lanes if _is_dot_term(lanes[0]) else [scalars.combine_all(combine, lanes)]
-        self._note_accesses(terms)
+        self.note_accesses(terms)
         for term in terms:
             self._accumulate(total, combine, term, condition)
 

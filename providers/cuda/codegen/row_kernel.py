@@ -3,26 +3,34 @@
 A row that fits in the group's registers is unrolled, so every pass over it reuses the values that the first loaded.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel, KernelText
-from onnx_gpu.providers.cuda.codegen.lanes import lane_count, positions, rewrite_stores, values_of
+from onnx_gpu.providers.cuda.codegen.lanes import MAX_LANES, lane_count, positions, rewrite_stores, values_of
 from onnx_gpu.providers.cuda.codegen.printer import Named, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
-from onnx_gpu.providers.cuda.fusion.loops import main_strides, row_reductions
+from onnx_gpu.providers.cuda.fusion.loops import (
+    FEWEST_INTERLEAVED_ROWS,
+    contiguous_end,
+    iteration_count,
+    main_strides,
+    row_reductions,
+)
 from onnx_gpu.providers.cuda.sizes.conditions import Case, at_most
-from onnx_gpu.providers.cuda.sizes.division import floor_divide, ravel
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, multiply_all, variables_of
+from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide, ravel
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of, variables_of
 from onnx_gpu.providers.cuda.target import WARP
 from onnx_gpu.providers.cuda.values.element_types import c_type
 from onnx_gpu.providers.cuda.values.primitives import PRIMITIVES
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
-from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar
+from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 
 _BLOCK = 128  # threads, when several short rows share a block
 _MAX_GROUP = 512
+_FEW_THREADS = 4
 _MAX_UNROLLED_STEPS = 4
 _LONG_ROW = 1024
 
@@ -38,9 +46,19 @@ class _Geometry:
     interleaved: bool = False  # whether neighbouring threads take neighbouring rows, rather than columns
 
 
+class _Host(NamedTuple):
+    """The kernel in whose launch a row kernel rides."""
+
+    threads: int
+    gives_one_block: bool
+
+
 def write_row_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
-    threads, blocks = _RowKernel(kernel, text).write("blockIdx.x")
+    threads, blocks = _RowKernel(kernel, text).write("blockIdx.x", "gridDim.x")
     write_riders(kernel, threads, text)
+    if kernel.tail:
+        with text.block(f"if (is_last_block({text.block_counter()}))"):
+            _RowKernel(kernel.tail, text, _Host(threads, gives_one_block=True)).write("0", "1")
     return text.finish("row_kernel", threads, blocks)
 
 
@@ -48,20 +66,34 @@ def write_riders(host: FusedKernel, threads: int, text: KernelText) -> None:
     """The grid grows by their blocks, and they start from its end, so that they run beside the host's work."""
     for rider in host.riders:
         with text.block(""):
-            _, blocks = _RowKernel(rider, text, threads).write("gridDim.x - 1 - blockIdx.x")
+            writer = _RowKernel(rider, text, _Host(threads, gives_one_block=False))
+            _, blocks = writer.write("gridDim.x - 1 - blockIdx.x", "gridDim.x")
         text.extra_threads += blocks * threads
 
 
-def _riding_geometry(length: Index, interleaved: bool, threads: int) -> _Geometry:
+def _riding_geometry(rows: Index, length: Index, interleaved: bool, host: _Host, case: Case) -> _Geometry:
+    threads = host.threads
+    if host.gives_one_block:  # so it should take as many rows at once as it can
+        if isinstance(rows, int):
+            group = min(_power_of_two_below(max(threads // rows, 1)), WARP)
+        else:
+            group = WARP if case.has(at_most(rows * WARP, 2 * threads)) else _FEW_THREADS
+        return _Geometry(group, threads // group, None)
     is_short = isinstance(length, int) and length <= _MAX_UNROLLED_STEPS * WARP
     group = threads // WARP if interleaved else WARP if is_short else threads
     return _Geometry(group, threads // group, None, interleaved)
 
 
-def _choose_geometry(length: Index, interleaved: bool, is_long: bool, case: Case) -> _Geometry:
+def _interleaved_geometry(length: Index, lanes: int) -> _Geometry:
+    """A block takes a warp's worth of rows, or more if they are short."""
+    steps = length if isinstance(length, int) else max(example_of(length), _BLOCK)
+    across = WARP // lanes
+    group = min(_power_of_two_below(max(steps // _MAX_UNROLLED_STEPS, 1)), _MAX_GROUP // across)
+    return _Geometry(group, max(across, _BLOCK // group), None, interleaved=True)
+
+
+def _contiguous_geometry(length: Index, is_long: bool, case: Case) -> _Geometry:
     """`length` counts what a thread takes in one step, which is all its lanes."""
-    if interleaved:
-        return _Geometry(16 if example_of(length) > 64 else 4, WARP, None, interleaved=True)
     if isinstance(length, int):
         half = ceil_div(length, 2)
         group = 1 << (half - 1).bit_length() if half <= WARP else min(ceil_div(half, WARP) * WARP, _MAX_GROUP)
@@ -70,6 +102,20 @@ def _choose_geometry(length: Index, interleaved: bool, is_long: bool, case: Case
         fitting = (bucket[1:] for bucket in _LENGTH_BUCKETS[is_long:] if case.has(at_most(length, bucket[0])))
         group, steps = next(fitting, (_MAX_GROUP, _MAX_UNROLLED_STEPS + 1))
     return _Geometry(group, _BLOCK // group if group <= WARP else 1, steps if steps <= _MAX_UNROLLED_STEPS else None)
+
+
+def _run_for_lanes(neighbours: Sequence[Variable]) -> list[Variable]:
+    """The last of them that have fixed extents, and no more than the most lanes need."""
+    run: list[Variable] = []
+    for variable in reversed(neighbours):
+        if not isinstance(variable.extent, int) or example_of(iteration_count(run)) % MAX_LANES == 0:
+            break
+        run.insert(0, variable)
+    return run
+
+
+def _power_of_two_below(number: int) -> int:
+    return 1 << number.bit_length() - 1
 
 
 class _TakeOutReductions(Rewriter):
@@ -90,8 +136,35 @@ class _TakeOutReductions(Rewriter):
         return self.passes[work]
 
 
+class _Lane(Rewriter):
+    """One of a thread's elements. `results` has its own row's, where the lanes are neighbouring rows."""
+
+    def __init__(self, substitutions: Mapping[Variable, Index], results: Mapping[Scalar, Scalar]) -> None:
+        super().__init__(substitutions)
+        self._results = results
+
+    def visit(self, node: Scalar) -> Scalar:
+        return self._results[node] if node in self._results else super().visit(node)
+
+
+class _Pass(NamedTuple):
+    combine: str
+    body: Scalar
+    result: Named
+
+
+def _in_rounds(passes: Mapping[tuple[str, Scalar], Named]) -> Iterator[list[_Pass]]:
+    """Those of a round need no result of each other, so one walk along the row serves them all."""
+    waiting = [_Pass(*work, result) for work, result in passes.items()]
+    while waiting:
+        unknown = {each.result for each in waiting}
+        ready = [each for each in waiting if unknown.isdisjoint(walk([each.body]))]
+        yield ready
+        waiting = [each for each in waiting if each not in ready]
+
+
 class _RowKernel:
-    def __init__(self, kernel: FusedKernel, text: KernelText, host_threads: int | None = None) -> None:
+    def __init__(self, kernel: FusedKernel, text: KernelText, host: _Host | None = None) -> None:
         assert kernel.rows is not None
         self._kernel, self._text, self._printer = kernel, text, Printer(text)
         reductions = row_reductions(values_of(kernel.stores))
@@ -109,43 +182,70 @@ class _RowKernel:
         self._columns = sorted(columns, key=lambda column: -strides.get(column, 0))
         if has_columns:
             self._columns = [variable for variable in kernel.loop_order if variable not in kernel.rows]
-        innermost_row = self._rows[-1] if self._rows else None
-        interleaved = innermost_row is not None and strides.get(innermost_row) == 1
-        interleaved = interleaved and strides.get(self._columns[-1]) != 1 and example_of(self._rows[-1].extent) >= 8
+        interleaved = bool(self._rows) and strides.get(self._rows[-1]) == 1 and strides.get(self._columns[-1]) != 1
+        neighbours = contiguous_end(self._rows, strides) if interleaved else ()
+        interleaved = example_of(iteration_count(neighbours)) >= FEWEST_INTERLEAVED_ROWS
 
-        length = multiply_all(column.extent for column in columns)
-        self._lanes = 1 if interleaved or host_threads else lane_count(self._printer, kernel.stores, length, _LONG_ROW)
-        self._length = floor_divide(length, self._lanes)
-        is_long = length in self._printer.known_divisors  # and so beyond the first bucket, even with the most lanes
-        if host_threads:
-            self._geometry = _riding_geometry(length, interleaved, host_threads)
+        # A thread's lanes are neighbouring columns of one row, or else one column of neighbouring rows.
+        rows, length, self._lanes, self._row_lanes = iteration_count(self._rows), iteration_count(columns), 1, 1
+        self._run: Sequence[Variable] = ()  # the innermost of the rows' variables, which such lanes run through
+        if host:
+            self._geometry = _riding_geometry(rows, length, interleaved, host, text.case)
+        elif interleaved:
+            self._run = _run_for_lanes(neighbours)
+            self._row_lanes = lane_count(self._printer, kernel.stores, iteration_count(self._run), _LONG_ROW)
+            self._geometry = _interleaved_geometry(length, self._row_lanes)
         else:
-            self._geometry = _choose_geometry(self._length, interleaved, is_long, text.case)
-        self._row = Variable(multiply_all(variable.extent for variable in self._rows))
+            self._lanes = lane_count(self._printer, kernel.stores, length, worth_a_variant=_LONG_ROW)
+            is_long = length in self._printer.known_divisors  # and so beyond the first bucket, even with the most lanes
+            self._geometry = _contiguous_geometry(floor_divide(length, self._lanes), is_long, text.case)
+        self._length = floor_divide(length, self._lanes)
+        self._row = Variable(floor_divide(rows, self._row_lanes))
+        self._results: list[dict[Scalar, Named]] = [
+            {each: Named(f"{each.name}_{lane}", each.dtype) if lane else each for each in self._passes.values()}
+            for lane in range(self._row_lanes)
+        ]
+        # These run on few blocks, whose threads must each have several loads in flight.
+        self._overlaps_loads = kernel.stores_partials or bool(host and host.gives_one_block)
+        self._row_places: list[dict[Variable, Index]] = []
         self._unrolled: list[tuple[list[Rewriter], str | None]] = []
 
-    def write(self, block: str) -> tuple[int, Index]:
+    def write(self, block: str, grid: str) -> tuple[int, Index]:
         """Returns the threads of a block, and how many blocks would do all the work at once."""
         text, printer, geometry = self._text, self._printer, self._geometry
         text.headers.append("row_reduce.cuh")
         rows, per_block = printer.index(self._row.extent), geometry.rows_per_block
         text.line(f"using Group = RowGroup<{geometry.group}, {per_block}, {str(geometry.interleaved).lower()}>;")
-        loop = f"for (index_t first = index_t({block}) * {per_block}; first < {rows}; first += gridDim.x * {per_block})"
+        loop = f"for (index_t first = index_t({block}) * {per_block}; first < {rows}; first += {grid} * {per_block})"
         with printer.scope(loop):
             # Threads beyond the last row repeat it, since every thread must reach the shuffles and barriers.
             text.line(f"const bool has_row = first + Group::row() < {rows};")
             text.line(
                 f"const index_t {printer.name_variable(self._row)} = has_row ? first + Group::row() : {rows} - 1;"
             )
+            self._row_places = self._declare_rows()
             self._unrolled = [self._declare_step(step) for step in range(geometry.steps or 0)]
-            for (combine, body), result in self._passes.items():
-                self._reduce(combine, body, result)
+            for passes in _in_rounds(self._passes):
+                self._reduce(passes)
             self._store()
         return geometry.group * per_block, floor_divide(self._row.extent + per_block - 1, per_block)
 
+    def _declare_rows(self) -> list[dict[Variable, Index]]:
+        """The place in the run gets a variable of its own, or its digits would not join again in an address."""
+        if self._row_lanes == 1:
+            return [positions(self._rows, self._row.as_index())]
+        place = Variable(floor_divide(iteration_count(self._run), self._row_lanes))
+        outer, inner = divide(self._row.as_index(), place.extent)
+        self._text.line(f"const index_t {self._printer.name_variable(place)} = {self._printer.index(inner)};")
+        fixed, first = positions(self._rows[: -len(self._run)], outer), place.as_index() * self._row_lanes
+        return [fixed | positions(self._run, first + lane) for lane in range(self._row_lanes)]
+
     def _at(self, column: Index) -> list[Rewriter]:
-        row = positions(self._rows, self._row.as_index())
-        return [Rewriter(row | positions(self._columns, column * self._lanes + lane)) for lane in range(self._lanes)]
+        return [
+            _Lane(row | positions(self._columns, column * self._lanes + lane), results)
+            for row, results in zip(self._row_places, self._results, strict=True)
+            for lane in range(self._lanes)
+        ]
 
     def _declare_step(self, step: int) -> tuple[list[Rewriter], str | None]:
         column, group = Variable(self._length), self._geometry.group
@@ -164,22 +264,38 @@ class _RowKernel:
             return
         column = Variable(self._length)
         at, end = self._printer.name_variable(column), self._printer.index(self._length)
+        if self._overlaps_loads:
+            self._text.line(f"#pragma unroll {_MAX_UNROLLED_STEPS}")
         with self._printer.scope(f"for (index_t {at} = Group::member(); {at} < {end}; {at} += {self._geometry.group})"):
             yield self._at(column.as_index()), None
 
-    def _reduce(self, combine: str, body: Scalar, result: Named) -> None:
-        total = self._printer.accumulator(combine, result.dtype)
+    def _reduce(self, passes: Sequence[_Pass]) -> None:
+        printer, text, rows = self._printer, self._text, range(self._row_lanes)
+        totals = [[printer.accumulator(each.combine, each.result.dtype) for _ in rows] for each in passes]
+        if not self._unrolled:
+            self._load_invariants([each.body for each in passes])
         for lanes, condition in self._steps():
-            self._printer.accumulate(total, combine, [lane.scalar(body) for lane in lanes], condition)
-        element = c_type(result.dtype)
-        function = (
-            f"[]({element} a, {element} b) -> {element} {{ return {PRIMITIVES[combine].code.format('a', 'b')}; }}"
-        )
-        self._text.line(f"const {element} {result.name} = Group::reduce({total}, {function});")
+            terms = [[lane.scalar(each.body) for lane in lanes] for each in passes]
+            printer.note_accesses([term for own in terms for term in own])
+            for each, own_totals, own in zip(passes, totals, terms, strict=True):
+                for row, total in enumerate(own_totals):
+                    printer.accumulate(total, each.combine, own[row :: len(rows)], condition)
+        for (combine, _, result), own_totals in zip(passes, totals, strict=True):
+            element, function = c_type(result.dtype), text.new_name("combine")
+            code = PRIMITIVES[combine].code.format("a", "b")
+            text.line(f"const auto {function} = []({element} a, {element} b) -> {element} {{ return {code}; }};")
+            for results, total in zip(self._results, own_totals, strict=True):
+                text.line(f"const {element} {results[result].name} = Group::reduce({total}, {function});")
+
+    def _load_invariants(self, bodies: Sequence[Scalar]) -> None:
+        """Ahead of a loop, since the compiler cannot move a load out of one unless it knows the address to be valid."""
+        loads = [each for each in walk(bodies) if isinstance(each, Load) and each.variables.issubset(self._rows)]
+        self._printer.values([lane.scalar(each) for each in loads for lane in self._at(0)])
 
     def _store(self) -> None:
         if self._row_stores:
-            self._printer.store([rewrite_stores(self._row_stores, self._at(0)[0])], "has_row && Group::member() == 0")
+            stores = [rewrite_stores(self._row_stores, lane) for lane in self._at(0)[:: self._lanes]]
+            self._printer.store(stores, "has_row && Group::member() == 0")
         for lanes, condition in self._steps() if self._column_stores else ():
             stores = [rewrite_stores(self._column_stores, lane) for lane in lanes]
             self._printer.store(stores, f"has_row && {condition}" if condition else "has_row")

@@ -1,13 +1,12 @@
 """Two-dimensional tiles for the map kernels that a run of neighbouring elements in each thread would serve badly."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx_gpu.providers.cuda.codegen.lanes import dividing_lanes, values_of, widest_lanes
 from onnx_gpu.providers.cuda.codegen.printer import MAX_UNROLLED_TAPS, Printer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel
-from onnx_gpu.providers.cuda.fusion.loops import iteration_count, main_strides
+from onnx_gpu.providers.cuda.fusion.loops import contiguous_end, iteration_count, main_strides
 from onnx_gpu.providers.cuda.sizes.conditions import exceeds
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, Variable, example_of
 from onnx_gpu.providers.cuda.target import WARP
@@ -90,7 +89,7 @@ def _transposing_tiling(kernel: FusedKernel, nodes: Sequence[Scalar], printer: P
     read_last = next((at for at in reversed(range(len(order))) if strides.get(order[at]) == 1), None)
     if read_last is None or (isinstance(elements, int) and elements < _SMALLEST_TILED_TRANSPOSE):
         return None
-    read, written = _contiguous_end(order[: read_last + 1], strides), _contiguous_end(order[read_last + 1 :], strides)
+    read, written = contiguous_end(order[: read_last + 1], strides), contiguous_end(order[read_last + 1 :], strides)
 
     buffers = [kernel.stores[0].buffer, *(node.buffer for node in nodes if isinstance(node, Load))]
     widest, room = widest_lanes(buffers), _MAX_UNROLLED_NODES // 2 // len(nodes)
@@ -100,16 +99,6 @@ def _transposing_tiling(kernel: FusedKernel, nodes: Sequence[Scalar], printer: P
     across = _side(written, across_lanes, _THREADS_FOR_A_CACHE_LINE // (2 if across_lanes > down_lanes == 1 else 1))
     down = _side(read, down_lanes, WARP if down_lanes == 1 else _THREADS_FOR_A_CACHE_LINE)
     return Tiling(tuple(variable for variable in order if variable not in (*read, *written)), down, across)
-
-
-def _contiguous_end(order: Sequence[Variable], strides: dict[Variable, int]) -> tuple[Variable, ...]:
-    """The last variables, as far back as they step through the input like one."""
-    count = 1
-    for inner, outer in itertools.pairwise(reversed(order)):
-        if strides.get(outer) != strides[inner] * example_of(inner.extent):
-            break
-        count += 1
-    return tuple(order[-count:])
 
 
 def _side_lanes(variables: Sequence[Variable], elements: Index, widest: int, room: int, printer: Printer) -> int:

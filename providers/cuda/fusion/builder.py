@@ -28,7 +28,14 @@ from onnx_gpu.providers.cuda.fusion.kernels import (
     TemplateKernel,
     TemplateVariant,
 )
-from onnx_gpu.providers.cuda.fusion.loops import Splits, inherited_order, row_reductions, row_variables
+from onnx_gpu.providers.cuda.fusion.loops import (
+    Splits,
+    check_rows,
+    inherited_order,
+    main_load,
+    row_reductions,
+    row_variables,
+)
 from onnx_gpu.providers.cuda.kernel_checks import KernelFamily
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.sizes.dim import Guards
@@ -123,6 +130,8 @@ class Builder:
             self.node, self.candidates = call.nodes[0] if call.nodes else self.node, ()
             call.make(tensor, self)
             self.node, self.candidates = outer
+        elif tensor.view is None and tensor.stored_with:
+            self._write_together([each for each in tensor.stored_with if each.view is None], order)
         elif tensor.view is None:
             tensor.view = self._write(tensor, Buffer("activation", tensor.dtype, element_count(tensor)), order)
         assert tensor.view is not None
@@ -217,6 +226,11 @@ class Builder:
         variables = new_variables(tensor.shape)
         value = self._fuse([tensor], lambda inliner: inliner.read(tensor, coordinates(variables)))
         return inherited_order(value, variables)
+
+    def main_load(self, tensor: Tensor, variables: Sequence[Variable | None]) -> Load | None:
+        """The one whose layout a kernel over the tensor would follow."""
+        value = self._fuse([tensor], lambda inliner: inliner.read(tensor, coordinates(variables)))
+        return main_load([value], [variable for variable in variables if variable is not None])
 
     def launch(
         self,
@@ -332,9 +346,35 @@ class Builder:
         kept = [*keep_shared_values(inliner, tensor, main, may_change), *keep_row_sums(sums)]
         stores = tuple(map(splits.store, (main, *kept)))
         nodes = self._nodes_of(inliner.inlined)
-        candidates = next((each.candidates for each in inliner.inlined if each.candidates), ())
+        candidates = _candidates_of(inliner)
         self.steps.append(FusedKernel(splits.loops(variables), loop_order, rows, stores, nodes, candidates=candidates))
         return view
+
+    def _write_together(self, tensors: Sequence[Tensor], order: Sequence[int] | None) -> None:
+        """By a row kernel with a row for each of their elements."""
+        first = tensors[0]
+        axes = new_variables(first.shape)
+        variables, index = tuple(variable for variable in axes if variable is not None), coordinates(axes)
+
+        def expand(inliner: Inliner) -> tuple[Inliner, list[Scalar]]:
+            values = [inliner.read(tensor, index) for tensor in tensors]
+            check_rows(row_reductions(values), first, variables)
+            return inliner, values
+
+        inliner, values = self._fuse(tensors, expand)
+        inliner.commit()
+        order = inherited_order(values[0], axes) if order is None else order
+        stores = []
+        for tensor, value in zip(tensors, values, strict=True):
+            buffer = Buffer("activation", tensor.dtype, element_count(tensor))
+            tensor.view = View(buffer, dense_strides(tensor.shape, order))
+            stores.append(Store(buffer, tensor.view.position(index), value))
+        loop_order = tuple(variable for axis in order if (variable := axes[axis]) is not None)
+        rows = frozenset(variables) if row_reductions(values) else None
+        kernel = FusedKernel(variables, loop_order, rows, tuple(stores), self._nodes_of(inliner.inlined))
+        self.steps.append(
+            dataclasses.replace(kernel, candidates=_candidates_of(inliner), stores_partials=first.is_partial)
+        )
 
     def _nodes_of(self, tensors: Iterable[Tensor]) -> tuple[ir.Node, ...]:
         """Those whose work a kernel does. It is no work to read a result that lies in another launch's own layout."""
@@ -345,6 +385,10 @@ class Builder:
             and ((tensor.lowered_from and node not in self._launched) or _computes(tensor))
         )
         return tuple(reversed(nodes)) if nodes or self.node is None else (self.node,)
+
+
+def _candidates_of(inliner: Inliner) -> tuple[str, ...]:
+    return next((each.candidates for each in inliner.inlined if each.candidates), ())
 
 
 def _computes(tensor: Tensor) -> bool:

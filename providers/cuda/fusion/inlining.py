@@ -6,7 +6,7 @@ from collections.abc import Set as AbstractSet
 
 import onnx_ir as ir
 
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, example_of, multiply_all, plain
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, Polynomial, Variable, example_of, multiply_all
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.contraction import contracted
 from onnx_gpu.providers.cuda.values.element_types import FLOAT16, DType, is_float
@@ -14,6 +14,7 @@ from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import FALSE, TRUE, Reduction, Scalar
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, element_count, fused_cost, lazy_ancestry
 from onnx_gpu.providers.cuda.values.tracing import tensors_between
+from onnx_gpu.providers.cuda.values.views import has_shape
 
 # A norm reads its input at three indices: for the mean, the variance and the result.
 _MAX_DISTINCT_READS = 4
@@ -113,7 +114,7 @@ def best_stored_for(reduction: Tensor, inliner: Inliner) -> Tensor:
         for tensor in tensors_between(reduction, root):
             if tensor in inliner.roots or tensor not in inliner.inlined:
                 continue
-            is_statistic = list(map(plain, tensor.shape)) == list(map(plain, reduction.shape))
+            is_statistic = has_shape(tensor, reduction.shape)
             is_result = is_float(reduction.dtype) and element_count(tensor) == elements
             if (is_statistic or (is_result and is_read_outside(tensor, inside))) and best in lazy_ancestry(tensor):
                 best = tensor

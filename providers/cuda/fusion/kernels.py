@@ -35,10 +35,16 @@ class FusedKernel:
     stores_when: Literal["always", "sound", "failed"] = "always"
     candidates: tuple[str, ...] = ()  # as for a template kernel
     riders: tuple["FusedKernel", ...] = ()  # row kernels that share its launch, and nothing else
+    stores_partials: bool = False
+    tail: "FusedKernel | None" = None  # a row kernel that the last block runs, once all others have finished
+
+    @property
+    def passengers(self) -> tuple["FusedKernel", ...]:
+        return (*self.riders, self.tail) if self.tail else self.riders
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(store.buffer for each in (self, *self.riders) for store in each.stores)
+        return tuple(store.buffer for each in (self, *self.passengers) for store in each.stores)
 
     def with_stores(self, stores: tuple[Store, ...]) -> "FusedKernel":
         return replace(self, stores=stores)

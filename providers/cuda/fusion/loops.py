@@ -1,5 +1,6 @@
 """Arranges a fused kernel's loops: the order of the axes in memory, and which of them form a row."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from onnx_gpu.providers.cuda.fusion.inlining import ReduceFirst
@@ -18,20 +19,43 @@ from onnx_gpu.providers.cuda.sizes.polynomial import (
 from onnx_gpu.providers.cuda.values.rewrite import Rewriter
 from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, Scalar, walk
 from onnx_gpu.providers.cuda.values.tensor import Tensor, element_count
+from onnx_gpu.providers.cuda.values.views import has_shape
+
+_OTHER_ROWS = "it is a reduction over other rows than those of the kernel that reads it"
+
+FEWEST_INTERLEAVED_ROWS = 8  # with fewer, threads that step along one row waste little of what they load
+
+
+def main_load(values: Sequence[Scalar], variables: Sequence[Variable]) -> Load | None:
+    """From the largest buffer that the most of the variables index."""
+    loads = (node for node in walk(values) if isinstance(node, Load))
+    return max(
+        loads,
+        key=lambda load: (len(load.variables.intersection(variables)), example_of(load.buffer.size)),
+        default=None,
+    )
 
 
 def main_strides(values: Sequence[Scalar], variables: Sequence[Variable]) -> dict[Variable, int]:
-    """Roughly how far each variable moves in the largest buffer that the most of them index."""
-    loads = [node for node in walk(values) if isinstance(node, Load)]
-    if not loads:
+    """Roughly how far each variable moves in the main load."""
+    if (main := main_load(values, variables)) is None:
         return {}
-    main = max(loads, key=lambda load: (len(load.variables.intersection(variables)), example_of(load.buffer.size)))
     strides: dict[Variable, int] = {}
     for atoms, coefficient in coefficients_of(main.position).items():
         stride = abs(example_of(coefficient))
         for variable in (variable for atom in atoms for variable in atom.variables):
             strides[variable] = min(stride, strides.get(variable, stride))
     return strides
+
+
+def contiguous_end(order: Sequence[Variable], strides: dict[Variable, int]) -> tuple[Variable, ...]:
+    """The last variables, as far back as they step through the input like one."""
+    count = 1
+    for inner, outer in itertools.pairwise(reversed(order)):
+        if strides.get(outer) != strides[inner] * example_of(inner.extent):
+            break
+        count += 1
+    return tuple(order[-count:])
 
 
 def inherited_order(value: Scalar, variables: Sequence[Variable | None]) -> tuple[int, ...]:
@@ -131,7 +155,18 @@ def row_variables(tensor: Tensor, value: Scalar, variables: Sequence[Variable]) 
             and iteration_count(reduction.over) == iteration_count(columns)
         )
         if not fits and reduction.origin is not tensor:
-            raise ReduceFirst(
-                reduction.origin, "it is a reduction over other rows than those of the kernel that reads it"
-            )
+            raise ReduceFirst(reduction.origin, _OTHER_ROWS)
     return rows
+
+
+def check_rows(reductions: Sequence[Reduction], result: Tensor, variables: Sequence[Variable]) -> None:
+    """Raises ReduceFirst unless each gives one value for each element of `result`, and all have one length."""
+    for reduction in reductions:
+        assert reduction.origin is not None
+        fits = (
+            reduction.variables == frozenset(variables)
+            and has_shape(reduction.origin, result.shape)
+            and iteration_count(reduction.over) == iteration_count(reductions[0].over)
+        )
+        if not fits:
+            raise ReduceFirst(reduction.origin, _OTHER_ROWS)

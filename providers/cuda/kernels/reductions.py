@@ -5,78 +5,110 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from onnx_gpu.operators.sizes import Size, ceil_div
+from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate, build_first, ranked
-from onnx_gpu.providers.cuda.sizes.division import unravel
-from onnx_gpu.providers.cuda.sizes.interning import interned
-from onnx_gpu.providers.cuda.sizes.polynomial import multiply_all
-from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, choose, combine_all, identity_of, within
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, coordinates, define, new_variables
+from onnx_gpu.providers.cuda.kernels.chunks import Chunks, Layout, layout_of
+from onnx_gpu.providers.cuda.sizes.polynomial import example_of, multiply_all
+from onnx_gpu.providers.cuda.target import WARP
+from onnx_gpu.providers.cuda.values.scalars import Scalar, combine_all, identity_of
+from onnx_gpu.providers.cuda.values.tensor import (
+    Coordinates,
+    Tensor,
+    define,
+    lazy_sources,
+    reduction_over,
+    row_reduction,
+)
 
-_CHUNK = 1 << 12
-_LONG_ROW = 8 * _CHUNK
+_SHORT_ROW = 1 << 12
+_LONG_ROW = 1 << 15
 _UNROLLED_TAPS = 27
+
+# Below either, interleaved rows are not worth a second pass.
+_LONG_INTERLEAVED_ROW = 256
+_MANY_ELEMENTS = 1 << 17
+_SECTOR_BYTES = 32
 
 
 class _Rows(NamedTuple):
-    """For each index of `shape`, a row of `extents` to be combined. `element` takes an index of each."""
-
-    shape: Sequence[Size]
-    extents: Sequence[Size]
+    x: Tensor
+    layout: Layout
     combine: str
-    identity: Scalar
-    element: Callable[[Coordinates, Coordinates], Scalar]
+
+    @property
+    def length(self) -> Size:
+        return math.prod(self.x.shape[axis] for axis in self.layout.axes)
+
+    @property
+    def shape(self) -> list[Size]:
+        return [1 if axis in self.layout.axes else size for axis, size in enumerate(self.x.shape)]
 
 
-def reduce(combine: str, tensor: Tensor, axes: Sequence[int], builder: Builder) -> Tensor:
+def reduce(combine: str, tensor: Tensor, axes: Sequence[int], builder: Builder, *, makes_calls: bool = True) -> Tensor:
     """Combine along `axes`, which keep a size of 1, by "add", "multiply", "maximum" or "minimum".
 
-    The result has the compute type, so that a 16-bit sum is not rounded if it happens to be stored.
+    The result has the compute type, so that a 16-bit sum is not rounded if it happens to be stored. The layout of a
+    lazy call's result counts only if it `makes_calls`.
     """
-    axes = sorted(axes)
-    shape = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
-    identity = identity_of(combine, tensor.dtype)
-
-    def element(index: Coordinates, reduced: Coordinates) -> Scalar:
-        along = dict(zip(axes, reduced, strict=True))
-        return tensor[[along.get(axis, at) for axis, at in enumerate(index)]]
-
+    rows = _rows_of(tensor, axes, combine, builder, makes_calls)
     if tensor.is_empty:
-        return define(shape, identity.dtype, lambda _: identity)
+        identity = identity_of(combine, tensor.dtype)
+        return define(rows.shape, identity.dtype, lambda _: identity)
     assert builder.node is not None
-    rows = _Rows(shape, [tensor.shape[axis] for axis in axes], combine, identity, element)
     return build_first(ranked(CANDIDATES, rows, builder.node, builder), rows, builder)
 
 
+def chunks_if_split(x: Tensor, axes: Sequence[int], builder: Builder, *, makes_calls: bool = True) -> Chunks | None:
+    """For an operator that can merge several reductions at once. With None, `reduce` gives each row to one block."""
+    if x.is_empty:
+        return None
+    assert builder.node is not None
+    rows = _rows_of(x, axes, "add", builder, makes_calls)
+    candidates = ranked(CANDIDATES, rows, builder.node, builder)
+    with builder.choosing([each.name for each in candidates]):
+        return Chunks(x, rows.layout, builder) if candidates[0].build is _split else None
+
+
+def _rows_of(x: Tensor, axes: Sequence[int], combine: str, builder: Builder, makes_calls: bool) -> _Rows:
+    """The layout is looked up only at sizes where it could call for a split."""
+    rows = _Rows(x, Layout(tuple(sorted(axes)), x.dtype.itemsize), combine)
+    length, count = example_of(rows.length), example_of(math.prod(rows.shape))
+    matters = length >= _LONG_INTERLEAVED_ROW and length * count >= _MANY_ELEMENTS
+    if matters and count < WARP * builder.target.wave and (makes_calls or all(each.view for each in lazy_sources(x))):
+        return rows._replace(layout=layout_of(x, rows.layout.axes, builder))
+    return rows
+
+
 def _whole(rows: _Rows, builder: Builder) -> Tensor:
-    result = Tensor(rows.shape, rows.identity.dtype)
+    axes = sorted(rows.layout.axes)
+
+    def element(index: Coordinates, reduced: Coordinates) -> Scalar:
+        along = dict(zip(axes, reduced, strict=True))
+        return rows.x[[along.get(axis, at) for axis, at in enumerate(index)]]
+
+    result = row_reduction(rows.shape, [rows.x.shape[axis] for axis in axes], rows.combine, element)
     result.candidates = builder.candidates
-    return result.define(
-        lambda index: _reduction(rows.extents, rows.combine, lambda at: rows.element(index, at), result)
-    )
+    return result
 
 
 def _split(rows: _Rows, builder: Builder) -> Tensor:
-    """Reduces each chunk of a row, and then the chunks' results."""
-    length = math.prod(rows.extents)
-    count = ceil_div(length, _CHUNK)
-
-    def element(index: Coordinates, reduced: Coordinates) -> Scalar:
-        at = index[-1] * _CHUNK + reduced[0]
-        return choose(within(at, length), rows.element(index[:-1], unravel(at, rows.extents)), rows.identity)
-
-    chunks = _whole(rows._replace(shape=[*rows.shape, count], extents=[_CHUNK], element=element), builder)
-    return _whole(rows._replace(extents=[count], element=lambda index, reduced: chunks[(*index, *reduced)]), builder)
+    chunks = Chunks(rows.x, rows.layout, builder)
+    (partial,) = chunks.partials(chunks.reduce(rows.combine, lambda value, index, chunk: value).__getitem__)
+    return chunks.merge(rows.combine, lambda chunk, row: partial[chunk])
 
 
 def _may_have_chunks(rows: _Rows, builder: Builder) -> bool:
-    return not isinstance(length := math.prod(rows.extents), int) or length > _CHUNK
+    return rows.layout.is_interleaved or not isinstance(rows.length, int) or rows.length > _SHORT_ROW
 
 
 def _leaves_the_card_idle(rows: _Rows, builder: Builder) -> bool:
-    """One block reduces one row."""
-    return math.prod(rows.extents) > _LONG_ROW and math.prod(rows.shape) < builder.target.wave
+    """A block reduces one row, or a warp's worth of interleaved ones. The sizes at hand decide for those."""
+    layout, count, wave = rows.layout, math.prod(rows.shape), builder.target.wave
+    if layout.is_interleaved:
+        fills_sectors = layout.members * layout.itemsize >= _SECTOR_BYTES
+        return not fills_sectors or example_of(count) < wave
+    return rows.length > _LONG_ROW and count < wave
 
 
 CANDIDATES = (
@@ -90,13 +122,4 @@ def reduce_window(extents: Sequence[Size], combine: str, element: Callable[[Coor
     taps = multiply_all(extents)
     if isinstance(taps, int) and taps <= _UNROLLED_TAPS:
         return combine_all(combine, [element(tap) for tap in itertools.product(*map(range, extents))])
-    return _reduction(extents, combine, element, origin=None)
-
-
-def _reduction(
-    extents: Sequence[Size], combine: str, element: Callable[[Coordinates], Scalar], origin: Tensor | None
-) -> Scalar:
-    variables = new_variables(extents)
-    body = element(coordinates(variables))
-    over = tuple(variable for variable in variables if variable is not None)
-    return interned(Reduction, combine, body, over, origin) if over else body
+    return reduction_over(extents, combine, element, origin=None)

@@ -12,12 +12,14 @@ from onnx_gpu.operators.normalization import (
     per_channel_shape,
     response_window,
 )
+from onnx_gpu.operators.sizes import Size
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
+from onnx_gpu.providers.cuda.kernels.chunks import Chunks
+from onnx_gpu.providers.cuda.kernels.reductions import chunks_if_split, reduce_window
 from onnx_gpu.providers.cuda.ops.reductions import l1_norm, l2_norm, mean_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import DType, compute_type
-from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, choose, equal, select, within
+from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, choose, equal, maximum, select, within
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import broadcast_to, convert, elementwise, reshape, widened
 
@@ -164,13 +166,49 @@ def _repeated(values: Tensor, times: int) -> Tensor:
 def moments(x: Tensor, axes: Sequence[int], builder: Builder) -> tuple[Tensor, Tensor, Tensor]:
     """`x` less its mean, the mean, and the variance. Two passes, so that a large mean does no harm."""
     x = widened(x)
+    if chunks := chunks_if_split(x, axes, builder):
+        mean, variance = _merged_moments(chunks, math.prod(x.shape[axis] for axis in axes), x.dtype)
+        return elementwise(Scalar.__sub__, x, mean), mean, variance
     mean = mean_over(x, axes, builder)
     centered = elementwise(Scalar.__sub__, x, mean)
     return centered, mean, mean_over(elementwise(lambda value: value * value, centered), axes, builder)
 
 
+def _merged_moments(chunks: Chunks, length: Size, dtype: DType) -> list[Tensor]:
+    """Each chunk sums its deviations from a pivot, and their squares.
+
+    For 16-bit data the chunk's first element will do, and saves a pass. At worst that costs the variance as many bits
+    as the chunk's length has, which float32 can spare.
+    """
+
+    def averaged(total: Scalar, chunk: Coordinates) -> Scalar:
+        return total / maximum(chunks.count(chunk, dtype), 1)
+
+    totals = chunks.reduce("add", lambda value, index, chunk: value)
+
+    def pivot(chunk: Coordinates) -> Scalar:
+        return chunks.first(chunk) if chunks.layout.itemsize < dtype.itemsize else averaged(totals[chunk], chunk)
+
+    sums = chunks.reduce("add", lambda value, index, chunk: value - pivot(chunk))
+    squares = chunks.reduce("add", lambda value, index, chunk: apply("power", value - pivot(chunk), 2))
+    means, scatters = chunks.partials(
+        lambda chunk: pivot(chunk) + averaged(sums[chunk], chunk),
+        lambda chunk: maximum(squares[chunk] - sums[chunk] * averaged(sums[chunk], chunk), 0),
+    )
+    total = chunks.merge("add", lambda chunk, row: chunks.count(chunk, dtype) * means[chunk])
+
+    def scatter_in_row(chunk: Coordinates, row: Coordinates) -> Scalar:
+        offset: Scalar = means[chunk] - total[row] / length
+        return scatters[chunk] + chunks.count(chunk, dtype) * offset * offset
+
+    scatter = chunks.merge("add", scatter_in_row)
+    return chunks.results(lambda row: total[row] / length, lambda row: scatter[row] / length)
+
+
 def inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
-    return elementwise(lambda value: 1 / apply("sqrt", value + epsilon), variance)
+    inverse = elementwise(lambda value: 1 / apply("sqrt", value + epsilon), variance)
+    inverse.prefers_memory = variance.prefers_memory  # as its kernel's epilogue, and not for each element of the row
+    return inverse
 
 
 def scale_and_shift(x: Tensor, scale: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:

@@ -1,4 +1,4 @@
-"""Pools. A window is reduced within one thread, and a whole plane by a row kernel."""
+"""Pools. A window is reduced within one thread, but a whole plane or one of a few large windows by a row kernel."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,13 +11,13 @@ from onnx_gpu.operators.normalization import spatial_axes
 from onnx_gpu.operators.sizes import Size
 from onnx_gpu.operators.windows import Window, WindowAttributes, sliding_window
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.reductions import reduce_window
+from onnx_gpu.providers.cuda.kernels.reductions import reduce, reduce_window
 from onnx_gpu.providers.cuda.kernels.scatter import scatter
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
 from onnx_gpu.providers.cuda.ops.reductions import max_over, mean_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.division import ravel, unravel
-from onnx_gpu.providers.cuda.sizes.polynomial import Index, plain
+from onnx_gpu.providers.cuda.sizes.polynomial import Index, example_of, plain
 from onnx_gpu.providers.cuda.values import scalars
 from onnx_gpu.providers.cuda.values.element_types import INT32, INT64, DType, highest
 from onnx_gpu.providers.cuda.values.scalars import (
@@ -32,18 +32,25 @@ from onnx_gpu.providers.cuda.values.scalars import (
     within,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import elementwise, rounded, widened
+from onnx_gpu.providers.cuda.values.views import elementwise, reshape, rounded, widened
+
+_LARGE_WINDOW = 256  # taps; and as many windows for each multiprocessor keep it busy with a thread each
 
 
 @operators.register("MaxPool")
 def max_pool(
-    x: Tensor, *, attributes: WindowAttributes, storage_order: int = 0, output_dtypes: Sequence[DType | None]
+    x: Tensor,
+    *,
+    attributes: WindowAttributes,
+    storage_order: int = 0,
+    output_dtypes: Sequence[DType | None],
+    builder: Builder,
 ) -> tuple[Tensor, ...]:
     window = sliding_window(x.shape[2:], attributes)
     if len(output_dtypes) == 1 or output_dtypes[1] is None:
-        return (_pooled(x, window, "maximum"),)
+        return (_pooled(x, window, "maximum", builder),)
     x = rounded(x)
-    maxima = _pooled(x, window, "maximum")
+    maxima = _pooled(x, window, "maximum", builder)
     return maxima, _offsets_of_maxima(x, maxima, window, storage_order)
 
 
@@ -65,9 +72,9 @@ def _offsets_of_maxima(x: Tensor, maxima: Tensor, window: Window, storage_order:
 
 
 @operators.register("AveragePool")
-def average_pool(x: Tensor, *, attributes: WindowAttributes, count_include_pad: int = 0) -> Tensor:
+def average_pool(x: Tensor, *, attributes: WindowAttributes, count_include_pad: int = 0, builder: Builder) -> Tensor:
     window = sliding_window(x.shape[2:], attributes)
-    totals = _pooled(widened(x), window, "add")
+    totals = _pooled(widened(x), window, "add", builder)
 
     def taps_counted(axis: int, at: Index) -> Scalar:
         """Declared padding may count, but never the overhang of `ceil_mode`."""
@@ -86,9 +93,9 @@ def average_pool(x: Tensor, *, attributes: WindowAttributes, count_include_pad: 
 
 
 @operators.register("LpPool")
-def lp_pool(x: Tensor, *, attributes: WindowAttributes, p: float) -> Tensor:
+def lp_pool(x: Tensor, *, attributes: WindowAttributes, p: float, builder: Builder) -> Tensor:
     window = sliding_window(x.shape[2:], attributes)
-    return _lp_norm(x, p, lambda powers: _pooled(powers, window, "add"))
+    return _lp_norm(x, p, lambda powers: _pooled(powers, window, "add", builder))
 
 
 @operators.register("GlobalAveragePool")
@@ -113,25 +120,38 @@ def _lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
     return elementwise(lambda total: apply("power", total, 1 / p), totals, dtype=x.dtype)
 
 
-def _pooled(x: Tensor, window: Window, combine: str) -> Tensor:
+def _pooled(x: Tensor, window: Window, combine: str, builder: Builder) -> Tensor:
     neutral = scalars.identity_of(combine, x.dtype)
     shape: list[Size] = [*x.shape[:2], *window.output]
-    return define(shape, x.dtype, lambda index: _over_window(x, window, index, combine, x.__getitem__, neutral))
+    taps, windows = (example_of(math.prod(sizes)) for sizes in (window.kernel, shape))
+    if taps < _LARGE_WINDOW or windows > _LARGE_WINDOW * builder.target.wave or x.is_empty:
+        return define(shape, x.dtype, lambda index: _over_window(x, window, index, combine, x.__getitem__, neutral))
+    rank, unfolded_shape = len(shape), (*shape, *window.kernel)
+    unfolded = define(
+        unfolded_shape, x.dtype, lambda index: _at_tap(x, window, index[:rank], index[rank:], x.__getitem__, neutral)
+    )
+    combined = reduce(combine, unfolded, range(rank, unfolded.rank), builder)
+    return elementwise(lambda value: value, reshape(combined, shape), dtype=x.dtype)
 
 
 def _over_window(
     x: Tensor, window: Window, index: Coordinates, combine: str, term: Callable[[Coordinates], Scalar], neutral: Scalar
 ) -> Scalar:
     """Combine `term` over the places of `x` that the window at `index` covers."""
+    return reduce_window(window.kernel, combine, lambda tap: _at_tap(x, window, index, tap, term, neutral))
 
-    def at_tap(tap: Coordinates) -> Scalar:
-        sources = [
-            _source(window, axis, at, offset) for axis, (at, offset) in enumerate(zip(index[2:], tap, strict=True))
-        ]
-        is_inside = all_of([within(source, size) for source, size in zip(sources, x.shape[2:], strict=True)])
-        return choose(is_inside, term((*index[:2], *sources)), neutral)
 
-    return reduce_window(window.kernel, combine, at_tap)
+def _at_tap(
+    x: Tensor,
+    window: Window,
+    index: Coordinates,
+    tap: Coordinates,
+    term: Callable[[Coordinates], Scalar],
+    neutral: Scalar,
+) -> Scalar:
+    sources = [_source(window, axis, at, offset) for axis, (at, offset) in enumerate(zip(index[2:], tap, strict=True))]
+    is_inside = all_of([within(source, size) for source, size in zip(sources, x.shape[2:], strict=True)])
+    return choose(is_inside, term((*index[:2], *sources)), neutral)
 
 
 def _source(window: Window, axis: int, at: Index, tap: Index) -> Index:

@@ -7,7 +7,7 @@ from functools import partial
 from onnx_gpu.operators.inputs import HostArray, listed_or_none, only_element
 from onnx_gpu.operators.shapes import normalize_axis, reduced_axes
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.kernels.reductions import reduce
+from onnx_gpu.providers.cuda.kernels.reductions import chunks_if_split, reduce
 from onnx_gpu.providers.cuda.kernels.scan import LOG_SUM_EXP, PRODUCT, SUM, Accumulation, scan
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
@@ -104,14 +104,23 @@ def _position_of(
     axis = normalize_axis(axis, x.rank)
     if x.shape[axis] == 0:
         raise ValueError(f"axis {axis} has no element to choose")
-    x = rounded(x)
-    found = reduce(extreme, x, [axis], builder)
+    x, (choice, nowhere) = rounded(x), ("maximum", -1) if select_last_index else ("minimum", highest(INT64))
 
-    def candidate(index: Coordinates) -> Scalar:
-        is_extreme = equal(x[index], broadcast_read(found, index, x.shape)) | is_nan(x[index])
-        return select(is_extreme, value_of(index[axis]), -1 if select_last_index else highest(INT64))
+    def candidate(value: Scalar, place: Scalar, best: Scalar) -> Scalar:
+        return select(equal(value, best) | is_nan(value), place, nowhere)
 
-    result = reduce("maximum" if select_last_index else "minimum", define(x.shape, INT64, candidate), [axis], builder)
+    if chunks := chunks_if_split(x, [axis], builder):
+        best = chunks.reduce(extreme, lambda value, index, chunk: value)
+        place = chunks.reduce(choice, lambda value, index, chunk: candidate(value, value_of(index[axis]), best[chunk]))
+        values, places = chunks.partials(best.__getitem__, place.__getitem__)
+        found = chunks.merge(extreme, lambda chunk, row: values[chunk])
+        result = chunks.merge(choice, lambda chunk, row: candidate(values[chunk], places[chunk], found[row]))
+    else:
+        found = reduce(extreme, x, [axis], builder)
+        places = define(
+            x.shape, INT64, lambda at: candidate(x[at], value_of(at[axis]), broadcast_read(found, at, x.shape))
+        )
+        result = reduce(choice, places, [axis], builder)
     return result if keepdims else without_axes(result, [axis])
 
 

@@ -23,7 +23,7 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.epilogues import fuse_into_producer
 from onnx_gpu.providers.cuda.fusion.kernels import FusedKernel, RefusalKind, Store, TemplateKernel
 from onnx_gpu.providers.cuda.fusion.loops import row_reductions
-from onnx_gpu.providers.cuda.fusion.riders import MAX_RIDERS, may_ride, with_rider
+from onnx_gpu.providers.cuda.fusion.riders import MAX_RIDERS, may_be_tail, may_ride, with_rider, with_tail
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall
 from onnx_gpu.providers.cuda.planning.accesses import Access, accesses_of, accesses_of_probes
 from onnx_gpu.providers.cuda.planning.lowering import Output
@@ -83,7 +83,10 @@ class StepWriter:
         self._labels = labels
         self._guards, self._error_record, self._monitor = builder.guards, error_record, monitor
         self._huge_sizes = [size for size in builder.fused_sizes if self._guards.wrap(size) > INT32_ELEMENTS]
-        self.steps = list(self._with_overflow_checks(self._with_riders(self._write_live_steps(builder, outputs))))
+        live = self._write_live_steps(builder, outputs)
+        if not (monitor and monitor.locates):  # which blames a launch's nodes
+            live = self._with_riders(self._with_tails(live))
+        self.steps = list(self._with_overflow_checks(live))
         self.can_fail = any(error_record in step.work.writes for step in self.steps)
 
     def _write_live_steps(self, builder: Builder, outputs: Sequence[Output]) -> list[tuple[Source, Step]]:
@@ -102,10 +105,28 @@ class StepWriter:
                 needed.update(live[-1][1].work.reads)
         return live[::-1]
 
+    def _with_tails(self, live: list[tuple[Source, Step]]) -> list[tuple[Source, Step]]:
+        merged = live[:1]
+        for source, step in live[1:]:
+            host, _ = merged[-1]
+            if (
+                isinstance(host, FusedKernel)
+                and isinstance(source, FusedKernel)
+                and may_be_tail(source, host)
+                and self._are_watched_alike(source, host)
+            ):
+                merged[-1] = (host := with_tail(host, source)), self._write(host)
+            else:
+                merged.append((source, step))
+        return merged
+
+    def _are_watched_alike(self, first: FusedKernel, second: FusedKernel) -> bool:
+        return bool(self._site(first.nodes)) == bool(self._site(second.nodes))
+
     def _with_riders(self, live: list[tuple[Source, Step]]) -> list[tuple[Source, Step]]:
         """The first generated kernel takes the riders. A later one may have to keep the text of its like layers."""
         first = next((at for at, (source, _) in enumerate(live) if isinstance(source, FusedKernel)), None)
-        if first is None or (self._monitor and self._monitor.locates):
+        if first is None:
             return live
         host, later = live[first][0], []
         assert isinstance(host, FusedKernel)
@@ -116,7 +137,7 @@ class StepWriter:
                 and written.isdisjoint(step.work.reads)
                 and host.stores_when == "always"
                 and len(host.riders) < MAX_RIDERS
-                and bool(self._site(source.nodes)) == bool(self._site(host.nodes))
+                and self._are_watched_alike(source, host)
                 and may_ride(source)
             ):
                 host = with_rider(host, source)

@@ -9,7 +9,7 @@ import numpy as np
 from onnx_gpu._util import picker
 from onnx_gpu.device import driver
 from onnx_gpu.device.stream import Stream
-from onnx_gpu.providers.cuda.codegen.kernel_text import Kernel
+from onnx_gpu.providers.cuda.codegen.kernel_text import BlockCounter, Kernel
 from onnx_gpu.providers.cuda.kernel_cache import KernelSource
 from onnx_gpu.providers.cuda.launch import Issue, Region
 from onnx_gpu.providers.cuda.libraries.calls import LibraryCall, LibrarySetup
@@ -85,7 +85,8 @@ class LoadedPlan:
                     found.append(Region(state.slab.address + bucket.slab.nbytes, nbytes, read=True, written=True))
             elif step.parameters:
                 start = addresses[self._places[step.parameters]]
-                found.append(Region(start, _PARAMETER_BYTES * len(step.parameters), read=True, written=False))
+                counts = BlockCounter() in step.parameters
+                found.append(Region(start, _PARAMETER_BYTES * len(step.parameters), read=True, written=counts))
             return tuple(found)
 
         return [(step.work.name, regions(step.work)) for step in binding.steps]

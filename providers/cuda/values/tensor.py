@@ -22,7 +22,17 @@ from onnx_gpu.providers.cuda.sizes.polynomial import Index, Operand, Variable, e
 from onnx_gpu.providers.cuda.values.element_types import DType
 from onnx_gpu.providers.cuda.values.memory import Buffer, View, dense_strides
 from onnx_gpu.providers.cuda.values.recipes import Given
-from onnx_gpu.providers.cuda.values.scalars import Number, Read, Scalar, as_scalar, constant, is_computed, lookup, walk
+from onnx_gpu.providers.cuda.values.scalars import (
+    Number,
+    Read,
+    Reduction,
+    Scalar,
+    as_scalar,
+    constant,
+    is_computed,
+    lookup,
+    walk,
+)
 
 Coordinates: TypeAlias = tuple[Index, ...]
 
@@ -80,6 +90,8 @@ class Tensor:
         self.candidates: tuple[str, ...] = ()  # if its formula is the first of these ways to compute a problem
         self.prefers_memory = False  # if so, it is never fused into a kernel that reads it
         self.widens_codes = False  # if so, storing it would cost more than computing it at each place that reads it
+        self.stored_with: tuple[Tensor, ...] = ()  # all of one shape, itself among them, that one kernel computes
+        self.is_partial = False  # whether it has results for the chunks of rows, which a small kernel merges
 
     @property
     def rank(self) -> int:
@@ -145,6 +157,23 @@ def coordinates(variables: Sequence[Variable | None]) -> Coordinates:
 def define(shape: Sequence[Size], dtype: DType, element: Callable[[Coordinates], Number]) -> Tensor:
     """A tensor whose elements are computed wherever they are read. `element` is called once, with loop variables."""
     return Tensor(shape, dtype).define(element)
+
+
+def row_reduction(
+    shape: Sequence[Size], extents: Sequence[Size], combine: str, element: Callable[[Coordinates, Coordinates], Scalar]
+) -> Tensor:
+    """For each index of `shape`, combines a row of `extents`. `element` takes an index of each."""
+    result = Tensor(shape, element((0,) * len(shape), (0,) * len(extents)).dtype)
+    return result.define(lambda index: reduction_over(extents, combine, lambda at: element(index, at), result))
+
+
+def reduction_over(
+    extents: Sequence[Size], combine: str, element: Callable[[Coordinates], Scalar], origin: Tensor | None
+) -> Scalar:
+    variables = new_variables(extents)
+    body = element(coordinates(variables))
+    over = tuple(variable for variable in variables if variable is not None)
+    return interned(Reduction, combine, body, over, origin) if over else body
 
 
 def in_buffer(buffer: Buffer, shape: Sequence[Size], order: Sequence[int] | None = None) -> Tensor:
