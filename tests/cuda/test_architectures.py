@@ -29,6 +29,7 @@ NODES = [
     ("Cast", [rand((64,)).astype(ml_dtypes.float8_e4m3fn)], {"to": 19}),
     ("Gather", [rand((9, 8), BFLOAT16), np.int64([1, -1])], {}),
     ("Softmax", [rand((4, 768), BFLOAT16)], {}),
+    ("ArgMax", [rand((600, 256), np.float16)], {}),
     ("ReduceMax", [rand((70, 40), np.int64), np.int64([0])], {}),
     ("MaxPool", [rand((1, 8, 6, 6), BFLOAT16)], {"opset": 22, "kernel_shape": [3, 3], "pads": [1] * 4}),
     ("Pad", [rand((3, 8), np.float16), np.int64([1, 1, 1, 1])], {}),

@@ -6,6 +6,8 @@ from tests.cuda.test_convolution import DEPTHWISE, DEPTHWISE_WEIGHTS, GEMM, MAP,
 
 pytestmark = pytest.mark.cuda
 
+BOUNDS = {"zero": 0.0, "half": 0.5, "one": 1.0}
+
 
 def launches_after_the_first_convolution(tail):
     return launch_names(run(f"{DEPTHWISE}  {tail}", (2, 8, 6, 6), **DEPTHWISE_WEIGHTS))[2:]
@@ -34,3 +36,21 @@ def test_whatever_is_pointwise_joins(tail):
 )
 def test_a_result_of_the_same_shape_need_not_be_pointwise(tail, rest):
     assert launches_after_the_first_convolution(tail) == [MAP, *rest]
+
+
+@pytest.mark.parametrize("window", ["pads = [2, 2, 2, 2]", "pads = [0, 1, 3, 2], strides = [2, 1], dilations = [1, 2]"])
+@pytest.mark.parametrize(
+    ("activation", "maps"),
+    [
+        ("a = HardSwish (p)", 1),
+        ("a = Clip (p, zero, one)", 1),
+        ("a = LeakyRelu (p)", 1),
+        ("a = Clip (p, half, one)", 2),  # the padding would not be 0
+        ("a = Tanh (p)", 2),
+    ],
+)
+def test_a_cheap_activation_before_it_is_applied_to_each_tap(activation, maps, window):
+    numbers = "  ".join(f"{name} = Constant <value_float = {x}> ()" for name, x in BOUNDS.items())
+    nodes = f"{numbers}  p = Conv (x, mixing)  {activation}  y = Conv <group = 12, {window}> (a, taps)"
+    names = launch_names(run(nodes, (2, 8, 7, 11), mixing=(12, 8, 1, 1), taps=(12, 1, 5, 5)))
+    assert names[names.index(GEMM) + 1 :] == [MAP] * maps

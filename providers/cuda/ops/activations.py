@@ -1,11 +1,15 @@
 """Activation functions. All pass NaN on."""
 
 import math
+from collections.abc import Callable
+
+import onnx_ir as ir
 
 from onnx_gpu.operators.shapes import aligned_at_axis
 from onnx_gpu.providers.cuda.kernels.products import gelu_tanh_of
+from onnx_gpu.providers.cuda.ops.short_formulas import ends_in_16_bits
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.values.element_types import FLOAT64, is_float
+from onnx_gpu.providers.cuda.values.element_types import FLOAT32, FLOAT64, is_float
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, clamp, is_nan, maximum, minimum, select
 from onnx_gpu.providers.cuda.values.tensor import Tensor
 from onnx_gpu.providers.cuda.values.views import as_single, elementwise, reshape, rounded
@@ -13,6 +17,10 @@ from onnx_gpu.providers.cuda.values.views import as_single, elementwise, reshape
 
 def sigmoid_of(x: Scalar) -> Scalar:
     return 1 / (1 + apply("exp", -x))
+
+
+def _sigmoid_for(node: ir.Node) -> Callable[[Scalar], Scalar]:
+    return (lambda x: apply("short_sigmoid", x)) if ends_in_16_bits(node) else sigmoid_of
 
 
 def softplus_of(x: Scalar) -> Scalar:
@@ -34,8 +42,8 @@ def clip(x: Tensor, lowest: Tensor | None = None, highest: Tensor | None = None)
 
 
 @operators.register("Sigmoid")
-def sigmoid(x: Tensor) -> Tensor:
-    return elementwise(sigmoid_of, x)
+def sigmoid(x: Tensor, *, node: ir.Node) -> Tensor:
+    return elementwise(_sigmoid_for(node), x)
 
 
 @operators.register("LeakyRelu")
@@ -87,7 +95,11 @@ def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
 
 @operators.register("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
-    return elementwise(lambda value: value * clamp(value * (1 / 6) + 0.5, 0, 1), x)
+    def element(value: Scalar) -> Scalar:
+        gate = value * (1 / 6) + 0.5
+        return value * (apply("saturate", gate) if gate.dtype == FLOAT32 else clamp(gate, 0, 1))
+
+    return elementwise(element, x)
 
 
 @operators.register("Softplus")
@@ -106,13 +118,15 @@ def mish(x: Tensor) -> Tensor:
 
 
 @operators.register("Swish")
-def swish(x: Tensor, *, alpha: float) -> Tensor:
-    return elementwise(lambda value: value * sigmoid_of(value * alpha), x)
+def swish(x: Tensor, *, alpha: float, node: ir.Node) -> Tensor:
+    return elementwise(lambda value: value * _sigmoid_for(node)(value * alpha), x)
 
 
 @operators.register("Gelu")
-def gelu(x: Tensor, *, approximate: str) -> Tensor:
+def gelu(x: Tensor, *, approximate: str, node: ir.Node) -> Tensor:
     def exact(value: Scalar) -> Scalar:
+        if ends_in_16_bits(node):
+            return apply("short_gelu", value)
         return 0.5 * value * (1 + apply("erf", value * math.sqrt(0.5)))
 
     if approximate not in ("none", "tanh"):
@@ -121,13 +135,13 @@ def gelu(x: Tensor, *, approximate: str) -> Tensor:
 
 
 @operators.register("SwiGLU")
-def swiglu(gate: Tensor, value: Tensor, *, alpha: float) -> Tensor:
-    return _gated(swish(gate, alpha=alpha), value)
+def swiglu(gate: Tensor, value: Tensor, *, alpha: float, node: ir.Node) -> Tensor:
+    return _gated(swish(gate, alpha=alpha, node=node), value)
 
 
 @operators.register("GeGLU")
-def geglu(gate: Tensor, value: Tensor, *, approximate: str) -> Tensor:
-    return _gated(gelu(gate, approximate=approximate), value)
+def geglu(gate: Tensor, value: Tensor, *, approximate: str, node: ir.Node) -> Tensor:
+    return _gated(gelu(gate, approximate=approximate, node=node), value)
 
 
 def _gated(activated: Tensor, value: Tensor) -> Tensor:

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable
 
+import onnx_ir as ir
+
+from onnx_gpu.providers.cuda.ops.short_formulas import ends_in_16_bits
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, is_float
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, constant, equal, is_nan, select
@@ -33,9 +36,9 @@ def reciprocal(x: Tensor) -> Tensor:
 
 
 @operators.register("Erf")
-def erf(x: Tensor) -> Tensor:
+def erf(x: Tensor, *, node: ir.Node) -> Tensor:
     if is_float(x.dtype):
-        return elementwise(lambda value: apply("erf", value), x)
+        return elementwise(lambda value: apply("short_erf" if ends_in_16_bits(node) else "erf", value), x)
     return elementwise(lambda value: cast(apply("erf", cast(value, FLOAT64)), x.dtype), x)
 
 

@@ -71,6 +71,12 @@ _MATH_LIBRARY: dict[str, Callable[..., Any]] = {
     "atanh": np.arctanh,
 }
 
+_SHORT_MATH: dict[str, Callable[..., Any]] = {
+    "short_sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "short_erf": math.erf,
+    "short_gelu": lambda x: 0.5 * x * math.erfc(-x * math.sqrt(0.5)),
+}
+
 PRIMITIVES: dict[str, Primitive] = {
     # Integers wrap around, divide towards zero, and give 0 when divided by 0.
     "add": Primitive("add({}, {})", np.add),
@@ -88,6 +94,7 @@ PRIMITIVES: dict[str, Primitive] = {
     # Both pass a NaN on.
     "minimum": Primitive("minimum({}, {})", np.minimum),
     "maximum": Primitive("maximum({}, {})", np.maximum),
+    "saturate": Primitive("__saturatef({})", lambda x: np.fmin(np.fmax(x, 0), 1)),  # of float32; NaN gives 0
     "floor": Primitive("floor({})", np.floor),
     "ceil": Primitive("ceil({})", np.ceil),
     "round": Primitive("rint({})", np.rint),
@@ -103,4 +110,5 @@ PRIMITIVES: dict[str, Primitive] = {
     "shift_right": Primitive("shift_right({}, {})", np.right_shift),
     "philox": Primitive("philox({}, {})", _philox, 4 * SLOW, header="philox.cuh"),
     **{name: Primitive(name + "({})", fold, SLOW) for name, fold in _MATH_LIBRARY.items()},
+    **{name: Primitive(name + "({})", fold, SLOW, header="short_math.cuh") for name, fold in _SHORT_MATH.items()},
 }

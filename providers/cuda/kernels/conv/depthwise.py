@@ -5,10 +5,24 @@ from onnx_gpu.providers.cuda.kernels.candidates import Candidate
 from onnx_gpu.providers.cuda.kernels.conv.problem import Convolution
 from onnx_gpu.providers.cuda.kernels.stencils import Stencil
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
-from onnx_gpu.providers.cuda.sizes.polynomial import plain
+from onnx_gpu.providers.cuda.sizes.polynomial import coefficients_of, example_of, plain
 from onnx_gpu.providers.cuda.values.memory import channels_last
-from onnx_gpu.providers.cuda.values.scalars import Reduction, Scalar, all_of, masked, within
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, coordinates, in_view, new_variables
+from onnx_gpu.providers.cuda.values.scalars import Read, Reduction, Scalar, all_of, constant, masked, walk, within
+from onnx_gpu.providers.cuda.values.tensor import (
+    Coordinates,
+    Tensor,
+    coordinates,
+    element_count,
+    fused_cost,
+    in_view,
+    lazy_ancestry,
+    new_variables,
+)
+from onnx_gpu.providers.cuda.values.tracing import fully_expanded, known_value, replaced
+
+# HardSwish before a window of 5 by 5 costs, by count, about what its own pass over memory would.
+_MAX_ACTIVATION_COST = 4
+_MAX_ACTIVATING_SIDE = 5
 
 
 def _can_run(conv: Convolution, builder: Builder) -> bool:
@@ -17,7 +31,7 @@ def _can_run(conv: Convolution, builder: Builder) -> bool:
 
 def _build(conv: Convolution, builder: Builder) -> Tensor:
     x, w, bias, window = conv.x, conv.w, conv.bias, conv.window
-    image = _with_adjacent_channels(x, builder)
+    image = x if _applies_activation(conv, builder) else _with_adjacent_channels(x, builder)
     filters = builder.dense(w, (*range(2, w.rank), 1, 0))
     multiplier = int(w.shape[0]) // conv.groups
 
@@ -46,6 +60,27 @@ def _build(conv: Convolution, builder: Builder) -> Tensor:
 
 
 DEPTHWISE = Candidate[Convolution]("depthwise", _can_run, _build)
+
+
+def _applies_activation(conv: Convolution, builder: Builder) -> bool:
+    """Whether `x` is so cheap a function of channels-last data that each tap had better compute it than load it.
+
+    It must keep 0, which is what the padding loads.
+    """
+    x, behind = conv.x, lazy_ancestry(conv.x)
+    is_small = all(example_of(size) <= _MAX_ACTIVATING_SIDE for size in conv.window.kernel[-2:]) and x.rank <= 4
+    if not (is_small and 0 < fused_cost(behind) <= _MAX_ACTIVATION_COST) or any(each.readers > 1 for each in behind):
+        return False
+    variables = new_variables(x.shape)
+    value = fully_expanded(x[coordinates(variables)])
+    reads = [node for node in walk([value]) if isinstance(node, Read) and node.variables]
+    if len(reads) != 1 or example_of(element_count(reads[0].tensor)) < example_of(element_count(x)):
+        return False
+    if known_value(replaced(value, reads[0], constant(0, reads[0].dtype), {})) != 0:
+        return False
+    load = builder.main_load(x, variables)
+    channel = variables[1]
+    return load is not None and channel is not None and coefficients_of(load.position).get((channel,)) == 1
 
 
 def _with_adjacent_channels(x: Tensor, builder: Builder) -> Tensor:
