@@ -71,7 +71,7 @@ def totals(report: Entry) -> dict[str, tuple[str, str]]:
 
 
 def overview_tables(report: Entry, everything: bool) -> list[Table]:
-    makers = _parts, _passed_over, _library_fallbacks
+    makers = _parts, _passed_over, _library_fallbacks, _idle_launches
     tables = [*(make(report) for make in makers), _transfers(report, everything), _refusals(report, everything)]
     return [table for table in tables if table.rows]
 
@@ -164,6 +164,18 @@ def _passed_over(report: Entry) -> Table:
 def _library_fallbacks(report: Entry) -> Table:
     rows = [[message] for part in report["parts"] for message in part.get("fallbacks") or ()]
     return Table("Fallbacks", ["what happened"], rows)
+
+
+def _idle_launches(report: Entry) -> Table:
+    launches = (each for part in report["parts"] for each in part.get("launches", ()) if each["leaves_card_idle"])
+    groups = _grouped(((each["name"], each["blocks"], operators_of(each["op_types"])), each) for each in launches)
+    rows = [
+        [str(len(group)), name.removesuffix("_kernel"), str(blocks), operators, ", ".join(group[0]["nodes"][-1:])]
+        for (name, blocks, operators), group in groups.items()
+    ]
+    return Table(
+        "Launches that leave most of the card idle", ["count", "launch", "blocks", "operators", "first at"], rows
+    )
 
 
 def _transfers(report: Entry, everything: bool) -> Table:

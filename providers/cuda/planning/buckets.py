@@ -56,6 +56,7 @@ class ShapeBuckets:
 
     def __init__(self, plan: Plan, calls: CallGroups, target: Target, max_spare_bytes: int) -> None:
         self._guards, self._calls, self._max_spare_bytes = plan.guards, calls, max_spare_bytes
+        self.target = target
         # Like layers have buffers of one size, and one grid. Each is numbered, and evaluated once.
         self.sizes = numbered(each.nbytes for each in plan.activations)
         self.grids = numbered((each.blocks, each.threads) for each in plan.kernels)

@@ -93,7 +93,14 @@ def _copy(run: Run, whole: DeviceTensor, pieces: Sequence[DeviceTensor], rows: i
     issue = functools.partial(driver.launch_kernel, kernel, blocks, _THREADS, arguments)
     _submit(run, launch.Launch(source.name, regions, issue), read, written)
     moved: list[dict[str, Any]] = [{"kind": "external", "bytes": whole.nbytes}]
-    costs = {"blocks": blocks, "tensor_cores": False, "candidates": [source.name], "reads": moved, "writes": moved}
+    costs = {
+        "blocks": blocks,
+        "leaves_card_idle": False,
+        "tensor_cores": False,
+        "candidates": [source.name],
+        "reads": moved,
+        "writes": moved,
+    }
     run.activity[run.node_name, source.name] = {"name": source.name, "nodes": [run.node_name], **costs}
 
 

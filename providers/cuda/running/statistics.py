@@ -18,6 +18,7 @@ from onnx_gpu.providers.cuda.planning.plan import Plan
 from onnx_gpu.providers.cuda.planning.steps import Step
 
 _MAX_CAUSES = 100
+_WORTH_A_WHOLE_CARD = 2 << 20  # bytes; with fewer, the launch itself takes most of the time
 
 
 @dataclass
@@ -91,16 +92,19 @@ def _launches(binding: Binding) -> Iterator[dict[str, Any]]:
                 yield region
 
     for position, step in enumerate(binding.steps):
-        work = step.work
+        work, reads, writes = step.work, list(regions(step, written=False)), list(regions(step, written=True))
+        blocks = bucket.capacity.blocks[grids[work.blocks, work.threads]] if isinstance(work, Kernel) else None
+        is_narrow = blocks is not None and 2 * blocks < binding.binder.buckets.target.multiprocessors
         yield {
             "name": work.name,
             "step": position,
             **_named(step.nodes),
-            "blocks": bucket.capacity.blocks[grids[work.blocks, work.threads]] if isinstance(work, Kernel) else None,
+            "blocks": blocks,
+            "leaves_card_idle": is_narrow and sum(each["bytes"] for each in (*reads, *writes)) >= _WORTH_A_WHOLE_CARD,
             "tensor_cores": step.tensor_cores,
             "candidates": list(step.candidates or [work.name]),
-            "reads": list(regions(step, written=False)),
-            "writes": list(regions(step, written=True)),
+            "reads": reads,
+            "writes": writes,
         }
 
 
