@@ -26,6 +26,9 @@ from onnx_gpu.execution.compiling import check_may_compile
 
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b", re.MULTILINE)
 
+# Threads in a block. Two smaller blocks leave a thread all its registers, and two larger ones do not fit every card.
+_TWO_BLOCKS_COST_REGISTERS = range(129, 513)
+
 
 @dataclass(frozen=True)
 class KernelSource:
@@ -131,8 +134,14 @@ def with_all_registers(text: str, blocks: int = 1) -> str:
 
 
 def compile_kernel(text: str, options: tuple[str, ...]) -> tuple[str, bytes]:
-    """The cubin, and the text that it came from. ptxas may spill only to fit more blocks, and is then told not to."""
+    """The cubin, and the text that it came from. If ptxas spills to fit more blocks, it is asked for fewer."""
     cubin, spills = nvrtc.compile_noting_spills(text, options)
+    if (
+        spills
+        and (bound := re.search(r"__launch_bounds__\((\d+)\)", text))
+        and int(bound[1]) in _TWO_BLOCKS_COST_REGISTERS
+    ):
+        cubin, spills = nvrtc.compile_noting_spills(text := with_all_registers(text, blocks=2), options)
     if spills and (roomier := with_all_registers(text)) != text:
         return roomier, nvrtc.compile_cubin(roomier, options)
     return text, cubin

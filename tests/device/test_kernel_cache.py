@@ -56,6 +56,15 @@ def test_a_kernel_that_spills_is_compiled_again_with_all_registers(compiled, mon
     assert cached_file(".cu").read_text() == compiled[-1]
 
 
+@pytest.mark.parametrize(("verdicts", "bounds"), [([True, False], ["", ", 2"]), ([True, True], ["", ", 2", ", 1"])])
+def test_a_large_block_that_spills_is_first_asked_to_share_with_one_other(compiled, monkeypatch, verdicts, bounds):
+    compile_noting_spills, left = nvrtc.compile_noting_spills, iter(verdicts)
+    monkeypatch.setattr(nvrtc, "compile_noting_spills", lambda *job: (compile_noting_spills(*job)[0], next(left)))
+    text = 'extern "C" __global__ void __launch_bounds__(352) probe() {}'
+    load_kernels([KernelSource("probe", text)], get_device())
+    assert compiled == [text.replace("352", f"352{bound}") for bound in bounds]
+
+
 @pytest.mark.parametrize(("registers", "spills"), [(24, True), (128, False)])
 def test_spills_are_noticed(registers, spills):
     text = """extern "C" __global__ void probe(volatile float *x) {
