@@ -324,3 +324,18 @@ def test_nodes_on_the_cpu_see_float32():
     feed = {"x": random_array((8, 128))}
     assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed), rtol=0, atol=0.02)
     assert [part["provider"] for part in session.explain()["parts"]] == [CUDA, CPU, CUDA]
+
+
+@pytest.mark.parametrize("is_post_norm", [True, False])
+def test_only_a_pre_norm_models_residual_is_stored_in_float32(is_post_norm):
+    residual = "n" if is_post_norm else "s"
+    layers = " ".join(
+        f"n{at} = LayerNormalization(s{at}, gain)  p{at} = MatMul(n{at}, w)  s{at + 1} = Add({residual}{at}, p{at})"
+        for at in range(4)
+    )
+    text = f"g (float[9, 136] s0) => (y) {{ {layers}  y = LayerNormalization(s4, gain) }}"
+    model = parse_model(text, w=weights(136, 136), gain=random_array((136,)))
+    norm = run_mixed(model, {"s0": random_array((9, 136))}, "fp16")["launches"][4]
+    assert sorted(each["bytes"] // (9 * 136) for each in norm["writes"] if each["bytes"] >= 9 * 136) == (
+        [2] if is_post_norm else [2, 4]
+    )

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnx_gpu.ir.quantized_weights import has_quantized_input, is_quantized_weight
-from onnx_gpu.ir.structure import constant_of, is_operator, reader_count
+from onnx_gpu.ir.structure import constant_of, is_operator, reader_count, reads_only_shape
 from onnx_gpu.ir.types import tensor_type, type_of
 from onnx_gpu.operators.registry import Operation
 from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
@@ -60,6 +60,14 @@ class Choice:
                 self._results.update(float_results([node]))
                 if has_role(node, roles.CONVOLUTIONS) or (node not in products and self._reads_feature_maps(node)):
                     self._feature_maps.update(float_results([node]))
+
+    def sums_of_rounded_values(self) -> set[ir.Node]:
+        """The float32 sums that may read a value as a product has rounded it, so that it is stored only once.
+
+        Only a norm reads them, as in a post-norm transformer, so no rounding adds up from one layer to the next.
+        """
+        sums = (node for node in self._flow.nodes(frozenset(["Add"])) if node not in self.nodes)
+        return {node for node in sums if node not in self._kept and _is_only_normalized(node.outputs[0])}
 
     def _products(self) -> set[ir.Node]:
         # A cache of keys and values is float32 to the caller. A second copy costs more than reading it as it is.
@@ -135,6 +143,16 @@ class Choice:
         if not is_operator(node, "Mul", "Div") or node.outputs[0] not in self._before_attention:
             return False
         return scales(node) or node.inputs[1] in self._hazards.counts
+
+
+def _is_only_normalized(value: ir.Value, after_bias: bool = False) -> bool:
+    readers = [node for node in value.consumers() if not reads_only_shape(node)]
+    if value.is_graph_output() or not readers:
+        return False
+    if len(readers) == 1 and is_operator(readers[0], "Add") and len(variables(readers[0].inputs)) == 1:
+        return not after_bias and _is_only_normalized(readers[0].outputs[0], after_bias=True)
+    op_types = sorted(node.op_type for node in readers)
+    return op_types in (["LayerNormalization"], ["ReduceMean", "Sub"])
 
 
 def _has_weights(node: ir.Node) -> bool:

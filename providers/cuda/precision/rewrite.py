@@ -17,7 +17,7 @@ from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.precision import roles
 from onnx_gpu.providers.cuda.precision.choice import Choice, is_float32, narrowed_inputs
 from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, has_role, variables
-from onnx_gpu.providers.cuda.values.element_types import FLOAT16, DType
+from onnx_gpu.providers.cuda.values.element_types import FLOAT16, FLOAT32, DType
 
 _OPSET_OF_CASTS = 21
 _IS_ADDED = "cuda.is_added_cast"
@@ -31,12 +31,13 @@ class Conversion:
         self.original = self.part = original
         self._dtype, self._kept, flow = dtype, {*kept}, Dataflow(original)
         self._kept.update(node for node in flow.operations if is_named(node, names))
-        narrowed = Choice(flow, dtype, self._kept).nodes
+        choice = Choice(flow, dtype, self._kept)
+        narrowed, sums = choice.nodes, choice.sums_of_rounded_values() if dtype == FLOAT16 else set()
         self._narrowed = [node for node in flow.operations if node in narrowed]
         self._originals: dict[ir.Node, ir.Node] = {}  # of the copies that are narrowed
         self._converted: set[ir.Node] = set()
         if narrowed:
-            graph = _GraphCopy(flow, narrowed, dtype, self._originals).copy([], original.nodes, original.outputs)
+            graph = _GraphCopy(flow, narrowed, sums, dtype, self._originals).copy([], original.nodes, original.outputs)
             self._converted = {*self._originals, *(node for node in graph.all_nodes() if node.meta.get(_IS_ADDED))}
             self.part = Part(tuple(graph), original.inputs, tuple(graph.outputs))
 
@@ -71,11 +72,13 @@ class _GraphCopy:
         self,
         flow: Dataflow,
         narrowed: set[ir.Node],
+        rounding_sums: set[ir.Node],
         dtype: DType,
         originals: dict[ir.Node, ir.Node],
         outer: _GraphCopy | None = None,
     ) -> None:
         self._flow, self._narrowed, self._dtype, self._originals = flow, narrowed, dtype, originals
+        self._rounding_sums = rounding_sums
         self._nodes: list[ir.Node] = []
         # Both by the model's value. The part's inputs and the constants stand for themselves.
         self._copies: ChainMap[ir.Value, ir.Value] = outer._copies.new_child() if outer else ChainMap()
@@ -109,7 +112,8 @@ class _GraphCopy:
     def _copy_attribute(self, attribute: ir.Attr) -> ir.Attr:
         if attribute.type != ir.AttributeType.GRAPH:
             return attribute
-        graph, inner = attribute.as_graph(), _GraphCopy(self._flow, self._narrowed, self._dtype, self._originals, self)
+        graph = attribute.as_graph()
+        inner = _GraphCopy(self._flow, self._narrowed, self._rounding_sums, self._dtype, self._originals, self)
         return ir.AttrGraph(attribute.name, inner.copy(graph.inputs, graph, graph.outputs))
 
     def _new_value(self, value: ir.Value, narrow: bool) -> ir.Value:
@@ -122,6 +126,9 @@ class _GraphCopy:
         return self._as_declared(value) if array is None else new_constant(value.name, array)
 
     def _read(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        rounded = self._casts.get(value) if reader in self._rounding_sums and value.producer() else None
+        if rounded is not None and type_of(rounded).leaf_dtype == self._dtype and constant_of(value) is None:
+            return self._append("Cast", [rounded], [ir.AttrInt64("to", onnx_dtype(FLOAT32))], FLOAT32)
         return self._copies.get(value, value) if reads_only_shape(reader) else self._as_declared(value)
 
     def _as_declared(self, value: ir.Value) -> ir.Value:
