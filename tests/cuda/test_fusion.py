@@ -109,7 +109,8 @@ def test_reductions_over_different_axes_are_separate_kernels():
 
 @pytest.mark.slow
 def test_a_few_long_rows_are_reduced_by_many_blocks():
-    assert launch_names(run("y = ReduceMean (x, last)", (2, 40_001))) == [ROW, ROW]
+    (launch,) = cuda_part(run("y = ReduceMean (x, last)", (2, 40_001)))["launches"]
+    assert launch["name"] == ROW and launch["blocks"] > 64
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from onnx_gpu.providers.cuda.values.scalars import Load, Reduction, walk
 
 _THREADS = 256
 _TILE_THREADS = 128  # each does more, so smaller blocks spread a small tensor over more of the GPU
+_LARGE_TILE = 64
 _LARGE_MAP = 1 << 16
 
 
@@ -26,9 +27,13 @@ def write_map_kernel(kernel: FusedKernel, text: KernelText) -> Kernel:
     printer = Printer(text, f"!{text.has_failed()}" if kernel.stores_when == "sound" else None)
     tiling = choose_tiling(kernel, printer)
     count = _write_tiles(kernel, tiling, printer) if tiling else _write_runs(kernel, printer)
-    threads = _TILE_THREADS if tiling else _THREADS
+    threads = _tile_threads(tiling) if tiling else _THREADS
     write_riders(kernel, threads, text)
     return text.finish("map_kernel", threads, _ceil_divide(count, threads))
+
+
+def _tile_threads(tiling: Tiling) -> int:
+    return _TILE_THREADS // 2 if tiling.down.lanes * tiling.across.lanes >= _LARGE_TILE else _TILE_THREADS
 
 
 def _requantizes(kernel: FusedKernel) -> bool:
