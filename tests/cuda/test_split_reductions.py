@@ -57,7 +57,8 @@ def image_sessions(nodes, declared, dtype, groups=1):
     ],
     ids=["instance", "group", "exported group", "mean", "maximum", "large windows"],
 )
-def test_channels_last_images(nodes, shape, groups, count, dtype):
+def test_channels_last_images(monkeypatch, nodes, shape, groups, count, dtype):
+    prefer(monkeypatch, SPLIT)
     launches = launches_after(image_sessions(nodes, shape, dtype, groups), random_array(shape, dtype) + 3)
     assert len(launches) == count and launches[0]["candidates"][0] == SPLIT
     assert launches[0]["blocks"] >= 16
@@ -73,7 +74,7 @@ def test_one_plan_serves_images_of_any_size(nodes):
 
 @pytest.mark.parametrize(("dtype", "mean", "outlier"), [(np.float32, 300, 3e4), (np.float16, 100, 3e4)])
 def test_neither_a_large_mean_nor_a_first_element_far_from_it_harms_a_variance(dtype, mean, outlier):
-    shape = 1, 97, 89, 16
+    shape = 1, 197, 189, 16
     x = random_array(shape, dtype) + mean
     x[0, 0, 0, ::2] = outlier
     session, _ = image_sessions("y = MeanVarianceNormalization (t)", shape, dtype)

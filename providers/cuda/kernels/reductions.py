@@ -25,9 +25,11 @@ _SHORT_ROW = 1 << 12
 _LONG_ROW = 1 << 15
 _UNROLLED_TAPS = 27
 
-# Below either, interleaved rows are not worth a second pass.
+# Below any of these, interleaved rows are not worth a second pass. Rows that may grow are spared the last.
 _LONG_INTERLEAVED_ROW = 256
 _MANY_ELEMENTS = 1 << 17
+_SMALL_BYTES = 1 << 20
+
 _SECTOR_BYTES = 32
 
 
@@ -107,7 +109,8 @@ def _leaves_the_card_idle(rows: _Rows, builder: Builder) -> bool:
     layout, count, wave = rows.layout, math.prod(rows.shape), builder.target.wave
     if layout.is_interleaved:
         fills_sectors = layout.members * layout.itemsize >= _SECTOR_BYTES
-        return not fills_sectors or example_of(count) < wave
+        may_be_large = not isinstance(rows.length, int) or example_of(rows.x.size) * layout.itemsize > _SMALL_BYTES
+        return may_be_large and (not fills_sectors or example_of(count) < wave)
     return rows.length > _LONG_ROW and count < wave
 
 
