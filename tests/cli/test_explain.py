@@ -144,9 +144,9 @@ def test_the_table_of_launches_has_their_costs(command, no_gpu):
     assert row.split()[1:7] == ["map", "8", "32.0", "KiB", "32.0", "KiB"]
 
 
-@pytest.mark.parametrize(("rows", "card", "is_idle"), [(32, "h100", True), (32, "t4", False), (4, "h100", False)])
+@pytest.mark.parametrize(("rows", "card", "is_idle"), [(40, "h100", True), (40, "t4", False), (4, "h100", False)])
 def test_a_large_launch_on_few_blocks_is_flagged(command, no_gpu, rows, card, is_idle):
-    model = parse_model(f"g (float[{rows}, 20000] x) => (y) {{ y = Softmax(x) }}")
+    model = parse_model(f"g (float[{rows}, 8000] x) => (y) {{ y = Softmax(x) }}")
     out = command("explain", "model.onnx", "--architecture", card, model=model).out
     assert ("leave most of the card idle" in out) == is_idle
 

@@ -28,7 +28,13 @@ def builder_with_rows(multiprocessors, rows, length):
 
 @pytest.mark.parametrize(
     ("multiprocessors", "length", "listed"),
-    [(132, 50_000, (SPLIT, ROW)), (40, 50_000, (ROW, SPLIT)), (132, 5000, (ROW, SPLIT)), (132, 500, (ROW,))],
+    [
+        (132, 50_000, (SPLIT, ROW)),
+        (40, 50_000, (ROW, SPLIT)),
+        (132, 9000, (SPLIT, ROW)),
+        (132, 5000, (ROW, SPLIT)),
+        (132, 500, (ROW,)),
+    ],
 )
 def test_long_rows_are_split_only_where_they_would_leave_the_card_idle(multiprocessors, length, listed):
     builder, x = builder_with_rows(multiprocessors, 64, length)

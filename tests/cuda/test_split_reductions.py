@@ -123,8 +123,26 @@ def test_rows_with_more_chunks_than_elements(monkeypatch, node):
     assert cuda_part(pair[0])["lowerings"] == 1
 
 
+def test_a_stored_plan_keeps_its_count_of_blocks(monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNX_GPU_CACHE_DIR", str(tmp_path))
+    for stored in range(2):
+        pair = sessions("y = ReduceMean (x)", ("n",), np.float32)
+        assert launches_after(pair, random_array((40_001,)))[0]["candidates"][0] == SPLIT
+        assert cuda_part(pair[0])["stored_plans"] == stored
+        pair[0].close()
+
+
 def test_attention_over_very_many_keys_is_still_one_problem():
     nodes = "k = Transpose (x)  s = MatMul (q, k)  p = Softmax (s)  y = MatMul (p, x)"
     session, _ = sessions(nodes, (40_000, 16), np.float16, q=random_array((4, 16), np.float16))
     (part,) = session.explain({"x": np.zeros((40_000, 16), np.float16)})["parts"]
     assert all("attention" in launch["name"] for launch in part["launches"])
+
+
+def test_like_layers_share_one_count_of_blocks(monkeypatch):
+    prefer(monkeypatch, SPLIT)
+    layer = "n{0} = LayerNormalization <axis = 0> (h{0}, gain)  r{0} = Tanh (n{0})  h{1} = MatMul (r{0}, w)"
+    nodes = f"h0 = Neg (x)  {'  '.join(layer.format(at, at + 1) for at in range(12))}  y = Neg (h12)"
+    constants = {"gain": np.float32([0.5]), "w": np.linalg.qr(random_array((24, 24)))[0]}
+    launches = launches_after(sessions(nodes, (301, 24), np.float32, **constants), random_array((301, 24)), 2e-2)
+    assert sum(launch["candidates"][0] == SPLIT for launch in launches) == 12

@@ -22,6 +22,7 @@ from onnx_gpu.providers.cuda.values.tensor import (
 )
 
 _SHORT_ROW = 1 << 12
+_WIDEST_LAYER = 1 << 13  # the norms of a decoding step are better off with one launch
 _LONG_ROW = 1 << 15
 _UNROLLED_TAPS = 27
 
@@ -105,12 +106,15 @@ def _may_have_chunks(rows: _Rows, builder: Builder) -> bool:
 
 
 def _leaves_the_card_idle(rows: _Rows, builder: Builder) -> bool:
-    """A block reduces one row, or a warp's worth of interleaved ones. The sizes at hand decide for those."""
+    """A block reduces one row, or a warp's worth of interleaved ones. Only the worst case is worth a guard."""
     layout, count, wave = rows.layout, math.prod(rows.shape), builder.target.wave
+    is_large = example_of(rows.x.size) * layout.itemsize > _SMALL_BYTES
     if layout.is_interleaved:
         fills_sectors = layout.members * layout.itemsize >= _SECTOR_BYTES
-        may_be_large = not isinstance(rows.length, int) or example_of(rows.x.size) * layout.itemsize > _SMALL_BYTES
+        may_be_large = is_large or not isinstance(rows.length, int)
         return may_be_large and (not fills_sectors or example_of(count) < wave)
+    if is_large and example_of(rows.length) > _WIDEST_LAYER and example_of(count) < wave:
+        return True
     return rows.length > _LONG_ROW and count < wave
 
 
