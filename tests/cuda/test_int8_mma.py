@@ -1,13 +1,19 @@
 """Products and convolutions of codes run on tensor cores, with their requantisation, in QDQ form too."""
 
 import itertools
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from onnx_gpu.device import nvrtc
 from onnx_gpu.providers.cuda.fusion.builder import Builder
+from onnx_gpu.providers.cuda.kernel_cache import compile_options, with_all_registers
+from tests.cuda.preferences import prefer
 from tests.cuda.small_models import cuda_part, launch_names
-from tests.operators.onnxruntime_oracle import random_codes
+from tests.operators.onnxruntime_oracle import MICROSOFT, random_codes
 from tests.support import CPU, CUDA, assert_same, node_model, open_session, parse_model, random_array
 
 pytestmark = pytest.mark.cuda
@@ -126,13 +132,15 @@ def test_a_residual_block_passes_only_codes_between_its_layers(code, options):
     assert written[1:-1] == [[280 * 16], [70 * 16], [70 * 8], [70 * 24], [70 * 24]]
 
 
-def test_products_with_weights_in_either_order():
+@pytest.mark.parametrize(("candidate", "launch"), [("int8_mma", MMA), ("cublaslt_gemm", "cublaslt_gemm")])
+def test_products_with_weights_in_either_order(monkeypatch, candidate, launch):
+    prefer(monkeypatch, candidate)
     g = Qdq(np.uint8)
     h = g.requantized(g.node("Relu", g.node("MatMul", g.requantized("x"), g.weights((40, 24), 1))))
     bias = g.constant(np.float32(np.arange(10) / 8))
     h = g.requantized(g.node("Gemm <transB = 1>", g.node("Flatten", h), g.weights((10, 72), 0), bias))
     y = g.node("MatMul", h, g.node("Transpose", g.weights((19, 10), None), lines=g.first))
-    assert [name for name in launch_names(g.agreeing_session(y, (7, 3, 40))) if name != MAP] == [MMA] * 3
+    assert [name for name in launch_names(g.agreeing_session(y, (7, 3, 40))) if name != MAP] == [launch, launch, MMA]
 
 
 def test_layers_that_tensor_cores_do_not_suit_stay_floats():
@@ -140,3 +148,60 @@ def test_layers_that_tensor_cores_do_not_suit_stay_floats():
     h = g.requantized(g.conv(g.requantized("x"), (8, 1, 3, 3), group=8))
     y = g.node("Conv", h, g.weights((4, 8, 1, 1), axis=1))
     assert MMA not in launch_names(g.agreeing_session(y, (1, 8, 6, 5)))
+
+
+def test_a_model_with_dynamic_axes_and_scales_that_are_fed():
+    text = """g (float16[n, 8, h, w] x, float16[1] step, uint8[1] zero) => (y) {
+        q = QuantizeLinear (x, step, zero)  d = DequantizeLinear (q, step, zero)  k = DequantizeLinear (codes, unit)
+        y = Conv <auto_pad = "SAME_LOWER", strides = [2, 1]> (d, k) }"""
+    model = parse_model(text, codes=random_codes((6, 8, 3, 2), np.int8), unit=np.float16(2**-8))
+    session, oracle = open_session(model, CUDA), open_session(model, CPU)
+    for zero, (n, h, w) in enumerate([(2, 5, 6), (3, 8, 7), (1, 1, 1), (0, 4, 4)], 120):
+        feed = {"x": random_array((n, 8, h, w), np.float16), "step": np.float16([2**-5]), "zero": np.uint8([zero])}
+        assert_same(session.run(None, feed), oracle.run(None, feed))
+        assert (MMA in launch_names(session)) == (n > 0)
+
+
+ON_A_T4 = """
+import tests.emulator
+
+tests.emulator.install(architecture=75)
+
+from tests.cuda import test_int8_mma as codes, test_packed_mma as packed
+import numpy as np
+
+codes.test_products_at_awkward_sizes((70, 131), 67, np.int8, np.int8)
+codes.test_convolutions_of_every_geometry((2, 32, 6, 7), (72, 32, 3, 3), (np.uint8, np.uint8), {"pads": [1] * 4})
+packed.test_awkward_sizes(328, np.float16, 4, 32, "packed", (19,))
+"""
+
+
+@pytest.mark.slow
+def test_turings_instructions(emulator):
+    root = Path(__file__).parents[2]
+    finished = subprocess.run([sys.executable, "-c", ON_A_T4], cwd=root, capture_output=True, text=True, timeout=300)
+    assert finished.returncode == 0, finished.stderr
+
+
+LARGE_LAYERS = {
+    "ConvInteger": (
+        [np.zeros((64, 128, 28, 28), np.uint8), np.zeros((128, 128, 3, 3), np.int8), np.uint8(3), np.int8(1)],
+        {"constant": [1, 2, 3], "pads": [1] * 4},
+    ),
+    "MatMulNBits": (
+        [np.zeros((32, 1024), np.float16), np.zeros((8192, 32, 16), np.uint8), np.ones((8192, 32), np.float16)],
+        {"constant": [1, 2], "K": 1024, "N": 8192, "block_size": 32, **MICROSOFT},
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op_type", LARGE_LAYERS)
+def test_the_largest_tiles_spill_on_no_card(emulator, op_type):
+    emulator.count_only = True
+    model, feed = node_model(op_type, LARGE_LAYERS[op_type][0], **LARGE_LAYERS[op_type][1])
+    session = open_session(model, CUDA)
+    session.run(None, feed)
+    (source,) = (each for each in session._executor.stages[0].compiled._statistics.kernels if "mma" in each.name)
+    for architecture in 75, 89, 120:
+        assert not nvrtc.compile_noting_spills(with_all_registers(source.text), compile_options(architecture))[1]

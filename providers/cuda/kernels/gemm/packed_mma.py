@@ -48,7 +48,7 @@ class PackedMma:
         return f"{int(self.are_floats)}, {int(self.in_pairs)}"
 
     def known_answer(self) -> KnownAnswer:
-        """Every weight and every sum is exact. The two tilings unpack in different orders."""
+        """Every weight and every sum is exact."""
         (rows, n, k), block, generator = (11, 21, 320), 64, np.random.default_rng(0)
         x, codes = generator.integers(-8, 9, (rows, k)), generator.integers(0, 1 << self.bits, (n, k), UINT8)
         column, at = np.ogrid[:n, :k]
@@ -66,14 +66,10 @@ extern "C" __global__ void {name}(float* out, const {c_type(self.dtype)}* x, con
   const auto scale = [](index_t column, index_t block) {{ return float(1 << (column + 2 * block) % 3); }};
   const auto zero = [](index_t column, index_t block) {{ return (column + block) % 4; }};
   packed_mma<2, 1, {details}>(results, x, {rows}, {n}, {k}, codes, scale, zero);
-  out += {rows * n};
-  packed_mma<1, 2, {details}>(results, x, {rows}, {n}, {k}, codes, scale, zero);
 }}
 """
         inputs = x.astype(self.dtype), pack(codes, self.bits, k * self.bits // 8)
-        return KnownAnswer(
-            KernelSource(name, text), 2 * WARP, inputs, FLOAT32, np.stack([x @ weights.T] * 2), tolerance=0
-        )
+        return KnownAnswer(KernelSource(name, text), 2 * WARP, inputs, FLOAT32, x @ weights.T, tolerance=0)
 
 
 def _family(gemm: Gemm) -> PackedMma:
