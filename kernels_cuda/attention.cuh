@@ -90,12 +90,13 @@ template <class Tiling> struct OnlineSoftmax {
 
 // Calls `finish(row of the result, split, column, part)` for each chunk of each row, over each split of its keys.
 // A query sees the keys from `first_key` up to `end_key`. Both lie within the tensor, and rise or stay with the query.
+// They leave out what a mask hides, unless the block has a row that `needs_masked_keys`: a function, or 0 if none does.
 template <class Tiling, class Finish, class Q, class QStart, class K, class KStart, class V, class VStart, class Logit,
-          class FirstKey, class EndKey>
+          class FirstKey, class EndKey, class NeedsMaskedKeys>
 INLINE void attend_in_tiles(Finish finish, index_t splits, index_t value_size, Q q_elements, QStart q_start,
                             K k_elements, KStart k_start, V v_elements, VStart v_start, Logit logit,
-                            FirstKey first_key, EndKey end_key, index_t batches, index_t kv_heads, index_t group,
-                            index_t queries, index_t head_size) {
+                            FirstKey first_key, EndKey end_key, NeedsMaskedKeys needs_masked_keys, index_t batches,
+                            index_t kv_heads, index_t group, index_t queries, index_t head_size) {
   using T = typename Tiling::T;
   constexpr int Rows = Tiling::rows, Keys = Tiling::keys, Threads = Tiling::threads;
   constexpr int WarpKeys = Tiling::warp_keys, EdgeKeys = WarpKeys > 16 ? WarpKeys / 2 : 16;
@@ -123,8 +124,14 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, index_t value_size, Q
       const index_t stacked = min(first_row + row, rows - 1);
       return {batch, kv_head * group + unsigned_mod(stacked, group), unsigned_div(stacked, group)};
     };
-    const auto first_of = [&](int row) { return index_t(first_key(batch, locate(row).position)); };
-    const auto end_of = [&](int row) { return index_t(end_key(batch, locate(row).position)); };
+    bool with_masked = false;
+    if constexpr (!is_same<NeedsMaskedKeys, index_t>) {
+      static_assert(Rows <= Threads);
+      const AttentionRow own = locate(threadIdx.x % Rows);
+      with_masked = __syncthreads_or(needs_masked_keys(batch, own.head, own.position));
+    }
+    const auto first_of = [&](int row) { return index_t(first_key(batch, locate(row).position, with_masked)); };
+    const auto end_of = [&](int row) { return index_t(end_key(batch, locate(row).position, with_masked)); };
 
     const index_t seen = max(end_of(Rows - 1) - first_of(0), index_t(0));
     const index_t share = unsigned_div(unsigned_div(seen + Keys - 1, Keys) + splits - 1, splits) * Keys;

@@ -1,5 +1,6 @@
 """FlashAttention: one kernel that stores no scores, or two with split-KV. See docs/attention.md."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,15 +9,27 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer, Results, TemplateVariant
 from onnx_gpu.providers.cuda.kernels.attention.gqa import is_same_for_the_batch
 from onnx_gpu.providers.cuda.kernels.attention.known_answer import TensorCoreAttention
+from onnx_gpu.providers.cuda.kernels.attention.masks import with_mask_as_structure
 from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
 from onnx_gpu.providers.cuda.kernels.attention.tiling import Tiling, fitted_tiling
 from onnx_gpu.providers.cuda.sizes.dim import Guard
 from onnx_gpu.providers.cuda.sizes.division import floor_divide
 from onnx_gpu.providers.cuda.sizes.polynomial import Index, exact_quotient, from_terms, plain, terms_of
 from onnx_gpu.providers.cuda.target import VECTOR_BYTES, WARP, Target
-from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT64
+from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, INT64, lowest
 from onnx_gpu.providers.cuda.values.memory import View
-from onnx_gpu.providers.cuda.values.scalars import Scalar, Supplied, clamp, value_of
+from onnx_gpu.providers.cuda.values.scalars import (
+    Scalar,
+    Supplied,
+    as_index,
+    at_least,
+    clamp,
+    constant,
+    maximum,
+    minimum,
+    select,
+    value_of,
+)
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, in_view
 from onnx_gpu.providers.cuda.values.views import broadcast_to, narrow, reshape, transpose
 
@@ -37,7 +50,7 @@ def flash_attention(
     problem: Attention, rows: int, is_split: bool, builder: Builder, others: Sequence[OtherBlocks] = ()
 ) -> Tensor:
     """With blocks of `rows`. In memory, the result is [batch, queries, heads, size]."""
-    tiling = fitted_tiling(rows, problem, builder.target)
+    problem, tiling = with_mask_as_structure(problem, builder), fitted_tiling(rows, problem, builder.target)
     q, k, v = problem.q, _in_memory(problem.k, builder), _in_memory(problem.v, builder)
     (batch, heads, queries, head_size), (_, kv_heads, keys, value_size) = q.shape, v.shape
     if tiling.on_tensor_cores:
@@ -49,6 +62,7 @@ def flash_attention(
         *(argument for x in (q, k, v) for argument in _input_arguments(x, builder)),
         Elements(logits, supplied=product),
         *(Elements(_key_bound(side, problem)) for side in range(2)),
+        _needs_masked_keys(problem),
         *(batch, kv_heads, heads // kv_heads, queries, head_size),
     ]
 
@@ -123,13 +137,41 @@ def _in_memory(x: Tensor, builder: Builder) -> Tensor:
     return broadcast_to(stored, x.shape)
 
 
+def _key_range(problem: Attention, index: Coordinates, *, with_masked: bool) -> tuple[Scalar, Scalar]:
+    keys = problem.k.shape[2]
+    first, end = problem.key_range(index) if problem.key_range else (value_of(0), value_of(keys))
+    if problem.unmasked_keys and not with_masked:
+        unmasked = problem.unmasked_keys.key_range(index)
+        first, end = maximum(first, unmasked[0]), minimum(end, unmasked[1])
+    elif not problem.key_range:
+        return first, end
+    return clamp(first, 0, keys), clamp(end, 0, keys)
+
+
 def _key_bound(side: int, problem: Attention) -> Tensor:
-    (batch, _, queries, _), keys = problem.q.shape, problem.k.shape[2]
+    """[batch, queries, whether the keys that a mask hides count]."""
 
     def bound(index: Coordinates) -> Scalar:
-        return clamp(problem.key_range(index)[side], 0, keys) if problem.key_range else value_of((0, keys)[side])
+        wide, tight = (_key_range(problem, index[:2], with_masked=each)[side] for each in (True, False))
+        return select(at_least(index[2], 1), wide, tight)
 
-    return define((batch, queries), INT64, bound)
+    return define((problem.q.shape[0], problem.q.shape[2], 2), INT64, bound)
+
+
+def _needs_masked_keys(problem: Attention) -> Argument:
+    """If a finite constant hides all of a row's keys, they all count. Padding leaves one end of any other's range."""
+    unmasked, keys = problem.unmasked_keys, problem.k.shape[2]
+    if unmasked is None or unmasked.ceiling == -math.inf:
+        return 0
+    clear = max(unmasked.ceiling, float(lowest(FLOAT32))) / 2
+
+    def may_be_all_hidden(index: Coordinates) -> Scalar:
+        first, end = _key_range(problem, (index[0], index[2]), with_masked=False)
+        ends = (as_index(clamp(key, 0, keys - 1), keys) for key in (first, end - 1))
+        first_is_clear, last_is_clear = (problem.score(constant(0, FLOAT32), (*index, key)) > clear for key in ends)
+        return ~((first < end) & (first_is_clear | last_is_clear))
+
+    return Elements(define(problem.q.shape[:3], BOOL, may_be_all_hidden))
 
 
 def _input_arguments(x: Tensor, builder: Builder) -> tuple[Argument, Argument]:

@@ -64,13 +64,13 @@ extern "C" __global__ void __launch_bounds__({tiling.threads}, 1) {name}(T* out,
   const auto key_start = [](index_t, index_t, index_t row) {{ return row * {_HEAD_SIZE}; }};
   const auto value_start = [](index_t, index_t, index_t row) {{ return row * {_VALUE_SIZE}; }};
   const auto logit = [](index_t, index_t, index_t, index_t, float product) {{ return product * {_SCALE}f; }};
-  const auto first_key = [](index_t, index_t) {{ return 0; }};
-  const auto end_key = [](index_t, index_t) {{ return {_KEYS}; }};
+  const auto first_key = [](index_t, index_t, bool) {{ return 0; }};
+  const auto end_key = [](index_t, index_t, bool) {{ return {_KEYS}; }};
   const auto results = [&](index_t row, index_t column) {{
     return [=](float value) {{ out[row * {_VALUE_SIZE} + column] = convert<T>(value); }};
   }};
   attention<{tiling.c_type}, ZeroRows::none, 1>(results, {_VALUE_SIZE}, q, key_start, k, key_start, v, value_start,
-      logit, first_key, end_key, 1, 1, 1, {_QUERIES}, {_HEAD_SIZE});
+      logit, first_key, end_key, index_t(0), 1, 1, 1, {_QUERIES}, {_HEAD_SIZE});
 }}
 """
     return KernelSource(name, text, tiling.shared_bytes)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -19,6 +19,16 @@ from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor
 from onnx_gpu.providers.cuda.values.views import narrow, reshape, transpose
 
 _MAX_DECODED_QUERIES = 8
+
+# The keys of a (batch, query), as int64 [first, end). Neither bound may decrease with the query.
+KeyRange: TypeAlias = Callable[[Coordinates], tuple[Scalar, Scalar]]
+
+
+class UnmaskedKeys(NamedTuple):
+    """Outside `key_range` a mask takes the logits down to `ceiling`. If that is finite, a row may need them even so."""
+
+    key_range: KeyRange
+    ceiling: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +46,9 @@ class Attention:
     # Which rows give zeros where Softmax gives NaN: those whose logits are all -inf are "hidden".
     zero_rows: Literal["none", "hidden", "all_nan"]
     weights: Callable[[], Tensor]  # the softmax of a lazy GEMM, for the unfused route
-    # The keys that a (batch, query) sees, as int64 [first, end). Neither bound may decrease with the query. A fused
-    # kernel reads no key before the first query's range or after the last's.
-    key_range: Callable[[Coordinates], tuple[Scalar, Scalar]] | None = None
+    # The keys that a query sees. A fused kernel reads no key before the first query's range or after the last's.
+    key_range: KeyRange | None = None
+    unmasked_keys: UnmaskedKeys | None = None  # `masks.py` finds them in `score`
     why_unfused: str | None = None  # if the model leaves no choice
 
     @property
