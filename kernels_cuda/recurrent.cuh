@@ -1,35 +1,6 @@
 // The time loop of RNN, GRU and LSTM. A block takes some rows of the batch, in one direction, through every step, so
 // blocks never wait for one another. The inputs have been multiplied by W beforehand, for all steps at once.
-#include "warp.cuh"
-
-enum Function {
-  Affine, Elu, HardSigmoid, LeakyRelu, Relu, ScaledTanh, Sigmoid, Softplus, Softsign, Tanh, ThresholdedRelu
-};
-
-template <Function F, class T> INLINE T activate(T x, T alpha, T beta) {
-  if constexpr (F == Affine) return alpha * x + beta;
-  else if constexpr (F == Elu) return x < 0 ? alpha * expm1(x) : x;
-  else if constexpr (F == HardSigmoid) return minimum(maximum(alpha * x + beta, T(0)), T(1));
-  else if constexpr (F == LeakyRelu) return x < 0 ? alpha * x : x;
-  else if constexpr (F == Relu) return maximum(x, T(0));
-  else if constexpr (F == ScaledTanh) return alpha * tanh(beta * x);
-  else if constexpr (F == Sigmoid) return 1 / (1 + exp(-x));
-  else if constexpr (F == Softplus) return maximum(x, T(0)) + log1p(exp(-fabs(x)));
-  else if constexpr (F == Softsign) return x / (1 + fabs(x));
-  else if constexpr (F == Tanh) return tanh(x);
-  else return x > alpha ? x : T(0);
-}
-
-// One of the operator's activations f, g and h, which may differ between the first direction and the second.
-template <Function First, Function Second, class T> struct Activation {
-  index_t direction;
-  T alpha, beta;
-  INLINE T operator()(T x) const {
-    return First == Second || direction == 0 ? activate<First>(x, alpha, beta) : activate<Second>(x, alpha, beta);
-  }
-};
-
-enum Cell { Rnn, Gru, GruLinearBeforeReset, Lstm, LstmCoupledGates };
+#include "recurrent_cell.cuh"
 
 // What a block remembers of each of its rows. `Value` is volatile where this is in global memory.
 template <class Value, int Hidden, int Gates> struct RowMemory {
@@ -88,8 +59,6 @@ template <int Hidden, class Row> INLINE void round_state_to_codes(Row* memory, i
 //   projected(step, row, direction, gate)   x times W, and the biases that can be added to it
 //   feedback(direction, gate, k)            R
 //   initial(state, direction, row, unit)    h, and then LSTM's c
-//   extra(direction, i)                     LSTM's peepholes, or the recurrent bias of GRU's candidate
-//   parameter(direction, activation, i)     alpha and beta
 //
 // The rows of a block are in shared memory if `SharedRows` is not 0, and otherwise in `scratch`, which has a RowMemory
 // for each direction and row.
@@ -99,8 +68,9 @@ template <Cell Kind, int Hidden, int Tile, int SharedRows, bool HasPeepholes, bo
 INLINE void recurrent_steps(Out* y, Out* finals, Projected projected, Feedback feedback, Initial initial, Extra extra,
                             Length length, Parameter parameter, IsReversed is_reversed, T clip, index_t steps,
                             index_t directions, index_t batch, index_t rows_per_block, T* scratch = nullptr) {
-  constexpr bool is_lstm = Kind == Lstm || Kind == LstmCoupledGates;
-  constexpr int Gates = is_lstm ? 4 : Kind == Rnn ? 1 : 3;
+  using Step = CellStep<Kind, Hidden, HasPeepholes, F, G, H, T, Extra>;
+  constexpr bool is_lstm = Step::is_lstm;
+  constexpr int Gates = gate_count<Kind>;
   const index_t groups = (batch + rows_per_block - 1) / rows_per_block;
 
   for (index_t task = blockIdx.x; task < directions * groups; task += gridDim.x) {
@@ -115,11 +85,7 @@ INLINE void recurrent_steps(Out* y, Out* finals, Projected projected, Feedback f
       }
     }();
 
-    const F unclipped_f{direction, parameter(direction, 0, 0), parameter(direction, 0, 1)};
-    const G unclipped_g{direction, parameter(direction, 1, 0), parameter(direction, 1, 1)};
-    const auto f = [&](T x) { return unclipped_f(minimum(maximum(x, -clip), clip)); };
-    const auto g = [&](T x) { return unclipped_g(minimum(maximum(x, -clip), clip)); };
-    const H squash{direction, parameter(direction, 2, 0), parameter(direction, 2, 1)};
+    const Step cell = Step::of(direction, parameter, extra, clip);
     const auto weight = [&](int gate, int k) { return feedback(direction, gate, k); };
     const auto h_of = [&](int row) { return memory[row].h; };
     const auto operand_of = [&](int row) { return memory[row].operand; };
@@ -156,36 +122,21 @@ INLINE void recurrent_steps(Out* y, Out* finals, Projected projected, Feedback f
       } else if constexpr (Kind == Gru) {
         feed_back<Hidden, Tile>(memory, rows, 0, 2 * Hidden, input, h_of, weight);
         for_each_unit<Hidden>(rows, [&](int row, int unit) {
-          memory[row].operand[unit] = f(memory[row].gates[Hidden + unit]) * memory[row].h[unit];
+          memory[row].operand[unit] = cell.f(memory[row].gates[Hidden + unit]) * memory[row].h[unit];
         });
         feed_back<Hidden, Tile>(memory, rows, 2 * Hidden, 3 * Hidden, input, operand_of, weight);
       } else {
         const auto start = [&](int row, int gate) {
-          const bool is_reset_later = Kind == GruLinearBeforeReset && gate >= 2 * Hidden;
-          return is_reset_later ? extra(direction, gate - 2 * Hidden) : input(row, gate);
+          return cell.start(gate, [&](int at) { return input(row, at); });
         };
         feed_back<Hidden, Tile>(memory, rows, 0, Gates * Hidden, start, h_of, weight);
       }
 
       for_each_unit<Hidden>(rows, [&](int row, int unit) {
         const auto gate = [&](int which) -> T { return memory[row].gates[which * Hidden + unit]; };
-        T h = memory[row].h[unit], c = 0;
-        if constexpr (is_lstm) {
-          c = memory[row].c[unit];
-          const auto opened = [&](int which) {  // the gates and their peepholes are in the order input, output, forget
-            return f(HasPeepholes ? gate(which) + extra(direction, which * Hidden + unit) * c : gate(which));
-          };
-          const T admit = opened(0);
-          c = (Kind == LstmCoupledGates ? 1 - admit : opened(2)) * c + admit * g(gate(3));
-          h = opened(1) * squash(c);
-          memory[row].c[unit] = c;
-        } else if constexpr (Kind == Rnn) {
-          h = f(gate(0));
-        } else {
-          const T update = f(gate(0));
-          const T candidate = Kind == Gru ? gate(2) : input(row, 2 * Hidden + unit) + f(gate(1)) * gate(2);
-          h = (1 - update) * g(candidate) + update * h;
-        }
+        T h = memory[row].h[unit], c = is_lstm ? memory[row].c[unit] : T(0);
+        cell.advance(h, c, unit, gate, [&](int at) { return input(row, at); });
+        if constexpr (is_lstm) memory[row].c[unit] = c;
         memory[row].h[unit] = h;
         if (step < length_of(row)) y[place(time_of(row), row, unit)] = convert<Out>(h);
         if (step == length_of(row) - 1) set_finals(row, unit, h, c);

@@ -61,6 +61,7 @@ NODES = [
     ("SplitToSequence", [rand((300, 3))], {"axis": 1}),
     ("GroupedMatMul", [rand((20, 4)), rand((2, 4, 3)), np.zeros((20, 1), np.int64)], {"opset": 29}),
     ("LSTM", [rand((2, 1, 3)), rand((1, 8, 3)), rand((1, 8, 2))], {"hidden_size": 2}),
+    ("GRU", [rand((2, 3, 3)), rand((1, 480, 3)), rand((1, 480, 160))], {"hidden_size": 160}),
     ("RoiAlign", [rand((1, 2, 5, 5)), np.float32([[0, 0, 3, 3]]), np.int64([0])], {}),
     ("DFT", [rand((1, 12, 1))], {}),
     ("Col2Im", [rand((1, 4, 4)), np.int64([3, 3]), np.int64([2, 2])], {}),

@@ -4,6 +4,7 @@ import pytest
 from onnx_gpu import errors
 from onnx_gpu.operators.recurrence import GATE_COUNTS
 from tests.cuda.node_runs import assert_like_cpu
+from tests.cuda.preferences import prefer
 from tests.support import CUDA, random_array, run_node
 
 pytestmark = pytest.mark.cuda
@@ -34,13 +35,46 @@ def test_a_long_sequence_needs_no_new_plan_and_few_launches(op_type, attributes)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("op_type", "attributes"), CELLS)
-def test_rows_that_share_a_block(op_type, attributes):
+def test_rows_that_share_a_block(op_type, attributes, monkeypatch):
+    prefer(monkeypatch, "block_recurrence")
     assert_like_cpu(op_type, inputs_of(op_type, 3, 18, 131), **BOTH_WAYS, **attributes)
 
 
 @pytest.mark.slow
-def test_a_state_beyond_shared_memory():
+def test_a_state_beyond_shared_memory(monkeypatch):
+    prefer(monkeypatch, "block_recurrence")
     assert_like_cpu("LSTM", inputs_of("LSTM", 2, 2, 901, ways=1, dtype=np.float64), outputs=3, rtol=1e-10, atol=1e-12)
+
+
+def spread_launch(part):
+    (launch,) = (each for each in part["launches"] if each["name"] == "spread_recurrent_steps_kernel")
+    return launch
+
+
+@pytest.mark.parametrize("hidden", [13, 20])
+@pytest.mark.parametrize(("op_type", "attributes"), CELLS)
+def test_spread_steps_serve_every_batch_with_one_plan(op_type, attributes, hidden, monkeypatch):
+    prefer(monkeypatch, "spread_recurrence")
+    runs = [inputs_of(op_type, steps, batch, hidden) for steps, batch in ((5, 11), (7, 4), (6, 35))]
+    part = assert_like_cpu(op_type, *runs, constant=(1, 2, 3), **BOTH_WAYS, **attributes)
+    assert part["lowerings"] == 1 and spread_launch(part)
+
+
+@pytest.mark.parametrize("attributes", [{"clip": 0.4}, {"input_forget": 1, "direction": "reverse"}])
+def test_spread_steps_with_peepholes(attributes, monkeypatch):
+    prefer(monkeypatch, "spread_recurrence")
+    inputs = [*inputs_of("LSTM", 4, 3, 9, ways=1), random_array((1, 3, 9), seed=1), random_array((1, 27))]
+    assert spread_launch(assert_like_cpu("LSTM", inputs, outputs=3, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "batch", "hidden", "dtype", "tolerance"),
+    [("LSTM", 1, 260, np.float16, 2e-3), ("GRU", 9, 531, np.float64, 1e-11), ("RNN", 5, 1028, np.float32, 1e-5)],
+)
+def test_large_weights_are_spread_over_the_card(op_type, batch, hidden, dtype, tolerance):
+    inputs = inputs_of(op_type, 2, batch, hidden, ways=1, dtype=dtype)
+    part = assert_like_cpu(op_type, inputs, constant=(1, 2, 3), outputs=2, rtol=tolerance, atol=tolerance)
+    assert spread_launch(part)["blocks"] >= hidden / 8
 
 
 def test_each_direction_has_its_own_activations():

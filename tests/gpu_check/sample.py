@@ -31,6 +31,7 @@ _BY_FAMILY = {
     "sort.cuh": ["cuda/test_indexing.py::test_top_k_with_ties"],
     "nms.cuh": ["cuda/test_indexing.py::test_non_max_suppression_across_blocks"],
     "recurrent.cuh": ["cuda/test_recurrent.py::test_rows_that_share_a_block"],
+    "recurrent_spread.cuh": ["cuda/test_recurrent.py::test_large_weights_are_spread_over_the_card"],
     "linear_attention.cuh": ["cuda/test_attention.py::test_linear_attention_with_ragged_columns"],
     "region_pooling.cuh": ["cuda/test_sampling.py::test_roi_align_of_boxes_much_larger_than_the_image"],
     "determinant.cuh": ["cuda/test_linear_algebra.py::test_determinants"],

@@ -1,7 +1,6 @@
-"""RNN, GRU and LSTM: one product for the inputs of all steps, and then `recurrent.cuh` for the loop over time."""
+"""RNN, GRU and LSTM: one product for the inputs of all steps, and then one kernel for the loop over time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,21 +9,18 @@ import onnx_ir as ir
 from onnx_gpu.operators.contrib import MICROSOFT
 from onnx_gpu.operators.inputs import shapes_of
 from onnx_gpu.operators.recurrence import (
-    GATE_COUNTS,
-    Activation,
     Direction,
     RecurrentAttributes,
     check_quantized_weights,
     recurrence,
 )
-from onnx_gpu.operators.sizes import Size, ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Argument, Elements, Pointer
+from onnx_gpu.providers.cuda.fusion.kernels import Elements
+from onnx_gpu.providers.cuda.kernels.recurrence import ACTIVATION_SLOTS, Cell, Recurrence, all_activations, run_steps
 from onnx_gpu.providers.cuda.ops.matrices import matmul
 from onnx_gpu.providers.cuda.ops.quantization import dynamic_quantize_linear
 from onnx_gpu.providers.cuda.registry import operators
-from onnx_gpu.providers.cuda.target import STATIC_SHARED_BYTES, WARP
-from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, INT64, DType, c_type, compute_type
+from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, INT64, DType, compute_type
 from onnx_gpu.providers.cuda.values.scalars import (
     Scalar,
     at_least,
@@ -38,25 +34,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import elementwise, narrow, reshape, swap_last_axes, transpose, widened
 
-_MAX_THREADS = 1024
-_VECTORS_BESIDE_GATES = 3  # in a `RowMemory`
-_ACTIVATION_SLOTS = 3
 _MAX_INPUTS = 8
-
-# Each block reads all of R at each step. Where R outgrows a multiprocessor's cache, many rows had better share a block.
-_CACHED_WEIGHT_BYTES = 64 << 10
-_MANY_ROWS = 16
-_ROW_TILE = 4
-
-
-@dataclass(frozen=True)
-class Cell:
-    """What a node's attributes say about one step."""
-
-    op_type: str
-    kind: str  # a `Cell` of `recurrent.cuh`
-    ways: tuple[Direction, ...]
-    quantizes_state: bool
 
 
 @operators.register("RNN")
@@ -71,8 +49,8 @@ def recurrent(
     sizes = recurrence(op_type, shapes_of(*inputs), attributes)
     kind = "GruLinearBeforeReset" if attributes.linear_before_reset else op_type.capitalize()
     kind = "LstmCoupledGates" if attributes.input_forget else kind
-    cell, count = Cell(op_type, kind, sizes.ways, is_quantized), len(sizes.ways)
     x, w, r, bias, lengths, initial_h, initial_c, peepholes = [*inputs, *[None] * _MAX_INPUTS][:_MAX_INPUTS]
+    cell, count = Cell(op_type, kind, sizes.ways, is_quantized, peepholes is not None), len(sizes.ways)
     assert x is not None and w is not None and r is not None
     steps, batch, hidden, real = sizes.steps, sizes.batch, int(sizes.hidden), compute_type(x.dtype)
     states = [initial_h, initial_c] if cell.op_type == "LSTM" else [initial_h]
@@ -92,11 +70,7 @@ def recurrent(
             extra = narrow(bias, 1, 5 * hidden, hidden)
         if lengths is not None:
             builder.materialize(lengths)
-        arguments: list[Argument] = [
-            Pointer(y, read=False, written=True),
-            Pointer(finals, read=False, written=True),
-            Elements(_projected_inputs(cell, x, w, bias, layout, builder, node)),
-            Elements(builder.dense(r, order=(0, 2, 1))),
+        operands = [
             Elements(define(finals.shape, real, initial)),
             Elements(extra or define((1, 1), real, lambda _: 0)),
             Elements(define((batch,), INT64, length)),
@@ -104,7 +78,8 @@ def recurrent(
             Elements(_literals([way.is_reversed for way in cell.ways], BOOL)),
             constant(np.inf if attributes.clip is None else attributes.clip, real),
         ]
-        _launch_steps(cell, arguments, y, peepholes is not None, builder)
+        projected = _projected_inputs(cell, x, w, bias, layout, builder, node)
+        run_steps(Recurrence(node, cell, y, finals, projected, r, operands), builder)
     last = [reshape(narrow(finals, 0, state, 1), finals.shape[1:]) for state in range(len(states))]
     return (transpose(y, (2, 0, 1, 3)), *(transpose(each, (1, 0, 2)) for each in last)) if layout else (y, *last)
 
@@ -130,42 +105,14 @@ def _projected_inputs(
     return define(product.shape, product.dtype, element)
 
 
-def _all_activations(way: Direction) -> tuple[Activation, ...]:
-    """The kernel takes f, g and h, whether or not the cell uses them."""
-    return (way.activations * _ACTIVATION_SLOTS)[:_ACTIVATION_SLOTS]
-
-
 def _activation_parameters(ways: Sequence[Direction], real: DType) -> Tensor:
-    values = [value for way in ways for each in _all_activations(way) for value in (each.alpha, each.beta)]
-    return reshape(_literals(values, real), (len(ways), _ACTIVATION_SLOTS, 2))
+    values = [value for way in ways for each in all_activations(way) for value in (each.alpha, each.beta)]
+    return reshape(_literals(values, real), (len(ways), ACTIVATION_SLOTS, 2))
 
 
 def _literals(values: Sequence[float], dtype: DType) -> Tensor:
     """A few numbers as part of a kernel's text, where the compiler can fold them."""
     return define((len(values),), dtype, lambda index: lookup([constant(value, dtype) for value in values], index[0]))
-
-
-def _launch_steps(cell: Cell, operands: Sequence[Argument], y: Tensor, has_peepholes: bool, builder: Builder) -> None:
-    steps, count, batch, hidden = y.shape
-    real, gates = compute_type(y.dtype), GATE_COUNTS[cell.op_type] * hidden
-    row_elements = gates + _VECTORS_BESIDE_GATES * hidden
-    tile = _ROW_TILE if gates * hidden * y.dtype.itemsize > _CACHED_WEIGHT_BYTES and batch >= _MANY_ROWS else 1
-    # One scale quantises the states of the whole batch, so a block must see them all.
-    rows_per_block: Size = batch if cell.quantizes_state else tile
-    fits = isinstance(rows_per_block, int) and rows_per_block * row_elements * real.itemsize <= STATIC_SHARED_BYTES
-    scratch = [] if fits else [Pointer(builder.empty((count, batch, row_elements), real), written=True)]
-
-    pairs = zip(_all_activations(cell.ways[0]), _all_activations(cell.ways[-1]), strict=True)
-    template = [cell.kind, hidden, tile, rows_per_block if fits else 0, int(has_peepholes), int(cell.quantizes_state)]
-    template += [f"Activation<{first.name}, {second.name}, {c_type(real)}>" for first, second in pairs]
-    gates_per_thread = ceil_div(gates, _MAX_THREADS)
-    builder.launch(
-        "recurrent.cuh",
-        f"recurrent_steps<{', '.join(map(str, template))}>",
-        [*operands, steps, count, batch, rows_per_block, *scratch],
-        blocks=count * ceil_div(batch, rows_per_block),
-        threads=ceil_div(gates, gates_per_thread * WARP) * WARP,
-    )
 
 
 @operators.register("DynamicQuantizeLSTM", domain=MICROSOFT)
