@@ -9,6 +9,7 @@ from onnx_gpu.execution.provider import Provider
 from onnx_gpu.graph.passes.constant_budget import ConstantBudget
 from onnx_gpu.graph.passes.fold_constants import fold_constants
 from onnx_gpu.graph.passes.fold_into_convolution import fold_into_convolution
+from onnx_gpu.graph.passes.hoist_loop_invariants import hoist_loop_invariants
 from onnx_gpu.graph.passes.merge_duplicates import merge_duplicates
 from onnx_gpu.graph.passes.remove_identities import remove_identities
 from onnx_gpu.graph.passes.remove_unused import remove_unused
@@ -31,6 +32,7 @@ def optimize(graph: ir.Graph, host: Provider, disabled: Collection[str] = (), *,
     named: dict[Callable[[ir.Graph], bool], set[str]] = {
         remove_unused: set(),  # first, since the others count a value's readers
         remove_identities: {"EliminateIdentity", "EliminateDropout"},
+        hoist_loop_invariants: set(),
         functools.partial(fold_constants, host=host, budget=budget, keeps_codes=keeps_codes): {"ConstantFolding"},
         merge_duplicates: {MERGING},
         functools.partial(fold_into_convolution, budget=budget): {"ConvBNFusion", "ConvAddFusion", "ConvMulFusion"},
