@@ -10,24 +10,7 @@ struct TensorCoreProducts {
 
   template <class T, int Size, int RowTiles, int KeyTiles>
   static INLINE void score(float (&products)[RowTiles][KeyTiles][4], SharedRows<T, Size> q, SharedRows<T, Size> k) {
-    const int lane = threadIdx.x % 32;
-    const uint32_t q_row = q.address(lane % 16, lane / 16 * chunk_size<T>);
-    const uint32_t k_row = k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2 * chunk_size<T>);
-#pragma unroll
-    for (int column = 0; column < q.width; column += 2 * chunk_size<T>) {
-      uint32_t a[RowTiles][4], b[4];
-#pragma unroll
-      for (int i = 0; i < RowTiles; ++i) ldmatrix(a[i], q_row + q.offset(16 * i, column));
-#pragma unroll
-      for (int j = 0; j < KeyTiles; j += 2) {
-        ldmatrix(b, k_row + k.offset(8 * j, column));
-#pragma unroll
-        for (int i = 0; i < RowTiles; ++i) {
-          mma<T>(products[i][j], a[i], b[0], b[1]);
-          mma<T>(products[i][j + 1], a[i], b[2], b[3]);
-        }
-      }
-    }
+    multiply_by_transposed(products, q, k);
   }
 
   // The totals come from a column of ones. That is cheaper than adding, and counts the weights as they were rounded.

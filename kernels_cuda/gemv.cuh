@@ -83,8 +83,9 @@ INLINE auto column_stores(Results results, index_t row, index_t rows, index_t co
 }
 
 // Result (0, row, column) is the sum over k of x(row, k) * weights[k][column], for `Rows` rows at a time.
-template <int Rows, int Warps, class Results, class X, class Weights>
-INLINE void few_rows_gemm(Results results, X x, Weights weights, index_t rows, index_t n, index_t k) {
+template <int Rows, int Warps, class Results, class X, class WeightsOf>
+INLINE void few_rows_gemm_of(Results results, X x, WeightsOf weights_of_row, index_t rows, index_t n, index_t k) {
+  using Weights = decltype(weights_of_row(0));
   constexpr int Along = Weights::Along, Across = Weights::Across, Run = Weights::Run, Owned = Weights::Owned;
   constexpr int Span = Along * Run, Tile = Across * Owned;
   static_assert(Span % 32 == 0 && Tile <= 32 * Warps);
@@ -98,6 +99,7 @@ INLINE void few_rows_gemm(Results results, X x, Weights weights, index_t rows, i
   // The passes over a tile are neighbours, so that all but the first find its weights in the cache.
   for (index_t job = blockIdx.x; job < tiles * passes; job += gridDim.x) {
     const index_t first_row = job % passes * Rows, first_column = job / passes * Tile;
+    const Weights weights = weights_of_row(first_row);
     const bool has_result = threadIdx.x < Tile && first_column + threadIdx.x < n;
     // Made first, so that nothing waits for a bias or a residual.
     const index_t own_column = min(first_column + index_t(threadIdx.x % Tile), n - 1);
@@ -152,9 +154,25 @@ INLINE void few_rows_gemm(Results results, X x, Weights weights, index_t rows, i
   }
 }
 
+// The same, with one matrix for all the rows.
+template <int Rows, int Warps, class Results, class X, class Weights>
+INLINE void few_rows_gemm(Results results, X x, Weights weights, index_t rows, index_t n, index_t k) {
+  few_rows_gemm_of<Rows, Warps>(results, x, [&](index_t) { return weights; }, rows, n, k);
+}
+
 template <int Rows, int Warps, bool ColumnMajor, int Across, class Results, class X, class T>
 INLINE void gemv(Results results, X x, index_t rows, index_t n, index_t k, const T* weights, index_t offset,
                  index_t stride) {
   const FloatWeights<T, ColumnMajor, Across> matrix{weights + offset, stride};
   few_rows_gemm<Rows, Warps>(results, x, matrix, rows, n, k);
+}
+
+// For a mixture of experts: each row has the matrix of its own group.
+template <int Warps, bool ColumnMajor, int Across, class Results, class X, class T, class Group>
+INLINE void grouped_gemv(Results results, X x, index_t rows, index_t n, index_t k, const T* weights, index_t offset,
+                         index_t stride, index_t group_stride, Group group_of_row) {
+  const auto matrix = [&](index_t row) {
+    return FloatWeights<T, ColumnMajor, Across>{weights + (offset + group_of_row(row) * group_stride), stride};
+  };
+  few_rows_gemm_of<1, Warps>(results, x, matrix, rows, n, k);
 }

@@ -60,6 +60,10 @@ NODES = [
     ("RandomNormalLike", [rand((8,))], {}),
     ("SplitToSequence", [rand((300, 3))], {"axis": 1}),
     ("GroupedMatMul", [rand((20, 4)), rand((2, 4, 3)), np.zeros((20, 1), np.int64)], {"opset": 29}),
+    *(
+        ("GroupedMatMul", [rand((n, 8), np.float16), rand((2, 8, 8), np.float16), np.int64([[1]] * n)], {"opset": 29})
+        for n in (1, 20)
+    ),
     ("LSTM", [rand((2, 1, 3)), rand((1, 8, 3)), rand((1, 8, 2))], {"hidden_size": 2}),
     ("GRU", [rand((2, 3, 3)), rand((1, 480, 3)), rand((1, 480, 160))], {"hidden_size": 160}),
     ("RoiAlign", [rand((1, 2, 5, 5)), np.float32([[0, 0, 3, 3]]), np.int64([0])], {}),

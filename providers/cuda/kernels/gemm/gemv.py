@@ -41,7 +41,7 @@ class GemvTiling:
 
 
 def _can_run(gemm: Gemm, builder: Builder) -> bool:
-    return gemm.dtype in (FLOAT16, BFLOAT16, FLOAT32) and gemm.weights is not None and bool(_lines_of(gemm.weights))
+    return gemm.dtype in (FLOAT16, BFLOAT16, FLOAT32) and gemm.weights is not None and bool(lines_of(gemm.weights))
 
 
 def _is_default(gemm: Gemm, builder: Builder) -> bool:
@@ -50,16 +50,20 @@ def _is_default(gemm: Gemm, builder: Builder) -> bool:
 
 def _build(gemm: Gemm, builder: Builder) -> Tensor:
     """The weights are read as they lie, so a library can share them."""
-    weights = gemm.weights
-    lines = weights and _lines_of(weights)
-    assert weights and weights.view and lines
+    assert gemm.weights
+    return few_rows_gemm(gemm, float_tiling(gemm.weights, builder), builder)
+
+
+def float_tiling(weights: Tensor, builder: Builder) -> GemvTiling:
+    lines = lines_of(weights)
+    assert weights.view and lines
     is_column_major, stride = lines
     n, width = int(weights.shape[1]), VECTOR_BYTES // weights.dtype.itemsize
     run, owned = (width, _LINES) if is_column_major else (_LINES, width)
     # Row-major tiles are from one sector of memory to one cache line wide: the widest that still fill the GPU.
     wave = builder.target.wave
     across = 2 if is_column_major else next((lanes for lanes in (8, 4) if n >= lanes * owned * wave), 2)
-    tiling = GemvTiling(
+    return GemvTiling(
         "gemv.cuh",
         "gemv",
         (int(is_column_major), across),
@@ -68,7 +72,6 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
         span=WARP // across * run,
         free_cost=COST_HIDDEN_BY_LOADS,
     )
-    return few_rows_gemm(gemm, tiling, builder)
 
 
 GEMV = Candidate[Gemm]("gemv", _can_run, _build, _is_default)
@@ -82,7 +85,7 @@ def few_rows_gemm(gemm: Gemm, tiling: GemvTiling, builder: Builder) -> Tensor:
     if not _is_cheap(x, tiling.free_cost // at_once):
         builder.materialize(x)
     tiles = int(ceil_div(n, tiling.tile))
-    warps = _warp_count(tiling, tiles, k, at_once, builder.target)
+    warps = warp_count(tiling, tiles, k, at_once, builder.target)
     return gemm.launch(
         builder,
         tiling.header,
@@ -93,7 +96,7 @@ def few_rows_gemm(gemm: Gemm, tiling: GemvTiling, builder: Builder) -> Tensor:
     )
 
 
-def _lines_of(weights: Tensor) -> tuple[bool, int] | None:
+def lines_of(weights: Tensor) -> tuple[bool, int] | None:
     """Whether a weight is column-major, and the stride of its lines, if all of them can be read 16 bytes at a time."""
     view = weights.view
     assert view is not None
@@ -110,7 +113,7 @@ def _is_cheap(x: Tensor, limit: int) -> bool:
     return not reduces and fused_cost(ancestry) <= limit
 
 
-def _warp_count(tiling: GemvTiling, tiles: int, k: int, rows: int, target: Target) -> int:
+def warp_count(tiling: GemvTiling, tiles: int, k: int, rows: int, target: Target) -> int:
     """Few tiles need many warps each to keep memory busy. The warps get equal shares of the spans, as far as may be."""
     shared_bytes = FLOAT32.itemsize * rows * (tiling.span + tiling.span // 8 + tiling.tile)  # of one warp
     wanted = min(

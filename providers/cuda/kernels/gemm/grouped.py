@@ -1,4 +1,4 @@
-"""The grouped GEMM of a mixture of experts (MoE), as a batch of plain ones."""
+"""The grouped GEMM of a mixture of experts (MoE), by tiles of one group each, or choice by choice."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,18 @@ import onnx_ir as ir
 
 from onnx_gpu.operators.sizes import ceil_div
 from onnx_gpu.providers.cuda.fusion.builder import Builder
-from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer
+from onnx_gpu.providers.cuda.fusion.kernels import Elements, Pointer, Results
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate, build_first, ranked
+from onnx_gpu.providers.cuda.kernels.gemm.gemv import float_tiling, lines_of, warp_count
+from onnx_gpu.providers.cuda.kernels.gemm.grouped_mma import TILE_ROWS, can_multiply, first_matrix, multiply_tiles
 from onnx_gpu.providers.cuda.kernels.gemm.select import multiply_gathered
-from onnx_gpu.providers.cuda.kernels.gemm.simt import TILE_ROWS
 from onnx_gpu.providers.cuda.kernels.reductions import reduce
 from onnx_gpu.providers.cuda.sizes.division import divide, floor_divide
-from onnx_gpu.providers.cuda.values.element_types import INT32
-from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, at_least, cast, equal, select, value_of
-from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
+from onnx_gpu.providers.cuda.sizes.polynomial import example_of
+from onnx_gpu.providers.cuda.target import VECTOR_BYTES, WARP
+from onnx_gpu.providers.cuda.values.element_types import BFLOAT16, FLOAT16, FLOAT32, INT32
+from onnx_gpu.providers.cuda.values.scalars import Scalar, as_index, at_least, cast, equal, maximum, select, value_of
+from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define, in_view
 from onnx_gpu.providers.cuda.values.views import elementwise, reshape
 
 _THREADS = 256
@@ -34,8 +37,12 @@ class GroupedGemm(NamedTuple):
 
 def multiply_grouped(problem: GroupedGemm, builder: Builder) -> Tensor:
     builder.materialize(problem.x)
+    if view := builder.view_of(problem.weights):
+        problem = problem._replace(weights=in_view(view, problem.weights.shape))
     candidates = [
+        Candidate[GroupedGemm]("grouped_mma", _suits_tensor_cores, _on_tensor_cores, _fills_tiles),
         Candidate[GroupedGemm]("gemm_by_group", lambda *_: True, _by_group, _fills_tiles),
+        Candidate[GroupedGemm]("grouped_gemv", _has_aligned_lines, _by_gemv),
         Candidate[GroupedGemm]("gemm_by_choice", lambda *_: True, _by_choice),
     ]
     return build_first(ranked(candidates, problem, problem.node, builder), problem, builder)
@@ -43,6 +50,49 @@ def multiply_grouped(problem: GroupedGemm, builder: Builder) -> Tensor:
 
 def _fills_tiles(problem: GroupedGemm, builder: Builder) -> bool:
     return bool(problem.groups.size >= _CHOICES_WORTH_A_TILE * problem.weights.shape[0])
+
+
+def _has_aligned_lines(problem: GroupedGemm, builder: Builder) -> bool:
+    """Whether the weights are floats in memory, whose lines can be read 16 bytes at a time."""
+    weights, view = problem.weights, problem.weights.view
+    if view is None or not view.buffer.is_aligned or weights.dtype not in (FLOAT16, BFLOAT16, FLOAT32):
+        return False
+    if not all(isinstance(size, int) for size in (*weights.shape, *view.strides, view.offset)):
+        return False
+    is_each_aligned = example_of(view.strides[0]) * weights.dtype.itemsize % VECTOR_BYTES == 0
+    return is_each_aligned and lines_of(first_matrix(weights)) is not None
+
+
+def _suits_tensor_cores(problem: GroupedGemm, builder: Builder) -> bool:
+    return _has_aligned_lines(problem, builder) and can_multiply(problem.weights, builder)
+
+
+def _on_tensor_cores(problem: GroupedGemm, builder: Builder) -> Tensor:
+    x, weights, groups, _ = problem
+    _, choice_in_slot, group_of_tile = _sorted_into_tiles(groups, int(weights.shape[0]), builder)
+    product = multiply_tiles(x, weights, choice_in_slot, group_of_tile, groups.shape[1], builder)
+    return reshape(product, (*groups.shape, weights.shape[2]))
+
+
+def _by_gemv(problem: GroupedGemm, builder: Builder) -> Tensor:
+    x, weights, groups, _ = problem
+    (_, k, n), choices = map(int, weights.shape), groups.size
+    tiling = float_tiling(first_matrix(weights), builder)
+    tiles = int(ceil_div(n, tiling.tile))
+    warps = warp_count(tiling, tiles, k, 1, builder.target)
+    rows = reshape(define((*groups.shape, k), x.dtype, lambda index: x[index[0], index[2]]), (choices, k))
+    product = builder.empty((1, choices, n), FLOAT32)
+    _, offset, stride = tiling.arguments
+    group_stride = builder.guards.wrap(builder.store(weights).strides[0])
+    matrices = Pointer(weights, at_most=choices * k * n), offset, stride, group_stride
+    builder.launch(
+        tiling.header,
+        f"grouped_gemv<{', '.join(map(str, (warps, *tiling.template_arguments)))}>",
+        [Results(product), Elements(rows), choices, n, k, *matrices, Elements(reshape(groups, [choices]))],
+        blocks=tiles * choices,
+        threads=warps * WARP,
+    )
+    return reshape(product, (*groups.shape, n))
 
 
 def _by_choice(problem: GroupedGemm, builder: Builder) -> Tensor:
@@ -65,7 +115,8 @@ def _by_group(problem: GroupedGemm, builder: Builder) -> Tensor:
     tiles = group_of_tile.shape[0]
 
     def row_element(index: Coordinates) -> Scalar:
-        return x[floor_divide(as_index(choice_in_slot[index[:2]], groups.size), groups.shape[1]), index[2]]
+        choice = as_index(maximum(choice_in_slot[index[:2]], 0), groups.size)
+        return x[floor_divide(choice, groups.shape[1]), index[2]]
 
     def weight(index: Coordinates) -> Scalar:
         return weights[(as_index(group_of_tile[index[:1]], group_count), *index[1:])]
@@ -80,7 +131,7 @@ def _by_group(problem: GroupedGemm, builder: Builder) -> Tensor:
 
 
 def _sorted_into_tiles(groups: Tensor, group_count: int, builder: Builder) -> tuple[Tensor, Tensor, Tensor]:
-    """Each choice's slot; [tiles, rows] of choices, with 0 in an empty slot; and each tile's group."""
+    """Each choice's slot; [tiles, rows] of choices, with -1 in an empty slot; and each tile's group."""
     choices = reshape(groups, [groups.size])
     tiles = ceil_div(groups.size, TILE_ROWS) + group_count - 1  # at most, since each group's last may be nearly empty
 
@@ -100,7 +151,7 @@ def _sorted_into_tiles(groups: Tensor, group_count: int, builder: Builder) -> tu
     first_tile = row_sums(define((group_count, group_count), INT32, earlier_tiles))
     group_of_tile = elementwise(lambda begun: begun - 1, row_sums(define((tiles, group_count), INT32, has_begun)))
     slot_of_choice = builder.empty(groups.shape, INT32)
-    choice_in_slot = builder.copy(define((tiles, TILE_ROWS), INT32, lambda _: 0))
+    choice_in_slot = builder.copy(define((tiles, TILE_ROWS), INT32, lambda _: -1))
     next_slot = builder.copy(elementwise(lambda tile: tile * TILE_ROWS, first_tile))
     pointers = [Pointer(each, written=True) for each in (choice_in_slot, next_slot)]
     builder.launch(

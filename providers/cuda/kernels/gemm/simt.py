@@ -9,7 +9,6 @@ from onnx_gpu.providers.cuda.values.tensor import Tensor
 
 _TILE_SIDE = 16  # threads
 _SPAN = 4  # results for each of them, along both sides
-TILE_ROWS = _TILE_SIDE * _SPAN
 
 
 def _build(gemm: Gemm, builder: Builder) -> Tensor:

@@ -1,0 +1,73 @@
+"""GroupedMatMul: on tensor cores for many tokens, and at memory's speed for a few."""
+
+import numpy as np
+import onnx
+import pytest
+
+from onnx_gpu import FallbackWarning
+from onnx_gpu.device.device import get_device
+from onnx_gpu.providers.cuda import kernel_checks
+from onnx_gpu.providers.cuda.codegen import kernel_text
+from onnx_gpu.providers.cuda.kernels.gemm import grouped_mma
+from tests.cuda.small_models import cuda_part, launch_names
+from tests.support import BFLOAT16, CUDA, assert_same, node_model, open_session, random_array
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this onnx has no opset 29"),
+]
+
+GROUPS = 5
+
+
+def multiply(token_counts, k, n, dtype=np.float16, transposed=0):
+    """The operands are small integers, so the sums are exact. One group is crowded, and two are unused."""
+    weights, bias = (random_array(shape, np.int8).astype(dtype) for shape in ((GROUPS, k, n), (GROUPS, n)))
+    session = None
+    for tokens in token_counts:
+        x = random_array((tokens, k), np.int8).astype(dtype)
+        groups = np.random.default_rng(0).choice([1, 1, 1, 2, 4], (tokens, 3))
+        inputs = [x, weights.swapaxes(1, 2) if transposed else weights, groups, bias]
+        model, feed = node_model("GroupedMatMul", inputs, opset=29, constant=(1, 3), transB=transposed)
+        for value in model.graph.input:
+            value.type.tensor_type.shape.dim[0].dim_param = "tokens"
+        session = session or open_session(model, CUDA, use_tf32=1)
+        wanted = np.einsum("tk,tckn->tcn", x.astype(float), weights.astype(float)[groups]) + bias.astype(float)[groups]
+        assert_same(session.run(None, feed), [wanted.astype(dtype)], rtol=0, atol=0)
+    assert cuda_part(session)["lowerings"] == 1
+    return session
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float32])
+@pytest.mark.parametrize(("transposed", "n"), [(0, 136), (1, 131), (1, 10)])
+def test_many_tokens_use_tensor_cores(dtype, transposed, n):
+    if dtype != np.float16 and get_device().properties.architecture < 80:
+        pytest.skip("this GPU's tensor cores take only float16")
+    last = cuda_part(multiply([51, 14], 152, n, dtype, transposed))["launches"][-1]
+    assert (last["name"], last["tensor_cores"]) == ("grouped_mma_kernel", True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(("transposed", "k", "n"), [(0, 301, 40), (1, 280, 37)])
+def test_a_few_tokens_read_only_their_own_matrices(dtype, transposed, k, n):
+    session = multiply([4, 2], k, n, dtype, transposed)
+    assert launch_names(session) == ["map_kernel", "grouped_gemv_kernel"]
+
+
+@pytest.mark.parametrize(("tokens", "k", "n"), [(2, 16, 13), (30, 13, 16)])
+def test_lines_that_are_not_whole_chunks(tokens, k, n):
+    assert not any("grouped" in name for name in launch_names(multiply([tokens], k, n)))
+
+
+def test_a_kernel_that_fails_its_check_is_not_used(monkeypatch, tmp_path):
+    store, headers_text = kernel_checks.CacheStore(tmp_path), kernel_text.headers_text
+    monkeypatch.setattr(kernel_checks, "CacheStore", lambda folder: store)
+    monkeypatch.setattr(kernel_checks, "_wrong_counts", {})
+    monkeypatch.setattr(grouped_mma, "headers_text", lambda names: headers_text(names).replace("x4.trans.", "x4."))
+    with pytest.warns(FallbackWarning, match="the kernel for experts in float16 failed"):
+        model, feed = node_model(
+            "GroupedMatMul", [np.ones((20, 8), np.float16), np.ones((2, 8, 8), np.float16), [[1]] * 20], opset=29
+        )
+        session = open_session(model, CUDA)
+        assert_same(session.run(None, feed), [np.full((20, 1, 8), 8, np.float16)])
+    assert "simt_gemm_kernel" in launch_names(session)
