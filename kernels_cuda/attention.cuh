@@ -7,8 +7,9 @@
 
 // A block is RowWarps x KeyWarps warps. Each takes `WarpRows` of the block's rows, and `WarpKeys` of each tile of keys.
 // With two `Stages`, the next tile is copied while this one is used. A problem's heads may be smaller than the sizes.
+// Values may be larger too: a block then takes one of their `ValueSlices`.
 template <class Multiplier, class Element, int HeadSize, int ValueSize, int RowWarps, int KeyWarps, int WarpRows,
-          int WarpKeys, int Stages, int SharedBytes>
+          int WarpKeys, int Stages, int SharedBytes, int ValueSlices>
 struct AttentionTiling {
   using Products = Multiplier;
   using T = Element;
@@ -16,7 +17,7 @@ struct AttentionTiling {
   using ValueRows = SharedRows<T, ValueSize>;
   using Part = PartialRow<chunk_size<T>>;
   static constexpr int value_size = ValueSize, key_warps = KeyWarps, warp_rows = WarpRows, warp_keys = WarpKeys;
-  static constexpr int stages = Stages, threads = 32 * RowWarps * KeyWarps;
+  static constexpr int stages = Stages, value_slices = ValueSlices, threads = 32 * RowWarps * KeyWarps;
   static constexpr int rows = RowWarps * WarpRows, keys = KeyWarps * WarpKeys;
   static constexpr int record_size = ValueRows::width + record_padding;
 
@@ -102,7 +103,6 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, index_t value_size, Q
   constexpr int WarpKeys = Tiling::warp_keys, EdgeKeys = WarpKeys > 16 ? WarpKeys / 2 : 16;
   const AttentionInput<Q, QStart> q{q_elements, q_start, head_size};
   const AttentionInput<K, KStart> k{k_elements, k_start, head_size};
-  const AttentionInput<V, VStart> v{v_elements, v_start, value_size};
 
   extern __shared__ uint4 attention_memory[];
   const typename Tiling::KeyRows q_tile{reinterpret_cast<T*>(attention_memory)}, k_tiles = q_tile.from(Rows);
@@ -113,7 +113,11 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, index_t value_size, Q
   const int warp_row = warp / Tiling::key_warps * Tiling::warp_rows, warp_key = key_warp * WarpKeys;
   const index_t rows = queries * group, row_tiles = unsigned_div(rows + Rows - 1, Rows);
 
-  for (index_t task = blockIdx.x; task < batches * kv_heads * splits * row_tiles; task += gridDim.x) {
+  constexpr int Slices = Tiling::value_slices;
+  for (index_t job = blockIdx.x; job < batches * kv_heads * splits * row_tiles * Slices; job += gridDim.x) {
+    const index_t task = unsigned_div(job, Slices);
+    const int first_column = unsigned_mod(job, Slices) * Tiling::value_size;
+    const AttentionInput<V, VStart> v{v_elements, v_start, value_size, first_column};
     // The last rows go first, since under a causal mask they take longest.
     const index_t first_row = (row_tiles - 1 - unsigned_mod(task, row_tiles)) * Rows, row_count = rows - first_row;
     const index_t split = unsigned_mod(unsigned_div(task, row_tiles), splits);
@@ -204,7 +208,7 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, index_t value_size, Q
     constexpr int Width = chunk_size<T>, Chunks = (Tiling::value_size + Width - 1) / Width;
     for (unsigned chunk = threadIdx.x; chunk < min(row_count, index_t(Rows)) * Chunks; chunk += Threads) {
       const int row = chunk / Chunks, column = chunk % Chunks * Width;
-      if (column >= value_size) continue;
+      if (first_column + column >= value_size) continue;
       const auto part_of = [&](int which) {
         const float* record = records + (which * Rows + row) * Tiling::record_size;
         return Tiling::Part::template load<Tiling::ValueRows::width>(record, column);
@@ -213,7 +217,7 @@ INLINE void attend_in_tiles(Finish finish, index_t splits, index_t value_size, Q
 #pragma unroll
       for (int other = 1; other < Tiling::key_warps; ++other) part.merge(part_of(other));
       const AttentionRow at = locate(row);
-      finish((batch * queries + at.position) * kv_heads * group + at.head, split, column, part);
+      finish((batch * queries + at.position) * kv_heads * group + at.head, split, first_column + column, part);
     }
     __syncthreads();
   }

@@ -7,7 +7,7 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.attention.flash import OtherBlocks, flash_attention, is_worth_splitting
 from onnx_gpu.providers.cuda.kernels.attention.known_answer import TensorCoreAttention
 from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
-from onnx_gpu.providers.cuda.kernels.attention.tiling import LARGEST_HEADS
+from onnx_gpu.providers.cuda.kernels.attention.tiling import fitted_tiling, takes_heads
 from onnx_gpu.providers.cuda.kernels.candidates import Candidate, ranked
 from onnx_gpu.providers.cuda.sizes.conditions import Condition, at_most, exceeds, undecided
 from onnx_gpu.providers.cuda.target import Target
@@ -24,7 +24,7 @@ def attention_candidates(problem: Attention, builder: Builder) -> list[Candidate
     """With the chosen one first. If that is `UNFUSED`, it builds the weights, and the caller multiplies by them."""
     candidates = ranked(CANDIDATES, problem, problem.nodes[-1], builder)
     if candidates[0] is UNFUSED:
-        reason = _why_no_kernel(problem, 16, builder) or "the unfused route was chosen for it"
+        reason = _why_no_kernel(problem, 64, builder) or "the unfused route was chosen for it"
         builder.note_refusal("attention", reason, problem.nodes[-1])
     return candidates
 
@@ -35,7 +35,7 @@ def _why_no_kernel(problem: Attention, rows: int, builder: Builder) -> str | Non
         return problem.why_unfused
     if q.dtype != v.dtype or any(x.is_empty for x in (q, k, v)):
         return "the attention kernel takes no empty tensor, and no values of another type than the queries"
-    if q.dtype not in (FLOAT16, BFLOAT16, FLOAT32) or any(x.shape[3] > LARGEST_HEADS[rows] for x in (q, v)):
+    if q.dtype not in (FLOAT16, BFLOAT16, FLOAT32) or not takes_heads(rows, problem, target):
         return "the attention kernel does not take heads of this size or element type"
     if (
         target.uses_tensor_cores(q.dtype)
@@ -43,6 +43,12 @@ def _why_no_kernel(problem: Attention, rows: int, builder: Builder) -> str | Non
     ):
         return "the attention kernel failed its known-answer check on this card"
     return None
+
+
+def _can_split(problem: Attention, builder: Builder) -> bool:
+    if _why_no_kernel(problem, 16, builder):
+        return False
+    return fitted_tiling(16, problem, builder.target).value_slices == 1
 
 
 def _has_few_rows(problem: Attention, target: Target) -> list[Condition]:
@@ -94,7 +100,7 @@ UNFUSED = Candidate("unfused_attention", lambda problem, builder: True, _weights
 CANDIDATES = (
     Candidate[Attention](
         "flash_split_kv",
-        can_run=lambda problem, builder: not _why_no_kernel(problem, 16, builder),
+        can_run=_can_split,
         build=lambda problem, builder: problem.unfolded(flash_attention(problem.folded, 16, True, builder)),
         is_default=lambda problem, builder: is_worth_splitting(problem.folded, builder.target),
     ),

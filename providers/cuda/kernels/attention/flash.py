@@ -125,7 +125,7 @@ def _splits_to_fill(problem: Attention, tiling: Tiling, target: Target) -> Index
 
 
 def _blocks(problem: Attention, tiling: Tiling) -> Size:
-    return problem.key_heads * ceil_div(problem.rows, tiling.rows)
+    return problem.key_heads * ceil_div(problem.rows, tiling.rows) * tiling.value_slices
 
 
 def _in_memory(x: Tensor, builder: Builder) -> Tensor:

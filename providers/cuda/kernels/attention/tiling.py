@@ -19,7 +19,10 @@ _MAX_SHARED_BYTES = 99 << 10
 _HEAD_BUCKETS = 32, 64, 96, 128, 192, 256
 
 # For each number of rows in a block. With larger heads, its sums would not fit the registers.
-LARGEST_HEADS = {16: 256, 64: 256, 128: 64}
+_LARGEST_HEADS = {16: 256, 64: 256, 128: 64}
+
+# Beyond those, blocks take slices of the values, and each computes the scores again. That pays up to this size.
+_VALUE_SLICE, _LARGEST_SLICED_HEAD = 256, 512
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Tiling:
     warp_rows: int
     warp_keys: int
     stages: int
+    value_slices: int = 1  # of `value_size` each
 
     @property
     def rows(self) -> int:
@@ -63,13 +67,37 @@ class Tiling:
     def c_type(self) -> str:
         products = "TensorCoreProducts" if self.on_tensor_cores else "StrictProducts"
         sizes = self.head_size, self.value_size, self.row_warps, self.key_warps, self.warp_rows, self.warp_keys
-        arguments = products, c_type(self.dtype), *sizes, self.stages, self.shared_bytes
+        arguments = products, c_type(self.dtype), *sizes, self.stages, self.shared_bytes, self.value_slices
         return f"AttentionTiling<{', '.join(map(str, arguments))}>"
+
+
+def takes_heads(rows: int, problem: Attention, target: Target) -> bool:
+    """Large heads need 16 bits, a card with room for two stages, and enough queries to do without split-KV."""
+    sizes = problem.q.shape[3], problem.v.shape[3]
+    if all(size <= _LARGEST_HEADS[rows] for size in sizes):
+        return True
+    if _LARGEST_HEADS[rows] < _VALUE_SLICE or problem.q.dtype == FLOAT32 or not target.has_async_copies:
+        return False
+    if not all(isinstance(size, int) and size <= _LARGEST_SLICED_HEAD for size in sizes) or problem.is_decoding:
+        return False
+    smallest = dataclasses.replace(_largest_tiling(rows, problem, target), warp_keys=_FRAGMENT)
+    return smallest.shared_bytes <= target.shared_bytes
 
 
 def fitted_tiling(rows: int, problem: Attention, target: Target) -> Tiling:
     """For blocks of `rows`, or of fewer if the card lacks the shared memory."""
+    tiling = _largest_tiling(rows, problem, target)
+    has_large_heads = tiling.head_size > _VALUE_SLICE or tiling.value_slices > 1
+    room = target.shared_bytes if has_large_heads else min(target.shared_bytes, _MAX_SHARED_BYTES)
+    while tiling.shared_bytes > room:
+        tiling = _smaller(tiling)
+    return tiling
+
+
+def _largest_tiling(rows: int, problem: Attention, target: Target) -> Tiling:
     dtype, head_size, value_size = problem.q.dtype, _bucket(problem.q.shape[3]), _bucket(problem.v.shape[3])
+    if (slices := -(-value_size // _VALUE_SLICE)) > 1:
+        value_size = _padded(-(-value_size // slices))
     on_tensor_cores = target.uses_tensor_cores(dtype)
     if rows == _FRAGMENT:
         warps, warp_rows, warp_keys = (1, _WARPS), rows, 32 if on_tensor_cores else 16
@@ -77,10 +105,7 @@ def fitted_tiling(rows: int, problem: Attention, target: Target) -> Tiling:
         has_spare_registers = on_tensor_cores and dtype != FLOAT32 and value_size <= 128
         warps, warp_rows, warp_keys = (_WARPS, 1), rows // _WARPS, 64 if has_spare_registers else 32
     stages = 2 if target.has_async_copies else 1
-    tiling = Tiling(on_tensor_cores, dtype, head_size, value_size, *warps, warp_rows, warp_keys, stages)
-    while tiling.shared_bytes > min(target.shared_bytes, _MAX_SHARED_BYTES):
-        tiling = _smaller(tiling)
-    return tiling
+    return Tiling(on_tensor_cores, dtype, head_size, value_size, *warps, warp_rows, warp_keys, stages, slices)
 
 
 def _bucket(size: Size) -> int:
