@@ -1,11 +1,13 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
 from onnx_gpu import errors
+from onnx_gpu.device.device import get_device
 from onnx_gpu.operators.recurrence import GATE_COUNTS
 from tests.cuda.node_runs import assert_like_cpu
 from tests.cuda.preferences import prefer
-from tests.support import CUDA, random_array, run_node
+from tests.support import BFLOAT16, CUDA, random_array, run_node
 
 pytestmark = pytest.mark.cuda
 
@@ -75,6 +77,17 @@ def test_large_weights_are_spread_over_the_card(op_type, batch, hidden, dtype, t
     inputs = inputs_of(op_type, 2, batch, hidden, ways=1, dtype=dtype)
     part = assert_like_cpu(op_type, inputs, constant=(1, 2, 3), outputs=2, rtol=tolerance, atol=tolerance)
     assert spread_launch(part)["blocks"] >= hidden / 8
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+def test_16_bit_weights_are_not_widened_in_every_run(dtype):
+    if dtype == BFLOAT16 and get_device().properties.architecture < 80:
+        pytest.skip("cuBLASLt has no bfloat16 on this GPU")
+    x, w, r, *_ = inputs_of("LSTM", 7, 3, 11, features=13, dtype=dtype)
+    tolerance = float(ml_dtypes.finfo(dtype).eps)
+    details = {"constant": (1, 2), "opset": 22, "rtol": tolerance, "atol": tolerance / 8}
+    part = assert_like_cpu("LSTM", [x, w, r.astype(dtype)], **details, **BOTH_WAYS)
+    assert not any(all(region["kind"] == "weight" for region in each["reads"]) for each in part["launches"])
 
 
 def test_each_direction_has_its_own_activations():

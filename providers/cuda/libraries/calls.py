@@ -16,7 +16,7 @@ from onnx_gpu.providers.cuda.libraries.cublaslt import GemmSetup, set_up_gemm
 from onnx_gpu.providers.cuda.libraries.cudnn import ConvSetup, set_up_conv
 from onnx_gpu.providers.cuda.libraries.problems import Activation, ConvProblem, GemmProblem, MatrixLayout
 from onnx_gpu.providers.cuda.sizes.polynomial import Index
-from onnx_gpu.providers.cuda.values.element_types import FLOAT8E4M3
+from onnx_gpu.providers.cuda.values.element_types import is_float
 from onnx_gpu.providers.cuda.values.memory import Buffer
 
 LibrarySetup: TypeAlias = GemmSetup | ConvSetup
@@ -105,7 +105,7 @@ class GemmCall:
             self.bias is not None,
             self.activation,
             self.allow_tf32,
-            self.out.dtype if self.out and self.a.buffer.dtype == FLOAT8E4M3 else None,
+            self.out.dtype if self.out and is_float(self.out.dtype) and self.out.dtype != self.a.buffer.dtype else None,
         )
         return BoundCall(set_up_gemm(problem, device), {"a": a_place, "b": b_place, **self._whole_operands})
 

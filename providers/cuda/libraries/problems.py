@@ -34,7 +34,7 @@ class GemmProblem(NamedTuple):
     No size is 0. `out` and `c` are never transposed. The bias is contiguous and aligned to 256 bytes.
 
     A product of int8 is exact, and its `out` is int32. It has no alpha, c, bias or activation.
-    One of 8-bit floats has an `out_dtype`, and no c, bias or activation.
+    One of 8-bit floats has an `out_dtype`, and no c, bias or activation. So may one of 16-bit floats, for float32.
     """
 
     dtype: np.dtype[Any]  # float16, bfloat16, float32 or float64, for every operand; or int8, or float8_e4m3fn

@@ -22,7 +22,7 @@ from onnx_gpu.providers.cuda.kernels.attention.candidates import UNFUSED, attent
 from onnx_gpu.providers.cuda.kernels.attention.problem import Attention
 from onnx_gpu.providers.cuda.kernels.candidates import build_first
 from onnx_gpu.providers.cuda.ops.indexing import position_on_axis
-from onnx_gpu.providers.cuda.ops.matrices import matmul
+from onnx_gpu.providers.cuda.ops.matrices import unrounded_matmul
 from onnx_gpu.providers.cuda.ops.movement import concat
 from onnx_gpu.providers.cuda.ops.reductions import max_over, sum_over
 from onnx_gpu.providers.cuda.registry import operators
@@ -55,7 +55,6 @@ from onnx_gpu.providers.cuda.values.views import (
     reshape,
     swap_last_axes,
     transpose,
-    widened,
 )
 
 
@@ -220,7 +219,7 @@ def _why_unfused(node: ir.Node, scoring: Scoring) -> str | None:
 
 def _unfused_scores(q: Tensor, k: Tensor, scoring: Scoring, builder: Builder, node: ir.Node) -> list[Tensor]:
     """As scaled, capped, masked and normalised. They have the compute type, since scores outgrow float16."""
-    products = _grouped_product(widened(q), swap_last_axes(widened(k)), builder, node)
+    products = _grouped_product(q, swap_last_axes(k), builder, node)
     scaled = elementwise(lambda product: product * scoring.scale, products)
     capped = elementwise(scoring.capped, scaled) if scoring.softcap else scaled
     masked = define(capped.shape, capped.dtype, lambda index: _masked_score(capped, index, scoring))
@@ -234,7 +233,7 @@ def _grouped_product(left: Tensor, shared: Tensor, builder: Builder, node: ir.No
     if heads != shared.shape[1]:
         # Stored as it is, or else a softmax's rows would be looked for among the stacked ones.
         left = reshape(builder.dense(left), (batch, shared.shape[1], heads // shared.shape[1] * rows, inner))
-    return reshape(matmul(left, shared, builder=builder, node=node), (batch, heads, rows, shared.shape[3]))
+    return reshape(unrounded_matmul(left, shared, builder=builder, node=node), (batch, heads, rows, shared.shape[3]))
 
 
 def _masked_score(scores: Tensor, index: Coordinates, scoring: Scoring) -> Scalar:

@@ -15,7 +15,7 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Pointer
 from onnx_gpu.providers.cuda.kernels.attention.match import as_attention
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
-from onnx_gpu.providers.cuda.kernels.gemm.select import multiply
+from onnx_gpu.providers.cuda.kernels.gemm.select import multiply, multiply_unrounded
 from onnx_gpu.providers.cuda.kernels.products import Epilogue
 from onnx_gpu.providers.cuda.kernels.qdq import CodeOperands
 from onnx_gpu.providers.cuda.ops.reductions import sum_over, without_axes
@@ -62,6 +62,15 @@ def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
     if attention := as_attention(left, right, batch, builder, node):
         return reshape(attention, shape)
     return multiply(Gemm(left, right, batch, k, nodes=(node,), shape=shape), builder)
+
+
+def unrounded_matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
+    """In the compute type, for a product within an operator. 16-bit operands are read as they are."""
+    left, right, batch, k, shape = as_matrices(a, b)
+    is_narrow = a.dtype == b.dtype and a.dtype.itemsize == 2 and builder.target.uses_tensor_cores(a.dtype)
+    if not is_narrow or left.is_empty or right.is_empty or plain(k) == 1:
+        return matmul(widened(a), widened(b), builder=builder, node=node)
+    return multiply_unrounded(Gemm(left, right, batch, k, nodes=(node,), shape=shape), builder)
 
 
 @operators.register("Gemm")

@@ -17,7 +17,7 @@ from onnx_gpu.operators.recurrence import (
 from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.fusion.kernels import Elements
 from onnx_gpu.providers.cuda.kernels.recurrence import ACTIVATION_SLOTS, Cell, Recurrence, all_activations, run_steps
-from onnx_gpu.providers.cuda.ops.matrices import matmul
+from onnx_gpu.providers.cuda.ops.matrices import unrounded_matmul
 from onnx_gpu.providers.cuda.ops.quantization import dynamic_quantize_linear
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT32, INT64, DType, compute_type
@@ -32,7 +32,7 @@ from onnx_gpu.providers.cuda.values.scalars import (
     value_of,
 )
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
-from onnx_gpu.providers.cuda.values.views import elementwise, narrow, reshape, swap_last_axes, transpose, widened
+from onnx_gpu.providers.cuda.values.views import elementwise, narrow, reshape, swap_last_axes, transpose
 
 _MAX_INPUTS = 8
 
@@ -89,8 +89,8 @@ def _projected_inputs(
 ) -> Tensor:
     """[steps, batch, directions, gates], in the compute type, since a 16-bit result must be rounded only once."""
     count, gates, features = w.shape
-    weights = swap_last_axes(reshape(widened(w), (count * gates, features)))
-    product = reshape(matmul(widened(x), weights, builder=builder, node=node), (*x.shape[:2], count, gates))
+    weights = swap_last_axes(reshape(w, (count * gates, features)))
+    product = reshape(unrounded_matmul(x, weights, builder=builder, node=node), (*x.shape[:2], count, gates))
     product = transpose(product, (1, 0, 2, 3)) if layout else product
     if bias is None:
         return product

@@ -88,6 +88,9 @@ class _Problem(NamedTuple):
         if self.a.data_type == _R_8F_E4M3 and self.d.data_type in (_R_16F, _R_16BF, _R_32F):
             require(self.compute_type == _COMPUTE_32F, "8-bit floats are summed in float32")
             inputs = _R_8F_E4M3
+        if self.a.data_type in (_R_16F, _R_16BF) and self.d.data_type == _R_32F:
+            require((self.compute_type, self.epilogue) == (_COMPUTE_32F, _DEFAULT), "a wider result has no epilogue")
+            inputs = self.a.data_type
         require(
             (self.a.data_type, self.b.data_type, self.c.data_type) == (inputs, inputs, self.d.data_type),
             "the types disagree",

@@ -41,7 +41,7 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
 
 
 CUBLASLT_GEMM = Candidate[Gemm](
-    GemmCall.name, lambda gemm, builder: gemm.is_plain and libraries_have(gemm.dtype, builder), _build
+    GemmCall.name, lambda gemm, builder: gemm.is_plain and libraries_have(gemm.left.dtype, builder), _build
 )
 
 

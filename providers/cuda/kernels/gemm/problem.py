@@ -28,6 +28,7 @@ class Gemm(Product):
     zero_points: tuple[Tensor, Tensor] | None = None  # of 8-bit codes, which broadcast to their rows and their columns
     packed: PackedWeights | None = None  # what the formula of `right` unpacks
     gathers: bool = False  # whether the operands are formulas that repeat elements, too large to store
+    is_unrounded: bool = False  # whether the result of 16-bit operands is float32
     weights: Tensor | None = None  # `right` as one stored matrix that never changes; `multiply` finds it
 
     @property
@@ -37,7 +38,9 @@ class Gemm(Product):
     @property
     def dtype(self) -> DType:
         """Of the result. One that is gathered is not rounded, since it is only part of an operator."""
-        return INT32 if self.zero_points else compute_type(self.left.dtype) if self.gathers else self.left.dtype
+        if self.zero_points:
+            return INT32
+        return compute_type(self.left.dtype) if self.gathers or self.is_unrounded else self.left.dtype
 
     @property
     def is_plain(self) -> bool:

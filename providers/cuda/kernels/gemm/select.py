@@ -78,6 +78,12 @@ def multiply(gemm: Gemm, builder: Builder) -> Tensor:
     return result
 
 
+def multiply_unrounded(gemm: Gemm, builder: Builder) -> Tensor:
+    """Of 16-bit floats, into float32. It is made at once, since a library gives such a product no epilogue."""
+    gemm = dataclasses.replace(gemm, is_unrounded=True, weights=_weight_matrix(gemm.right, builder))
+    return build_first(candidates(gemm, builder), gemm, builder)
+
+
 def multiply_gathered(
     a: Tensor, b: Tensor, node: ir.Node, builder: Builder, zero_points: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
