@@ -60,6 +60,7 @@ def test_only_what_can_run_is_listed():
     assert not any("128" in name for name in listed(64, 64, head_size=65))
     assert listed(64, 64, head_size=513) == listed(64, 64, head_size=257, dtype=FLOAT32) == [UNFUSED]
     assert listed(64, 64, head_size=512) == ["flash_16_rows", "flash_64_rows", UNFUSED]
+    assert listed(300, 300, head_size=512)[0] == "flash_64_rows"  # its two slices make twice the blocks
     assert listed(64, 64, head_size=512, target=Target.typical(80, False)) == ["flash_64_rows", UNFUSED]
     assert listed(64, 64, head_size=512, target=Target.typical(89, False)) == [UNFUSED]
     assert listed(64, 64, choices=Choices(untrusted=frozenset({TensorCoreAttention(FLOAT16, 90)}))) == [UNFUSED]

@@ -26,6 +26,15 @@ MASKS = {
         m = Where (real, a, filler)  {MIXED}""",
     "by Trilu": f"""full = Expand (filler, square)  diagonal = Add (past, step)  upper = Trilu (full, diagonal)
         bias = Where (real, upper, filler)  m = Add (s, bias)  {MIXED}""",
+    "as a product": f"""full = Expand (filler, square)  upper = Trilu (full, past)  ahead = Greater (key, query)
+        flags = CastLike (ahead, full)  causal = Mul (upper, flags)  kept = CastLike (real, full)
+        sum = Add (causal, kept)  padded = Equal (sum, zero)  bias = Where (padded, filler, causal)
+        m = Add (s, bias)  {MIXED}""",
+    "joined to the past": f"""line = Range (start, queries, step)  next = Add (line, step)  bound = Unsqueeze (next, last)
+        seen = Less (line, bound)  new = Where (seen, zero, filler)  count = Sub (ks, qs)
+        sizes = Concat <axis = 0> (qs, count)  old = Expand (zero, sizes)  causal = Concat <axis = 1> (old, new)
+        hidden = Cast <to = 9> (causal)  padding = Where (real, zero, filler)  bias = Where (hidden, filler, padding)
+        m = Add (s, bias)  {MIXED}""",
     "a window": f"{CAUSAL.replace('seen', 'a')}  far = Sub (query, width)  b = Less (far, key)  seen = And (a, b)"
     f"  {ADDED}  {MIXED}",
     "given to the operator": f"""{CAUSAL}  both = And (seen, real)  bias = Where (both, zero, filler)
@@ -60,9 +69,9 @@ def assert_like_cpu(model, *feeds, tolerance=2e-5):
     return session
 
 
-def visited_share(model, length, dtype=np.float32):
+def visited_share(model, length, dtype=np.float32, past=0):
     """A weight of 0 does not cancel a NaN. So with one in each tile's own column of V, the result shows the visits."""
-    feed = feed_of(length, length, dtype, size=length // TILE, batch=1)
+    feed = feed_of(length - past, length, dtype, size=length // TILE, batch=1)
     feed["v"][0, 0, np.arange(length), np.arange(length) // TILE] = np.nan
     session = open_session(model, CUDA)
     (y,) = session.run(None, feed)
@@ -90,7 +99,7 @@ def test_hidden_rows_in_each_kernel(candidate, monkeypatch):
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_hidden_tiles_are_skipped(mask):
-    assert visited_share(model_of(MASKS[mask]), 512) <= (0.3 if "width" in MASKS[mask] else 0.57)
+    assert visited_share(model_of(MASKS[mask]), 512, past=16) <= (0.3 if "width" in MASKS[mask] else 0.59)
 
 
 def test_a_long_prompt_in_float16_visits_half_of_the_tiles():

@@ -52,7 +52,8 @@ def _can_split(problem: Attention, builder: Builder) -> bool:
 
 
 def _has_few_rows(problem: Attention, target: Target) -> list[Condition]:
-    return [] if problem.is_decoding else [at_most(problem.key_heads * problem.rows, _FEW_ROWS * target.wave)]
+    rows = problem.key_heads * problem.rows * fitted_tiling(16, problem, target).value_slices
+    return [] if problem.is_decoding else [at_most(rows, _FEW_ROWS * target.wave)]
 
 
 def _has_many_rows(problem: Attention, target: Target) -> list[Condition]:
