@@ -10,7 +10,7 @@ pytestmark = pytest.mark.cuda
 
 SAMPLE = [
     *["unet-block", "instance-norm", "global-pool", "max-pool-whole-plane", "mean-over-tokens", "mobile-block"],
-    *["argmax-vocabulary", "softmax-vocabulary"],
+    *["argmax-vocabulary", "softmax-vocabulary", "attention-head-512", "lstm-batch-1", "lstm-batch-32"],
 ]
 
 

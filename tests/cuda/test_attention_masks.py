@@ -30,8 +30,9 @@ MASKS = {
         flags = CastLike (ahead, full)  causal = Mul (upper, flags)  kept = CastLike (real, full)
         sum = Add (causal, kept)  padded = Equal (sum, zero)  bias = Where (padded, filler, causal)
         m = Add (s, bias)  {MIXED}""",
-    "joined to the past": f"""line = Range (start, queries, step)  next = Add (line, step)  bound = Unsqueeze (next, last)
-        seen = Less (line, bound)  new = Where (seen, zero, filler)  count = Sub (ks, qs)
+    "joined to the past": f"""line = Range (start, queries, step)  next = Add (line, step)
+        bound = Unsqueeze (next, last)  seen = Less (line, bound)  new = Where (seen, zero, filler)
+        count = Sub (ks, qs)
         sizes = Concat <axis = 0> (qs, count)  old = Expand (zero, sizes)  causal = Concat <axis = 1> (old, new)
         hidden = Cast <to = 9> (causal)  padding = Where (real, zero, filler)  bias = Where (hidden, filler, padding)
         m = Add (s, bias)  {MIXED}""",
