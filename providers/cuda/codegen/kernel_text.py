@@ -171,15 +171,17 @@ class KernelText:
         lines = [*self._lines, "  " + last_line] if last_line else self._lines
         assert not self._ranges or threads % WARP == 0
         arguments, prologue = [], []
+        # If so, one loads what others have stored, and `__restrict__` would let the compiler move that over the fence.
+        blocks_meet = BlockCounter() in self._parameters
         for buffer, pointer in self._pointers.items():
             element = ("" if buffer in self._writes else "const ") + c_type(buffer.dtype)
             if buffer.kind == "external":
                 prologue.append(f"{element}* __restrict__ {pointer} = at_address<{element}>({self.parameter(buffer)});")
             else:
-                arguments.append(f"{element}* __restrict__ {pointer}")
+                is_shared = blocks_meet and buffer in self._writes and buffer in self._reads
+                arguments.append(f"{element}* {'' if is_shared else '__restrict__ '}{pointer}")
         if self._parameters:
-            constant = "" if BlockCounter() in self._parameters else "const "
-            arguments.append(f"{constant}int64_t* __restrict__ parameters")
+            arguments.append("int64_t* parameters" if blocks_meet else "const int64_t* __restrict__ parameters")
         arguments += [f"int64_t {name}" for name, _ in self._numbers.values()]
         slots = (slot for each, slot in self._parameters.items() if not isinstance(each, BlockCounter))
         prologue[:0] = [f"const int64_t parameter{slot} = parameters[{slot}];" for slot in slots]
