@@ -123,6 +123,15 @@ def test_rows_with_more_chunks_than_elements(monkeypatch, node):
     assert cuda_part(pair[0])["lowerings"] == 1
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 41, 43), (1, 2, 190, 181)], ids=str)
+def test_the_places_of_the_maxima_of_large_windows(shape):
+    window = f"kernel_shape = [{shape[2] - 2}, {shape[3]}], strides = [3, 1], pads = [1, 0, 1, 1]"
+    x = np.round(random_array(shape))
+    x[0, 1, 30, 7] = np.nan
+    launches = launches_after(sessions(f"m, y = MaxPool <{window}> (x)", shape, np.float32), x)
+    assert {launch["name"] for launch in launches} == {"row_kernel"}
+
+
 def test_a_stored_plan_keeps_its_count_of_blocks(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNX_GPU_CACHE_DIR", str(tmp_path))
     for stored in range(2):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import onnx_ir as ir
 
@@ -34,6 +35,8 @@ from onnx_gpu.providers.cuda.values.scalars import (
 from onnx_gpu.providers.cuda.values.tensor import Coordinates, Tensor, define
 from onnx_gpu.providers.cuda.values.views import elementwise, reshape, rounded, widened
 
+_Term = Callable[[Coordinates, Coordinates], Scalar]  # of a window's index, and that of a place in it
+
 _LARGE_WINDOW = 256  # taps; and as many windows for each multiprocessor keep it busy with a thread each
 
 
@@ -51,18 +54,20 @@ def max_pool(
         return (_pooled(x, window, "maximum", builder),)
     x = rounded(x)
     maxima = _pooled(x, window, "maximum", builder)
-    return maxima, _offsets_of_maxima(x, maxima, window, storage_order)
+    return maxima, _offsets_of_maxima(x, maxima, window, storage_order, builder)
 
 
-def _offsets_of_maxima(x: Tensor, maxima: Tensor, window: Window, storage_order: int) -> Tensor:
+def _offsets_of_maxima(x: Tensor, maxima: Tensor, window: Window, storage_order: int, builder: Builder) -> Tensor:
     spatial, nowhere = x.shape[2:], scalars.constant(highest(INT64), INT64)
 
-    def element(index: Coordinates) -> Scalar:
-        def candidate(source: Coordinates) -> Scalar:
-            is_maximum = equal(x[source], maxima[index]) | scalars.is_nan(x[source])
-            return select(is_maximum, value_of(ravel(source[2:], spatial)), nowhere)
+    def candidate(index: Coordinates, source: Coordinates) -> Scalar:
+        is_maximum = equal(x[source], maxima[index]) | scalars.is_nan(x[source])
+        return select(is_maximum, value_of(ravel(source[2:], spatial)), nowhere)
 
-        first = _over_window(x, window, index, "minimum", candidate, nowhere)
+    firsts = _pooled(x, window, "minimum", builder, candidate, INT64)
+
+    def element(index: Coordinates) -> Scalar:
+        first = firsts[index]
         is_found = first < nowhere
         place = unravel(scalars.as_index(select(is_found, first, 0), math.prod(spatial)), spatial)
         offset = ravel(place[::-1], spatial[::-1]) if storage_order else ravel(place, spatial)
@@ -120,38 +125,25 @@ def _lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
     return elementwise(lambda total: apply("power", total, 1 / p), totals, dtype=x.dtype)
 
 
-def _pooled(x: Tensor, window: Window, combine: str, builder: Builder) -> Tensor:
-    neutral = scalars.identity_of(combine, x.dtype)
+def _pooled(
+    x: Tensor, window: Window, combine: str, builder: Builder, term: _Term | None = None, dtype: DType | None = None
+) -> Tensor:
+    """Combines the elements of `x` that each window covers, or else a `term` of type `dtype` for each."""
+    dtype = x.dtype if dtype is None else dtype
     shape: list[Size] = [*x.shape[:2], *window.output]
+
+    def at_tap(index: Coordinates, tap: Coordinates) -> Scalar:
+        places = [_source(window, axis, *pair) for axis, pair in enumerate(zip(index[2:], tap, strict=True))]
+        is_inside = all_of([within(place, size) for place, size in zip(places, x.shape[2:], strict=True)])
+        source = (*index[:2], *places)
+        return choose(is_inside, term(index, source) if term else x[source], scalars.identity_of(combine, dtype))
+
     taps, windows = (example_of(math.prod(sizes)) for sizes in (window.kernel, shape))
     if taps < _LARGE_WINDOW or windows > _LARGE_WINDOW * builder.target.wave or x.is_empty:
-        return define(shape, x.dtype, lambda index: _over_window(x, window, index, combine, x.__getitem__, neutral))
-    rank, unfolded_shape = len(shape), (*shape, *window.kernel)
-    unfolded = define(
-        unfolded_shape, x.dtype, lambda index: _at_tap(x, window, index[:rank], index[rank:], x.__getitem__, neutral)
-    )
-    combined = reduce(combine, unfolded, range(rank, unfolded.rank), builder)
-    return elementwise(lambda value: value, reshape(combined, shape), dtype=x.dtype)
-
-
-def _over_window(
-    x: Tensor, window: Window, index: Coordinates, combine: str, term: Callable[[Coordinates], Scalar], neutral: Scalar
-) -> Scalar:
-    """Combine `term` over the places of `x` that the window at `index` covers."""
-    return reduce_window(window.kernel, combine, lambda tap: _at_tap(x, window, index, tap, term, neutral))
-
-
-def _at_tap(
-    x: Tensor,
-    window: Window,
-    index: Coordinates,
-    tap: Coordinates,
-    term: Callable[[Coordinates], Scalar],
-    neutral: Scalar,
-) -> Scalar:
-    sources = [_source(window, axis, at, offset) for axis, (at, offset) in enumerate(zip(index[2:], tap, strict=True))]
-    is_inside = all_of([within(source, size) for source, size in zip(sources, x.shape[2:], strict=True)])
-    return choose(is_inside, term((*index[:2], *sources)), neutral)
+        return define(shape, dtype, lambda index: reduce_window(window.kernel, combine, partial(at_tap, index)))
+    unfolded = define((*shape, *window.kernel), dtype, lambda index: at_tap(index[: x.rank], index[x.rank :]))
+    combined = reduce(combine, unfolded, range(x.rank, unfolded.rank), builder)
+    return elementwise(lambda value: value, reshape(combined, shape), dtype=dtype)
 
 
 def _source(window: Window, axis: int, at: Index, tap: Index) -> Index:
