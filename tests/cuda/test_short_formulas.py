@@ -46,3 +46,16 @@ def test_which_float32_activations_are_short(monkeypatch, nodes, outputs, is_sho
     monkeypatch.setattr(KernelText, "finish", lambda *arguments: kernels.append(finish(*arguments)) or kernels[-1])
     open_session(parse_model(f"g (float[8] x) => ({outputs}) {{ {nodes} }}"), CUDA).run(None, {"x": random_array((8,))})
     assert kernels and any("ex2.approx" in each.source.text for each in kernels) == is_short
+
+
+@pytest.mark.parametrize(("outputs", "divides"), [("y", False), ("y, d", True)])
+def test_a_gelu_that_is_spelt_out_has_no_division(outputs, divides):
+    nodes = "d = Div (x, root)  e = Erf (d)  a = Add (e, one)  m = Mul (x, a)  y = Mul (m, half)"
+    numbers = {"root": np.float16(2**0.5), "one": np.float16(1), "half": np.float16(0.5)}
+    session = open_session(parse_model(f"g (float16[4099] x) => ({outputs}) {{ {nodes} }}", **numbers), CUDA)
+    x = np.linspace(-7, 7, 4099).astype(np.float16)
+    wide = x.astype(np.float64)
+    want = 0.5 * wide * (1 + EXACT["Erf"](wide / float(numbers["root"])))
+    assert_same(session.run(["y"], {"x": x})[0].astype(np.float64), want, rtol=6e-4, atol=2e-4 if divides else 3e-7)
+    kernels = session._executor.stages[0].compiled._statistics.kernels
+    assert any("= divide(" in each.text for each in kernels) == divides

@@ -4,8 +4,10 @@ import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_gpu.operators.shapes import aligned_at_axis, broadcast_shapes
+from onnx_gpu.providers.cuda.ops.short_formulas import feeds_only_a_short_erf
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.element_types import BOOL, FLOAT64, INT64, DType, is_float
 from onnx_gpu.providers.cuda.values.scalars import Scalar, apply, cast, combine_all, equal, select
@@ -16,6 +18,7 @@ from onnx_gpu.providers.cuda.values.views import broadcast_to, elementwise, resh
 _Binary = Callable[[Scalar, Scalar], Scalar]
 
 _MAX_FUSED_INPUTS = 16
+_TAME_DIVISORS = 1e-30, 1e30  # whose reciprocals are normal numbers
 _POW_ERROR = 2.0**-50  # four units in the last place of a float64
 
 
@@ -37,7 +40,6 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
 _ARITHMETIC: dict[str, _Binary] = {
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": operator.truediv,
     "Pow": _power,
     **{f"{kind}And": operator.and_ for kind in ("", "Bitwise")},
     **{f"{kind}Or": operator.or_ for kind in ("", "Bitwise")},
@@ -70,6 +72,16 @@ def add(a: Tensor, b: Tensor, *, axis: int | None = None) -> Tensor:
     b = reshape(b, aligned_at_axis(b.shape, a.rank, axis))
     known = known_element(b) if b.rank <= a.rank and is_float(b.dtype) else None
     return a if known == 0 and np.signbit(known) else elementwise(operator.add, a, b)
+
+
+@operators.register("Div")
+def divide(a: Tensor, b: Tensor, *, axis: int | None = None, node: ir.Node) -> Tensor:
+    """In a GELU that is spelt out, a true division would take as many instructions as a short Erf does."""
+    b = reshape(b, aligned_at_axis(b.shape, a.rank, axis))
+    known = known_element(b) if b.rank <= a.rank and feeds_only_a_short_erf(node) else None
+    if known is not None and _TAME_DIVISORS[0] < abs(known) < _TAME_DIVISORS[1]:
+        return elementwise(lambda value: value * (1 / float(known)), a)
+    return elementwise(operator.truediv, a, b)
 
 
 def _combined(combine: str, inputs: Sequence[Tensor], dtype: DType) -> Tensor:

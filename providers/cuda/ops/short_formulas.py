@@ -14,6 +14,11 @@ def ends_in_16_bits(node: ir.Node) -> bool:
     return _ends_in_16_bits(node.outputs[0], _MAX_STEPS)
 
 
+def feeds_only_a_short_erf(node: ir.Node) -> bool:
+    readers = [] if node.outputs[0].is_graph_output() else node.outputs[0].consumers()
+    return bool(readers) and all(is_operator(each, "Erf") and ends_in_16_bits(each) for each in readers)
+
+
 def _ends_in_16_bits(value: ir.Value, steps: int) -> bool:
     dtype = type_of(value).leaf_dtype
     if dtype in (FLOAT16, BFLOAT16):
