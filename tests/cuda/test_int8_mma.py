@@ -143,6 +143,12 @@ def test_products_with_weights_in_either_order(monkeypatch, candidate, launch):
     assert [name for name in launch_names(g.agreeing_session(y, (7, 3, 40))) if name != MAP] == [launch, launch, MMA]
 
 
+def test_one_row_is_quantised_by_a_gemv():
+    g = Qdq(np.uint8)
+    y = g.node("MatMul", g.requantized("x"), g.weights((250, 270), 1))
+    assert launch_names(g.agreeing_session(y, (1, 250))) == ["packed_gemv_kernel"]
+
+
 def test_layers_that_tensor_cores_do_not_suit_stay_floats():
     g = Qdq(np.int8)
     h = g.requantized(g.conv(g.requantized("x"), (8, 1, 3, 3), group=8))

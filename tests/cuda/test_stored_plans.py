@@ -8,12 +8,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import onnx_gpu
 from onnx_gpu.device import cache_store
+from onnx_gpu.device.device import get_device
 from onnx_gpu.errors import InvalidArgument
 from onnx_gpu.ir.structure import constant_of
 from onnx_gpu.providers.cuda.planning import plan_keys, stored_plans
@@ -59,6 +61,25 @@ def test_the_next_session_lowers_nothing_and_gives_the_same_bits(model, feeds, o
     assert_same([second.run(None, feed) for feed in feeds], expected, rtol=0, atol=0)
     assert counts(first)[0] > 0 and counts(second) == (0, sum(counts(first)))
     assert cuda_part(second)["launches"] == cuda_part(first)["launches"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape", "code", "kernel"),
+    [
+        ("Conv <pads = [1, 1, 1, 1]>", (8, 8, 3, 3), np.int8, "int8_mma_kernel"),
+        ("MatMul", (256, 256), ml_dtypes.float8_e4m3fn, "cublaslt_fp8"),
+    ],
+)
+def test_a_quantised_plan_is_stored_for_its_scales(operator, shape, code, kernel):
+    feed = {"x": random_array((1, 8, 2, shape[0]))}
+    text = f"""g (float{list(feed["x"].shape)} x) => (y) {{ q = QuantizeLinear (x, step, zero)
+        d = DequantizeLinear (q, step, zero)  w = DequantizeLinear (codes, unit)  y = {operator} (d, w) }}"""
+    constants = {"codes": (3 * random_array(shape)).astype(code), "step": np.float32(0.5), "zero": np.zeros((), code)}
+    first, other = (parse_model(text, unit=np.float32(unit), **constants) for unit in (0.25, 0.5))
+    assert [run_checked(first, feed), run_checked(first, feed)] == [(1, 0), (0, 1)]
+    run_checked(other, feed)
+    if get_device().properties.architecture >= 89:
+        assert kernel in [each["name"] for each in open_session(first, CUDA).explain(feed)["parts"][0]["launches"]]
 
 
 def test_a_stored_plan_serves_other_sizes_only_within_its_guards():

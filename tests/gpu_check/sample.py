@@ -50,6 +50,7 @@ _BY_FAMILY = {
     "cuBLASLt": [
         "cuda/test_fusion.py::test_what_a_product_takes_into_its_epilogue",
         "cuda/test_quantized.py::test_which_products_of_codes_the_library_takes",
+        "cuda/test_fp8.py::test_the_library_multiplies_the_codes",
     ],
     "cuDNN": ["cuda/test_fusion.py::test_what_a_convolution_takes_into_its_epilogue"],
     "graphs and streams": [

@@ -1,9 +1,12 @@
 """Products and convolutions in the QDQ form, whose operands are both dequantised, as products of the codes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from onnx_gpu.ir.quantized_weights import LARGE_QUANTIZED_WEIGHT
+from onnx_gpu.providers.cuda.kernels.gemm.gemv import ROWS_AT_ONCE
 from onnx_gpu.providers.cuda.values.contraction import rounded_product
 from onnx_gpu.providers.cuda.values.dequantized import Quantized, quantized_input_behind, quantized_weight_behind
 from onnx_gpu.providers.cuda.values.element_types import FLOAT32, INT8, INT32, UINT8, DType, highest
@@ -42,3 +45,9 @@ class CodeOperands(NamedTuple):
             return rounded_product(cast(sums[index], FLOAT32), self.x.scale[()] * steps[[index[column_axis]]])
 
         return define(sums.shape, dtype, element)
+
+
+def is_gemv(x: Tensor, w: Tensor) -> bool:
+    """A fixed few rows would leave tiles empty and the card idle, and only have to read the packed weights once."""
+    rows = math.prod(x.shape[:-1])
+    return isinstance(rows, int) and rows <= ROWS_AT_ONCE and bool(w.size >= LARGE_QUANTIZED_WEIGHT)

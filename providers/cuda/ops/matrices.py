@@ -17,7 +17,7 @@ from onnx_gpu.providers.cuda.kernels.attention.match import as_attention
 from onnx_gpu.providers.cuda.kernels.gemm.problem import Gemm
 from onnx_gpu.providers.cuda.kernels.gemm.select import multiply, multiply_unrounded
 from onnx_gpu.providers.cuda.kernels.products import Epilogue
-from onnx_gpu.providers.cuda.kernels.qdq import CodeOperands
+from onnx_gpu.providers.cuda.kernels.qdq import CodeOperands, is_gemv
 from onnx_gpu.providers.cuda.ops.reductions import sum_over, without_axes
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.sizes.polynomial import example_of, plain
@@ -53,7 +53,7 @@ def matmul(a: Tensor, b: Tensor, *, builder: Builder, node: ir.Node) -> Tensor:
         return define(shape, a.dtype, lambda _: 0)
     if plain(k) == 1:
         return reshape(elementwise(Scalar.__mul__, left, right), shape)
-    if right.rank == 2 and (codes := CodeOperands.behind(left, right, column_axis=1)):
+    if right.rank == 2 and (codes := CodeOperands.behind(left, right, column_axis=1)) and not is_gemv(left, right):
         whole = (*left.shape[:-1], right.shape[1])
         sums = multiply(
             Gemm(codes.x.codes, codes.w.codes, batch, k, codes.zero_points, nodes=(node,), shape=whole), builder

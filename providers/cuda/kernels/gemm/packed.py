@@ -31,7 +31,7 @@ def _build(gemm: Gemm, builder: Builder) -> Tensor:
         tile=_TILE_COLUMNS,
         span=_LANES_ALONG * VECTOR_BYTES * 8 // packed.bits,
         # Unpacking narrower codes leaves time for a cast, but no more.
-        free_cost=COST_HIDDEN_BY_LOADS if packed.are_floats else ROWS_AT_ONCE,
+        free_cost=COST_HIDDEN_BY_LOADS if packed.bits == 8 else ROWS_AT_ONCE,
     )
     return few_rows_gemm(gemm, tiling, builder)
 
