@@ -82,7 +82,7 @@ def few_rows_gemm(gemm: Gemm, tiling: GemvTiling, builder: Builder) -> Tensor:
     k, n = map(int, gemm.right.shape[-2:])
     rows, at_once = (1, 1) if gemm.rows <= 1 else (gemm.rows, ROWS_AT_ONCE)
     x = reshape(gemm.left, (gemm.rows, gemm.left.shape[-1]))
-    if not _is_cheap(x, tiling.free_cost // at_once):
+    if not is_cheap(x, tiling.free_cost // at_once):
         builder.materialize(x)
     tiles = int(ceil_div(n, tiling.tile))
     warps = warp_count(tiling, tiles, k, at_once, builder.target)
@@ -107,7 +107,7 @@ def lines_of(weights: Tensor) -> tuple[bool, int] | None:
     return (is_column_major, example_of(stride)) if view.strides[inner] == 1 and is_aligned else None
 
 
-def _is_cheap(x: Tensor, limit: int) -> bool:
+def is_cheap(x: Tensor, limit: int) -> bool:
     ancestry = lazy_ancestry(x)
     reduces = any(tensor.formula and isinstance(tensor.formula.body, Reduction) for tensor in ancestry)
     return not reduces and fused_cost(ancestry) <= limit

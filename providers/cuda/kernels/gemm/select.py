@@ -66,7 +66,8 @@ def multiply(gemm: Gemm, builder: Builder) -> Tensor:
     if not ((gemm.is_plain and is_float(gemm.dtype)) or (gemm.packed and gemm.packed.format)):
         return build_first(candidates(gemm, builder), gemm, builder)
     # Whatever the operands wait for is made now, or making the last of a long chain would recurse through it all.
-    if gemm.weights and candidates(gemm, builder)[0] is cublaslt.CUBLASLT_GEMM:
+    is_too_costly_to_fuse = gemm.packed and not gemv.is_cheap(gemm.left, gemv.COST_HIDDEN_BY_LOADS)
+    if is_too_costly_to_fuse or (gemm.weights and candidates(gemm, builder)[0] is cublaslt.CUBLASLT_GEMM):
         cublaslt.stored_operand(gemm.left, gemm.left.rank, builder)
     else:
         for source in lazy_sources(gemm.left) + lazy_sources(gemm.right):
