@@ -135,7 +135,7 @@ def test_an_activation_left_outside_a_convolution_is_a_refused_fusion(activation
 
 def test_a_launch_names_the_nodes_whose_work_it_does():
     body = "c = Conv (x, w) n = GroupNormalization <num_groups = 2> (c, g, b) y = Conv (n, w)"
-    launches = cuda_part(run(body, (1, 8, 130, 130), w=(8, 8, 3, 3), g=(8,), b=(8,)))["launches"]
+    launches = cuda_part(run(body, (1, 8, 190, 190), w=(8, 8, 3, 3), g=(8,), b=(8,)))["launches"]
     first, second = (position for position, each in enumerate(launches) if each["name"] == CONV)
     assert second - first > 2
     assert {tuple(each["op_types"]) for each in launches[first + 1 : second]} == {("GroupNormalization",)}
