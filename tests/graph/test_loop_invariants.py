@@ -19,7 +19,7 @@ CASES = {
         "  s = Cast <to = 1> (i) }>",
         [1],
     ),
-    "all of them": ("y, z = Loop (n, yes, x, w) <body = l (i, g, p, k) => (g, p, k) { }>", []),
+    "all of them": ("y, z = Loop (n, yes, x, w) <body = l (i, g, p, k) => (g, p, k) { }>", [2]),
     "exchanged": ("e = Exp (x)  y, z = Loop (n, yes, x, e) <body = l (i, g, a, b) => (g, b, a) { }>", [2]),
     "handed to another too": ("e = Exp (x)  y, z = Loop (n, yes, x, e) <body = l (i, g, a, b) => (g, a, a) { }>", [2]),
     "through two loops": (
