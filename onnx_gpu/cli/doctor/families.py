@@ -62,6 +62,13 @@ def families() -> list[Family]:
             "int8 GEMM",
             "cublaslt_gemm",
             "y = MatMulInteger(x, w)",
+            {"x": codes(48, 4096)},
+            {"w": codes(4096, 64, dtype=np.int8)},
+        ),
+        Family(
+            "int8 mma",
+            "int8_mma_kernel",
+            "y = MatMulInteger(x, w)",
             {"x": codes(48, 64)},
             {"w": codes(64, 64, dtype=np.int8)},
         ),
@@ -89,6 +96,13 @@ def families() -> list[Family]:
             {"x": floats(1, 128)},
             {"w": codes(32, 4, 16), "scales": floats(32, 4)},
         ),
+        Family(
+            "packed mma",
+            "packed_mma_kernel",
+            "y = com.microsoft.MatMulNBits<K = 256, N = 64, bits = 4, block_size = 32>(x, w, scales)",
+            {"x": floats(24, 256, dtype=np.float16)},
+            {"w": codes(64, 8, 16), "scales": floats(64, 8, dtype=np.float16) / 16},
+        ),
         Family("scan", "scan_rows_kernel", "y = CumSum(x, axis)", {"x": floats(3, 300)}, {"axis": np.array(1)}),
         Family("sort", "sort_tiles_kernel", "top, y = TopK(x, k)", {"x": floats(3, 200)}, {"k": np.array([50])}),
         Family(
@@ -103,6 +117,13 @@ def families() -> list[Family]:
             "y = LSTM<hidden_size = 8>(x, w, r)",
             {"x": floats(5, 2, 6)},
             {"w": floats(1, 32, 6), "r": floats(1, 32, 8)},
+        ),
+        Family(
+            "large recurrent",
+            "spread_recurrent_steps_kernel",
+            "y = LSTM<hidden_size = 160>(x, w, r)",
+            {"x": floats(5, 2, 6)},
+            {"w": floats(1, 640, 6), "r": floats(1, 640, 160) / 8},
         ),
         Family("FFT", "map_kernel", "y = DFT(x)", {"x": floats(2, 64, 2)}),
         # The providers draw other numbers, so their means and mean squares are compared, to nine standard errors.
