@@ -50,6 +50,11 @@ def caches(lengths):
     return X | {f"old{at + 1}": random_array((2, length, WIDTH), seed=at) for at, length in enumerate(lengths)}
 
 
+def with_peaks(layer, **changes):
+    """Each layer has an input of its own, whose small reduction could ride in the first kernel."""
+    return stack(layer, inputs=CACHES["inputs"], w=SQUARE, **changes)
+
+
 def other_square(layer):
     return SQUARE(layer + 100)
 
@@ -169,6 +174,18 @@ UNLIKE = {
         X,
     ),
     "no launch between": (lambda: stack("a# = Mul(h@, s#) c# = Cos(a#) h# = Add(c#, h@)", layers=30, s=ROW), X),
+    "a reduction of each layer's input": (
+        lambda: with_peaks(
+            "p# = MatMul(h@, w#) q# = Tanh(p#) r# = MatMul(q#, w#) t# = ReduceMax(old#) h# = Mul(r#, t#)"
+        ),
+        caches([5] * LAYERS),
+    ),
+    "a reduction of the last layer's input": (
+        lambda: with_peaks(
+            "p# = MatMul(h@, w#) q# = Add(p#, old#) h# = Tanh(q#)", after="t = ReduceMax(old$) y = Mul(h$, t)"
+        ),
+        caches([5] * LAYERS),
+    ),
     "one cache is longer": (lambda: stack(CACHED, u=other_square, **CACHES), caches([3] * 9 + [4] + [3] * 4)),
 }
 

@@ -33,7 +33,11 @@ class Repeater:
         self._buffers = skipped.externals | {error_record: error_record}
         self._renewed: set[Buffer] = set()  # the activations of which each layer has its own
 
-    def steps(self, steps: Sequence[Step]) -> list[Step]:
+    def steps(self, steps: Sequence[Step], riders: Sequence[Step]) -> list[Step]:
+        """One of the `riders` has left its place among the steps, so it would be neither copied nor moved on."""
+        for rider in riders:
+            if self._is_in_a_layer(rider.nodes) or self._later(rider.work.reads, 1) != rider.work.reads:
+                raise NotAlike
         start, end = self._second_of_two_layers(steps)
         head, rest = list(steps[:end]), steps[end:]
         of_a_layer = {buffer for step in head if self._is_in_a_layer(step.nodes) for buffer in step.work.writes}
