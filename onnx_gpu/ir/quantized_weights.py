@@ -3,20 +3,28 @@
 import onnx_ir as ir
 
 from onnx_gpu.ir.structure import constant_of, is_operator, reader_count
+from onnx_gpu.ir.types import type_of
 
 LARGE_QUANTIZED_WEIGHT = 1 << 16  # elements; with fewer, reading floats takes no longer than a launch
 
-_ON_THE_WAY = "Transpose", "Cast"
+_NARROWINGS = {("float32", "float16"), ("float32", "bfloat16")}
 _LONGEST_WAY = 4
 
 
 def dequantizer_behind(node: ir.Node | None) -> ir.Node | None:
     """The DequantizeLinear that `node` is, or whose result it hands on."""
     for _ in range(_LONGEST_WAY):
-        if node is None or not is_operator(node, *_ON_THE_WAY):
+        if node is None or not _hands_on(node):
             break
         node = node.inputs[0].producer() if node.inputs[0] else None
     return node if is_operator(node, "DequantizeLinear") else None
+
+
+def _hands_on(node: ir.Node) -> bool:
+    """A product cannot see the codes through any other cast, which would then be made in every run."""
+    if is_operator(node, "Cast"):
+        return tuple(type_of(each).leaf_dtype.name for each in (*node.inputs, *node.outputs) if each) in _NARROWINGS
+    return is_operator(node, "Transpose")
 
 
 def product_weighted_by(node: ir.Node | None) -> ir.Node | None:
@@ -32,7 +40,7 @@ def product_weighted_by(node: ir.Node | None) -> ir.Node | None:
         ((reader, position),) = result.uses()
         if reader.graph is not node.graph:
             break
-        if not is_operator(reader, *_ON_THE_WAY):
+        if not _hands_on(reader):
             return reader if position == 1 and is_operator(reader, "MatMul", "Gemm", "Conv") else None
         node = reader
     return None

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 from onnx_gpu.providers.cuda.fusion.builder import Builder
@@ -135,6 +136,13 @@ def test_dequantised_weights_stay_packed(body, code, dtype, scale_shape, has_zer
 def test_other_forms_are_dequantised_once_as_they_are_uploaded(scale_shape, attributes):
     model = dequantizing(PLAIN, np.int8, np.float16, scale_shape, True, attributes=attributes)
     assert launch_names(agreeing_session(model, np.float16)) == ["gemv_kernel"]
+
+
+def test_weights_that_are_widened_are_folded():
+    body = "wide = Cast <to = 1> (w)  y = MatMul (x, wide)"
+    model = dequantizing(body, np.int8, np.float16, (N,), True)
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    assert launch_names(agreeing_session(model, np.float32)) == ["gemv_kernel"]
 
 
 def test_mixed_precision_reads_the_codes_too():
