@@ -126,7 +126,13 @@ def test_dequantised_weights_stay_packed(body, code, dtype, scale_shape, has_zer
     session = agreeing_session(model, dtype)
     assert launch_names(session) == [kernel]
     assert cuda_part(session)["memory"]["weight_bytes"] < 1.2 * K * N
-    agreeing_session(model, dtype, rows=70)
+    assert launch_names(agreeing_session(model, dtype, rows=70)) == ["map_kernel", "cublaslt_gemm", "map_kernel"]
+
+
+def test_a_large_matrix_stays_packed_for_many_rows():
+    n = (1 << 22) // K + 4
+    session = agreeing_session(dequantizing(PLAIN, np.int8, np.float16, (), False, shape=(K, n)), np.float16, rows=70)
+    assert cuda_part(session)["memory"]["weight_bytes"] < 1.2 * K * n
 
 
 @pytest.mark.parametrize(

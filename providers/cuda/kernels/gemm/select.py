@@ -33,12 +33,18 @@ from onnx_gpu.providers.cuda.values.memory import View
 from onnx_gpu.providers.cuda.values.tensor import Tensor, in_view, lazy_sources
 from onnx_gpu.providers.cuda.values.views import swap_last_axes
 
+# Elements. Writing the floats in every run costs a launch and doubles the bytes that move, which is the price of
+# holding a large language model as codes. An encoder's matrices are smaller, and all its floats fit any card.
+_WORTH_UNPACKING_IN_EVERY_RUN = 1 << 22
+
 
 def _unpack_first(gemm: Gemm, builder: Builder) -> Tensor:
     """The floats take memory only for this product's time."""
     right = swap_last_axes(builder.dense(swap_last_axes(gemm.right)))
     return multiply(dataclasses.replace(gemm, right=right, packed=None), builder)
 
+
+_UNPACK_FIRST = Candidate[Gemm]("unpack_first", lambda gemm, builder: bool(gemm.packed), _unpack_first)
 
 # The first that can run a problem, and is a default for it, is chosen.
 CANDIDATES = [
@@ -51,7 +57,7 @@ CANDIDATES = [
     cublaslt.CUBLASLT_GEMM,
     int8_mma.INT8_MMA,
     cublaslt_int8.CUBLASLT_INT8,
-    Candidate[Gemm]("unpack_first", lambda gemm, builder: bool(gemm.packed), _unpack_first),
+    _UNPACK_FIRST,
     dp4a.INT8_GEMM,
     simt.SIMT_GEMM,
 ]
@@ -124,7 +130,9 @@ def _with_stored_weights(gemm: Gemm, builder: Builder) -> Gemm:
         return dataclasses.replace(gemm, packed=packed)
     source = quantized_weight_behind(gemm.right) if gemm.is_plain else None
     if source and gemm.right.size >= LARGE_QUANTIZED_WEIGHT and (found := PackedWeights.of(source)):
-        return dataclasses.replace(gemm, right=found.as_floats(gemm.right.shape[0], gemm.dtype), packed=found)
+        as_codes = dataclasses.replace(gemm, right=found.as_floats(gemm.right.shape[0], gemm.dtype), packed=found)
+        if gemm.right.size >= _WORTH_UNPACKING_IN_EVERY_RUN or candidates(as_codes, builder)[0] is not _UNPACK_FIRST:
+            return as_codes
     return dataclasses.replace(gemm, weights=_weight_matrix(gemm.right, builder))
 
 
