@@ -50,9 +50,15 @@ def is_quantized_weight(value: ir.Value | None) -> bool:
     return value is not None and product_weighted_by(value.producer()) is not None
 
 
-def has_quantized_input(product: ir.Node) -> bool:
-    """Whether its first operand is dequantised too, as in the QDQ form."""
+def multiplies_codes(product: ir.Node) -> bool:
+    """Whether both operands are dequantised, as in the QDQ form, from types that tensor cores take as they are."""
+    if len(product.inputs) < 2 or not is_quantized_weight(weights := product.inputs[1]):
+        return False
     source = product.inputs[0].producer() if product.inputs[0] else None
     if source is not None and is_operator(source, "Flatten", "Reshape", "Transpose") and source.inputs[0]:
         source = source.inputs[0].producer()
-    return is_operator(source, "DequantizeLinear")
+    if not is_operator(source, "DequantizeLinear"):
+        return False
+    dequantizers = source, dequantizer_behind(weights.producer() if weights else None)
+    types = {type_of(codes).leaf_dtype.name for each in dequantizers if each and (codes := each.inputs[0])}
+    return types <= {"int8", "uint8"} or (types == {"float8_e4m3fn"} and not is_operator(product, "Conv"))

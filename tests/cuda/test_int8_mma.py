@@ -156,6 +156,23 @@ def test_layers_that_tensor_cores_do_not_suit_stay_floats():
     assert MMA not in launch_names(g.agreeing_session(y, (1, 8, 6, 5)))
 
 
+def test_a_window_too_long_for_tensor_cores_stays_with_the_library():
+    g = Qdq(np.int8)
+    y = g.node("Conv <pads = [15, 15]>", g.requantized("x"), g.weights((16, 4, 31), 0))
+    assert any("cudnn" in name for name in launch_names(g.agreeing_session(y, (1, 4, 40))))
+
+
+@pytest.mark.parametrize(("code", "result_bytes"), [(np.int8, 4), (np.int16, 2)])
+def test_mixed_precision_spares_only_products_of_codes(code, result_bytes):
+    g = Qdq(code)
+    y = g.conv(g.requantized("x"), (16, 8, 3, 3))
+    model = parse_model(f"g (float[1, 8, 6, 5] x) => ({y}) {{ {' '.join(g.first + g.lines)} }}", **g.constants)
+    session, feed = open_session(model, CUDA, precision="fp16"), {"x": random_array((1, 8, 6, 5))}
+    assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed), rtol=2e-3, atol=2e-3)
+    (product,) = (each for each in cuda_part(session)["launches"] if each["name"] != MAP)
+    assert product["writes"][0]["bytes"] == 16 * 30 * result_bytes
+
+
 def test_a_model_with_dynamic_axes_and_scales_that_are_fed():
     text = """g (float16[n, 8, h, w] x, float16[1] step, uint8[1] zero) => (y) {
         q = QuantizeLinear (x, step, zero)  d = DequantizeLinear (q, step, zero)  k = DequantizeLinear (codes, unit)

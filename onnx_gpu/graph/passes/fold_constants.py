@@ -13,7 +13,7 @@ from onnx_gpu.graph.passes.result_sizes import most_elements
 from onnx_gpu.ir.arrays import row_major
 from onnx_gpu.ir.editing import GraphEdit
 from onnx_gpu.ir.limits import MAX_FOLDED_GROWTH
-from onnx_gpu.ir.quantized_weights import LARGE_QUANTIZED_WEIGHT, has_quantized_input, product_weighted_by
+from onnx_gpu.ir.quantized_weights import LARGE_QUANTIZED_WEIGHT, multiplies_codes, product_weighted_by
 from onnx_gpu.ir.structure import constant_of, is_operator, new_constant, present_outputs, reader_count, subgraphs
 from onnx_gpu.ir.types import type_of
 from onnx_gpu.operators.attributes import decode_attributes
@@ -37,7 +37,7 @@ def _has_useful_codes(node: ir.Node) -> bool:
     product, codes = product_weighted_by(node), constant_of(node.inputs[0]) if node.inputs else None
     if product is None or codes is None:
         return False
-    return has_quantized_input(product) or (codes.ndim == 2 and codes.size >= LARGE_QUANTIZED_WEIGHT)
+    return multiplies_codes(product) or (codes.ndim == 2 and codes.size >= LARGE_QUANTIZED_WEIGHT)
 
 
 def _product_width(node: ir.Node) -> int | None:

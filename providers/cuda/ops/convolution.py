@@ -7,6 +7,7 @@ from onnx_gpu.providers.cuda.fusion.builder import Builder
 from onnx_gpu.providers.cuda.kernels.conv.int8_mma import suits_tensor_cores
 from onnx_gpu.providers.cuda.kernels.conv.problem import Convolution
 from onnx_gpu.providers.cuda.kernels.conv.select import convolve
+from onnx_gpu.providers.cuda.kernels.gemm.int8_mma import can_convolve
 from onnx_gpu.providers.cuda.kernels.qdq import CodeOperands
 from onnx_gpu.providers.cuda.registry import operators
 from onnx_gpu.providers.cuda.values.tensor import Tensor
@@ -17,7 +18,8 @@ def conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, attributes: WindowAttributes, builder: Builder, node: ir.Node
 ) -> Tensor:
     window = convolution_window(x.shape, w.shape, None if bias is None else bias.shape, attributes)
-    if (codes := CodeOperands.behind(x, w, column_axis=0)) and suits_tensor_cores(w, attributes.group):
+    codes = CodeOperands.behind(x, w, column_axis=0)
+    if codes and suits_tensor_cores(w, attributes.group) and can_convolve(codes.x.codes.dtype, window, builder):
         operands = codes.x.codes, codes.w.codes, None, window, attributes.group
         sums = convolve(*operands, builder, node, zero_points=codes.zero_points)
         return Convolution(node, x, w, bias, window).plus_bias(codes.scaled(sums, 1, x.dtype))

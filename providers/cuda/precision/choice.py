@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnx_gpu.ir.quantized_weights import has_quantized_input, is_quantized_weight
+from onnx_gpu.ir.quantized_weights import is_quantized_weight, multiplies_codes
 from onnx_gpu.ir.structure import constant_of, is_operator, reader_count, reads_only_shape
 from onnx_gpu.ir.types import tensor_type, type_of
 from onnx_gpu.operators.registry import Operation
@@ -163,8 +163,8 @@ def _has_weights(node: ir.Node) -> bool:
 def _gains(node: ir.Node) -> bool:
     if is_operator(node, "Einsum") and len(node.inputs) != 2:
         return False
-    if has_quantized_input(node) and any(map(is_quantized_weight, node.inputs)):
-        return False  # it multiplies the codes
+    if multiplies_codes(node):
+        return False
     weights = [array for array in map(constant_of, node.inputs[:2]) if array is not None]
     return has_role(node, roles.CONVOLUTIONS) or all(array.size > _LARGEST_TRANSFORM for array in weights)
 
