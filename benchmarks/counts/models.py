@@ -76,7 +76,7 @@ def decoding(gpu: EmulatedGpu) -> Iterator[Count]:
     yield Count("smollm2_kv: launches in a step", launches, 345)
     yield Count("smollm2_kv: submissions in a step", submissions, 1)
     yield Count("smollm2_kv: kernels loaded in a step", kernels, 0)
-    yield Count("smollm2_kv: lowerings, with the prefill's", part["lowerings"], 2)
+    yield Count("smollm2_kv: lowerings, with the prefill's", _plans_of(session), 2)
     yield Count(f"smollm2_kv: captures in {_DECODED_TOKENS} steps", part["captures"], 5)
 
 
@@ -85,11 +85,17 @@ def longer_contexts(model: str) -> Iterator[Count]:
     session, (prompt, step) = open_model(model), read_feeds(model)
     for feed in prompt, step:
         session.run(None, feed, device_outputs=True)
-    before = only_part(session)["lowerings"]
+    before = _plans_of(session)
     for length, past in (21, 0), (200, 0), *((1, total - 1) for total in _CACHE_LENGTHS):
         feed = {name: _resized(name, array, length, past) for name, array in prompt.items()}
         session.run(None, feed, device_outputs=True)
-    yield Count(f"{model}: more lowerings up to 1,100 tokens", only_part(session)["lowerings"] - before, 1)
+    yield Count(f"{model}: more lowerings up to 1,100 tokens", _plans_of(session) - before, 1)
+
+
+def _plans_of(session: InferenceSession) -> int:
+    """One that came from the cache would have been a lowering on a fresh machine."""
+    part = only_part(session)
+    return int(part["lowerings"] + part["stored_plans"])
 
 
 def _resized(name: str, array: NDArray[Any], length: int, past: int) -> NDArray[Any]:
