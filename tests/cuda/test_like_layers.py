@@ -43,6 +43,8 @@ SCALED = "p# = MatMul(h@, w#) q# = Mul(p#, s#) h# = Tanh(q#)"
 CACHED = """n# = RMSNormalization(h@, g#) q# = MatMul(n#, w#) k# = MatMul(n#, u#) new# = Concat<axis = 1>(old#, k#)
     t# = Transpose<perm = [0, 2, 1]>(new#) r# = MatMul(q#, t#) e# = Softmax(r#)
     m# = MatMul(e#, new#) h# = Add(h@, m#)"""
+SECOND_HALF = """b# = Cos(a#) c# = MatMul(b#, v) d# = Sin(c#) f# = MatMul(d#, v) i# = Cos(f#) j# = MatMul(i#, v)
+    z# = Tanh(j#)"""
 CACHES = {"inputs": f", float[b, past, {WIDTH}] old#", "outputs": ", new#", "w": SQUARE, "g": ROW}
 
 
@@ -53,6 +55,13 @@ def caches(lengths):
 def with_peaks(layer, **changes):
     """Each layer has an input of its own, whose small reduction could ride in the first kernel."""
     return stack(layer, inputs=CACHES["inputs"], w=SQUARE, **changes)
+
+
+def after_a_norm(layer, **changes):
+    """A map of `n` and an input could be the epilogue of the first kernel. The stack begins with part of a layer."""
+    before = "n = LayerNormalization(x, gain) m = MatMul(n, v) a0 = Add(m, h0) " + SECOND_HALF.replace("#", "0")
+    own = {"inputs": CACHES["inputs"], "w": SQUARE, "v": other_square(0), "gain": ROW(0)}
+    return stack(f"{layer} {SECOND_HALF}", before=before, **{"after": "y = Neg(z$)"} | own | changes)
 
 
 def other_square(layer):
@@ -184,6 +193,18 @@ UNLIKE = {
         lambda: with_peaks(
             "p# = MatMul(h@, w#) q# = Add(p#, old#) h# = Tanh(q#)", after="t = ReduceMax(old$) y = Mul(h$, t)"
         ),
+        caches([5] * LAYERS),
+    ),
+    "an early epilogue for each layer": (
+        lambda: after_a_norm("e# = Mul(n, old#) k# = MatMul(e#, w#) a# = Mul(z@, k#)"),
+        caches([5] * LAYERS),
+    ),
+    "an early epilogue that is each layer's output": (
+        lambda: after_a_norm("e# = Mul(n, old#) a# = MatMul(z@, w#)", outputs=", e#"),
+        caches([5] * LAYERS),
+    ),
+    "an early epilogue that reads the last layer's input": (
+        lambda: after_a_norm("a# = Add(z@, old#)", after="e = Mul(n, old$) k = MatMul(e, v) y = Add(z$, k)"),
         caches([5] * LAYERS),
     ),
     "one cache is longer": (lambda: stack(CACHED, u=other_square, **CACHES), caches([3] * 9 + [4] + [3] * 4)),

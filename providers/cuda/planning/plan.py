@@ -101,7 +101,7 @@ def generate(graph: KernelGraph) -> Plan:
         if skipped:
             try:
                 repeater = Repeater(skipped, labels, error_record)
-                writer.steps, refusals = repeater.steps(writer.steps, writer.riders), repeater.refusals(refusals)
+                writer.steps, refusals = repeater.steps(writer.steps), repeater.refusals(refusals)
             except NotAlike:
                 return generate(next_attempt())
         spared = frozenset(at for given, at in signature.overwritten if writer.spare(outputs[at], inputs[given]))

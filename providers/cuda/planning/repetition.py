@@ -29,23 +29,25 @@ class Repeater:
             raise NotAlike
         self._layers = skipped.layers
         self._labels = {labels[node]: labels[following] for node, following in skipped.nodes.items()}
+        self._before = {labels[node] for node in skipped.nodes_before}
         self._constants = {id(own): following for own, following in skipped.constants}
         self._buffers = skipped.externals | {error_record: error_record}
         self._renewed: set[Buffer] = set()  # the activations of which each layer has its own
 
-    def steps(self, steps: Sequence[Step], riders: Sequence[Step]) -> list[Step]:
-        """One of the `riders` has left its place among the steps, so it would be neither copied nor moved on."""
-        for rider in riders:
-            if self._is_in_a_layer(rider.nodes) or self._later(rider.work.reads, 1) != rider.work.reads:
-                raise NotAlike
+    def steps(self, steps: Sequence[Step]) -> list[Step]:
         start, end = self._second_of_two_layers(steps)
         head, rest = list(steps[:end]), steps[end:]
         of_a_layer = {buffer for step in head if self._is_in_a_layer(step.nodes) for buffer in step.work.writes}
         if any(buffer in of_a_layer and not self._is_known(buffer) for step in rest for buffer in step.work.reads):
             raise NotAlike
+        if any(map(self._reads_a_stand_in, head)):
+            raise NotAlike
         for _ in range(self._layers):
             head += self._later(tuple(head[start - end :]), 1)
-        return [*head, *self._later(tuple(rest), self._layers)]
+        repeated = [*head, *self._later(tuple(rest), self._layers)]
+        if self._leaves_unwritten(repeated):
+            raise NotAlike
+        return repeated
 
     def refusals(self, refusals: Sequence[Refusal]) -> list[Refusal]:
         """One that was made for two layers in a row holds for the skipped ones too."""
@@ -60,6 +62,21 @@ class Repeater:
                 is_late = any(map(self._is_in_the_last_layer, refusal[1]))
                 found[self._later(refusal, self._layers) if is_late else refusal] = None
         return list(found)
+
+    def _reads_a_stand_in(self, step: Step) -> bool:
+        """Whether work from after the layers, for which a lowered one stood in for the last, has joined the step.
+
+        An epilogue or a rider may move that far forward, and there it would not be given the last layer's buffers.
+        """
+        is_late = any(label not in self._labels and label not in self._before for label in step.nodes)
+        return is_late and self._later(step.work.reads, 1) != step.work.reads
+
+    def _leaves_unwritten(self, steps: Sequence[Step]) -> bool:
+        """As they do if some work of each layer joined a launch before them all, which is not copied."""
+        written = {buffer for step in steps for buffer in step.work.writes}
+        read = {buffer for step in steps for buffer in step.work.reads if buffer.kind == "activation"}
+        outputs = {later for own, later in self._buffers.items() if own.kind == "external" and own in written}
+        return not written.issuperset(outputs | (read & self._renewed))
 
     def _is_in_a_layer(self, labels: Sequence[NodeLabel]) -> bool:
         return any(label in self._labels for label in labels)

@@ -26,6 +26,7 @@ class SkippedLayers(NamedTuple):
     nodes: Mapping[ir.Node, ir.Node]
     externals: dict[Buffer, Buffer]
     constants: Sequence[tuple[Given, Given]]
+    nodes_before: Collection[ir.Node]  # the first layer
 
     def have_like_constants(self) -> bool:
         """One that was read, as a scalar is, may be in a kernel's text. So all that follow it must be equal."""
@@ -67,7 +68,8 @@ def skip_if_settled(
         given = overwritten.get(value)
         if (given and externals.get(given, given)) is not overwritten.get(following):
             return None
-    skipped = SkippedLayers(layers.skipped, next_nodes, externals, constants)
+    before = [operation.node for operation in layers.operations[: layers.start]]
+    skipped = SkippedLayers(layers.skipped, next_nodes, externals, constants, before)
     return skipped if skipped.have_like_constants() else None
 
 

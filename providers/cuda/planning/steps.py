@@ -83,7 +83,6 @@ class StepWriter:
         self._labels = labels
         self._guards, self._error_record, self._monitor = builder.guards, error_record, monitor
         self._huge_sizes = [size for size in builder.fused_sizes if self._guards.wrap(size) > INT32_ELEMENTS]
-        self.riders: list[Step] = []  # as they were before they joined an earlier launch
         live = self._write_live_steps(builder, outputs)
         if not (monitor and monitor.locates):  # which blames a launch's nodes
             live = self._with_riders(self._with_tails(live))
@@ -142,7 +141,6 @@ class StepWriter:
                 and may_ride(source)
             ):
                 host = with_rider(host, source)
-                self.riders.append(step)
             else:
                 later.append((source, step))
         return [*live[:first], (host, self._write(host)), *later] if host.riders else live
