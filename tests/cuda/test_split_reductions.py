@@ -85,6 +85,14 @@ def test_neither_a_large_mean_nor_a_first_element_far_from_it_harms_a_variance(d
     assert cuda_part(session)["launches"][0]["candidates"][0] == SPLIT
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_an_infinite_element_makes_the_mean_infinite(dtype):
+    x = random_array((3, 40_008), dtype)
+    x[0, 0], x[1, 7] = np.inf, -np.inf
+    pair = sessions("n, y = LayerNormalization (x, gain)", x.shape, dtype, gain=np.ones(x.shape[1], dtype))
+    assert launches_after(pair, x)[0]["candidates"][0] == SPLIT
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int32])
 @pytest.mark.parametrize("shape", [(2, 37, 24), (3, 300, 10), (1, 5, 136)], ids=str)
 @pytest.mark.parametrize("nodes", ["y = ArgMax <axis = 1> (x)", "m = ReduceMin (x, second)  y = Sub (x, m)"])

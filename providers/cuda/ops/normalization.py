@@ -187,7 +187,8 @@ def _merged_moments(chunks: Chunks, length: Size, dtype: DType) -> list[Tensor]:
     totals = chunks.reduce("add", lambda value, index, chunk: value)
 
     def pivot(chunk: Coordinates) -> Scalar:
-        return chunks.first(chunk) if chunks.layout.itemsize < dtype.itemsize else averaged(totals[chunk], chunk)
+        found = chunks.first(chunk) if chunks.layout.itemsize < dtype.itemsize else averaged(totals[chunk], chunk)
+        return select(abs(found) < math.inf, found, 0)  # or an infinite mean would come out as NaN
 
     sums = chunks.reduce("add", lambda value, index, chunk: value - pivot(chunk))
     squares = chunks.reduce("add", lambda value, index, chunk: apply("power", value - pivot(chunk), 2))
