@@ -143,6 +143,16 @@ def test_products_with_weights_in_either_order(monkeypatch, candidate, launch):
     assert [name for name in launch_names(g.agreeing_session(y, (7, 3, 40))) if name != MAP] == [launch, launch, MMA]
 
 
+@pytest.mark.parametrize("axis", [0, None])
+def test_a_batch_normalization_is_folded_into_the_scales(axis):
+    g = Qdq(np.uint8)
+    gain, shift = np.float32([2, -1, 0, 0.5] * 4), np.float32(np.arange(16) / 8)
+    statistics = map(g.constant, (gain, shift, shift[::-1], np.full(16, 4, np.float32)))
+    h = g.node("BatchNormalization <epsilon = 0.0>", g.conv(g.requantized("x"), (16, 8, 3, 3), axis), *statistics)
+    y = g.conv(g.requantized(g.node("Relu", h)), (5, 16, 1, 1))
+    assert launch_names(g.agreeing_session(y, (2, 8, 6, 5))) == [MAP, MMA, MMA]
+
+
 def test_one_row_is_quantised_by_a_gemv():
     g = Qdq(np.uint8)
     y = g.node("MatMul", g.requantized("x"), g.weights((250, 270), 1))

@@ -8,12 +8,16 @@ from numpy.typing import NDArray
 
 from onnx_gpu.graph.passes.constant_budget import ConstantBudget
 from onnx_gpu.ir.editing import GraphEdit
+from onnx_gpu.ir.quantized_weights import is_quantized_weight
 from onnx_gpu.ir.structure import constant_of, is_operator, new_constant, reader_count
+from onnx_gpu.ir.types import type_of
+from onnx_gpu.operators.attributes import decode_attributes
 from onnx_gpu.operators.old_opsets import newest_form
 
 _Vector = NDArray[np.float64]
 
 _LEAST_PRECISE_FLOAT16 = 2.0**-14  # the smallest that has all its bits
+_FIRST_OPSET_WITH_AN_AXIS = 13  # of DequantizeLinear
 
 
 def fold_into_convolution(graph: ir.Graph, budget: ConstantBudget) -> bool:
@@ -34,7 +38,8 @@ def _fold_reader(convolution: ir.Node, edit: GraphEdit, budget: ConstantBudget) 
         return False
     reader = next(iter(result.uses())).node
     weights_value, bias_value = (*convolution.inputs, None)[1:3]
-    weights, bias = constant_of(weights_value), constant_of(bias_value)
+    dequantizer = weights_value.producer() if weights_value and is_quantized_weight(weights_value) else None
+    weights, bias = _channel_scales(dequantizer) if dequantizer else constant_of(weights_value), constant_of(bias_value)
     if reader.graph is not convolution.graph or weights is None or (bias is None and bias_value is not None):
         return False
     groups = convolution.attributes.get_int("group", 1)
@@ -53,12 +58,38 @@ def _fold_reader(convolution: ir.Node, edit: GraphEdit, budget: ConstantBudget) 
             return False
     if new_weights is not weights:
         budget.spend(weights.size, replaced=[weights_value])
+        if dequantizer:
+            _set_channel_scales(dequantizer, new_weights.reshape(-1))
     convolution.resize_inputs(3)
-    convolution.replace_input_with(1, new_constant(f"{convolution.name}/weights", new_weights))
+    if not dequantizer:
+        convolution.replace_input_with(1, new_constant(f"{convolution.name}/weights", new_weights))
     convolution.replace_input_with(2, new_constant(f"{convolution.name}/bias", new_bias))
     edit.replace(reader.outputs[0], result)
     edit.remove(reader)
     return True
+
+
+def _channel_scales(dequantizer: ir.Node) -> NDArray[Any] | None:
+    """One for each output channel, with the codes' rank. Where weights stay codes, these take the factor."""
+    if not is_operator(dequantizer, "DequantizeLinear") or (dequantizer.version or 0) < _FIRST_OPSET_WITH_AN_AXIS:
+        return None
+    codes, scale, zero_point = map(constant_of, (*dequantizer.inputs, None)[:3])
+    how = decode_attributes(dequantizer)
+    if codes is None or scale is None or codes.ndim == 0 or scale.ndim > 1 or how.get("block_size"):
+        return None
+    is_by_channel = scale.size == 1 or (how["axis"] in (0, -codes.ndim) and scale.size == len(codes))
+    is_float32 = scale.dtype == type_of(dequantizer.outputs[0]).leaf_dtype == np.float32
+    if not (is_float32 and is_by_channel and (zero_point is None or zero_point.size == scale.size)):
+        return None
+    return np.broadcast_to(scale, len(codes)).reshape(len(codes), *[1] * (codes.ndim - 1))
+
+
+def _set_channel_scales(dequantizer: ir.Node, scales: NDArray[Any]) -> None:
+    dequantizer.attributes["axis"] = ir.AttrInt64("axis", 0)
+    dequantizer.replace_input_with(1, new_constant(f"{dequantizer.name}/scales", scales))
+    if (given := constant_of((*dequantizer.inputs, None)[2])) is not None:
+        zero_points = np.broadcast_to(given.reshape(-1), scales.shape).copy()
+        dequantizer.replace_input_with(2, new_constant(f"{dequantizer.name}/zero_points", zero_points))
 
 
 def _per_channel_affine(reader: ir.Node, source: ir.Value, channels: int, rank: int) -> tuple[_Vector, _Vector] | None:
