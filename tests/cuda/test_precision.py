@@ -339,3 +339,11 @@ def test_only_a_pre_norm_models_residual_is_stored_in_float32(is_post_norm):
     assert sorted(each["bytes"] // (9 * 136) for each in norm["writes"] if each["bytes"] >= 9 * 136) == (
         [2] if is_post_norm else [2, 4]
     )
+
+
+def test_a_residual_that_no_norm_gave_is_not_rounded_for_its_sum():
+    nodes = "h = Neg(x)  p = MatMul(h, w)  s = Add(h, p)  y = LayerNormalization(s, gain)"
+    constants = {"w": random_array((256, 256)) * np.float32(2e-5), "gain": np.ones(256, np.float32)}
+    model = parse_model(f"g (float[64, 256] x) => (y) {{ {nodes} }}", **constants)
+    feed, session = {"x": random_array((64, 256)) + 1000}, open_session(model, CUDA, precision="fp16")
+    assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed), rtol=0, atol=5e-3)

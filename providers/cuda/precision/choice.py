@@ -145,6 +145,17 @@ class Choice:
         return scales(node) or node.inputs[1] in self._hazards.counts
 
 
+def is_result_of_a_norm(value: ir.Value) -> bool:
+    """Any other value may have a mean so large that rounding it would swamp what the next norm keeps."""
+    node = value.producer()
+    while node and is_operator(node, "Add", "Mul", "Cast") and len(given := variables(node.inputs)) == 1:
+        node = given[0].producer()
+    if node and is_operator(node, "Div"):
+        divisor = node.inputs[1]
+        return divisor is not None and is_operator(divisor.producer(), "Sqrt")
+    return is_operator(node, "LayerNormalization")
+
+
 def _is_only_normalized(value: ir.Value, after_bias: bool = False) -> bool:
     readers = [node for node in value.consumers() if not reads_only_shape(node)]
     if value.is_graph_output() or not readers:

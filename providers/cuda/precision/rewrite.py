@@ -15,7 +15,7 @@ from onnx_gpu.providers.cuda.ops.cast import LARGE_WEIGHT
 from onnx_gpu.providers.cuda.planning.operations import grouped_by_sibling_products
 from onnx_gpu.providers.cuda.planning.overflow import OverflowMonitor
 from onnx_gpu.providers.cuda.precision import roles
-from onnx_gpu.providers.cuda.precision.choice import Choice, is_float32, narrowed_inputs
+from onnx_gpu.providers.cuda.precision.choice import Choice, is_float32, is_result_of_a_norm, narrowed_inputs
 from onnx_gpu.providers.cuda.precision.dataflow import Dataflow, has_role, variables
 from onnx_gpu.providers.cuda.values.element_types import FLOAT16, FLOAT32, DType
 
@@ -126,7 +126,7 @@ class _GraphCopy:
         return self._as_declared(value) if array is None else new_constant(value.name, array)
 
     def _read(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        rounded = self._casts.get(value) if reader in self._rounding_sums and value.producer() else None
+        rounded = self._casts.get(value) if reader in self._rounding_sums and is_result_of_a_norm(value) else None
         if rounded is not None and type_of(rounded).leaf_dtype == self._dtype and constant_of(value) is None:
             return self._append("Cast", [rounded], [ir.AttrInt64("to", onnx_dtype(FLOAT32))], FLOAT32)
         return self._copies.get(value, value) if reads_only_shape(reader) else self._as_declared(value)
