@@ -182,6 +182,16 @@ UNLIKE = {
         ),
         X,
     ),
+    "a side branch whose launches come in a row": (
+        lambda: stack(
+            "r# = Relu(in#) a# = Softmax(h@) e# = Softmax(a#) z# = Add(e#, h@) h# = Tanh(z#) o# = Neg(r#)",
+            layers=16,
+            after="s = Softmax(x) y = Sum(x, h0, h$, h$, s)",
+            inputs=f", float[b, n, {WIDTH}] in#",
+            outputs=", o#",
+        ),
+        {f"in{at}" if at else "x": random_array((1, 1, WIDTH), seed=at) for at in range(17)},
+    ),
     "no launch between": (lambda: stack("a# = Mul(h@, s#) c# = Cos(a#) h# = Add(c#, h@)", layers=30, s=ROW), X),
     "a reduction of each layer's input": (
         lambda: with_peaks(

@@ -5,6 +5,7 @@ launches. `skipped_layers.py` has checked the first, and this checks the second.
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -45,7 +46,7 @@ class Repeater:
         for _ in range(self._layers):
             head += self._later(tuple(head[start - end :]), 1)
         repeated = [*head, *self._later(tuple(rest), self._layers)]
-        if self._leaves_unwritten(repeated):
+        if self._leaves_unwritten(repeated) or not self._treats_layers_alike(repeated):
             raise NotAlike
         return repeated
 
@@ -77,6 +78,15 @@ class Repeater:
         read = {buffer for step in steps for buffer in step.work.reads if buffer.kind == "activation"}
         outputs = {later for own, later in self._buffers.items() if own.kind == "external" and own in written}
         return not written.issuperset(outputs | (read & self._renewed))
+
+    def _treats_layers_alike(self, steps: Sequence[Step]) -> bool:
+        """Whether each has as many launches for a node as the next. The first and the last may fuse otherwise.
+
+        The steps that were copied can be a mere part of a layer, since a side branch's may all come in a row.
+        """
+        launches = Counter(label for step in steps for label in step.nodes)
+        inner = self._labels.keys() & self._labels.values()
+        return all(launches[label] == launches[self._labels[label]] for label in inner if self._labels[label] in inner)
 
     def _is_in_a_layer(self, labels: Sequence[NodeLabel]) -> bool:
         return any(label in self._labels for label in labels)
