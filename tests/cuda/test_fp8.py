@@ -39,8 +39,8 @@ def run(dtype, rows, *, per_column=False, n=N, zero=0):
     session, feed = open_session(model, CUDA), {"x": random_array((rows, K), dtype)}
     tolerance = max(4 * float(ml_dtypes.finfo(dtype).eps), 2e-3)  # tensor cores sum 8-bit floats in about 14 bits
     assert_same(session.run(None, feed), open_session(model, CPU).run(None, feed), rtol=tolerance, atol=tolerance)
-    if "cublaslt_gemm" not in launch_names(session):  # which reads floats
-        assert cuda_part(session)["memory"]["weight_bytes"] < 1.1 * K * n
+    bytes_each = np.dtype(dtype).itemsize if "cublaslt_gemm" in launch_names(session) else 1  # that one reads floats
+    assert cuda_part(session)["memory"]["weight_bytes"] < 1.1 * K * n * bytes_each
     return [name for name in launch_names(session) if name != "map_kernel"], session
 
 
